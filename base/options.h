@@ -1,0 +1,19 @@
+/* getopt_long(), with a table of results and errors of one line. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+#define EXIT_USAGE 2
+
+typedef struct {
+    const char *name;
+    bool takes_value;
+    const char *value; /* NULL unless given; "" for a switch */
+} Option;
+
+/* Stops at "--" or the first operand, and returns the index of that operand. -h stands for --help. */
+int options_parse_leading(int argc, char **argv, Option *options, size_t n_options);
+
+/* Options may also follow the operands, of which there must be exactly `n_operands`. */
+int options_parse_all(int argc, char **argv, Option *options, size_t n_options, int n_operands);

@@ -1,0 +1,16 @@
+#pragma once
+
+#include <stdint.h>
+
+/* Reads "512M", "4G", "1.5GiB" (powers of 1024), plain bytes, or "40%" of `whole`. */
+int size_parse(const char *text, uint64_t whole, uint64_t *ret);
+
+/* size_parse() with percentages of the machine's memory, and the limits of an arena. */
+int size_parse_arena(const char *text, uint64_t *ret);
+
+typedef struct {
+    char text[16];
+} SizeText;
+
+/* "1.5 GiB". Use as size_format(n).text, within one expression. */
+SizeText size_format(uint64_t bytes);

@@ -1,0 +1,54 @@
+#include "base/system.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/error.h"
+
+int fd_reopen_read_only(int fd) {
+    char path[32];
+
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+    int reopened = open(path, O_RDONLY | O_CLOEXEC);
+    return reopened < 0 ? fail_errno("cannot reopen %s", path) : reopened;
+}
+
+void *map_huge_aligned(int fd, size_t size, int protection) {
+    size = align_up(size, (uint64_t)getpagesize());
+
+    char *space = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    if (space == MAP_FAILED)
+        return NULL;
+
+    size_t head = align_up((uintptr_t)space, HUGE_PAGE) - (uintptr_t)space;
+    if (mmap(space + head, size, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+        int code = errno;
+        munmap(space, size + HUGE_PAGE);
+        errno = code;
+        return NULL;
+    }
+    if (head)
+        munmap(space, head);
+    munmap(space + head + size, HUGE_PAGE - head);
+    /* Gigabytes of other people's weights do not belong in a core dump. */
+    madvise(space + head, size, MADV_DONTDUMP);
+    return space + head;
+}
+
+int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument) {
+    sigset_t all, before;
+
+    sigfillset(&all);
+    pthread_sigmask(SIG_SETMASK, &all, &before);
+    int code = pthread_create(thread, NULL, run, argument);
+    pthread_sigmask(SIG_SETMASK, &before, NULL);
+    if (code)
+        return fail(code, "cannot start a thread: %s", strerror(code));
+    pthread_setname_np(*thread, name);
+    return 0;
+}

@@ -1,0 +1,54 @@
+#include "base/text.h"
+
+#include <string.h>
+
+/* The length of the printable UTF-8 character at `s`, or 0. mbrtowc() would depend on the host's locale. */
+static size_t printable_length(const unsigned char *s) {
+    static const unsigned smallest[] = {0, 0, 0xa0, 0x800, 0x10000};
+
+    if (s[0] < 0x80)
+        return s[0] >= 0x20 && s[0] != 0x7f;
+    if (s[0] < 0xc0 || s[0] > 0xf4)
+        return 0;
+
+    size_t length = s[0] >= 0xf0 ? 4 : s[0] >= 0xe0 ? 3 : 2;
+    unsigned code = s[0] & (0x7fU >> length);
+    for (size_t i = 1; i < length; i++) {
+        if ((s[i] & 0xc0) != 0x80)
+            return 0;
+        code = code << 6 | (s[i] & 0x3fU);
+    }
+    bool surrogate = code >= 0xd800 && code <= 0xdfff;
+    return code >= smallest[length] && code <= 0x10ffff && !surrogate ? length : 0;
+}
+
+void text_copy_plain(char *to, size_t size, const char *from) {
+    size_t at = 0;
+
+    while (from[at]) {
+        size_t length = printable_length((const unsigned char *)from + at);
+        size_t step = length ? length : 1;
+
+        if (at + step >= size)
+            break;
+        memcpy(to + at, length ? from + at : "?", step);
+        at += step;
+    }
+    to[at] = '\0';
+}
+
+bool text_starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+bool text_ends_with(const char *text, const char *suffix) {
+    size_t length = strlen(text), suffix_length = strlen(suffix);
+
+    return length >= suffix_length && strcmp(text + length - suffix_length, suffix) == 0;
+}
+
+const char *path_last_component(const char *path) {
+    const char *slash = strrchr(path, '/');
+
+    return slash ? slash + 1 : path;
+}

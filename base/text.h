@@ -1,0 +1,12 @@
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+
+/* Copies as much as fits. Control characters and invalid UTF-8 become '?', so that names from files and
+ * peers stay one line of plain text wherever they are shown. */
+void text_copy_plain(char *to, size_t size, const char *from);
+
+bool text_starts_with(const char *text, const char *prefix);
+bool text_ends_with(const char *text, const char *suffix);
+const char *path_last_component(const char *path);

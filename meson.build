@@ -1,0 +1,29 @@
+project(
+  'expertd',
+  'c',
+  version: '0.1.0',
+  license: 'MIT',
+  meson_version: '>= 1.0.0',
+  default_options: ['c_std=c17', 'buildtype=debugoptimized', 'warning_level=2'],
+)
+
+cc = meson.get_compiler('c')
+add_project_arguments(
+  '-D_GNU_SOURCE',
+  '-DEXPERTD_VERSION="@0@"'.format(meson.project_version()),
+  cc.get_supported_arguments(
+    '-Wformat=2', '-Wmissing-prototypes', '-Wshadow', '-Wstrict-prototypes', '-Wundef', '-Wvla',
+    '-Wno-missing-field-initializers', '-Wno-unused-parameter', '-Wno-format-nonliteral',
+  ),
+  language: 'c',
+)
+
+top = include_directories('.')
+threads = dependency('threads')
+libm = cc.find_library('m')
+protobuf = dependency('libprotobuf-c')
+
+subdir('base')
+subdir('proto')
+subdir('daemon')
+subdir('client')

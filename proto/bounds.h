@@ -1,0 +1,33 @@
+/* What a peer may ask of the daemon. docs/protocol.md lists the same figures. */
+#pragma once
+
+#include <stdbool.h>
+#include <string.h>
+
+#include "base/macros.h"
+
+#define PROTOCOL_VERSION 1
+
+#define MAX_MESSAGE_BYTES (4 * MIB)
+#define MAX_NAME_BYTES 256
+#define MAX_FILES 1024
+#define MAX_GROUPS 4096
+#define MAX_PARTS 16
+#define MAX_EXPERTS 65536
+#define MAX_SLICES ((size_t)1 << 21)
+#define MAX_SLICE_BYTES GIB
+#define MAX_MODELS_PER_CLIENT 64
+#define MAX_CLIENTS_PER_USER 1024
+
+/* Whether there is at least one index, and all are distinct and below `limit` (at most MAX_EXPERTS). */
+static inline bool indices_are_distinct(const uint32_t *indices, size_t n, uint32_t limit) {
+    uint8_t seen[MAX_EXPERTS / 8];
+
+    memset(seen, 0, (limit + 7) / 8);
+    for (size_t i = 0; i < n; i++) {
+        if (indices[i] >= limit || seen[indices[i] / 8] >> indices[i] % 8 & 1)
+            return false;
+        seen[indices[i] / 8] |= (uint8_t)(1 << indices[i] % 8);
+    }
+    return n > 0;
+}
