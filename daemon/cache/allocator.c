@@ -1,0 +1,174 @@
+#include "daemon/cache/allocator.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "base/macros.h"
+
+/* Both searches are bounded, so that a miss costs the same in an arena of any size. */
+#define HOLES_COMPARED 32
+#define RUNS_COMPARED 256
+
+/* The part of the last block that sticks out of a run is lost too, but it leaves a hole that may be used. */
+#define OVERHANG_WEIGHT 0.3F
+
+static unsigned bin_of(uint64_t size) {
+    unsigned power = 63 - (unsigned)__builtin_clzll(size | 4);
+
+    return power * 4 + (unsigned)(size >> (power - 2) & 3);
+}
+
+static void file_hole(Allocator *allocator, Block *hole) {
+    LIST_INSERT_HEAD(&allocator->bins[bin_of(hole->size)], hole, in_bin);
+}
+
+/* `second` follows `first`, and neither is in a bin. */
+static void merge(Allocator *allocator, Block *first, Block *second) {
+    first->size += second->size;
+    if (allocator->cursor == second)
+        allocator->cursor = first;
+    TAILQ_REMOVE(&allocator->blocks, second, by_address);
+    allocator->n_blocks--;
+    free(second);
+}
+
+void allocator_init(Allocator *allocator) {
+    *allocator = (Allocator){0};
+    TAILQ_INIT(&allocator->blocks);
+}
+
+void allocator_deinit(Allocator *allocator) {
+    for (Block *block = TAILQ_FIRST(&allocator->blocks), *next; block; block = next) {
+        next = TAILQ_NEXT(block, by_address);
+        free(block);
+    }
+    allocator_init(allocator);
+}
+
+bool allocator_grow(Allocator *allocator, uint64_t capacity) {
+    Block *block = malloc(sizeof(*block));
+
+    if (!block)
+        return false;
+    *block = (Block){.offset = allocator->capacity, .size = capacity - allocator->capacity};
+    TAILQ_INSERT_TAIL(&allocator->blocks, block, by_address);
+    allocator->n_blocks++;
+    allocator->capacity = capacity;
+    allocator_give_back(allocator, block);
+    return true;
+}
+
+static Block *best_hole(const Allocator *allocator, uint64_t size) {
+    Block *best = NULL, *hole;
+
+    for (unsigned bin = bin_of(size); !best && bin < ALLOCATOR_BINS; bin++) {
+        unsigned compared = 0;
+
+        LIST_FOREACH (hole, &allocator->bins[bin], in_bin) {
+            if (hole->size >= size && (!best || hole->size < best->size))
+                best = hole;
+            if (++compared == HOLES_COMPARED)
+                break;
+        }
+    }
+    return best;
+}
+
+Block *allocator_take(Allocator *allocator, uint64_t size, void *owner) {
+    Block *block = best_hole(allocator, size);
+
+    if (!block)
+        return NULL;
+    LIST_REMOVE(block, in_bin);
+    block->owner = owner;
+
+    /* With no memory to describe the rest of the hole, the owner gets all of it. */
+    Block *rest = block->size > size ? malloc(sizeof(*rest)) : NULL;
+    if (rest) {
+        *rest = (Block){.offset = block->offset + size, .size = block->size - size};
+        block->size = size;
+        TAILQ_INSERT_AFTER(&allocator->blocks, block, rest, by_address);
+        allocator->n_blocks++;
+        file_hole(allocator, rest);
+    }
+    allocator->free_bytes -= block->size;
+    return block;
+}
+
+Block *allocator_give_back(Allocator *allocator, Block *block) {
+    Block *before = TAILQ_PREV(block, BlockList, by_address), *after = TAILQ_NEXT(block, by_address);
+
+    block->owner = NULL;
+    allocator->free_bytes += block->size;
+    if (after && !after->owner) {
+        LIST_REMOVE(after, in_bin);
+        merge(allocator, block, after);
+    }
+    if (before && !before->owner) {
+        LIST_REMOVE(before, in_bin);
+        merge(allocator, before, block);
+        block = before;
+    }
+    file_hole(allocator, block);
+    return block;
+}
+
+/* INFINITY if the run is impossible, or as soon as it reaches `ceiling`. */
+static float run_cost(const Block *block, uint64_t size, float ceiling, BlockPrice price, void *context) {
+    float cost = 0;
+
+    for (uint64_t missing = size; missing; block = TAILQ_NEXT(block, by_address)) {
+        if (!block)
+            return INFINITY;
+
+        uint64_t overlap = MIN(block->size, missing), overhang = MIN(block->size - overlap, size);
+        float per_byte = block->owner ? price(block->owner, context) : 0;
+        cost += per_byte * ((float)overlap + OVERHANG_WEIGHT * (float)overhang);
+        if (per_byte < 0 || cost >= ceiling)
+            return INFINITY;
+        missing -= overlap;
+    }
+    return cost;
+}
+
+Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context) {
+    Block *best = NULL, *start = allocator->cursor;
+    float best_cost = INFINITY;
+
+    for (uint64_t i = 0; i < allocator->n_blocks && best_cost > 0 && (!best || i < RUNS_COMPARED); i++) {
+        if (!start)
+            start = TAILQ_FIRST(&allocator->blocks);
+
+        float cost = run_cost(start, size, best_cost, price, context);
+        if (cost < best_cost) {
+            best = start;
+            best_cost = cost;
+        }
+        start = TAILQ_NEXT(start, by_address);
+    }
+    allocator->cursor = start;
+    return best;
+}
+
+bool allocator_is_sane(const Allocator *allocator) {
+    uint64_t end = 0, free_bytes = 0, binned_bytes = 0, n_blocks = 0;
+    bool after_hole = false;
+    const Block *block;
+
+    TAILQ_FOREACH (block, &allocator->blocks, by_address) {
+        if (block->offset != end || !block->size || (after_hole && !block->owner))
+            return false;
+        after_hole = !block->owner;
+        free_bytes += after_hole ? block->size : 0;
+        end += block->size;
+        n_blocks++;
+    }
+    for (unsigned bin = 0; bin < ALLOCATOR_BINS; bin++)
+        LIST_FOREACH (block, &allocator->bins[bin], in_bin) {
+            if (block->owner || bin_of(block->size) != bin)
+                return false;
+            binned_bytes += block->size;
+        }
+    return end == allocator->capacity && n_blocks == allocator->n_blocks &&
+           free_bytes == allocator->free_bytes && binned_bytes == free_bytes;
+}

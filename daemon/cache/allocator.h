@@ -1,0 +1,43 @@
+/* Divides the arena into blocks of any size, kept in address order. No two holes are adjacent.
+ * It knows nothing of what blocks hold: the caller prices them when room must be made. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/queue.h>
+
+#define ALLOCATOR_BINS 256
+
+typedef struct Block Block;
+struct Block {
+    TAILQ_ENTRY(Block) by_address;
+    uint64_t offset, size;
+    void *owner; /* NULL for a hole */
+    LIST_ENTRY(Block) in_bin;
+};
+
+typedef struct {
+    TAILQ_HEAD(BlockList, Block) blocks;
+    LIST_HEAD(, Block) bins[ALLOCATOR_BINS]; /* holes, four bins to each power of two */
+    Block *cursor;                           /* where the next search for a run starts; NULL is the front */
+    uint64_t capacity, free_bytes, n_blocks;
+} Allocator;
+
+/* What losing one byte of the owner's block would cost; negative if it must stay. */
+typedef float (*BlockPrice)(const void *owner, void *context);
+
+void allocator_init(Allocator *allocator);
+void allocator_deinit(Allocator *allocator);
+/* Appends free space. False when out of memory. */
+bool allocator_grow(Allocator *allocator, uint64_t capacity);
+
+/* From the best-fitting hole; NULL if none fits. */
+Block *allocator_take(Allocator *allocator, uint64_t size, void *owner);
+/* Returns the hole that the block is now part of. */
+Block *allocator_give_back(Allocator *allocator, Block *block);
+
+/* The first block of a cheap run of at least `size` bytes, or NULL if every run has a block that must stay.
+ */
+Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context);
+
+bool allocator_is_sane(const Allocator *allocator);

@@ -1,0 +1,13 @@
+/* Memory that the daemon writes and clients can only read: a sparse memfd, sealed at its size. */
+#pragma once
+
+#include <stddef.h>
+
+typedef struct {
+    char *bytes; /* NULL until made */
+    size_t size;
+    int fd; /* read-only, to hand out */
+} Shared;
+
+int shared_init(Shared *shared, const char *name, size_t size);
+void shared_deinit(Shared *shared);

@@ -1,0 +1,21 @@
+/* A model file, as one client opened it. Reads for a client go through that client's own descriptors, so it
+ * can load only what it can read, and the daemon keeps no file open that no client uses. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "daemon/cache/catalog.h"
+
+typedef struct {
+    int fd;
+    unsigned n_refs;
+    bool direct; /* bypasses the page cache */
+} Source;
+
+/* Takes `fd`, even on failure. */
+Source *source_new(int fd);
+Source *source_ref(Source *source);
+void source_unref(Source *source);
+
+/* Checks that it is a readable regular file, and turns on O_DIRECT if it can. May stall. */
+int source_inspect(Source *source, FileIdentity *ret);

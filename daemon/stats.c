@@ -1,0 +1,117 @@
+#include "daemon/stats.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "daemon/dispatch.h"
+#include "daemon/server.h"
+
+static void add(Wire__Counters *sum, const Wire__Counters *increase) {
+    sum->hits += increase->hits;
+    sum->misses += increase->misses;
+    sum->reads += increase->reads;
+    sum->bytes_read += increase->bytes_read;
+    sum->stall_ns += increase->stall_ns;
+    sum->private_reads += increase->private_reads;
+    sum->retries += increase->retries;
+    sum->decode_ops += increase->decode_ops;
+    sum->prefill_ops += increase->prefill_ops;
+}
+
+void stats_count(Peer *peer, Handle *handle, const Wire__Counters *increase) {
+    add(&peer->server->counters, increase);
+    add(&peer->counters, increase);
+    if (handle)
+        add(&handle_record(handle)->counters, increase);
+}
+
+typedef struct {
+    Wire__ClientStats message;
+    char *models[MAX_MODELS_PER_CLIENT];
+} ClientEntry;
+
+static Wire__ClientStats *describe_client(ClientEntry *entry, Peer *peer) {
+    Wire__ClientStats *client = &entry->message;
+
+    wire__client_stats__init(client);
+    client->pid = (uint32_t)peer->credentials.pid;
+    client->uid = peer->credentials.uid;
+    client->program = peer->program;
+    client->counters = &peer->counters;
+    client->models = entry->models;
+    for (size_t i = 0; i < MAX_MODELS_PER_CLIENT; i++)
+        if (peer->handles[i])
+            client->models[client->n_models++] = handle_record(peer->handles[i])->name;
+    return client;
+}
+
+static Wire__ModelStats *describe_model(Wire__ModelStats *entry, const Model *model) {
+    ModelRecord *record = model->userdata;
+
+    wire__model_stats__init(entry);
+    entry->name = record->name;
+    entry->groups = (uint32_t)model->n_groups;
+    entry->slices = model->n_slices;
+    entry->expert_bytes = model->bytes;
+    entry->resident_bytes = model->resident_bytes;
+    entry->clients = (uint32_t)record->n_handles;
+    entry->counters = &record->counters;
+    return entry;
+}
+
+static void describe_daemon(Wire__Stats *stats, Server *server) {
+    stats->pid = (uint32_t)getpid();
+    stats->uptime_ns = now_ns() - server->started_at;
+    stats->arena_bytes = server->cache.budget;
+    stats->committed_bytes = arena_real_size(&server->arena);
+    stats->resident_bytes = server->cache.store.resident_bytes;
+    stats->evictions = server->cache.store.evictions;
+    stats->revocations = server->revocations;
+    stats->uring_reads = server->reader.uring_reads;
+    stats->pool_reads = server->reader.pool_reads;
+    stats->buffered_reads = server->reader.buffered_reads;
+    stats->failed_reads = server->reader.failed_reads;
+    stats->counters = &server->counters;
+}
+
+int stats_answer(Peer *asker) {
+    Server *server = asker->server;
+    Wire__Stats stats = WIRE__STATS__INIT;
+    size_t n_peers = 1, n_models = 1; /* a spare each, since calloc(0) may return NULL */
+    Model *model;
+    Peer *peer;
+    int r;
+
+    TAILQ_FOREACH (peer, &server->peers, link)
+        n_peers++;
+    TAILQ_FOREACH (model, &server->cache.store.models, link)
+        n_models++;
+
+    ClientEntry *clients = calloc(n_peers, sizeof(*clients));
+    Wire__ModelStats *models = calloc(n_models, sizeof(*models));
+    stats.clients = calloc(n_peers, sizeof(Wire__ClientStats *));
+    stats.models = calloc(n_models, sizeof(Wire__ModelStats *));
+    if (clients && models && stats.clients && stats.models) {
+        describe_daemon(&stats, server);
+        TAILQ_FOREACH (peer, &server->peers, link)
+            if (peer->greeted && !peer->observer) {
+                stats.clients[stats.n_clients] = describe_client(&clients[stats.n_clients], peer);
+                stats.n_clients++;
+            }
+        TAILQ_FOREACH (model, &server->cache.store.models, link) {
+            stats.models[stats.n_models] = describe_model(&models[stats.n_models], model);
+            stats.n_models++;
+        }
+        r = peer_answer(asker, TO_CLIENT(STATS, stats, &stats));
+    } else {
+        r = fail_no_memory();
+    }
+    free(stats.models);
+    free(stats.clients);
+    free(models);
+    free(clients);
+    return r;
+}
