@@ -1,0 +1,235 @@
+#include "client/formats/gguf.h"
+
+#include <endian.h>
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/array.h"
+#include "base/error.h"
+#include "client/formats/gguf_types.h"
+
+#define MAGIC "GGUF"
+#define DEFAULT_ALIGNMENT 32
+
+enum { VALUE_STRING = 8, VALUE_ARRAY = 9, N_VALUE_TYPES = 13 };
+static const uint8_t value_bytes[N_VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
+
+/* A leading dot stands for the architecture's name. */
+static const char *const key_names[GGUF_N_KEYS] = {
+    [GGUF_ALIGNMENT] = "general.alignment",      [GGUF_SPLIT_NUMBER] = "split.no",
+    [GGUF_SPLIT_COUNT] = "split.count",          [GGUF_LAYERS] = ".block_count",
+    [GGUF_CONTEXT_LENGTH] = ".context_length",   [GGUF_EMBEDDING_LENGTH] = ".embedding_length",
+    [GGUF_HEADS] = ".attention.head_count",      [GGUF_KV_HEADS] = ".attention.head_count_kv",
+    [GGUF_KEY_LENGTH] = ".attention.key_length", [GGUF_VALUE_LENGTH] = ".attention.value_length",
+};
+
+/* After the first failure every read gives zeros, so that only loops need to check. */
+typedef struct {
+    int fd;
+    const char *path;
+    uint64_t at, size;
+    int result;
+    uint64_t window_at, window_size;
+    uint8_t window[16 * KIB];
+} Cursor;
+
+static bool skip(Cursor *c, uint64_t n, uint64_t size) {
+    if (c->result == 0 && size && n > (c->size - c->at) / size)
+        c->result = fail(EBADMSG, "%s is truncated or damaged: its header runs past the end", c->path);
+    if (c->result == 0)
+        c->at += n * size;
+    return c->result == 0;
+}
+
+static void damaged(Cursor *c, const char *what) {
+    if (c->result == 0)
+        c->result = fail(EBADMSG, "%s is damaged: %s", c->path, what);
+}
+
+static void take(Cursor *c, void *to, size_t size) {
+    uint64_t at = c->at;
+
+    memset(to, 0, size);
+    if (!skip(c, 1, size))
+        return;
+    if (at + size > c->window_at + c->window_size) {
+        ssize_t n = pread(c->fd, c->window, sizeof(c->window), (off_t)at);
+
+        if (n < (ssize_t)size) {
+            c->result =
+                n < 0 ? fail_errno("cannot read %s", c->path) : fail(EBADMSG, "%s is truncated", c->path);
+            return;
+        }
+        c->window_at = at;
+        c->window_size = (uint64_t)n;
+    }
+    memcpy(to, c->window + (at - c->window_at), size);
+}
+
+static uint64_t take_integer(Cursor *c, size_t size) {
+    uint64_t value = 0;
+
+    take(c, &value, size);
+    return le64toh(value);
+}
+
+/* Keeps as much as fits. */
+static void take_string(Cursor *c, char *to, size_t size) {
+    uint64_t length = take_integer(c, 8), kept = MIN(length, size - 1);
+
+    take(c, to, kept);
+    to[kept] = '\0';
+    skip(c, length - kept, 1);
+}
+
+static uint64_t *slot_for_key(GgufFile *file, const char *key) {
+    const char *after_architecture = strchrnul(key, '.');
+
+    for (size_t i = 0; i < GGUF_N_KEYS; i++)
+        if (strcmp(key_names[i], key_names[i][0] == '.' ? after_architecture : key) == 0)
+            return &file->values[i];
+    return NULL;
+}
+
+static void read_metadata_entry(Cursor *c, GgufFile *file) {
+    char key[128];
+    uint64_t count = 1, sum = 0;
+
+    take_string(c, key, sizeof(key));
+    uint64_t *slot = slot_for_key(file, key), type = take_integer(c, 4);
+    if (type == VALUE_ARRAY) {
+        type = take_integer(c, 4);
+        count = take_integer(c, 8);
+    }
+
+    if (type >= N_VALUE_TYPES || type == VALUE_ARRAY) {
+        damaged(c, "a metadata value has an unknown type");
+    } else if (type == VALUE_STRING) {
+        for (uint64_t i = 0; i < count && c->result == 0; i++)
+            skip(c, take_integer(c, 8), 1);
+    } else if (slot && count && count <= UINT16_MAX) {
+        for (uint64_t i = 0; i < count; i++)
+            sum += take_integer(c, value_bytes[type]);
+        *slot = sum / count + (sum % count > 0);
+    } else {
+        skip(c, count, value_bytes[type]);
+    }
+}
+
+static void read_tensor_entry(Cursor *c, GgufTensor *tensor) {
+    take_string(c, tensor->name, sizeof(tensor->name));
+
+    uint64_t n_dims = take_integer(c, 4), elements = 1;
+    if (n_dims > GGUF_MAX_DIMS)
+        damaged(c, "a tensor has more than four dimensions");
+    for (size_t i = 0; i < GGUF_MAX_DIMS; i++) {
+        tensor->dims[i] = i < n_dims ? take_integer(c, 8) : 1;
+        /* The margin lets sizes in bytes be computed without further checks. */
+        if (__builtin_mul_overflow(elements, MAX(tensor->dims[i], 1), &elements) || elements >> 56)
+            damaged(c, "a tensor is impossibly large");
+    }
+    tensor->type = (uint32_t)take_integer(c, 4);
+    tensor->offset = take_integer(c, 8);
+    if (tensor->offset >> 60)
+        damaged(c, "a tensor is at an impossible offset");
+}
+
+static int compare_offsets(const void *left, const void *right) {
+    const GgufTensor *a = left, *b = right;
+
+    return (a->offset > b->offset) - (a->offset < b->offset);
+}
+
+/* A type newer than the table is measured by the distance to the next tensor, which is exact whenever the
+ * tensor has more rows than it can have bytes of padding. */
+static uint64_t tensor_size(Cursor *c, const GgufTensor *tensor, uint64_t next_offset) {
+    uint64_t rows = tensor->dims[1] * tensor->dims[2] * tensor->dims[3];
+    GgufType type = gguf_type(tensor->type);
+
+    if (!type.block_elements)
+        return rows && next_offset > tensor->offset ? align_down(next_offset - tensor->offset, rows) : 0;
+    if (tensor->dims[0] % type.block_elements)
+        damaged(c, "a tensor's rows are not whole blocks of its type");
+    return tensor->dims[0] / type.block_elements * type.block_bytes * rows;
+}
+
+static int place_tensors(Cursor *c, GgufFile *file) {
+    uint64_t alignment = file->values[GGUF_ALIGNMENT] ? file->values[GGUF_ALIGNMENT] : DEFAULT_ALIGNMENT,
+             end = 0;
+
+    if (alignment > UINT32_MAX)
+        damaged(c, "its alignment is impossible");
+    if (c->result < 0 || !file->n_tensors)
+        return c->result;
+
+    qsort(file->tensors, file->n_tensors, sizeof(GgufTensor), compare_offsets);
+    for (size_t i = 0; i < file->n_tensors; i++)
+        file->tensors[i].offset += align_up(c->at, alignment);
+    for (size_t i = 0; i < file->n_tensors; i++) {
+        GgufTensor *tensor = &file->tensors[i];
+
+        tensor->size = tensor_size(c, tensor, i + 1 < file->n_tensors ? tensor[1].offset : file->size);
+        if (tensor->size && tensor->offset < end)
+            damaged(c, "two tensors overlap");
+        end = MAX(end, tensor->offset + tensor->size);
+    }
+    if (c->result == 0 && end > file->size)
+        return fail(EBADMSG, "%s is truncated: it has %" PRIu64 " of %" PRIu64 " bytes", c->path, file->size,
+                    end);
+    return c->result;
+}
+
+static int parse(Cursor *c, GgufFile *file) {
+    size_t capacity = 0;
+
+    if (!gguf_has_magic(c->fd))
+        return fail(EBADMSG, file->size ? "%s is not a GGUF file" : "%s is empty", c->path);
+    skip(c, 1, strlen(MAGIC));
+
+    uint32_t version = (uint32_t)take_integer(c, 4);
+    if (c->result == 0 && version && !(version & 0xffffff))
+        return fail(ENOTSUP, "%s is a big-endian GGUF file, which is not supported", c->path);
+    if (c->result == 0 && version != 2 && version != 3)
+        return fail(ENOTSUP, "%s is GGUF version %u; versions 2 and 3 are supported", c->path, version);
+
+    uint64_t n_tensors = take_integer(c, 8), n_entries = take_integer(c, 8);
+    if (n_tensors > MIB || n_entries > MIB)
+        damaged(c, "its header counts are impossible");
+    for (uint64_t i = 0; i < n_entries && c->result == 0; i++)
+        read_metadata_entry(c, file);
+    while (file->n_tensors < n_tensors && c->result == 0) {
+        if (!RESERVE(file->tensors, capacity, file->n_tensors + 1))
+            return fail_no_memory();
+        read_tensor_entry(c, &file->tensors[file->n_tensors++]);
+    }
+    return place_tensors(c, file);
+}
+
+bool gguf_has_magic(int fd) {
+    char magic[sizeof(MAGIC)] = "";
+
+    return pread(fd, magic, strlen(MAGIC), 0) > 0 && strcmp(magic, MAGIC) == 0;
+}
+
+int gguf_read(GgufFile *file, int fd, const char *path) {
+    struct stat status;
+
+    *file = (GgufFile){.fd = fd};
+    if (fstat(fd, &status) < 0)
+        return fail_errno("cannot inspect %s", path);
+    if (!S_ISREG(status.st_mode))
+        return fail(EINVAL, "%s is %s", path, S_ISDIR(status.st_mode) ? "a directory" : "not a regular file");
+    file->size = (uint64_t)status.st_size;
+    return parse(&(Cursor){.fd = fd, .path = path, .size = file->size}, file);
+}
+
+void gguf_close(GgufFile *file) {
+    if (file->fd >= 0)
+        close(file->fd);
+    free(file->tensors);
+    *file = (GgufFile){.fd = -1};
+}

@@ -1,0 +1,218 @@
+#include "client/formats/gguf_model.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/array.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "proto/bounds.h"
+
+#define SHARD_SUFFIX "-00001-of-00002.gguf"
+
+bool gguf_is_experts(const char *name, uint64_t third_dimension, uint64_t fourth_dimension) {
+    return third_dimension > 1 && fourth_dimension == 1 && text_ends_with(name, "exps.weight");
+}
+
+/* The length of `path` before a suffix like SHARD_SUFFIX; all of it if there is none. */
+static size_t length_without_shard_suffix(const char *path) {
+    size_t length = strlen(path), stem = length - MIN(length, strlen(SHARD_SUFFIX));
+    int matched = 0;
+
+    sscanf(path + stem, "-%*5[0-9]-of-%*5[0-9].gguf%n", &matched);
+    return (size_t)matched == strlen(SHARD_SUFFIX) ? stem : length;
+}
+
+static size_t expected_shards(const GgufFile *shard) {
+    return MAX(shard->values[GGUF_SPLIT_COUNT], 1);
+}
+
+int gguf_model_add_shard(GgufModel *model, int fd, const char *path) {
+    GgufFile shard;
+    int r = gguf_read(&shard, fd, path);
+
+    if (r == 0 && (shard.values[GGUF_SPLIT_NUMBER] != model->n_shards ||
+                   (model->n_shards && expected_shards(&shard) != expected_shards(model->shards))))
+        r = fail(EINVAL, "%s is shard %" PRIu64 " of %zu, where shard %zu should be", path,
+                 shard.values[GGUF_SPLIT_NUMBER] + 1, expected_shards(&shard), model->n_shards + 1);
+    if (r == 0 && !RESERVE(model->shards, model->shards_capacity, model->n_shards + 1))
+        r = fail_no_memory();
+    if (r < 0) {
+        gguf_close(&shard);
+        return r;
+    }
+    if (!model->n_shards) {
+        const char *name = path_last_component(path);
+        text_copy_plain(model->name, MIN(sizeof(model->name), length_without_shard_suffix(name) + 1), name);
+    }
+    model->shards[model->n_shards++] = shard;
+    return 0;
+}
+
+bool gguf_model_is_complete(const GgufModel *model) {
+    return model->n_shards && model->n_shards == expected_shards(model->shards);
+}
+
+static int add_shard_at(GgufModel *model, const char *path) {
+    /* O_NONBLOCK, or a FIFO would hang the open. */
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+
+    return fd < 0 ? fail_errno("cannot open %s", path) : gguf_model_add_shard(model, fd, path);
+}
+
+int gguf_model_open(GgufModel *model, const char *path) {
+    size_t stem = length_without_shard_suffix(path);
+    char shard[PATH_MAX];
+    int r = 0;
+
+    if (!path[stem]) {
+        r = add_shard_at(model, path);
+        if (r == 0 && !gguf_model_is_complete(model))
+            r = fail(EINVAL, "%s is a shard, but its name does not end like " SHARD_SUFFIX, path);
+        return r;
+    }
+    while (r == 0 && !gguf_model_is_complete(model)) {
+        snprintf(shard, sizeof(shard), "%.*s-%05zu%s", (int)stem, path, model->n_shards + 1,
+                 path + stem + strlen("-00001"));
+        r = add_shard_at(model, shard);
+    }
+    return r;
+}
+
+void gguf_model_close(GgufModel *model) {
+    for (size_t i = 0; i < model->n_shards; i++)
+        gguf_close(&model->shards[i]);
+    free(model->shards);
+    *model = (GgufModel){0};
+}
+
+typedef struct {
+    const GgufTensor *tensor;
+    uint32_t file, layer;
+    unsigned router; /* which of a layer's routing decisions selects from it, in order of use */
+} Part;
+
+static Part part_of(const GgufTensor *tensor, size_t file) {
+    const char *name = tensor->name;
+
+    return (Part){
+        .tensor = tensor,
+        .file = (uint32_t)file,
+        .layer = text_starts_with(name, "blk.") ? (uint32_t)strtoul(name + strlen("blk."), NULL, 10) : 0,
+        .router = strstr(name, "attn_")    ? 0
+                  : strstr(name, "chexps") ? 2
+                                           : 1,
+    };
+}
+
+static int compare_groups(const Part *a, const Part *b) {
+    if (a->layer != b->layer)
+        return a->layer < b->layer ? -1 : 1;
+    if (a->router != b->router)
+        return a->router < b->router ? -1 : 1;
+    return (a->tensor->dims[2] > b->tensor->dims[2]) - (a->tensor->dims[2] < b->tensor->dims[2]);
+}
+
+/* Within a group: gate, up, down. */
+static int compare_parts(const void *left, const void *right) {
+    const Part *a = left, *b = right;
+    int order = compare_groups(a, b);
+
+    if (!order)
+        order = !!strstr(a->tensor->name, "down") - !!strstr(b->tensor->name, "down");
+    return order ? order : strcmp(a->tensor->name, b->tensor->name);
+}
+
+static int add_part(expertd_catalog *catalog, const Part *part, bool starts_group) {
+    const GgufTensor *tensor = part->tensor;
+    uint64_t n_experts = tensor->dims[2], length = tensor->size / n_experts;
+
+    if (n_experts > MAX_EXPERTS)
+        return fail(E2BIG, "%s has more than %d experts", tensor->name, MAX_EXPERTS);
+
+    expertd_extent *extents = calloc(n_experts, sizeof(*extents));
+    if (!extents)
+        return fail_no_memory();
+    for (uint64_t e = 0; e < n_experts; e++)
+        extents[e] = (expertd_extent){tensor->offset + e * length, length, part->file};
+
+    int r = starts_group ? expertd_catalog_add_group(catalog, part->layer, (uint32_t)n_experts) : 0;
+    if (r >= 0)
+        r = expertd_catalog_add_part(catalog, tensor->name, extents);
+    free(extents);
+    return r;
+}
+
+static int fill_catalog(const GgufModel *model, expertd_catalog *catalog) {
+    size_t n_parts = 0, capacity = 0;
+    Part *parts = NULL;
+    int r = 0;
+
+    for (size_t s = 0; r >= 0 && s < model->n_shards; s++) {
+        const GgufFile *shard = &model->shards[s];
+
+        r = RESERVE(parts, capacity, n_parts + shard->n_tensors + 1)
+                ? expertd_catalog_add_file(catalog, shard->fd)
+                : fail_no_memory();
+        for (size_t t = 0; r >= 0 && t < shard->n_tensors; t++)
+            if (gguf_tensor_is_experts(&shard->tensors[t]))
+                parts[n_parts++] = part_of(&shard->tensors[t], s);
+    }
+    if (r >= 0 && !n_parts)
+        r = fail(ENODATA, "%s is a dense model: it has no experts to page", model->name);
+    if (r >= 0)
+        qsort(parts, n_parts, sizeof(*parts), compare_parts);
+    for (size_t i = 0; r >= 0 && i < n_parts; i++)
+        r = add_part(catalog, &parts[i], i == 0 || compare_groups(&parts[i - 1], &parts[i]) != 0);
+    free(parts);
+    return r;
+}
+
+int gguf_model_catalog(const GgufModel *model, expertd_catalog **ret) {
+    expertd_catalog *catalog = NULL;
+    int r = expertd_catalog_new(model->name, &catalog);
+
+    if (r >= 0)
+        r = fill_catalog(model, catalog);
+    if (r < 0) {
+        expertd_catalog_unref(catalog);
+        return r;
+    }
+    *ret = catalog;
+    return 0;
+}
+
+int expertd_catalog_from_gguf(const char *path, expertd_catalog **ret) {
+    GgufModel model = {0};
+    int r = path && ret ? gguf_model_open(&model, path) : fail_null_argument();
+
+    if (r == 0)
+        r = gguf_model_catalog(&model, ret);
+    gguf_model_close(&model);
+    return r;
+}
+
+uint64_t gguf_model_bytes(const GgufModel *model, bool of_experts) {
+    uint64_t bytes = 0;
+
+    for (const GgufFile *shard = model->shards; shard < model->shards + model->n_shards; shard++)
+        for (size_t t = 0; t < shard->n_tensors; t++)
+            if (gguf_tensor_is_experts(&shard->tensors[t]) == of_experts)
+                bytes += shard->tensors[t].size;
+    return bytes;
+}
+
+uint64_t gguf_model_kv_bytes(const GgufModel *model, uint64_t n_tokens) {
+    const uint64_t *v = model->shards[0].values;
+    uint64_t head = v[GGUF_HEADS] ? v[GGUF_EMBEDDING_LENGTH] / v[GGUF_HEADS] : 0;
+    uint64_t key = v[GGUF_KEY_LENGTH] ? v[GGUF_KEY_LENGTH] : head;
+    uint64_t value = v[GGUF_VALUE_LENGTH] ? v[GGUF_VALUE_LENGTH] : head;
+    uint64_t heads = v[GGUF_KV_HEADS] ? v[GGUF_KV_HEADS] : v[GGUF_HEADS];
+
+    return (n_tokens ? n_tokens : v[GGUF_CONTEXT_LENGTH]) * v[GGUF_LAYERS] * heads * (key + value) * 2;
+}

@@ -1,0 +1,167 @@
+#include "client/lib/catalog.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/array.h"
+#include "base/error.h"
+#include "base/system.h"
+#include "base/text.h"
+
+int expertd_catalog_new(const char *name, expertd_catalog **ret) {
+    if (!name || !ret)
+        return fail_null_argument();
+
+    expertd_catalog *catalog = calloc(1, sizeof(*catalog));
+    if (!catalog)
+        return fail_no_memory();
+    catalog->n_refs = 1;
+    text_copy_plain(catalog->name, sizeof(catalog->name), name);
+    *ret = catalog;
+    return 0;
+}
+
+void expertd_catalog_unref(expertd_catalog *catalog) {
+    if (!catalog || atomic_fetch_sub(&catalog->n_refs, 1) > 1)
+        return;
+    for (size_t i = 0; i < catalog->n_files; i++)
+        close(catalog->files[i].fd);
+    for (size_t g = 0; g < catalog->n_groups; g++)
+        for (size_t p = 0; p < catalog->groups[g].n_parts; p++)
+            free(catalog->groups[g].part_names[p]);
+    free(catalog->files);
+    free(catalog->groups);
+    free(catalog->extents);
+    free(catalog);
+}
+
+static int check_editable(const expertd_catalog *catalog) {
+    if (!catalog)
+        return fail_null_argument();
+    return catalog->sealed ? fail(EBUSY, "the catalog of %s is in use", catalog->name) : 0;
+}
+
+int expertd_catalog_add_file(expertd_catalog *catalog, int fd) {
+    struct stat status;
+    int r = check_editable(catalog);
+
+    if (r < 0)
+        return r;
+    if (fstat(fd, &status) < 0)
+        return fail_errno("cannot inspect a file of %s", catalog->name);
+    if (!S_ISREG(status.st_mode))
+        return fail(EINVAL, "a file of %s is not a regular file", catalog->name);
+    if (catalog->n_files == MAX_FILES)
+        return fail(E2BIG, "%s has more than %d files", catalog->name, MAX_FILES);
+    if (!RESERVE(catalog->files, catalog->files_capacity, catalog->n_files + 1))
+        return fail_no_memory();
+
+    int own = fd_reopen_read_only(fd);
+    if (own < 0)
+        return own;
+    catalog->files[catalog->n_files] = (CatalogFile){own, (uint64_t)status.st_size};
+    return (int)catalog->n_files++;
+}
+
+int expertd_catalog_add_group(expertd_catalog *catalog, uint32_t layer, uint32_t n_experts) {
+    int r = check_editable(catalog);
+
+    if (r < 0)
+        return r;
+    if (!n_experts || n_experts > MAX_EXPERTS)
+        return fail(EINVAL, "a group of %s has %u experts, not 1 to %d", catalog->name, n_experts,
+                    MAX_EXPERTS);
+    if (catalog->n_groups == MAX_GROUPS)
+        return fail(E2BIG, "%s has more than %d groups", catalog->name, MAX_GROUPS);
+    if (!RESERVE(catalog->groups, catalog->groups_capacity, catalog->n_groups + 1))
+        return fail_no_memory();
+    catalog->groups[catalog->n_groups] =
+        (CatalogGroup){.layer = layer, .n_experts = n_experts, .first_slice = (uint32_t)catalog->n_extents};
+    return (int)catalog->n_groups++;
+}
+
+static int check_extent(const expertd_catalog *catalog, const char *name, const expertd_extent *extent) {
+    if (!extent->length || extent->length > MAX_SLICE_BYTES)
+        return fail(EINVAL, "a slice of %s is empty or larger than 1 GiB", name);
+    if (extent->file >= catalog->n_files)
+        return fail(EINVAL, "a slice of %s is in file %u, which has not been added", name, extent->file);
+
+    uint64_t size = catalog->files[extent->file].size;
+    if (extent->offset > size || extent->length > size - extent->offset)
+        return fail(ERANGE, "a slice of %s lies outside its file of %" PRIu64 " bytes", name, size);
+    return 0;
+}
+
+int expertd_catalog_add_part(expertd_catalog *catalog, const char *name, const expertd_extent *extents) {
+    int r = name && extents ? check_editable(catalog) : fail_null_argument();
+
+    if (r < 0)
+        return r;
+    if (!catalog->n_groups)
+        return fail(EINVAL, "%s has no group to be part of", name);
+
+    CatalogGroup *group = &catalog->groups[catalog->n_groups - 1];
+    if (group->n_parts == MAX_PARTS || catalog->n_extents + group->n_experts > MAX_SLICES)
+        return fail(E2BIG, "%s is over the limit of %d parts a group or %zu slices", name, MAX_PARTS,
+                    MAX_SLICES);
+    for (uint32_t e = 0; e < group->n_experts && r == 0; e++)
+        r = check_extent(catalog, name, &extents[e]);
+    if (r < 0)
+        return r;
+    if (!RESERVE(catalog->extents, catalog->extents_capacity, catalog->n_extents + group->n_experts))
+        return fail_no_memory();
+    group->part_names[group->n_parts] = strdup(name);
+    if (!group->part_names[group->n_parts])
+        return fail_no_memory();
+    memcpy(catalog->extents + catalog->n_extents, extents, group->n_experts * sizeof(*extents));
+    catalog->n_extents += group->n_experts;
+    return (int)group->n_parts++;
+}
+
+int catalog_seal(expertd_catalog *catalog) {
+    if (!catalog->n_groups)
+        return fail(EINVAL, "%s has no groups", catalog->name);
+    for (size_t g = 0; g < catalog->n_groups; g++)
+        if (!catalog->groups[g].n_parts)
+            return fail(EINVAL, "group %zu of %s has no parts", g, catalog->name);
+    catalog->sealed = true;
+    catalog->n_refs++;
+    return 0;
+}
+
+static const CatalogGroup *group_or_empty(const expertd_catalog *catalog, uint32_t group) {
+    static const CatalogGroup empty;
+
+    return group < expertd_catalog_n_groups(catalog) ? &catalog->groups[group] : &empty;
+}
+
+uint32_t expertd_catalog_n_groups(const expertd_catalog *catalog) {
+    return catalog ? (uint32_t)catalog->n_groups : 0;
+}
+
+uint32_t expertd_catalog_layer(const expertd_catalog *catalog, uint32_t group) {
+    return group_or_empty(catalog, group)->layer;
+}
+
+uint32_t expertd_catalog_n_experts(const expertd_catalog *catalog, uint32_t group) {
+    return group_or_empty(catalog, group)->n_experts;
+}
+
+uint32_t expertd_catalog_n_parts(const expertd_catalog *catalog, uint32_t group) {
+    return group_or_empty(catalog, group)->n_parts;
+}
+
+const char *expertd_catalog_part_name(const expertd_catalog *catalog, uint32_t group, uint32_t part) {
+    const CatalogGroup *g = group_or_empty(catalog, group);
+
+    return part < g->n_parts ? g->part_names[part] : NULL;
+}
+
+const expertd_extent *expertd_catalog_extents(const expertd_catalog *catalog, uint32_t group, uint32_t part) {
+    const CatalogGroup *g = group_or_empty(catalog, group);
+
+    return part < g->n_parts ? &catalog->extents[catalog_slice(g, part, 0)] : NULL;
+}

@@ -1,0 +1,36 @@
+#pragma once
+
+#include <stdatomic.h>
+#include <stdbool.h>
+
+#include "client/lib/expertd.h"
+#include "proto/bounds.h"
+
+typedef struct {
+    uint32_t layer, n_experts, n_parts;
+    uint32_t first_slice; /* slices are numbered by group, part, expert */
+    char *part_names[MAX_PARTS];
+} CatalogGroup;
+
+typedef struct {
+    int fd;
+    uint64_t size;
+} CatalogFile;
+
+struct expertd_catalog {
+    atomic_uint n_refs;
+    atomic_bool sealed;
+    char name[MAX_NAME_BYTES];
+    CatalogFile *files;
+    CatalogGroup *groups;
+    expertd_extent *extents;
+    size_t n_files, n_groups, n_extents;
+    size_t files_capacity, groups_capacity, extents_capacity;
+};
+
+/* Checks that the catalog is complete, forbids changes, and takes a reference. */
+int catalog_seal(expertd_catalog *catalog);
+
+static inline uint32_t catalog_slice(const CatalogGroup *group, uint32_t part, uint32_t expert) {
+    return group->first_slice + part * group->n_experts + expert;
+}

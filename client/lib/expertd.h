@@ -1,0 +1,153 @@
+/* libexpertd: expert weights from the expertd daemon's shared arena, for any inference engine.
+ *
+ * A slice is one matrix (a "part") of one expert. A group is the set of experts that one routing decision
+ * selects from, usually a layer. For each decision:
+ *
+ *     expertd_acquire(model, &request);
+ *     for each part:
+ *         while (expertd_wait(model, &slice) > 0) {
+ *             compute with slice.data;
+ *             if (expertd_release(model, &slice) == -ESTALE) discard the result: the slice will come again;
+ *         }
+ *
+ * and expertd_flush() once per token. Slices that are resident cost no system call.
+ *
+ * Once a model is open, the daemon only adds speed: if it dies or stalls, slices are read from the file, and
+ * the library goes back to the daemon when it answers.
+ *
+ * Functions return a negative errno on failure, and expertd_error() then describes the cause. A client and
+ * its models are for one thread at a time; use a client for each stream of inference. Any thread may read a
+ * slice's data. A client may be used on both sides of a fork() made while it holds no slice. */
+#ifndef EXPERTD_H
+#define EXPERTD_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#pragma GCC visibility push(default)
+
+/* The cause of this thread's last failure, as one line. */
+const char *expertd_error(void);
+
+/* Catalogs: where a model's slices lie. A catalog cannot be changed once a model has been opened from it,
+ * and can then be shared among threads. */
+
+typedef struct expertd_catalog expertd_catalog;
+
+typedef struct {
+    uint64_t offset, length;
+    uint32_t file;
+} expertd_extent;
+
+/* Of a GGUF file, or of a split one given any of its shards. -ENODATA if the model has no experts. */
+int expertd_catalog_from_gguf(const char *path, expertd_catalog **ret);
+
+/* For other formats. Each "add" returns the new element's number, counting from 0. */
+int expertd_catalog_new(const char *name, expertd_catalog **ret);
+/* The caller keeps `fd`. */
+int expertd_catalog_add_file(expertd_catalog *catalog, int fd);
+/* Add groups in the order in which a token meets them. */
+int expertd_catalog_add_group(expertd_catalog *catalog, uint32_t layer, uint32_t n_experts);
+/* Adds a part to the last group, with one extent for each of its experts. */
+int expertd_catalog_add_part(expertd_catalog *catalog, const char *name, const expertd_extent *extents);
+/* Open models hold a reference of their own. Accepts NULL. */
+void expertd_catalog_unref(expertd_catalog *catalog);
+
+/* These return 0 or NULL for a group or part that does not exist. */
+uint32_t expertd_catalog_n_groups(const expertd_catalog *catalog);
+uint32_t expertd_catalog_layer(const expertd_catalog *catalog, uint32_t group);
+uint32_t expertd_catalog_n_experts(const expertd_catalog *catalog, uint32_t group);
+uint32_t expertd_catalog_n_parts(const expertd_catalog *catalog, uint32_t group);
+const char *expertd_catalog_part_name(const expertd_catalog *catalog, uint32_t group, uint32_t part);
+const expertd_extent *expertd_catalog_extents(const expertd_catalog *catalog, uint32_t group, uint32_t part);
+
+/* Clients and models. */
+
+typedef struct expertd_client expertd_client;
+typedef struct expertd_model expertd_model;
+
+/* Let expertd_connect() and expertd_open() succeed without a daemon. */
+#define EXPERTD_OPTIONAL 1U
+
+/* With `socket_path` NULL: $EXPERTD_SOCKET if it is set, else the system's daemon, else the user's. */
+int expertd_connect(const char *socket_path, unsigned flags, expertd_client **ret);
+/* Also closes the client's models. Accepts NULL. */
+void expertd_disconnect(expertd_client *client);
+
+/* The library says once when it starts reading slices itself. By default that goes to standard error. */
+void expertd_on_notice(expertd_client *client, void (*handler)(const char *text, void *userdata),
+                       void *userdata);
+
+int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model **ret);
+/* Accepts NULL. */
+void expertd_close(expertd_model *model);
+
+/* Requests. A client has one at a time. */
+
+typedef struct {
+    uint32_t group;
+    uint32_t n_experts;
+    const uint32_t *experts; /* distinct */
+    uint32_t n_parts;
+    const uint32_t *parts; /* distinct, in order of use; NULL for all of the group's, in order */
+    uint32_t n_tokens;     /* in the batch; 0 means 1 */
+    const uint32_t *uses;  /* for each expert, how many tokens chose it; may be NULL */
+} expertd_request;
+
+typedef struct {
+    const void *data; /* aligned like its offset in the file, up to 4096 */
+    size_t size;
+    uint32_t part, expert;
+    uint32_t index; /* of the expert in the request */
+} expertd_slice;
+
+/* Starts to read the missing slices, and returns at once. Cancels the client's previous request. */
+int expertd_acquire(expertd_model *model, const expertd_request *request);
+
+/* Hands out the current part's slices, those that are resident first. Returns
+ *   1        with a slice, which is held until it is released;
+ *   0        when all have been released; the next call starts on the next part;
+ *   -EAGAIN  if no other slice is there now, and the caller holds some.
+ * It never blocks while slices are held, because they may take the room that the next one needs. */
+int expertd_wait(expertd_model *model, expertd_slice *ret);
+
+/* Call this after the last read of the slice's data, by any thread. -ESTALE means that the data may have
+ * been overwritten while it was being read: discard whatever was computed from it, and expertd_wait() will
+ * hand out the slice again. Reading a held slice never faults, but until this call returns 0 its bytes are
+ * not to be trusted as lengths or pointers. */
+int expertd_release(expertd_model *model, const expertd_slice *slice);
+
+/* Ends the request early. Its slices must no longer be read. */
+void expertd_cancel(expertd_model *model);
+
+/* Tells the daemon what was used and released. Call it once per token. It never blocks. */
+void expertd_flush(expertd_client *client);
+
+/* Counters, since expertd_connect(). */
+
+typedef enum {
+    EXPERTD_HITS,   /* slices */
+    EXPERTD_MISSES, /* slices */
+    EXPERTD_BYTES_READ,
+    EXPERTD_STALL_NS,
+    EXPERTD_PRIVATE_READS, /* slices that the library read itself */
+    EXPERTD_RETRIES,       /* releases that gave -ESTALE */
+    EXPERTD_DECODE_OPS,    /* these two are the engine's to count */
+    EXPERTD_PREFILL_OPS,
+} expertd_counter;
+
+uint64_t expertd_get_counter(const expertd_client *client, expertd_counter counter);
+/* Counts one EXPERTD_DECODE_OPS or EXPERTD_PREFILL_OPS, for `expertctl stats`. */
+void expertd_count_op(expertd_client *client, expertd_counter path);
+
+#pragma GCC visibility pop
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

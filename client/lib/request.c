@@ -1,0 +1,315 @@
+#include "client/lib/request.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdlib.h>
+#include <unistd.h>
+
+#include "base/array.h"
+#include "base/error.h"
+#include "client/lib/client.h"
+#include "proto/directory.h"
+
+#define FAILURES_BEFORE_PRIVATE 2
+#define FRUITLESS_ANSWERS 3
+#define PRIVATE_ALIGNMENT 4096
+#define LARGE_REQUEST (32 * MIB)
+#define BYTES_PER_PROGRESS (4 * MIB)
+#define UNSENT_USAGE (64 * KIB)
+
+void request_deinit(Request *request) {
+    free(request->numbers);
+    free(request->items);
+    free(request->buffer);
+}
+
+static uint32_t slice_number(const Request *request, uint32_t stage, uint32_t index) {
+    return catalog_slice(&request->model->catalog->groups[request->group], request->parts[stage],
+                         request->experts[index]);
+}
+
+static const expertd_extent *slice_extent(const Request *request, uint32_t stage, uint32_t index) {
+    return &request->model->catalog->extents[slice_number(request, stage, index)];
+}
+
+static const DirectoryEntry *directory_of(const expertd_model *model) {
+    return model->registration.directory.bytes;
+}
+
+/* The slice's bytes in the arena, or NULL. */
+static const char *look_up(const Request *request, uint32_t stage, uint32_t index, uint64_t *generation) {
+    const DirectoryEntry *directory = directory_of(request->model);
+    const View *arena = &request->model->client->link.views.arena;
+    uint64_t offset;
+
+    if (!directory ||
+        !directory_look_up(&directory[slice_number(request, stage, index)], generation, &offset))
+        return NULL;
+    if (offset > arena->size || slice_extent(request, stage, index)->length > arena->size - offset)
+        return NULL;
+    return (const char *)arena->bytes + offset;
+}
+
+static void queue_step(Request *request, bool is_request, bool repeated) {
+    Wire__Step step = WIRE__STEP__INIT;
+
+    step.handle = request->model->registration.handle;
+    step.group = request->group;
+    step.n_experts = request->n_experts;
+    step.experts = request->experts;
+    step.n_parts = request->n_parts;
+    step.parts = request->parts;
+    step.n_tokens = request->n_tokens;
+    step.n_uses = request->uses ? request->n_experts : 0;
+    step.uses = request->uses;
+    step.request = request->sent = is_request;
+    step.repeated = repeated;
+    link_queue(&request->model->client->link, TO_DAEMON(STEP, step, &step));
+}
+
+static void queue_progress(Request *request, bool wait) {
+    Wire__Progress progress = WIRE__PROGRESS__INIT;
+
+    progress.stage = request->stage;
+    progress.n_released = request->n_released;
+    progress.released = request->released;
+    progress.wait = wait;
+    link_queue(&request->model->client->link, TO_DAEMON(PROGRESS, progress, &progress));
+    request->n_released = 0;
+    request->untold_bytes = 0;
+}
+
+static void begin_stage(Request *request, uint32_t stage) {
+    request->stage = stage;
+    request->n_held = request->n_done = request->n_released = 0;
+    request->leased = false;
+    memset(request->items, 0, request->n_experts * sizeof(Item));
+}
+
+/* A small request's end travels with the next message, which spares the daemon a wake-up per layer. */
+static void request_end(expertd_client *client) {
+    Wire__Finish finish = WIRE__FINISH__INIT;
+    Request *request = &client->request;
+
+    if (request->model && request->sent) {
+        link_queue(&client->link, TO_DAEMON(FINISH, finish, &finish));
+        if (request->large)
+            link_flush(&client->link);
+    }
+    request->model = NULL;
+}
+
+static int request_fill(Request *request, expertd_model *model, const expertd_request *asked) {
+    if (asked->group >= model->catalog->n_groups)
+        return fail(EINVAL, "%s has no group %u", model->catalog->name, asked->group);
+
+    const CatalogGroup *group = &model->catalog->groups[asked->group];
+    size_t n = asked->n_experts;
+    if (!indices_are_distinct(asked->experts, n, group->n_experts))
+        return fail(EINVAL, "a request needs distinct experts below %u", group->n_experts);
+    if (asked->parts && !indices_are_distinct(asked->parts, asked->n_parts, group->n_parts))
+        return fail(EINVAL, "a request needs distinct parts below %u", group->n_parts);
+    if (!RESERVE(request->numbers, request->numbers_capacity, 3 * n) ||
+        !RESERVE(request->items, request->items_capacity, n))
+        return fail_no_memory();
+
+    request->model = model;
+    request->group = asked->group;
+    request->n_tokens = MAX(asked->n_tokens, 1);
+    request->n_experts = asked->n_experts;
+    request->experts = memcpy(request->numbers, asked->experts, n * sizeof(uint32_t));
+    request->uses = asked->uses ? memcpy(request->numbers + n, asked->uses, n * sizeof(uint32_t)) : NULL;
+    request->released = request->numbers + 2 * n;
+    request->n_parts = asked->parts ? asked->n_parts : group->n_parts;
+    for (uint32_t i = 0; i < request->n_parts; i++)
+        request->parts[i] = asked->parts ? asked->parts[i] : i;
+    request->sent = false;
+    request->untold_bytes = 0;
+    begin_stage(request, 0);
+    return 0;
+}
+
+int expertd_acquire(expertd_model *model, const expertd_request *asked) {
+    if (!model || !asked || !asked->experts)
+        return fail_null_argument();
+
+    expertd_client *client = model->client;
+    Request *request = &client->request;
+    request_end(client);
+    request->unserved = !model_prepare(model);
+
+    int r = request_fill(request, model, asked);
+    if (r < 0)
+        return r;
+
+    uint64_t bytes = 0, misses = 0, generation;
+    for (uint32_t stage = 0; stage < request->n_parts; stage++)
+        for (uint32_t i = 0; i < request->n_experts; i++) {
+            bytes += slice_extent(request, stage, i)->length;
+            misses += !look_up(request, stage, i, &generation);
+        }
+    client->counters[EXPERTD_MISSES] += misses;
+    client->counters[EXPERTD_HITS] += (uint64_t)request->n_parts * request->n_experts - misses;
+    request->large = bytes > MIN(LARGE_REQUEST, client->link.views.arena.size / 16);
+
+    if (!request->unserved && (misses || link_takes_news(&client->link))) {
+        queue_step(request, misses, false);
+        if (misses || channel_unsent(&client->link.channel) > UNSENT_USAGE)
+            link_flush(&client->link);
+    }
+    return 0;
+}
+
+static int hand_out(Request *request, uint32_t index, ItemState state, const void *data, expertd_slice *ret) {
+    request->items[index].state = state;
+    request->n_held++;
+    *ret = (expertd_slice){
+        .data = data,
+        .size = slice_extent(request, request->stage, index)->length,
+        .part = request->parts[request->stage],
+        .expert = request->experts[index],
+        .index = index,
+    };
+    return 1;
+}
+
+static int read_exactly(const expertd_catalog *catalog, const expertd_extent *extent, char *to) {
+    for (uint64_t done = 0; done < extent->length;) {
+        uint64_t offset = extent->offset + done;
+        ssize_t n = pread(catalog->files[extent->file].fd, to + done, extent->length - done, (off_t)offset);
+
+        if (n == 0)
+            return fail(ENODATA, "%s has been truncated: offset %" PRIu64 " is gone", catalog->name, offset);
+        if (n < 0 && errno != EINTR)
+            return errno == EAGAIN ? fail(EIO, "cannot read %s now", catalog->name)
+                                   : fail_errno("cannot read %s at offset %" PRIu64, catalog->name, offset);
+        done += (uint64_t)MAX(n, 0);
+    }
+    return 0;
+}
+
+static int read_privately(Request *request, uint32_t index, expertd_slice *ret) {
+    expertd_client *client = request->model->client;
+    const expertd_extent *extent = slice_extent(request, request->stage, index);
+    size_t size = align_up(extent->length, PRIVATE_ALIGNMENT) + PRIVATE_ALIGNMENT;
+    uint64_t start = now_ns();
+
+    client_warn(client,
+                client->link.state != LINK_UP ? client->link.cause : "the daemon did not supply a slice");
+    if (size > request->buffer_size) {
+        free(request->buffer);
+        request->buffer = aligned_alloc(PRIVATE_ALIGNMENT, size);
+        request->buffer_size = request->buffer ? size : 0;
+    }
+    if (!request->buffer)
+        return fail_no_memory();
+
+    char *data = request->buffer + extent->offset % PRIVATE_ALIGNMENT;
+    int r = read_exactly(request->model->catalog, extent, data);
+    if (r < 0)
+        return r;
+    client->counters[EXPERTD_PRIVATE_READS]++;
+    client->counters[EXPERTD_BYTES_READ] += extent->length;
+    client->counters[EXPERTD_STALL_NS] += now_ns() - start;
+    return hand_out(request, index, ITEM_HELD_PRIVATELY, data, ret);
+}
+
+static void await_daemon(Request *request) {
+    expertd_client *client = request->model->client;
+    uint64_t start = now_ns();
+
+    if (!request->sent)
+        queue_step(request, true, true);
+    queue_progress(request, true);
+    request->leased = link_await_ready(&client->link) == 0;
+    request->unserved = !request->leased;
+    if (request->unserved)
+        client_warn(client, error_text());
+    client->counters[EXPERTD_STALL_NS] += now_ns() - start;
+}
+
+/* 1 with a resident slice, or 0. Then `ret_stuck` names a slice that only the file can supply, if any. */
+static int take_resident(Request *request, expertd_slice *ret, uint32_t *ret_stuck) {
+    *ret_stuck = UINT32_MAX;
+    for (uint32_t i = 0; i < request->n_experts; i++) {
+        Item *item = &request->items[i];
+        bool hopeless = item->failures >= FAILURES_BEFORE_PRIVATE;
+
+        if (item->state != ITEM_PENDING)
+            continue;
+        if (!hopeless && (!item->failures || request->leased)) {
+            const char *data = look_up(request, request->stage, i, &item->generation);
+            if (data)
+                return hand_out(request, i, ITEM_HELD, data, ret);
+        }
+        if (hopeless || request->unserved)
+            *ret_stuck = MIN(*ret_stuck, i);
+    }
+    return 0;
+}
+
+int expertd_wait(expertd_model *model, expertd_slice *ret) {
+    if (!model || !ret)
+        return fail_null_argument();
+
+    Request *request = &model->client->request;
+    if (request->model != model)
+        return fail(EINVAL, "expertd_wait: the model has no request");
+    if (request->n_done == request->n_experts) {
+        if (request->stage + 1 < request->n_parts)
+            begin_stage(request, request->stage + 1);
+        else
+            request_end(model->client);
+        return 0;
+    }
+    if (request->sent && request->large && !request->unserved &&
+        request->untold_bytes >= BYTES_PER_PROGRESS) {
+        queue_progress(request, false);
+        link_flush(&model->client->link);
+    }
+
+    for (unsigned answers = 0;; answers++) {
+        uint32_t stuck;
+
+        request->unserved |= answers > FRUITLESS_ANSWERS;
+        if (take_resident(request, ret, &stuck))
+            return 1;
+        if (request->n_held)
+            return -EAGAIN;
+        if (stuck != UINT32_MAX)
+            return read_privately(request, stuck, ret);
+        await_daemon(request);
+    }
+}
+
+int expertd_release(expertd_model *model, const expertd_slice *slice) {
+    if (!model || !slice)
+        return fail_null_argument();
+
+    Request *request = &model->client->request;
+    bool current = request->model == model && slice->index < request->n_experts &&
+                   slice->part == request->parts[request->stage];
+    Item *item = current ? &request->items[slice->index] : NULL;
+    if (!item || (item->state != ITEM_HELD && item->state != ITEM_HELD_PRIVATELY))
+        return fail(EINVAL, "expertd_release: the slice is not held");
+
+    uint32_t number = slice_number(request, request->stage, slice->index);
+    request->n_held--;
+    if (item->state == ITEM_HELD && !directory_unchanged(&directory_of(model)[number], item->generation)) {
+        item->state = ITEM_PENDING;
+        item->failures++;
+        request->leased = false;
+        model->client->counters[EXPERTD_RETRIES]++;
+        return fail(ESTALE, "the slice was overwritten while it was in use");
+    }
+    item->state = ITEM_DONE;
+    request->n_done++;
+    request->released[request->n_released++] = slice->index;
+    request->untold_bytes += slice->size;
+    return 0;
+}
+
+void expertd_cancel(expertd_model *model) {
+    if (model && model->client->request.model == model)
+        request_end(model->client);
+}
