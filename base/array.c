@@ -20,3 +20,20 @@ bool array_reserve(void *array, size_t *capacity, size_t wanted, size_t element_
     *capacity = grown;
     return true;
 }
+
+void *scratch_reserve(Scratch *scratch, size_t size) {
+    const size_t cache_line = 64;
+
+    if (size > scratch->size || !scratch->bytes) {
+        free(scratch->bytes);
+        size += cache_line - size % cache_line;
+        scratch->bytes = aligned_alloc(cache_line, size);
+        scratch->size = size;
+    }
+    return scratch->bytes;
+}
+
+void scratch_deinit(Scratch *scratch) {
+    free(scratch->bytes);
+    *scratch = (Scratch){0};
+}

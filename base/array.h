@@ -10,3 +10,13 @@ bool array_reserve(void *array, size_t *capacity, size_t wanted, size_t element_
 /* NOLINTNEXTLINE(bugprone-sizeof-expression): the elements may be pointers. */
 #define RESERVE(array, capacity, wanted)                                                                     \
     array_reserve(&(array), &(capacity), (wanted), sizeof(__typeof__(*(array))))
+
+/* Memory that is used again and again for data of varying size. */
+typedef struct {
+    void *bytes;
+    size_t size;
+} Scratch;
+
+/* At least `size` bytes at a cache line's start, or NULL. The contents survive only if they were enough. */
+void *scratch_reserve(Scratch *scratch, size_t size);
+void scratch_deinit(Scratch *scratch);

@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <stdio.h>
 #include <string.h>
 
 /* The length of the printable UTF-8 character at `s`, or 0. mbrtowc() would depend on the host's locale. */
@@ -35,6 +36,14 @@ void text_copy_plain(char *to, size_t size, const char *from) {
         at += step;
     }
     to[at] = '\0';
+}
+
+void text_print_line(const char *prefix, const char *format, va_list arguments) {
+    char text[1024], plain[sizeof(text)];
+
+    vsnprintf(text, sizeof(text), format, arguments);
+    text_copy_plain(plain, sizeof(plain), text);
+    fprintf(stderr, "%s%s\n", prefix, plain);
 }
 
 bool text_starts_with(const char *text, const char *prefix) {

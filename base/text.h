@@ -1,11 +1,15 @@
 #pragma once
 
+#include <stdarg.h>
 #include <stdbool.h>
 #include <stddef.h>
 
 /* Copies as much as fits. Control characters and invalid UTF-8 become '?', so that names from files and
  * peers stay one line of plain text wherever they are shown. */
 void text_copy_plain(char *to, size_t size, const char *from);
+
+/* One line of plain text on standard error. */
+void text_print_line(const char *prefix, const char *format, va_list arguments);
 
 bool text_starts_with(const char *text, const char *prefix);
 bool text_ends_with(const char *text, const char *suffix);

@@ -23,3 +23,31 @@ import('pkgconfig').generate(
   libexpertd,
   description: 'Expert weights from the shared arena of the expertd daemon',
 )
+
+libexpertd_llama = shared_library(
+  'expertd-llama',
+  'llama/crew.c', 'llama/decode.c', 'llama/ggml.c', 'llama/graph.c', 'llama/hooks_ggml.c',
+  'llama/hooks_memory.c', 'llama/kernel.c', 'llama/loading.c', 'llama/notice.c', 'llama/prefill.c',
+  'llama/product.c', 'llama/registry.c', 'llama/routing.c', 'llama/session.c', 'llama/tally.c',
+  dependencies: [client, dependency('dl')],
+  gnu_symbol_visibility: 'hidden',
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'llama/libexpertd-llama.map',
+  link_depends: 'llama/libexpertd-llama.map',
+  install: true,
+)
+
+libdir_from_bindir = run_command(
+  'realpath', '--canonicalize-missing', '--no-symlinks',
+  '--relative-to', get_option('prefix') / get_option('bindir'), get_option('prefix') / get_option('libdir'),
+  check: true,
+).stdout().strip()
+
+expertctl = executable(
+  'expertctl',
+  'ctl/child.c', 'ctl/command.c', 'ctl/installation.c', 'ctl/json.c', 'ctl/launch.c', 'ctl/main.c',
+  'ctl/overview.c', 'ctl/prometheus.c', 'ctl/remote.c', 'ctl/run.c', 'ctl/sizing.c', 'ctl/stats.c',
+  'ctl/table.c', 'ctl/verbs.c', 'llama/tally.c',
+  c_args: '-DLIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
+  dependencies: [client, dependency('json-c')],
+  install: true,
+)

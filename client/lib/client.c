@@ -121,7 +121,7 @@ void expertd_close(expertd_model *model) {
         return;
     expertd_cancel(model);
     expertd_flush(model->client);
-    link_unregister(&model->client->link, &model->registration);
+    link_unregister(&model->client->link, &model->registration, !model->client->request.model);
     LIST_REMOVE(model, link);
     expertd_catalog_unref(model->catalog);
     free(model);

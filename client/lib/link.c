@@ -231,13 +231,20 @@ int link_register(Link *link, const expertd_catalog *catalog, Registration *regi
     return r < 0 ? degrade(link, LINK_BROKEN, r) : 0;
 }
 
-void link_unregister(Link *link, Registration *registration) {
+void link_unregister(Link *link, Registration *registration, bool idle) {
     Wire__CloseModel message = WIRE__CLOSE_MODEL__INIT;
+    Wire__Progress progress = WIRE__PROGRESS__INIT;
 
     leave_if_forked(link);
     if (!registration->directory.bytes)
         return;
     views_remove(&link->views, &registration->directory);
+    /* Only a Ready tells how much was read, and reads that were never waited for have had none. */
+    progress.wait = true;
+    if (idle && link->state == LINK_UP) {
+        link_queue(link, TO_DAEMON(PROGRESS, progress, &progress));
+        link_await_ready(link);
+    }
     message.handle = registration->handle;
     link_queue(link, TO_DAEMON(CLOSE_MODEL, close_model, &message));
     link_flush(link);

@@ -51,7 +51,8 @@ static inline bool link_takes_news(const Link *link) {
 }
 
 int link_register(Link *link, const expertd_catalog *catalog, Registration *registration);
-void link_unregister(Link *link, Registration *registration);
+/* `idle` if the client has no request, on any model. */
+void link_unregister(Link *link, Registration *registration, bool idle);
 
 /* These never block, and their failure shows in the state. */
 void link_queue(Link *link, const Wire__ToDaemon *message);

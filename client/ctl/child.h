@@ -1,0 +1,22 @@
+/* Runs a command as if it had taken this process's place: it gets the signals, and its status is passed on.
+ */
+#pragma once
+
+#include <signal.h>
+#include <stdbool.h>
+#include <sys/types.h>
+
+typedef struct {
+    pid_t pid;
+    int signals; /* a descriptor that is readable when child_poll() has work */
+    int status;  /* the exit status, once it has ended */
+    bool interrupted;
+} Child;
+
+/* On failure, `status` is what a shell would give. */
+int child_start(Child *child, char **command);
+/* Blocks for one signal and handles it. True once the command has ended. */
+bool child_poll(Child *child);
+/* The exit status. After a Ctrl-C that killed the command, dies the same way, so that a shell's loop stops.
+ */
+int child_exit_status(const Child *child);

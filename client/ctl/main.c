@@ -1,0 +1,55 @@
+#include <stdio.h>
+#include <string.h>
+
+#include "base/macros.h"
+#include "client/ctl/verbs.h"
+
+static const struct {
+    const char *name;
+    int (*run)(int argc, char **argv);
+    const char *purpose;
+} verbs[] = {
+    {"run", verb_run, "run llama.cpp with its experts paged through the daemon"},
+    {"stats", verb_stats, "show the arena, its models and its clients (the default)"},
+    {"models", verb_models, "list the models"},
+    {"clients", verb_clients, "list the clients"},
+};
+
+static int print_help(void) {
+    puts("Usage: expertctl COMMAND [OPTIONS...]\n\nUse and inspect the expertd daemon.\n");
+    for (size_t i = 0; i < N_ELEMENTS(verbs); i++)
+        printf("  %-10s%s\n", verbs[i].name, verbs[i].purpose);
+    puts("\nEach command has a --help. $EXPERTD_SOCKET chooses a daemon.");
+    return conclude(0);
+}
+
+/* Switches such as --json may also come before the command, as with systemctl. */
+static int find_verb(int argc, char **argv) {
+    for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)
+        if (argv[i][0] != '-')
+            return i;
+    return 0;
+}
+
+int main(int argc, char **argv) {
+    int at = find_verb(argc, argv);
+    const char *first = argc > 1 ? argv[1] : "";
+
+    if (strcmp(first, "--version") == 0) {
+        puts("expertctl " EXPERTD_VERSION);
+        return conclude(0);
+    }
+    if (strcmp(first, "help") == 0 || (!at && (strcmp(first, "--help") == 0 || strcmp(first, "-h") == 0)))
+        return print_help();
+    if (!at)
+        return verb_stats(argc, argv);
+
+    char *name = argv[at];
+    memmove(argv + 2, argv + 1, (size_t)(at - 1) * sizeof(*argv));
+    argv[1] = name;
+    for (size_t i = 0; i < N_ELEMENTS(verbs); i++)
+        if (strcmp(name, verbs[i].name) == 0)
+            return verbs[i].run(argc - 1, argv + 1);
+    say("unknown command '%s'; see --help", name);
+    return EXIT_USAGE;
+}

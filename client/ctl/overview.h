@@ -1,0 +1,10 @@
+/* The daemon's statistics, for people. */
+#pragma once
+
+#include <stdio.h>
+
+#include "proto/expertd.pb-c.h"
+
+void overview_totals(FILE *to, const Wire__Stats *stats);
+int overview_models(FILE *to, const Wire__Stats *stats);
+int overview_clients(FILE *to, const Wire__Stats *stats);

@@ -1,0 +1,21 @@
+/* A command that runs with the preload library, for `run` and for the commands that watch one. */
+#pragma once
+
+#include "client/ctl/child.h"
+#include "client/ctl/remote.h"
+#include "client/llama/tally.h"
+
+typedef struct {
+    char **command;
+    uint64_t arena_bytes; /* for a daemon that has to be started; 0 for the default */
+    bool strict;
+
+    Remote remote; /* keeps an idle daemon from exiting */
+    Tally *tally;  /* NULL if the command runs untouched */
+    Child child;
+} Run;
+
+/* Checks the command, finds or starts a daemon, and sets up the environment. */
+int run_prepare(Run *run);
+/* Once the child has ended: says how it went, and returns the exit status. */
+int run_finish(Run *run);

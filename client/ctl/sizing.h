@@ -1,0 +1,11 @@
+/* How much memory a model needs beside the arena, and so how large an arena to suggest. */
+#pragma once
+
+#include "client/formats/gguf_model.h"
+
+typedef struct {
+    uint64_t dense, kv_cache, margin, arena;
+} Sizing;
+
+/* With `n_tokens` 0, llama.cpp chooses the context. `model` may be empty. */
+Sizing sizing_for(const GgufModel *model, uint64_t n_tokens, uint64_t memory);

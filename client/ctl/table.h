@@ -1,0 +1,45 @@
+/* Text for people: aligned tables, labelled lines, and colour where it is wanted. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdio.h>
+
+#include "base/macros.h"
+
+#define TABLE_COLUMNS 16
+
+typedef enum { STYLE_PLAIN, STYLE_HEADING, STYLE_WEAK, STYLE_GOOD, STYLE_WARNING, STYLE_BAD } Style;
+
+/* On a terminal, unless $NO_COLOR or $TERM says otherwise. */
+bool colour_wanted(void);
+/* The escape code, or "". */
+const char *style(Style style);
+
+/* Columns on a terminal, of UTF-8 text. */
+size_t text_width(const char *text);
+
+typedef struct {
+    char **cells;
+    size_t n_cells, capacity, n_columns;
+    bool to_the_right[TABLE_COLUMNS];
+    bool incomplete;
+} Table;
+
+/* `headings` are separated by tabs. One that starts with '>' is of a column aligned to the right. */
+void table_init(Table *table, const char *headings);
+/* Fills rows from left to right. */
+void table_add(Table *table, const char *format, ...) PRINTF_LIKE(2, 3);
+/* Prints and frees. */
+int table_print(Table *table, FILE *to);
+
+/* "   Label: text" */
+void print_field(FILE *to, const char *label, const char *format, ...) PRINTF_LIKE(3, 4);
+
+typedef struct {
+    char text[24];
+} Figure;
+
+/* "12.3%", or "-" of nothing. */
+Figure figure_share(double part, double whole);
+/* "850 us", "1.2 s", "3.5 h" */
+Figure figure_duration(uint64_t nanoseconds);

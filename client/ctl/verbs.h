@@ -1,0 +1,21 @@
+/* expertctl's commands. Each gets its own name as argv[0] and returns the exit status. */
+#pragma once
+
+#include <stdlib.h>
+
+#include "base/options.h"
+
+int verb_run(int argc, char **argv);
+int verb_stats(int argc, char **argv);
+int verb_models(int argc, char **argv);
+int verb_clients(int argc, char **argv);
+
+/* One line on standard error. */
+void say(const char *format, ...) __attribute__((format(printf, 1, 2)));
+/* Says error_text() if `result` is a failure. Returns the exit status. */
+int conclude(int result);
+
+#define KEEP_GOING (-1)
+
+/* Given what an options_parse_*() returned: KEEP_GOING, or the exit status after an error or --help. */
+int check_usage(int parsed, const Option *help, const char *usage);

@@ -1,0 +1,24 @@
+/* Rounds of work for threads that have no barrier: those inside one of ggml's custom ops.
+ *
+ * Pieces are dealt through a counter. Whoever finishes a round's last piece plans the next, alone, and may
+ * block while doing so. Nobody waits for a thread that has not arrived, so any number of them will do. */
+#pragma once
+
+#include <stdatomic.h>
+#include <stdint.h>
+
+/* Zeroed before use. The counts run on through all rounds. */
+typedef struct {
+    _Alignas(64) _Atomic uint32_t published; /* a futex; its top bit ends the work */
+    _Atomic uint32_t claimed, done, n_sleepers;
+    uint32_t round_start;
+    atomic_bool started;
+} Crew;
+
+typedef struct {
+    uint32_t (*plan_round)(void *job); /* returns the number of pieces, or 0 at the end */
+    void (*do_piece)(void *job, uint32_t piece);
+} CrewWork;
+
+/* Returns when all the work is done. */
+void crew_join(Crew *crew, const CrewWork *work, void *job);

@@ -1,0 +1,60 @@
+/* The little of ggml's binary interface that paging needs, so that the project builds without ggml.
+ * A test compares it with ggml's headers, and ggml.c with the live library. Op numbers and flag bits vary
+ * between builds, so they are learnt from the library instead. */
+#pragma once
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+enum { TYPE_F32 = 0, TYPE_I32 = 26 };
+enum { STATUS_FAILED = -1, STATUS_SUCCESS = 0 };
+enum { DEVICE_CPU = 0 };
+
+typedef struct Tensor Tensor;
+struct Tensor {
+    int type;
+    void *buffer;
+    int64_t ne[4]; /* elements */
+    size_t nb[4];  /* strides in bytes */
+    int op;
+    int32_t op_params[16];
+    int32_t flags;
+    Tensor *src[10];
+    Tensor *view_src;
+    size_t view_offs;
+    void *data;
+    char name[64];
+    void *extra;
+    char padding[8];
+};
+
+/* Only the start of the structure. */
+typedef struct {
+    int size, n_nodes, n_leafs;
+    Tensor **nodes;
+} Graph;
+
+typedef struct {
+    void (*from_float)(const float *from, void *to, int64_t n);
+    void (*vec_dot)(int n, float *result, size_t, const void *x, size_t, const void *y, size_t, int n_rows);
+    int vec_dot_type;
+    int64_t nrows;
+} CpuTraits;
+
+typedef struct {
+    size_t mem_size;
+    void *mem_buffer;
+    bool no_alloc;
+} InitParams;
+
+typedef void (*CustomFunction)(Tensor *node, int thread, int n_threads, void *userdata);
+
+/* The op_params of a custom node. */
+typedef struct {
+    CustomFunction function;
+    int n_tasks;
+    void *userdata;
+} CustomParams;
+
+#define ALL_THREADS (-1)

@@ -1,0 +1,110 @@
+#include "client/llama/loading.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/system.h"
+#include "client/llama/notice.h"
+#include "client/llama/registry.h"
+
+static _Thread_local const Ggml *prober;
+
+void loading_note_probe(const Ggml *ggml) {
+    if (!prober)
+        notice_tally()->reached = true;
+    prober = ggml;
+}
+
+bool loading_may_be_model(size_t length, int protection, int flags, int fd, int64_t offset) {
+    struct stat status;
+
+    if (fd < 0 || offset || protection != PROT_READ || (flags & ~MAP_POPULATE) != MAP_SHARED)
+        return false;
+    return (prober || (flags & MAP_POPULATE)) && fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
+           (uint64_t)status.st_size == length && gguf_has_magic(fd);
+}
+
+static int add_shard(GgufModel *model, int fd) {
+    char link[32], path[PATH_MAX] = "the model";
+    int own = fd_reopen_read_only(fd);
+
+    snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
+    ssize_t length = readlink(link, path, sizeof(path) - 1);
+    if (length > 0)
+        path[length] = '\0';
+    return own < 0 ? own : gguf_model_add_shard(model, own, path);
+}
+
+static int complete(PagedModel *model) {
+    expertd_catalog *catalog = NULL;
+    int r = gguf_model_catalog(&model->file, &catalog);
+
+    gguf_model_close(&model->file);
+    if (r < 0)
+        return r;
+    registry_complete(model, catalog);
+    notice_tally()->mapped = true;
+    return 0;
+}
+
+static int page(int fd, char *base) {
+    PagedModel *model = registry_loading();
+
+    if (!model && (model = calloc(1, sizeof(*model)))) {
+        model->loader = pthread_self();
+    }
+    if (!model)
+        return fail_no_memory();
+
+    int r = add_shard(&model->file, fd);
+    if (r == 0)
+        r = registry_add(model, base);
+    if (r == 0)
+        return gguf_model_is_complete(&model->file) ? complete(model) : 0;
+    gguf_model_close(&model->file);
+    if (!model->n_mappings)
+        free(model);
+    return r;
+}
+
+/* -ENODATA for a file that needs no paging anyway. */
+static int explain_unhookable(int fd) {
+    GgufModel model = {0};
+    int r = add_shard(&model, fd);
+
+    if (r < 0 || (gguf_model_is_complete(&model) && !gguf_model_bytes(&model, true)))
+        r = -ENODATA;
+    else if (prober)
+        r = fail(ENOTSUP, "this build's %s is not what expertd knows; update expertd", prober->mismatch);
+    else
+        r = fail(ENOTSUP, "this llama.cpp cannot be hooked, as ggml is linked statically or with -Bsymbolic; "
+                          "use a build with BUILD_SHARED_LIBS=ON, the default");
+    gguf_model_close(&model);
+    return r;
+}
+
+LoadingVerdict loading_note_mapping(int fd, char *base) {
+    bool hooked = prober && !prober->mismatch;
+    int r = hooked ? page(fd, base) : explain_unhookable(fd);
+
+    if (r == 0) {
+        /* The loader asked for long read-ahead, which would run from dense weights on into experts. */
+        posix_fadvise(fd, 0, 0, POSIX_FADV_NORMAL);
+        return LOADING_PAGED;
+    }
+    if (r == -ENODATA && !hooked)
+        return LOADING_UNTOUCHED;
+
+    Tally *tally = notice_tally();
+    bool refuse = r != -ENODATA && tally->strict;
+    notice(r == -ENODATA ? "%s" : refuse ? "refusing to load: %s" : "not paging: %s", error_text());
+    tally->explained = true;
+    return refuse ? LOADING_REFUSED : LOADING_UNTOUCHED;
+}

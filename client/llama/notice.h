@@ -1,0 +1,19 @@
+/* What the preload library tells the user, and `expertctl run` if that started the process. */
+#pragma once
+
+#include <stdatomic.h>
+
+#include "base/macros.h"
+#include "client/llama/tally.h"
+
+void notice(const char *format, ...) PRINTF_LIKE(1, 2);
+
+#define NOTICE_ONCE(...)                                                                                     \
+    do {                                                                                                     \
+        static atomic_flag said = ATOMIC_FLAG_INIT;                                                          \
+        if (!atomic_flag_test_and_set(&said))                                                                \
+            notice(__VA_ARGS__);                                                                             \
+    } while (0)
+
+/* expertctl's, or else one of this process's own, which is printed when it exits. */
+Tally *notice_tally(void);

@@ -1,0 +1,160 @@
+#include "client/llama/prefill.h"
+
+#include "base/error.h"
+
+/* Small enough for the copies to stay in the caches, and for slots to go back to the daemon often. */
+#define WAVE_ROWS 256
+#define WAVE_BYTES (8 * MIB)
+#define ROWS_PER_PIECE 8
+
+typedef struct Wave Wave;
+
+/* A node that deals out pieces. */
+typedef struct {
+    Tensor node;
+    Wave *wave;
+    void (*do_piece)(const Wave *wave, uint32_t piece);
+    uint32_t n_pieces;
+    _Atomic uint32_t next;
+} Loop;
+
+struct Wave {
+    Product *product;
+    Tensor *nodes[WAVE_SLICES + 2];
+    int n_nodes;
+    Loop before, after;
+    OneExpert ops[WAVE_SLICES];
+
+    /* Experts with so few rows that dot products give the same bits, with no copies and no barriers. */
+    const expertd_slice *light[WAVE_SLICES];
+    uint32_t n_light;
+
+    char *gathered;
+    float *results;
+    uint32_t n_rows;
+    uint32_t rows[]; /* of the other experts, in the order of those two buffers */
+};
+
+static void run_loop(Tensor *node, int thread, int n_threads, void *userdata) {
+    Loop *loop = userdata;
+
+    for (uint32_t piece; (piece = loop->next++) < loop->n_pieces;)
+        loop->do_piece(loop->wave, piece);
+}
+
+static void add_loop(Wave *wave, Loop *loop, void (*do_piece)(const Wave *, uint32_t), uint32_t n_pieces) {
+    const Ggml *ggml = wave->product->call->runner.ggml;
+
+    if (!n_pieces)
+        return;
+    *loop = (Loop){ggml_tensor_over(ggml, TYPE_F32, 1, 1, 1, loop), wave, do_piece, n_pieces};
+    ggml_make_custom(ggml, &loop->node, run_loop, loop);
+    wave->nodes[wave->n_nodes++] = &loop->node;
+}
+
+static int run(Wave *wave) {
+    int n_nodes = wave->n_nodes;
+
+    wave->n_nodes = 0;
+    return runner_run(&wave->product->call->runner, wave->nodes, n_nodes);
+}
+
+static void convert(const Wave *wave, uint32_t piece) {
+    product_convert(wave->product, piece);
+}
+
+static uint32_t count_row_pieces(const Wave *wave) {
+    return (wave->n_rows + ROWS_PER_PIECE - 1) / ROWS_PER_PIECE;
+}
+
+static void gather(const Wave *wave, uint32_t piece) {
+    size_t size = wave->product->input_size;
+
+    for (uint32_t i = piece * ROWS_PER_PIECE; i < MIN((piece + 1) * ROWS_PER_PIECE, wave->n_rows); i++)
+        memcpy(wave->gathered + i * size, product_input(wave->product, wave->rows[i]), size);
+}
+
+static void scatter(const Wave *wave, uint32_t piece) {
+    size_t length = (size_t)wave->product->node->ne[0];
+
+    for (uint32_t i = piece * ROWS_PER_PIECE; i < MIN((piece + 1) * ROWS_PER_PIECE, wave->n_rows); i++)
+        memcpy(product_output(wave->product, wave->rows[i]), wave->results + i * length,
+               length * sizeof(float));
+}
+
+static void scatter_or_dot(const Wave *wave, uint32_t piece) {
+    uint32_t n_scatters = count_row_pieces(wave), per_slice = wave->product->pieces_per_slice;
+
+    if (piece < n_scatters)
+        scatter(wave, piece);
+    else
+        product_dot_piece(wave->product, wave->light[(piece - n_scatters) / per_slice],
+                          (piece - n_scatters) % per_slice);
+}
+
+static void plan(Wave *wave) {
+    const Product *product = wave->product;
+    const Call *call = product->call;
+    const Routing *routing = &call->session->routing;
+    uint32_t n_ops = 0;
+
+    wave->n_light = wave->n_rows = 0;
+    for (const expertd_slice *slice = call->held; slice < call->held + call->n_held; slice++) {
+        uint32_t n_rows = routing->n_rows[slice->index];
+
+        if (n_rows <= product->kernel.most_dot_rows) {
+            wave->light[wave->n_light++] = slice;
+            continue;
+        }
+        one_expert_init(&wave->ops[n_ops++], call->runner.ggml, product->node, slice->data,
+                        product->kernel.input_type, wave->gathered + wave->n_rows * product->input_size,
+                        n_rows, wave->results + wave->n_rows * (size_t)product->node->ne[0]);
+        memcpy(wave->rows + wave->n_rows, routing->rows + routing->first_row[slice->index],
+               n_rows * sizeof(uint32_t));
+        wave->n_rows += n_rows;
+    }
+    add_loop(wave, &wave->before, gather, count_row_pieces(wave));
+    for (uint32_t i = 0; i < n_ops; i++)
+        wave->nodes[wave->n_nodes++] = &wave->ops[i].node;
+    add_loop(wave, &wave->after, scatter_or_dot,
+             count_row_pieces(wave) + wave->n_light * product->pieces_per_slice);
+}
+
+static Wave *wave_prepare(Product *product) {
+    Session *session = product->call->session;
+    size_t most_rows = WAVE_ROWS + session->routing.most_rows;
+    Wave *wave = scratch_reserve(&session->wave, sizeof(Wave) + most_rows * sizeof(uint32_t));
+
+    if (!wave)
+        return NULL;
+    wave->product = product;
+    wave->n_nodes = 0;
+    wave->gathered = scratch_reserve(&session->gathered, most_rows * product->input_size);
+    wave->results =
+        scratch_reserve(&session->results, most_rows * (size_t)product->node->ne[0] * sizeof(float));
+    return wave->gathered && wave->results ? wave : NULL;
+}
+
+int prefill_compute(Product *product) {
+    Call *call = product->call;
+    int n_conversions = product_begin(product);
+
+    if (n_conversions < 0)
+        return STATUS_FAILED;
+
+    Wave *wave = wave_prepare(product);
+    if (!wave) {
+        error_describe("out of memory");
+        call_fail(call);
+        return STATUS_FAILED;
+    }
+    expertd_count_op(call->session->client, EXPERTD_PREFILL_OPS);
+    add_loop(wave, &wave->before, convert, (uint32_t)n_conversions);
+
+    int status = run(wave);
+    while (status == STATUS_SUCCESS && product_next_wave(product, WAVE_BYTES, WAVE_ROWS)) {
+        plan(wave);
+        status = run(wave);
+    }
+    return call->failed ? STATUS_FAILED : status;
+}

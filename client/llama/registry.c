@@ -1,0 +1,193 @@
+#include "client/llama/registry.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+
+typedef struct Mapping Mapping;
+struct Mapping {
+    Mapping *next;
+    PagedModel *model;
+    char *base;
+    uint32_t shard;
+    size_t n_tensors, n_mapped;
+    MappedTensor tensors[]; /* by address */
+};
+
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static Mapping *mappings;
+static atomic_uint n_mappings;
+
+static void lock(void) {
+    pthread_mutex_lock(&mutex);
+}
+
+static void unlock(void) {
+    pthread_mutex_unlock(&mutex);
+}
+
+static void guard_forks(void) {
+    pthread_atfork(lock, unlock, unlock);
+}
+
+bool registry_is_empty(void) {
+    return !n_mappings;
+}
+
+/* The first tensor that ends after `address`. */
+static MappedTensor *first_after(Mapping *mapping, const char *address) {
+    size_t low = 0, high = mapping->n_tensors;
+
+    while (low < high) {
+        size_t middle = (low + high) / 2;
+
+        if (mapping->tensors[middle].start + mapping->tensors[middle].size > address)
+            high = middle;
+        else
+            low = middle + 1;
+    }
+    return mapping->tensors + low;
+}
+
+static bool starts_before(const Mapping *mapping, const MappedTensor *tensor, const char *end) {
+    return tensor < mapping->tensors + mapping->n_tensors && tensor->start < end;
+}
+
+int registry_add(PagedModel *model, char *base) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    const GgufFile *shard = &model->file.shards[model->file.n_shards - 1];
+    Mapping *mapping = calloc(1, sizeof(Mapping) + (shard->n_tensors + 1) * sizeof(MappedTensor));
+
+    if (!mapping)
+        return fail_no_memory();
+    *mapping = (Mapping){.model = model, .base = base, .shard = (uint32_t)model->file.n_shards - 1};
+    for (const GgufTensor *tensor = shard->tensors; tensor < shard->tensors + shard->n_tensors; tensor++)
+        if (tensor->size)
+            mapping->tensors[mapping->n_tensors++] = (MappedTensor){
+                .start = base + tensor->offset,
+                .size = tensor->size,
+                .model = model,
+                .experts = gguf_tensor_is_experts(tensor),
+                .mapped = true,
+            };
+    /* A first shard may hold only metadata. It must still keep the model alive until the next is mapped. */
+    if (!mapping->n_tensors)
+        mapping->tensors[mapping->n_tensors++] = (MappedTensor){base, 1, model, .mapped = true};
+    mapping->n_mapped = mapping->n_tensors;
+
+    pthread_once(&once, guard_forks);
+    lock();
+    mapping->next = mappings;
+    mappings = mapping;
+    model->n_mappings++;
+    n_mappings++;
+    unlock();
+    return 0;
+}
+
+static void number_tensors(Mapping *mapping, const expertd_catalog *catalog) {
+    for (uint32_t group = 0; group < expertd_catalog_n_groups(catalog); group++)
+        for (uint32_t part = 0; part < expertd_catalog_n_parts(catalog, group); part++) {
+            const expertd_extent *first = expertd_catalog_extents(catalog, group, part);
+
+            if (first->file != mapping->shard)
+                continue;
+
+            MappedTensor *tensor = first_after(mapping, mapping->base + first->offset);
+            tensor->group = group;
+            tensor->part = part;
+        }
+}
+
+void registry_complete(PagedModel *model, expertd_catalog *catalog) {
+    lock();
+    for (Mapping *mapping = mappings; mapping; mapping = mapping->next)
+        if (mapping->model == model)
+            number_tensors(mapping, catalog);
+    model->sessions.catalog = catalog;
+    unlock();
+}
+
+PagedModel *registry_loading(void) {
+    PagedModel *model = NULL;
+
+    lock();
+    for (const Mapping *mapping = mappings; mapping && !model; mapping = mapping->next)
+        if (mapping->model->file.n_shards && pthread_equal(mapping->model->loader, pthread_self()))
+            model = mapping->model;
+    unlock();
+    return model;
+}
+
+static void mapping_free(Mapping *mapping) {
+    if (mapping->model) {
+        gguf_model_close(&mapping->model->file);
+        session_pool_deinit(&mapping->model->sessions);
+        free(mapping->model);
+    }
+    free(mapping);
+}
+
+void registry_forget(const char *start, size_t size) {
+    Mapping *dead = NULL;
+
+    if (registry_is_empty())
+        return;
+    lock();
+    for (Mapping **place = &mappings, *mapping; (mapping = *place);) {
+        for (MappedTensor *t = first_after(mapping, start); starts_before(mapping, t, start + size); t++) {
+            mapping->n_mapped -= t->mapped;
+            t->mapped = false;
+        }
+        if (mapping->n_mapped) {
+            place = &mapping->next;
+            continue;
+        }
+        *place = mapping->next;
+        mapping->next = dead;
+        dead = mapping;
+        n_mappings--;
+        if (--mapping->model->n_mappings)
+            mapping->model = NULL;
+    }
+    unlock();
+    for (Mapping *next; dead; dead = next) {
+        next = dead->next;
+        mapping_free(dead);
+    }
+}
+
+MappedTensor *registry_find(const void *address) {
+    MappedTensor *found = NULL;
+
+    lock();
+    for (Mapping *mapping = mappings; mapping && !found; mapping = mapping->next) {
+        MappedTensor *tensor = first_after(mapping, address);
+
+        if (starts_before(mapping, tensor, (const char *)address + 1) && tensor->start == address &&
+            tensor->mapped && mapping->model->sessions.catalog)
+            found = tensor;
+    }
+    unlock();
+    return found;
+}
+
+bool registry_first_experts(char **start, char **end) {
+    const MappedTensor *first = NULL;
+
+    if (registry_is_empty())
+        return false;
+    lock();
+    for (Mapping *mapping = mappings; mapping; mapping = mapping->next)
+        for (const MappedTensor *t = first_after(mapping, *start);
+             starts_before(mapping, t, first ? first->start : *end); t++)
+            if (t->experts && t->mapped)
+                first = t;
+    if (first) {
+        *start = MAX(*start, first->start);
+        *end = MIN(*end, first->start + first->size);
+    }
+    unlock();
+    return first;
+}

@@ -1,0 +1,40 @@
+/* Which addresses of this process are tensors of a paged model.
+ *
+ * llama.cpp maps each shard whole, then unmaps the head and the tail, and the next mapping may reuse those
+ * addresses. So each tensor is tracked by itself, and a model lasts until its last tensor is unmapped.
+ *
+ * Allocators call munmap(), so nothing is allocated or freed under the registry's lock. */
+#pragma once
+
+#include "client/formats/gguf_model.h"
+#include "client/llama/session.h"
+
+typedef struct {
+    GgufModel file; /* until the last shard is mapped */
+    pthread_t loader;
+    SessionPool sessions; /* its catalog is NULL until then */
+    unsigned n_mappings;
+} PagedModel;
+
+typedef struct {
+    char *start;
+    size_t size;
+    PagedModel *model;
+    bool experts, mapped;
+    uint32_t group, part; /* of experts */
+    atomic_int residence; /* of others: see dense.c */
+} MappedTensor;
+
+/* Adds the model's newest shard, mapped at `base`. */
+int registry_add(PagedModel *model, char *base);
+/* Gives the tensors of a complete model their places in `catalog`, which the model takes. */
+void registry_complete(PagedModel *model, expertd_catalog *catalog);
+/* The incomplete model that this thread is loading, if any. */
+PagedModel *registry_loading(void);
+void registry_forget(const char *start, size_t size);
+
+bool registry_is_empty(void);
+/* The tensor of a complete model that starts at `address`. Valid for as long as the host keeps the model. */
+MappedTensor *registry_find(const void *address);
+/* Narrows [*start, *end) to its first stretch of experts. False if it has none. */
+bool registry_first_experts(char **start, char **end);

@@ -1,0 +1,57 @@
+/* Runs any list of nodes on the caller's backend, with the caller's threads.
+ *
+ * It lends the nodes to the caller's own graph for one call. That graph knows how often each tensor is used,
+ * which ggml needs in order to fuse ops as it would have done. */
+#pragma once
+
+#include <string.h>
+
+#include "client/llama/ggml.h"
+
+typedef struct {
+    const Ggml *ggml;
+    void *backend;
+    Graph *graph;
+} Runner;
+
+/* Returns ggml's status. */
+static inline int runner_run(const Runner *runner, Tensor **nodes, int n_nodes) {
+    Graph *graph = runner->graph;
+    Tensor **own_nodes = graph->nodes;
+    int n_own = graph->n_nodes;
+
+    if (!n_nodes)
+        return STATUS_SUCCESS;
+    graph->nodes = nodes;
+    graph->n_nodes = n_nodes;
+
+    int status = runner->ggml->compute(runner->backend, graph);
+    graph->nodes = own_nodes;
+    graph->n_nodes = n_own;
+    return status;
+}
+
+/* ggml's MUL_MAT_ID for one expert. */
+typedef struct {
+    Tensor node, weights, inputs, ids;
+} OneExpert;
+
+/* Like `model`, a MUL_MAT_ID, but of contiguous rows that all go to the matrix at `weights`. */
+static inline Tensor *one_expert_init(OneExpert *op, const Ggml *ggml, const Tensor *model,
+                                      const void *weights, int input_type, const void *inputs,
+                                      uint32_t n_rows, float *results) {
+    static const int32_t only_expert = 0;
+    const Tensor *all = model->src[0];
+
+    op->weights = ggml_tensor_over(ggml, all->type, all->ne[0], all->ne[1], 1, weights);
+    op->inputs = ggml_tensor_over(ggml, input_type, all->ne[0], 1, n_rows, inputs);
+    op->ids = ggml_tensor_over(ggml, TYPE_I32, 1, n_rows, 1, &only_expert);
+    op->ids.nb[1] = 0;
+    op->node = ggml_tensor_over(ggml, TYPE_F32, all->ne[1], 1, n_rows, results);
+    op->node.op = ggml->op_mul_mat_id;
+    memcpy(op->node.op_params, model->op_params, sizeof(model->op_params));
+    op->node.src[0] = &op->weights;
+    op->node.src[1] = &op->inputs;
+    op->node.src[2] = &op->ids;
+    return &op->node;
+}

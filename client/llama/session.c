@@ -1,0 +1,93 @@
+#include "client/llama/session.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "client/llama/notice.h"
+
+static void add_to_tally(Session *session) {
+    Tally *tally = notice_tally();
+
+    for (expertd_counter i = 0; i < TALLY_COUNTERS; i++) {
+        uint64_t count = expertd_get_counter(session->client, i);
+
+        tally->counters[i] += count - session->tallied[i];
+        session->tallied[i] = count;
+    }
+}
+
+static void session_free(Session *session) {
+    Scratch *scratches[] = {&session->nodes, &session->converted, &session->wave, &session->gathered,
+                            &session->results};
+
+    expertd_close(session->model);
+    add_to_tally(session);
+    expertd_disconnect(session->client);
+    kernels_deinit(&session->kernels);
+    routing_deinit(&session->routing);
+    for (size_t i = 0; i < N_ELEMENTS(scratches); i++)
+        scratch_deinit(scratches[i]);
+    free(session);
+}
+
+void session_pool_deinit(SessionPool *pool) {
+    for (Session *session = pool->idle, *next; session; session = next) {
+        next = session->next;
+        session_free(session);
+    }
+    expertd_catalog_unref(pool->catalog);
+}
+
+static void push(SessionPool *pool, Session *session) {
+    session->next = pool->idle;
+    while (!atomic_compare_exchange_weak(&pool->idle, &session->next, session))
+        continue;
+}
+
+/* Taking the whole list needs no lock, which a fork could leave held. At worst a caller finds it empty for an
+ * instant and opens a session more. */
+static Session *pop(SessionPool *pool) {
+    Session *first = atomic_exchange(&pool->idle, NULL);
+
+    for (Session *rest = first ? first->next : NULL, *next; rest; rest = next) {
+        next = rest->next;
+        push(pool, rest);
+    }
+    return first;
+}
+
+static void pass_on_notice(const char *text, void *userdata) {
+    NOTICE_ONCE("%s", text);
+}
+
+int session_borrow(SessionPool *pool, Session **ret) {
+    Session *session = pop(pool);
+
+    if (session) {
+        *ret = session;
+        return 0;
+    }
+    session = calloc(1, sizeof(*session));
+    if (!session)
+        return fail_no_memory();
+
+    int r = expertd_connect(NULL, EXPERTD_OPTIONAL, &session->client);
+    if (r == 0) {
+        expertd_on_notice(session->client, pass_on_notice, NULL);
+        r = expertd_open(session->client, pool->catalog, &session->model);
+    }
+    if (r < 0) {
+        session_free(session);
+        return r;
+    }
+    *ret = session;
+    return 0;
+}
+
+void session_give_back(SessionPool *pool, Session *session) {
+    expertd_cancel(session->model);
+    expertd_flush(session->client);
+    add_to_tally(session);
+    push(pool, session);
+}

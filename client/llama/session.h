@@ -1,0 +1,34 @@
+/* A connection to the daemon, and the scratch memory of one graph's computation. Each concurrent caller
+ * borrows its own from the model's pool, so contexts on different threads share nothing. */
+#pragma once
+
+#include <pthread.h>
+
+#include "base/array.h"
+#include "client/llama/kernel.h"
+#include "client/llama/routing.h"
+#include "client/llama/tally.h"
+
+typedef struct Session Session;
+struct Session {
+    Session *next;
+    expertd_client *client;
+    expertd_model *model;
+    uint64_t tallied[TALLY_COUNTERS];
+
+    Kernels kernels;
+    Routing routing;
+    Scratch nodes, converted, wave, gathered, results;
+};
+
+typedef struct {
+    expertd_catalog *catalog;
+    _Atomic(Session *) idle;
+} SessionPool;
+
+/* No session may be borrowed. */
+void session_pool_deinit(SessionPool *pool);
+
+int session_borrow(SessionPool *pool, Session **ret);
+/* Also reports the session's use to the daemon and the tally. */
+void session_give_back(SessionPool *pool, Session *session);
