@@ -28,3 +28,6 @@ subdir('proto')
 subdir('daemon')
 subdir('client')
 subdir('examples')
+if get_option('tests')
+  subdir('tests')
+endif

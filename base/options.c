@@ -3,6 +3,8 @@
 #include <assert.h>
 #include <errno.h>
 #include <getopt.h>
+#include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -50,4 +52,18 @@ int options_parse_all(int argc, char **argv, Option *options, size_t n_options, 
         if (options[i].value && strcmp(options[i].name, "help") == 0)
             return first;
     return argc - first < n_operands ? fail(EINVAL, "an argument is missing; see --help") : first;
+}
+
+int option_count(const Option *option, uint64_t least, uint64_t most, uint64_t *ret) {
+    const char *text = option->value;
+
+    if (!text)
+        return 0;
+
+    uint64_t count = strtoull(text, NULL, 10);
+    if (!*text || text[strspn(text, "0123456789")] || count < least || count > most)
+        return fail(EINVAL, "--%s: '%s' is not a whole number from %" PRIu64 " to %" PRIu64, option->name,
+                    text, least, most);
+    *ret = count;
+    return 0;
 }

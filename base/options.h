@@ -3,6 +3,7 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
 
 #define EXIT_USAGE 2
 
@@ -17,3 +18,6 @@ int options_parse_leading(int argc, char **argv, Option *options, size_t n_optio
 
 /* Options may also follow the operands, of which there must be exactly `n_operands`. */
 int options_parse_all(int argc, char **argv, Option *options, size_t n_options, int n_operands);
+
+/* A whole number within the bounds. `ret` is left alone if the option was not given. */
+int option_count(const Option *option, uint64_t least, uint64_t most, uint64_t *ret);

@@ -44,8 +44,8 @@ libdir_from_bindir = run_command(
 
 expertctl = executable(
   'expertctl',
-  'ctl/child.c', 'ctl/command.c', 'ctl/installation.c', 'ctl/json.c', 'ctl/launch.c', 'ctl/main.c',
-  'ctl/overview.c', 'ctl/prometheus.c', 'ctl/remote.c', 'ctl/run.c', 'ctl/sizing.c', 'ctl/stats.c',
+  'ctl/checkpoint.c', 'ctl/child.c', 'ctl/command.c', 'ctl/installation.c', 'ctl/json.c', 'ctl/launch.c', 'ctl/main.c',
+  'ctl/overview.c', 'ctl/plan.c', 'ctl/prometheus.c', 'ctl/remote.c', 'ctl/run.c', 'ctl/sizing.c', 'ctl/stats.c',
   'ctl/table.c', 'ctl/verbs.c', 'llama/tally.c',
   c_args: '-DLIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
   dependencies: [client, dependency('json-c')],

@@ -13,6 +13,7 @@ static const struct {
     {"stats", verb_stats, "show the arena, its models and its clients (the default)"},
     {"models", verb_models, "list the models"},
     {"clients", verb_clients, "list the clients"},
+    {"plan", verb_plan, "show what a model needs, and suggest an arena"},
 };
 
 static int print_help(void) {

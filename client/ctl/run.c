@@ -48,8 +48,8 @@ static int set_preload(void) {
 }
 
 static int find_daemon(Run *run, const GgufModel *model, uint64_t n_tokens) {
-    uint64_t arena =
-        run->arena_bytes ? run->arena_bytes : sizing_for(model, n_tokens, memory_read("").available).arena;
+    uint64_t arena = run->arena_bytes ? run->arena_bytes
+                                      : sizing_for_gguf(model, n_tokens, memory_read("").available).arena;
     bool started;
     int r = launch_or_connect(&run->remote, arena, &started);
 

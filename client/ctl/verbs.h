@@ -9,6 +9,7 @@ int verb_run(int argc, char **argv);
 int verb_stats(int argc, char **argv);
 int verb_models(int argc, char **argv);
 int verb_clients(int argc, char **argv);
+int verb_plan(int argc, char **argv);
 
 /* One line on standard error. */
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));

@@ -20,11 +20,17 @@ static const uint8_t value_bytes[N_VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0,
 
 /* A leading dot stands for the architecture's name. */
 static const char *const key_names[GGUF_N_KEYS] = {
-    [GGUF_ALIGNMENT] = "general.alignment",      [GGUF_SPLIT_NUMBER] = "split.no",
-    [GGUF_SPLIT_COUNT] = "split.count",          [GGUF_LAYERS] = ".block_count",
-    [GGUF_CONTEXT_LENGTH] = ".context_length",   [GGUF_EMBEDDING_LENGTH] = ".embedding_length",
-    [GGUF_HEADS] = ".attention.head_count",      [GGUF_KV_HEADS] = ".attention.head_count_kv",
-    [GGUF_KEY_LENGTH] = ".attention.key_length", [GGUF_VALUE_LENGTH] = ".attention.value_length",
+    [GGUF_ALIGNMENT] = "general.alignment",
+    [GGUF_SPLIT_NUMBER] = "split.no",
+    [GGUF_SPLIT_COUNT] = "split.count",
+    [GGUF_LAYERS] = ".block_count",
+    [GGUF_CONTEXT_LENGTH] = ".context_length",
+    [GGUF_EMBEDDING_LENGTH] = ".embedding_length",
+    [GGUF_HEADS] = ".attention.head_count",
+    [GGUF_KV_HEADS] = ".attention.head_count_kv",
+    [GGUF_EXPERTS_USED] = ".expert_used_count",
+    [GGUF_KEY_LENGTH] = ".attention.key_length",
+    [GGUF_VALUE_LENGTH] = ".attention.value_length",
 };
 
 /* After the first failure every read gives zeros, so that only loops need to check. */

@@ -26,6 +26,7 @@ typedef enum {
     GGUF_KV_HEADS,
     GGUF_KEY_LENGTH,
     GGUF_VALUE_LENGTH,
+    GGUF_EXPERTS_USED,
     GGUF_N_KEYS,
 } GgufKey;
 

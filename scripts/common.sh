@@ -1,0 +1,72 @@
+# shellcheck shell=bash
+# Set-up that the other scripts share. Each step does nothing if it has been done.
+
+top=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
+deps=${EXPERTD_DEPS:-$top/.deps}
+
+build_packages=(gcc libc6-dev meson ninja-build pkg-config liburing-dev libsystemd-dev libprotobuf-c-dev
+    protobuf-c-compiler libjson-c-dev libinih-dev libxxhash-dev scdoc)
+
+die() {
+    echo "${0##*/}: $*" >&2
+    exit 1
+}
+
+step() {
+    echo "== $*" >&2
+}
+
+as_root() {
+    if [ "$(id -u)" = 0 ]; then "$@"; else sudo "$@"; fi
+}
+
+need_packages() {
+    local package missing=()
+
+    if ! command -v apt-get >/dev/null; then
+        echo "This is not Debian, so nothing is installed. You need your distribution's: $*" >&2
+        return
+    fi
+    for package; do
+        [ "$(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null)" = installed ] || missing+=("$package")
+    done
+    [ ${#missing[@]} -gt 0 ] || return 0
+    step "Installing ${missing[*]}"
+    as_root apt-get -qq update
+    as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+# Puts a Python with the packages of requirements.txt first on the PATH.
+need_python() {
+    local venv=$deps/python
+
+    if ! cmp -s "$top/requirements.txt" "$venv/requirements.txt"; then
+        need_packages python3 python3-venv
+        step "Installing Python packages into $venv"
+        python3 -m venv "$venv"
+        "$venv/bin/pip" install -q --no-compile --disable-pip-version-check -r "$top/requirements.txt"
+        cp "$top/requirements.txt" "$venv"
+    fi
+    export PATH=$venv/bin:$PATH PYTHONPATH=$top
+}
+
+# Sets LLAMA_BIN to the folder of a stock llama.cpp's programs, unless the caller has.
+need_llama() {
+    if [ -z "${LLAMA_BIN:-}" ]; then
+        LLAMA_BIN=$deps/llama/bin
+        [ -e "$deps/llama/complete" ] || "$top/scripts/get-llama" "$deps/llama"
+    fi
+    [ -x "$LLAMA_BIN/llama-completion" ] || die "there is no llama-completion in $LLAMA_BIN"
+    export LLAMA_BIN
+}
+
+# Usage: build FOLDER [MESON OPTIONS...]
+build() {
+    local folder=$1 log
+    shift
+
+    need_packages "${build_packages[@]}"
+    step "Building in $folder"
+    [ ! -e "$folder/build.ninja" ] || set -- --reconfigure "$@"
+    log=$(meson setup "$@" "$folder" "$top" 2>&1 && ninja -C "$folder" 2>&1) || die "the build failed:"$'\n'"$log"
+}

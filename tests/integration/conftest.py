@@ -1,0 +1,84 @@
+import functools
+import os
+import shutil
+import tempfile
+from pathlib import Path
+
+import harness
+import pytest
+
+from tools.generate import Spec, generate
+
+os.environ["UBSAN_OPTIONS"] = "halt_on_error=1:print_stacktrace=1"
+# Several processes share few cores here, and spinning ones would take turns by time slice.
+os.environ["OMP_WAIT_POLICY"] = "passive"
+os.environ["GGML_NO_BACKTRACE"] = "1"
+
+
+def pytest_collection_modifyitems(items):
+    if harness.SANITIZED:
+        items[:] = [item for item in items if not item.get_closest_marker("plain_build")]
+
+
+@pytest.fixture
+def daemons():
+    """Makes sockets of their own, with no daemon on them yet."""
+    made = []
+
+    def make():
+        made.append(harness.Daemon())
+        return made[-1]
+
+    yield make
+    for daemon in made:
+        daemon.close()
+
+
+@pytest.fixture
+def daemon(daemons):
+    return daemons()
+
+
+@pytest.fixture(autouse=True)
+def _no_stray_processes():
+    yield
+    while harness.started:
+        process = harness.started.pop()
+        process.kill()
+        process.wait()
+
+
+@pytest.fixture(scope="session")
+def disk():
+    """A folder on a real file system, which /tmp may not be. Other users can read it."""
+    folder = Path(tempfile.mkdtemp(prefix="expertd-models-", dir="/var/tmp"))
+    folder.chmod(0o755)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture
+def scratch(disk):
+    folder = Path(tempfile.mkdtemp(dir=disk))
+    folder.chmod(0o755)
+    yield folder
+    shutil.rmtree(folder)
+
+
+@pytest.fixture(scope="session")
+def models(disk):
+    """Generates each model once. Tests must not change them."""
+
+    @functools.cache
+    def get(**fields):
+        return generate(Path(tempfile.mkdtemp(dir=disk)) / "generated.gguf", Spec(**fields))
+
+    return get
+
+
+@pytest.fixture(scope="session")
+def model(models):
+    """3 layers of 64 experts, top-4, in mixed types: 22 MiB of experts in 576 slices."""
+    path = models()
+    path.parent.chmod(0o755)
+    return path

@@ -1,0 +1,310 @@
+"""Real daemons and real llama.cpp processes, for the tests."""
+
+import contextlib
+import http.client
+import json
+import os
+import re
+import shutil
+import signal
+import socket
+import subprocess
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+
+TOP = Path(__file__).resolve().parents[2]
+SHARED = TOP.parent / "shared"
+BUILD = Path(os.environ.get("EXPERTD_BUILD", TOP / "build"))
+DEPS = Path(os.environ.get("EXPERTD_DEPS", TOP / ".deps"))
+LLAMA = Path(os.environ.get("LLAMA_BIN", DEPS / "llama/bin"))
+EXPERTD = BUILD / "daemon/expertd"
+EXPERTCTL = BUILD / "client/expertctl"
+PRELOAD = BUILD / "client/libexpertd-llama.so"
+VERIFIER = BUILD / "tests/verifier"
+SANITIZED = b"libasan.so" in EXPERTD.read_bytes()
+KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+
+SUMMARY = re.compile(
+    r"^expert\w+: (?P<hit_rate>[\d.]+)% hits, .+ read, .+ stalled, (?P<decode>\d+) decode and "
+    r"(?P<prefill>\d+) prefill ops(, (?P<private>\d+) slices read without the daemon)?$",
+    re.MULTILINE,
+)
+
+started = []
+"""Every process that a test began, so that none outlives it."""
+
+
+def start(*command, env=None, **options):
+    options = {"stdin": subprocess.DEVNULL, "stdout": subprocess.PIPE, "stderr": subprocess.PIPE} | options
+    process = subprocess.Popen(
+        [str(word) for word in command], env=os.environ | (env or {}), text=True, errors="replace", **options
+    )
+    started.append(process)
+    return process
+
+
+def finish(process, status=0):
+    """`status` None accepts any."""
+    out, err = process.communicate()
+    assert not re.search("Sanitizer|runtime error", err or ""), err
+    assert status in (None, process.returncode), (
+        f"{process.args} gave {process.returncode}:\n{(err or '')[-3000:]}"
+    )
+    return subprocess.CompletedProcess(process.args, process.returncode, out, err)
+
+
+def run(*command, status=0, **options):
+    return finish(start(*command, **options), status)
+
+
+def eventually(condition, seconds=60):
+    """The limit only turns a hang into a failure."""
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, "the condition never came true"
+        time.sleep(0.01)
+    return result
+
+
+def one_line(result, *words):
+    assert len(result.stderr.splitlines()) == 1, result.stderr
+    for word in words:
+        assert str(word) in result.stderr
+
+
+def notices(result):
+    return [
+        line for line in result.stderr.splitlines() if line.startswith("expert") and not SUMMARY.match(line)
+    ]
+
+
+def shared_file(name):
+    if not (SHARED / name).exists():
+        pytest.skip(f"there is no {SHARED / name}")
+    return SHARED / name
+
+
+def drop_from_page_cache(path):
+    with path.open("rb") as file:
+        os.fsync(file.fileno())
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def process_state(pid):
+    with contextlib.suppress(FileNotFoundError, ProcessLookupError):
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
+    return "gone"
+
+
+def status_kib(pid, key):
+    return int(re.search(rf"^{key}:\s*(\d+)", Path(f"/proc/{pid}/status").read_text(), re.MULTILINE)[1])
+
+
+def descriptors(pid):
+    targets = []
+    for link in Path(f"/proc/{pid}/fd").iterdir():
+        with contextlib.suppress(FileNotFoundError):
+            targets.append(os.readlink(link))
+    return targets
+
+
+def host_environment():
+    """A sanitized preload library needs the runtime loaded first. The host's own leaks are not ours."""
+    if not SANITIZED:
+        return {}
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    return {"LD_PRELOAD": runtime, "ASAN_OPTIONS": "detect_leaks=0:alloc_dealloc_mismatch=0"}
+
+
+HOST = host_environment()
+
+
+class Daemon:
+    """A socket in a folder of its own, and the daemon that may be listening on it."""
+
+    def __init__(self):
+        self.folder = Path(tempfile.mkdtemp(prefix="expertd-"))
+        self.socket = self.folder / "socket"
+        self.state = self.folder / "state"
+        self.env = {"EXPERTD_SOCKET": str(self.socket), "XDG_STATE_HOME": str(self.folder)}
+        self.process = None
+
+    def start(self, arena, *arguments, wrapper=(), **options):
+        arguments = [*(["--arena", arena] if arena else []), "--state-dir", self.state, *arguments]
+        with (self.folder / "log").open("a") as log:
+            self.process = start(
+                *wrapper, EXPERTD, "--socket", self.socket, *arguments, stderr=log, **options
+            )
+        eventually(lambda: self.process.poll() is not None or self.answers())
+        assert self.process.poll() is None, self.log()
+        return self
+
+    def answers(self):
+        return self.ctl("stats", status=None).returncode == 0
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def stop(self):
+        process, self.process = self.process, None
+        process.send_signal(signal.SIGCONT)
+        process.terminate()
+        assert process.wait() == 0, self.log()
+
+    def kill(self):
+        process, self.process = self.process, None
+        process.kill()
+        process.wait()
+
+    def close(self):
+        try:
+            if self.process:
+                self.stop()
+            elif self.answers():  # one that `expertctl run` started
+                pid = self.stats()["pid"]
+                os.kill(pid, signal.SIGTERM)
+                eventually(lambda: process_state(pid) in ("gone", "Z"))
+        finally:
+            shutil.rmtree(self.folder)
+
+    def ctl(self, *arguments, env=None, **options):
+        return run(EXPERTCTL, *arguments, env=self.env | (env or {}), **options)
+
+    def json(self, *arguments):
+        return json.loads(self.ctl(*arguments, "--json").stdout)
+
+    def stats(self):
+        return self.json("stats")
+
+    def launch(self, *command, flags=(), env=None, **options):
+        return start(EXPERTCTL, "run", *flags, "--", *command, env=self.env | HOST | (env or {}), **options)
+
+    def run(self, *command, status=0, **options):
+        return finish(self.launch(*command, **options), status)
+
+    def start_verifier(self, path, *arguments, **options):
+        return start(VERIFIER, path, *arguments, env=self.env, **options)
+
+    def verify(self, path, *arguments):
+        return json.loads(finish(self.start_verifier(path, *arguments)).stdout)
+
+
+@dataclass
+class Summary:
+    hit_rate: float
+    decode: int
+    prefill: int
+    private: int
+
+
+def summary(result):
+    [match] = SUMMARY.finditer(result.stderr)
+    return Summary(
+        float(match["hit_rate"]), *(int(match[key] or 0) for key in ("decode", "prefill", "private"))
+    )
+
+
+def prompt(n_tokens, seed=0):
+    """Each character is one token of a generated model."""
+    return "".join(chr(97 + (i * i + i // 7 + seed * (i + 1)) % 26) for i in range(n_tokens))
+
+
+class Logits:
+    """One llama-results command, to run with and without expertd."""
+
+    def __init__(self, model, text, *flags, repack=False, programs=LLAMA):
+        self.command = [
+            programs / "llama-results",
+            "-m",
+            model,
+            "-p",
+            text,
+            *([] if repack else ["-nr"]),
+            *flags,
+        ]
+
+    def start(self, daemon=None, *flags, **options):
+        descriptor, name = tempfile.mkstemp(prefix="logits-")
+        os.close(descriptor)
+        process = (daemon.launch if daemon else start)(*self.command, *flags, "-o", name, **options)
+        process.logits_file = Path(name)
+        return process
+
+    @staticmethod
+    def finish(process):
+        try:
+            result = finish(process)
+            result.logits = process.logits_file.read_bytes()
+        finally:
+            process.logits_file.unlink()
+        assert result.logits.startswith(b"GGUF")
+        return result
+
+    def stock(self):
+        return self.finish(self.start()).logits
+
+    def paged(self, daemon, *flags, **options):
+        return self.finish(self.start(daemon, *flags, **options))
+
+    def check(self, daemon, *flags, **options):
+        """Asserts stock's bits from a run that was paged through the daemon alone."""
+        result = self.paged(daemon, *flags, **options)
+        assert same(result.logits, self.stock())
+        counts = summary(result)
+        assert counts.decode + counts.prefill > 0
+        assert counts.private == 0, notices(result)
+        return result
+
+
+def same(first, second):
+    """Keeps pytest from explaining the difference between megabytes."""
+    return first == second
+
+
+class Server:
+    """llama-server on a Unix socket."""
+
+    def __init__(self, folder, daemon, *flags, **options):
+        self.socket = Path(tempfile.mktemp(suffix=".sock"))
+        self.log = Path(tempfile.mktemp(dir=folder))
+        with self.log.open("w") as log:
+            launch = daemon.launch if daemon else start
+            self.process = launch(
+                LLAMA / "llama-server", "--host", self.socket, *flags, stdout=log, stderr=log, **options
+            )
+        eventually(lambda: self.process.poll() is not None or self.ready())
+        assert self.process.poll() is None, self.log.read_text()
+
+    def ask(self, path, body=None):
+        connection = http.client.HTTPConnection("localhost")
+        connection.sock = socket.socket(socket.AF_UNIX)
+        with contextlib.closing(connection):
+            connection.sock.connect(str(self.socket))
+            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
+            response = connection.getresponse()
+            return response.status, json.load(response)
+
+    def ready(self):
+        with contextlib.suppress(OSError):
+            return self.ask("/health")[0] == 200
+        return False
+
+    def complete(self, prompts, n_tokens=16, **fields):
+        """Returns log-probabilities. The prompts of one request are always batched alike."""
+        body = {"prompt": prompts, "n_predict": n_tokens, "temperature": 0, "n_probs": 5}
+        status, answers = self.ask("/completion", body | {"cache_prompt": False, "ignore_eos": True} | fields)
+        assert status == 200, answers
+        answers = sorted(answers, key=lambda a: a["index"]) if isinstance(answers, list) else [answers]
+        return [answer["completion_probabilities"] for answer in answers]
+
+    def stop(self):
+        self.process.terminate()
+        self.process.wait()
+        self.socket.unlink(missing_ok=True)
+        log = self.log.read_text(errors="replace")
+        assert not re.search("Sanitizer|runtime error", log), log
+        return subprocess.CompletedProcess(self.process.args, self.process.returncode, "", log)

@@ -1,0 +1,123 @@
+"""What loading a model reads, with each build of llama.cpp."""
+
+import ctypes
+import mmap
+import re
+import resource
+
+import gguf
+import numpy as np
+import pytest
+from harness import DEPS, GIB, LLAMA, MIB, PRELOAD, Logits, drop_from_page_cache, prompt, run, same, summary
+
+from tools.generate import Spec, generate
+
+BUILDS = {"debian": LLAMA, "9222": DEPS / "llama-9222/bin", "6999": DEPS / "llama-6999/bin"}
+
+pytestmark = pytest.mark.plain_build
+
+
+def programs_of(build):
+    if build != "debian" and not BUILDS[build].exists():
+        pytest.skip("scripts/test --all fetches this build")
+    return BUILDS[build]
+
+
+@pytest.fixture(scope="module")
+def large_model(disk):
+    path = generate(disk / "large.gguf", Spec(layers=14, experts=128, embedding=2048, width=512))
+    yield path
+    path.unlink()
+
+
+def cached_share(path, ranges):
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
+        pages = np.zeros(-(-len(mapping) // mmap.PAGESIZE), np.uint8)
+        address = np.frombuffer(mapping, np.uint8).ctypes.data
+        arguments = (
+            ctypes.c_void_p(address),
+            ctypes.c_size_t(len(mapping)),
+            ctypes.c_void_p(pages.ctypes.data),
+        )
+        assert ctypes.CDLL(None).mincore(*arguments) == 0
+    return np.concatenate(
+        [pages[start // mmap.PAGESIZE : end // mmap.PAGESIZE] & 1 for start, end in ranges]
+    ).mean()
+
+
+def expert_ranges(path):
+    tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if "_exps" in tensor.name]
+    return [(tensor.data_offset, tensor.data_offset + tensor.n_bytes) for tensor in tensors]
+
+
+@pytest.mark.parametrize("build", BUILDS)
+def test_start_up_reads_the_dense_weights_and_the_experts_in_use(daemon, large_model, build):
+    program = programs_of(build) / ("llama-cli" if build == "6999" else "llama-completion")
+    plan, ranges = daemon.json("plan", large_model), expert_ranges(large_model)
+    assert plan["expert_bytes"] > 3 * GIB
+    daemon.start("512M")
+    run(program, "--version")
+    drop_from_page_cache(large_model)
+
+    before = resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock
+    result = daemon.run(program, "-m", large_model, "-p", "ab", "-n", 2, "-no-cnv")
+    read_by_llama = 512 * (resource.getrusage(resource.RUSAGE_CHILDREN).ru_inblock - before)
+
+    assert summary(result).decode > 0
+    assert cached_share(large_model, ranges) < 0.02
+    assert read_by_llama < plan["dense_bytes"] + 0.02 * plan["expert_bytes"] + 100 * MIB
+    # Two tokens of warm-up, two of the prompt, and one more.
+    assert 0 < daemon.stats()["bytes_read"] < 5.1 * plan["token_bytes"]
+
+
+def test_stock_does_fill_the_page_cache(model):
+    ranges = expert_ranges(model)
+    drop_from_page_cache(model)
+    Logits(model, "ab").stock()
+    assert cached_share(model, ranges) > 0.98
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+def test_build_9222_gives_its_own_logits(daemon, model, batch):
+    Logits(model, prompt(67), "-ub", batch, programs=programs_of("9222")).check(daemon.start("1M"))
+
+
+@pytest.mark.parametrize("batch", [4, 64])
+def test_build_6999_gives_its_own_logits(daemon, model, scratch, batch):
+    (scratch / "text").write_text(prompt(200))
+    command = [programs_of("6999") / "llama-perplexity", "-m", model, "-f", scratch / "text", "-nr", "-c", 64]
+    command += ["-b", 64, "-ub", batch, "--save-all-logits"]
+    stock = run(*command, scratch / "stock")
+    paged = daemon.start("1M").run(*command, scratch / "paged")
+    assert same((scratch / "stock").read_bytes(), (scratch / "paged").read_bytes())
+    assert re.findall(r"\[\d\][\d.]+", stock.stdout) == re.findall(r"\[\d\][\d.]+", paged.stdout) != []
+    assert summary(paged).decode > 0
+
+
+def test_hits_make_no_system_call(daemon, models, scratch):
+    model = models(layers=12)
+    Logits(model, prompt(100), "-ub", 1).check(daemon.start("128M"))
+
+    def count_calls(n_tokens):
+        command = [*Logits(model, prompt(n_tokens), "-ub", 1, "-t", 1).command, "-o", scratch / "out"]
+        result = run(
+            "strace", "-o", scratch / "calls", "-E", f"LD_PRELOAD={PRELOAD}", *command, env=daemon.env
+        )
+        assert summary(result).hit_rate == 100
+        calls = (scratch / "calls").read_text().splitlines()
+        return sum(not call.startswith(("futex", "brk", "mmap", "munmap")) for call in calls)
+
+    # A token has 36 paged ops, and sends its usage once.
+    assert count_calls(100) - count_calls(20) < 80 * 1.5
+
+
+def test_the_libraries_need_and_export_little():
+    for library, exported in (
+        (PRELOAD, "ggml_|llama_|m|posix_"),
+        (PRELOAD.with_name("libexpertd.so"), "(?i:expertd_)"),
+    ):
+        needed = re.findall(r"NEEDED.*\[lib([\w-]+)", run("readelf", "-d", library).stdout)
+        assert set(needed) <= {"c", "m", "protobuf-c"}
+        assert not re.search("ggml|llama", run("nm", "-Du", library).stdout)
+        for symbol in run("nm", "-Dj", "--defined-only", library).stdout.split():
+            assert re.match(exported, symbol)

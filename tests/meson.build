@@ -1,0 +1,30 @@
+# pytest runs all of these.
+cmocka = dependency('cmocka')
+
+executable('test_base', 'unit/test_base.c', dependencies: [base, cmocka])
+executable('test_crew', 'unit/test_crew.c', '../client/llama/crew.c', dependencies: [base, cmocka])
+
+executable(
+  'verifier',
+  'hosts/verifier.c',
+  include_directories: '../client/lib',
+  dependencies: base,
+  link_with: libexpertd,
+)
+
+# Programs that link the unpacked llama.cpp run on its loader and libraries, as its own programs do.
+fs = import('fs')
+llama_root = get_option('llama_root')
+if llama_root != '' and fs.exists(llama_root / 'usr/include/llama.h')
+  llama_libraries = llama_root / 'usr/lib' / run_command(cc.cmd_array(), '-print-multiarch', check: true).stdout().strip()
+  loader = run_command('find', llama_libraries, '-name', 'ld-linux*', check: true).stdout().strip()
+  llama = declare_dependency(
+    compile_args: ['-idirafter', llama_root / 'usr/include'],
+    link_args: [
+      '-Wl,--allow-shlib-undefined,--disable-new-dtags,--no-as-needed',
+      '-Wl,-rpath,' + llama_libraries, '-Wl,--dynamic-linker,' + loader,
+      llama_libraries / 'libllama.so', llama_libraries / 'libggml.so', llama_libraries / 'libggml-base.so', '-lm',
+    ],
+  )
+  executable('test_abi', 'unit/test_abi.c', dependencies: [base, cmocka, llama])
+endif

@@ -1,0 +1,62 @@
+/* Our declarations of ggml's structures and types, against its real headers and library. */
+#include <ggml-backend.h>
+#include <ggml-cpu.h>
+#include <ggml.h>
+
+#include "client/formats/gguf_types.h"
+#include "client/llama/ggml_abi.h"
+#include "tests/unit/unit.h"
+
+#define SAME_FIELD(ours, theirs, field)                                                                      \
+    (assert_int_equal(offsetof(ours, field), offsetof(struct theirs, field)),                                \
+     assert_int_equal(sizeof(__typeof__(((ours *)0)->field)),                                                \
+                      sizeof(__typeof__(((struct theirs *)0)->field))))
+
+/* NOLINTBEGIN(bugprone-sizeof-expression): some fields are pointers. */
+static void structures_match(void **state) {
+    assert_int_equal(sizeof(Tensor), sizeof(struct ggml_tensor));
+    SAME_FIELD(Tensor, ggml_tensor, type);
+    SAME_FIELD(Tensor, ggml_tensor, buffer);
+    SAME_FIELD(Tensor, ggml_tensor, ne);
+    SAME_FIELD(Tensor, ggml_tensor, nb);
+    SAME_FIELD(Tensor, ggml_tensor, op);
+    SAME_FIELD(Tensor, ggml_tensor, op_params);
+    SAME_FIELD(Tensor, ggml_tensor, flags);
+    SAME_FIELD(Tensor, ggml_tensor, src);
+    SAME_FIELD(Tensor, ggml_tensor, view_src);
+    SAME_FIELD(Tensor, ggml_tensor, data);
+    SAME_FIELD(Tensor, ggml_tensor, name);
+    SAME_FIELD(CpuTraits, ggml_type_traits_cpu, from_float);
+    SAME_FIELD(CpuTraits, ggml_type_traits_cpu, vec_dot);
+    SAME_FIELD(CpuTraits, ggml_type_traits_cpu, vec_dot_type);
+    assert_int_equal(sizeof(InitParams), sizeof(struct ggml_init_params));
+    SAME_FIELD(InitParams, ggml_init_params, mem_size);
+    SAME_FIELD(InitParams, ggml_init_params, no_alloc);
+}
+/* NOLINTEND(bugprone-sizeof-expression) */
+
+static void constants_match(void **state) {
+    assert_int_equal(TYPE_F32, GGML_TYPE_F32);
+    assert_int_equal(TYPE_I32, GGML_TYPE_I32);
+    assert_int_equal(STATUS_FAILED, GGML_STATUS_FAILED);
+    assert_int_equal(STATUS_SUCCESS, GGML_STATUS_SUCCESS);
+    assert_int_equal(DEVICE_CPU, GGML_BACKEND_DEVICE_TYPE_CPU);
+    assert_int_equal(ALL_THREADS, GGML_N_TASKS_MAX);
+}
+
+static void known_types_have_ggmls_sizes(void **state) {
+    unsigned n_known = 0;
+
+    for (enum ggml_type number = 0; number < GGML_TYPE_COUNT; number++) {
+        GgufType type = gguf_type(number);
+
+        if (!type.block_elements)
+            continue;
+        assert_int_equal(type.block_elements, ggml_blck_size(number));
+        assert_int_equal(type.block_bytes, ggml_type_size(number));
+        n_known++;
+    }
+    assert_true(n_known >= 35);
+}
+
+RUN_TESTS(TEST(structures_match), TEST(constants_match), TEST(known_types_have_ggmls_sizes))

@@ -1,0 +1,57 @@
+#include <pthread.h>
+#include <stdbool.h>
+#include <unistd.h>
+
+#include "client/llama/crew.h"
+#include "tests/unit/unit.h"
+
+#define ROUNDS 400
+#define MOST_PIECES 20
+
+/* Plain memory, so that ThreadSanitizer sees any missing order between rounds. */
+typedef struct {
+    Crew crew;
+    uint64_t seed;
+    uint32_t n_rounds, n_pieces, n_faults;
+    uint32_t times_done[MOST_PIECES];
+} Job;
+
+static uint32_t plan_round(void *userdata) {
+    Job *job = userdata;
+
+    for (uint32_t i = 0; i < MOST_PIECES; i++) {
+        job->n_faults += job->times_done[i] != (i < job->n_pieces);
+        job->times_done[i] = 0;
+    }
+    /* Long enough for the others to fall asleep. */
+    if (job->n_rounds % 100 == 50)
+        usleep(10000);
+    job->n_pieces = job->n_rounds++ < ROUNDS ? 1 + random_below(&job->seed, MOST_PIECES) : 0;
+    return job->n_pieces;
+}
+
+static void do_piece(void *job, uint32_t piece) {
+    ((Job *)job)->times_done[piece]++;
+}
+
+static void *join(void *job) {
+    crew_join(&((Job *)job)->crew, &(CrewWork){plan_round, do_piece}, job);
+    return NULL;
+}
+
+static void each_piece_is_done_once_before_the_next_round(void **state) {
+    pthread_t threads[8];
+
+    for (size_t n_threads = 1; n_threads <= N_ELEMENTS(threads); n_threads *= 2) {
+        Job job = {.seed = n_threads};
+
+        for (size_t i = 0; i < n_threads; i++)
+            assert_int_equal(pthread_create(&threads[i], NULL, join, &job), 0);
+        for (size_t i = 0; i < n_threads; i++)
+            pthread_join(threads[i], NULL);
+        assert_int_equal(job.n_rounds, ROUNDS + 1);
+        assert_int_equal(job.n_faults, 0);
+    }
+}
+
+RUN_TESTS(TEST(each_piece_is_done_once_before_the_next_round))
