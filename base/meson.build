@@ -1,10 +1,21 @@
 base = declare_dependency(
   link_with: static_library(
     'base',
-    'array.c', 'error.c', 'memory.c', 'options.c', 'size.c', 'system.c', 'text.c',
+    'array.c', 'error.c', 'file.c', 'memory.c', 'options.c', 'size.c', 'system.c', 'text.c',
     include_directories: top,
     gnu_symbol_visibility: 'hidden',
   ),
   include_directories: top,
   dependencies: [threads, libm],
+)
+
+inih = dependency('inih')
+config = declare_dependency(
+  link_with: static_library(
+    'config',
+    'config.c',
+    c_args: '-DHAVE_INI_MAX_LINE=@0@'.format(cc.has_header_symbol('ini.h', 'ini_max_line', dependencies: inih).to_int()),
+    dependencies: [base, inih],
+  ),
+  dependencies: [base, inih],
 )

@@ -14,18 +14,22 @@
 
 static int parse(int argc, char **argv, const char *mode, Option *options, size_t n_options) {
     struct option table[MAX_OPTIONS + 1] = {0};
-    int code, help = '?';
+    int code, help = '?', output = '?';
 
     assert(n_options <= MAX_OPTIONS);
     for (size_t i = 0; i < n_options; i++) {
         table[i] = (struct option){options[i].name, options[i].takes_value, NULL, FIRST_CODE + (int)i};
         if (strcmp(options[i].name, "help") == 0)
             help = table[i].val;
+        if (strcmp(options[i].name, "output") == 0)
+            output = table[i].val;
     }
     optind = 0;
     while ((code = getopt_long(argc, argv, mode, table, NULL)) != -1) {
-        if (code == 'h')
-            code = help;
+        if (code == 'h' || code == 'o') {
+            optopt = code;
+            code = code == 'h' ? help : output;
+        }
         if (code == ':')
             return fail(EINVAL, "%s needs a value", argv[optind - 1]);
         if (code == '?' && optopt > 0 && optopt < FIRST_CODE)
@@ -38,13 +42,13 @@ static int parse(int argc, char **argv, const char *mode, Option *options, size_
 }
 
 int options_parse_leading(int argc, char **argv, Option *options, size_t n_options) {
-    return parse(argc, argv, "+:h", options, n_options);
+    return parse(argc, argv, "+:ho:", options, n_options);
 }
 
 int options_parse_all(int argc, char **argv, Option *options, size_t n_options, int n_operands) {
-    int first = parse(argc, argv, ":h", options, n_options);
+    int first = parse(argc, argv, ":ho:", options, n_options);
 
-    if (first < 0)
+    if (first < 0 || n_operands == ANY_OPERANDS)
         return first;
     if (argc - first > n_operands)
         return fail(EINVAL, "unexpected argument '%s'; see --help", argv[first + n_operands]);

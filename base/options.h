@@ -13,8 +13,10 @@ typedef struct {
     const char *value; /* NULL unless given; "" for a switch */
 } Option;
 
-/* Stops at "--" or the first operand, and returns the index of that operand. -h stands for --help. */
+/* Stops at "--" or the first operand, and returns the index of that operand. -h is --help, -o --output. */
 int options_parse_leading(int argc, char **argv, Option *options, size_t n_options);
+
+#define ANY_OPERANDS (-1)
 
 /* Options may also follow the operands, of which there must be exactly `n_operands`. */
 int options_parse_all(int argc, char **argv, Option *options, size_t n_options, int n_operands);

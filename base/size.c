@@ -9,8 +9,6 @@
 #include "base/error.h"
 #include "base/memory.h"
 
-#define ARENA_SMALLEST (64 * KIB)
-
 /* strtod() would also take signs, exponents, hexadecimal and the locale's decimal comma. */
 static const char *parse_decimal(const char *text, long double *ret) {
     long double digits = 0, divisor = 1;

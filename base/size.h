@@ -2,6 +2,8 @@
 
 #include <stdint.h>
 
+#define ARENA_SMALLEST ((uint64_t)64 << 10)
+
 /* Reads "512M", "4G", "1.5GiB" (powers of 1024), plain bytes, or "40%" of `whole`. */
 int size_parse(const char *text, uint64_t whole, uint64_t *ret);
 

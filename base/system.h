@@ -3,6 +3,11 @@
 
 #include <pthread.h>
 #include <stddef.h>
+#include <sys/mman.h>
+
+#ifndef MADV_COLLAPSE
+#define MADV_COLLAPSE 25 /* Linux 6.1 */
+#endif
 
 /* A new open file description of the same file, read-only: unlike dup(), it shares no flags. */
 int fd_reopen_read_only(int fd);

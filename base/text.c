@@ -46,6 +46,18 @@ void text_print_line(const char *prefix, const char *format, va_list arguments) 
     fprintf(stderr, "%s%s\n", prefix, plain);
 }
 
+char *text_next_line(char **rest) {
+    char *line = *rest + strspn(*rest, " \t"), *end = line + strcspn(line, "\r\n");
+
+    if (!**rest)
+        return NULL;
+    *rest = end + (end[0] == '\r' && end[1] == '\n' ? 2 : end[0] != '\0');
+    while (end > line && (end[-1] == ' ' || end[-1] == '\t'))
+        end--;
+    *end = '\0';
+    return line;
+}
+
 bool text_starts_with(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0;
 }

@@ -11,6 +11,9 @@ void text_copy_plain(char *to, size_t size, const char *from);
 /* One line of plain text on standard error. */
 void text_print_line(const char *prefix, const char *format, va_list arguments);
 
+/* Cuts the next line, which ends in LF, CRLF or CR, off *rest and trims its blanks. NULL at the end. */
+char *text_next_line(char **rest);
+
 bool text_starts_with(const char *text, const char *prefix);
 bool text_ends_with(const char *text, const char *suffix);
 const char *path_last_component(const char *path);

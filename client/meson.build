@@ -26,9 +26,10 @@ import('pkgconfig').generate(
 
 libexpertd_llama = shared_library(
   'expertd-llama',
-  'llama/crew.c', 'llama/decode.c', 'llama/ggml.c', 'llama/graph.c', 'llama/hooks_ggml.c',
+  'llama/crew.c', 'llama/decode.c', 'llama/dense.c', 'llama/ggml.c', 'llama/graph.c', 'llama/hooks_ggml.c',
   'llama/hooks_memory.c', 'llama/kernel.c', 'llama/loading.c', 'llama/notice.c', 'llama/prefill.c',
-  'llama/product.c', 'llama/registry.c', 'llama/routing.c', 'llama/session.c', 'llama/tally.c',
+  'llama/product.c', 'llama/registry.c', 'llama/routing.c', 'llama/session.c', 'llama/symbols.c',
+  'llama/tally.c',
   dependencies: [client, dependency('dl')],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'llama/libexpertd-llama.map',
@@ -44,10 +45,13 @@ libdir_from_bindir = run_command(
 
 expertctl = executable(
   'expertctl',
-  'ctl/checkpoint.c', 'ctl/child.c', 'ctl/command.c', 'ctl/installation.c', 'ctl/json.c', 'ctl/launch.c', 'ctl/main.c',
-  'ctl/overview.c', 'ctl/plan.c', 'ctl/prometheus.c', 'ctl/remote.c', 'ctl/run.c', 'ctl/sizing.c', 'ctl/stats.c',
-  'ctl/table.c', 'ctl/verbs.c', 'llama/tally.c',
+  'ctl/checkpoint.c', 'ctl/child.c', 'ctl/command.c', 'ctl/doctor.c', 'ctl/heatmap.c', 'ctl/installation.c',
+  'ctl/json.c', 'ctl/launch.c', 'ctl/linkage.c', 'ctl/main.c', 'ctl/overview.c', 'ctl/plan.c',
+  'ctl/policies.c', 'ctl/profile.c', 'ctl/prometheus.c', 'ctl/recorder.c', 'ctl/remote.c', 'ctl/residency.c',
+  'ctl/restore.c', 'ctl/run.c', 'ctl/screen.c', 'ctl/selection.c', 'ctl/service.c', 'ctl/simulate.c',
+  'ctl/sizing.c', 'ctl/stats.c', 'ctl/table.c', 'ctl/target.c', 'ctl/top.c', 'ctl/trace.c',
+  'ctl/trace_file.c', 'ctl/verbs.c', 'llama/tally.c',
   c_args: '-DLIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
-  dependencies: [client, dependency('json-c')],
+  dependencies: [cache, client, config, stored, dependency('json-c')],
   install: true,
 )

@@ -3,11 +3,9 @@
 #include <sys/mman.h>
 #include <sys/stat.h>
 
+#include "base/clock.h"
 #include "base/macros.h"
-
-#ifndef MADV_COLLAPSE
-#define MADV_COLLAPSE 25 /* Linux 6.1 */
-#endif
+#include "base/system.h"
 
 #define COMMIT_STEP (4 * HUGE_PAGE)
 
@@ -15,9 +13,9 @@
 static void commit(Job *job) {
     Arena *arena = CONTAINER_OF(job, Arena, job);
 
-    for (uint64_t at = arena->committed; at < arena->target; at += HUGE_PAGE) {
+    for (uint64_t at = arena->committed; at < arena->target; at = align_down(at, HUGE_PAGE) + HUGE_PAGE) {
         char *page = arena->memory.bytes + at;
-        size_t size = MIN(HUGE_PAGE, arena->target - at);
+        size_t size = MIN(HUGE_PAGE - at % HUGE_PAGE, arena->target - at);
 
         *(volatile char *)page = 0;
         if (size == HUGE_PAGE)
@@ -26,14 +24,33 @@ static void commit(Job *job) {
     }
 }
 
-static void committed(Job *job) {
+static void release(Job *job) {
+    Arena *arena = CONTAINER_OF(job, Arena, job);
+
+    madvise(arena->memory.bytes + arena->committed, arena->memory.size - arena->committed, MADV_REMOVE);
+}
+
+static void job_finished(Job *job) {
     Arena *arena = CONTAINER_OF(job, Arena, job);
 
     arena->committed = arena->target;
+    arena->releasing = false;
+}
+
+static bool is_busy(const Arena *arena) {
+    return arena->target > arena->committed || arena->releasing;
+}
+
+static void start_job(Arena *arena, uint64_t target, bool releasing) {
+    arena->target = target;
+    arena->committed = MIN(arena->committed, target);
+    arena->releasing = releasing;
+    arena->job = (Job){.run = releasing ? release : commit, .done = job_finished};
+    workers_submit(&arena->job);
 }
 
 int arena_init(Arena *arena, uint64_t size) {
-    *arena = (Arena){.job = {.run = commit, .done = committed}};
+    *arena = (Arena){0};
 
     int r = shared_init(&arena->memory, "expertd-arena", size);
     if (r == 0)
@@ -45,11 +62,26 @@ void arena_deinit(Arena *arena) {
     shared_deinit(&arena->memory);
 }
 
-void arena_commit_more(Arena *arena) {
-    if (arena->target > arena->committed || arena->committed == arena->memory.size)
+void arena_commit_more(Arena *arena, uint64_t budget) {
+    if (!is_busy(arena) && arena->committed < budget)
+        start_job(arena, MIN(align_down(arena->committed + COMMIT_STEP, HUGE_PAGE), budget), false);
+}
+
+void arena_release_above(Arena *arena, uint64_t budget) {
+    if (is_busy(arena) || arena->committed <= budget)
         return;
-    arena->target = MIN(arena->committed + COMMIT_STEP, arena->memory.size);
-    workers_submit(&arena->job);
+    start_job(arena, budget, true);
+    arena->sweep_at = now_ns() + SECOND;
+}
+
+uint64_t arena_sweep(Arena *arena) {
+    if (!arena->sweep_at || is_busy(arena))
+        return UINT64_MAX;
+    if (now_ns() < arena->sweep_at)
+        return arena->sweep_at;
+    arena->sweep_at = 0;
+    start_job(arena, arena->committed, true);
+    return UINT64_MAX;
 }
 
 uint64_t arena_real_size(const Arena *arena) {

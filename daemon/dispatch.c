@@ -7,6 +7,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "daemon/admin.h"
 #include "daemon/server.h"
 #include "daemon/stats.h"
 
@@ -21,6 +22,8 @@ static int on_hello(Peer *peer, const Wire__Hello *hello) {
     text_copy_plain(peer->program, sizeof(peer->program), hello->program);
     welcome.version = MIN(hello->version, PROTOCOL_VERSION);
     welcome.arena_bytes = arena->size;
+    welcome.committed_bytes = peer->server->arena.committed;
+    welcome.budget_bytes = peer->server->cache.budget;
 
     int r = peer->observer ? 0 : channel_attach(&peer->channel, arena->fd);
     return r < 0 ? r : peer_answer(peer, TO_CLIENT(WELCOME, welcome, &welcome));
@@ -39,6 +42,7 @@ static int open_model(Peer *peer, Draft *draft) {
     int r = handle_open(&peer->server->cache, draft, peer, &peer->handles[opened.handle]);
     if (r < 0)
         return peer_refuse(peer, r);
+    opened.model = handle_record(peer->handles[opened.handle])->id;
     r = channel_attach(&peer->channel, handle_record(peer->handles[opened.handle])->directory.fd);
     return r < 0 ? r : peer_answer(peer, TO_CLIENT(MODEL_OPENED, model_opened, &opened));
 }
@@ -78,7 +82,7 @@ int dispatch_ready(Peer *peer) {
 
     if (error) {
         ready.code = (uint32_t)error;
-        ready.cause = error == EFBIG     ? "the arena is smaller than one slice"
+        ready.cause = error == EFBIG     ? "the arena, less its pins, is smaller than one slice"
                       : error == ENODATA ? "the model file has been truncated"
                                          : strerror(error);
     }
@@ -128,7 +132,7 @@ static int on_step(Peer *peer, const Wire__Step *message) {
 
     Step step = {
         .group = message->group,
-        .n_tokens = MAX(message->n_tokens, 1),
+        .n_tokens = MIN(MAX(message->n_tokens, 1), MAX_TOKENS),
         .experts = message->experts,
         .parts = message->parts,
         .uses = message->n_uses ? message->uses : NULL,
@@ -141,7 +145,11 @@ static int on_step(Peer *peer, const Wire__Step *message) {
 
         stats_count(peer, handle,
                     &(Wire__Counters){.hits = step.n_experts * step.n_parts - misses, .misses = misses});
+    }
+    if (!message->repeated && step_is_decision(&step)) {
         tenant_observe(cache, handle->tenant, &step);
+        model_count_step(handle->tenant->model, &step);
+        admin_broadcast(handle, &step);
     }
     if (!message->request)
         return 0;
@@ -212,6 +220,6 @@ int dispatch(Peer *peer, const Wire__ToDaemon *message) {
     case WIRE__TO_DAEMON__BODY_GET_STATS:
         return stats_answer(peer);
     default:
-        return fail(EOPNOTSUPP, "a message is of a kind that this daemon does not know");
+        return admin_dispatch(peer, message);
     }
 }

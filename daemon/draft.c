@@ -2,11 +2,18 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <xxhash.h>
 
 #include "base/array.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "daemon/dossier_files.h"
+
+#define HEADER_SAMPLE (64 * KIB)
+#define SLICE_SAMPLE (4 * KIB)
+#define SLICES_SAMPLED 4
 
 void draft_free(Draft *draft) {
     if (!draft)
@@ -17,6 +24,7 @@ void draft_free(Draft *draft) {
     }
     for (size_t i = 0; draft->sources && i < draft->catalog.n_files; i++)
         source_unref(draft->sources[i]);
+    dossier_free(draft->dossier);
     free(draft->sources);
     free(draft->catalog.files);
     free(draft->catalog.groups);
@@ -83,6 +91,7 @@ int draft_add(Draft *draft, const Wire__CatalogPiece *piece, int fd) {
     if (r == 0)
         r = add_extents(draft, piece);
     text_copy_plain(draft->name, sizeof(draft->name), piece->name);
+    draft->passive = piece->passive;
     return r;
 }
 
@@ -113,10 +122,55 @@ static int check(Draft *draft) {
     return 0;
 }
 
+static void hash_sample(XXH3_state_t *hash, const Source *source, uint64_t offset, size_t length) {
+    _Alignas(4096) char bytes[HEADER_SAMPLE + 4096];
+    size_t skew = offset % 4096, n = source_peek(source, bytes, align_up(skew + length, 4096), offset - skew);
+
+    XXH3_128bits_update(hash, bytes + skew, MIN(n - MIN(n, skew), length));
+}
+
+/* Of the layout, the sizes and the headers, and of a few slices, which tell fine-tunes apart. The daemon
+ * computes it, so that nobody can claim a model that they cannot read. */
+static int open_dossier(Draft *draft) {
+    const Catalog *catalog = &draft->catalog;
+    XXH3_state_t *hash = XXH3_createState();
+    char fingerprint[FINGERPRINT_SIZE];
+
+    if (!hash)
+        return fail_no_memory();
+    XXH3_128bits_reset(hash);
+    for (const Group *group = catalog->groups; group < catalog->groups + catalog->n_groups; group++)
+        XXH3_128bits_update(hash, (uint32_t[]){group->layer, group->n_experts, group->n_parts},
+                            3 * sizeof(uint32_t));
+    for (const Extent *extent = catalog->extents; extent < catalog->extents + catalog->n_extents; extent++)
+        XXH3_128bits_update(hash, (uint64_t[]){extent->file, extent->offset, extent->length},
+                            3 * sizeof(uint64_t));
+    for (size_t i = 0; i < catalog->n_files; i++) {
+        XXH3_128bits_update(hash, &catalog->files[i].size, sizeof(uint64_t));
+        hash_sample(hash, draft->sources[i], 0, HEADER_SAMPLE);
+    }
+    for (size_t i = 0; i < SLICES_SAMPLED; i++) {
+        const Extent *extent = &catalog->extents[i * catalog->n_extents / SLICES_SAMPLED];
+
+        hash_sample(hash, draft->sources[extent->file], extent->offset, MIN(extent->length, SLICE_SAMPLE));
+    }
+
+    XXH128_hash_t digest = XXH3_128bits_digest(hash);
+    XXH3_freeState(hash);
+    snprintf(fingerprint, sizeof(fingerprint), "%016" PRIx64 "%016" PRIx64, digest.high64, digest.low64);
+    draft->dossier = dossier_new(catalog, fingerprint, draft->name);
+    if (!draft->dossier)
+        return fail_no_memory();
+    dossier_load(draft->dossier);
+    return 0;
+}
+
 static void check_on_worker(Job *job) {
     Draft *draft = CONTAINER_OF(job, Draft, job);
 
     draft->result = check(draft);
+    if (draft->result == 0)
+        draft->result = open_dossier(draft);
     text_copy_plain(draft->cause, sizeof(draft->cause), error_text());
 }
 

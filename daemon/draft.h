@@ -1,6 +1,7 @@
 /* A catalog on its way in: assembled from pieces, then checked against its files on a worker thread. */
 #pragma once
 
+#include "daemon/dossier.h"
 #include "daemon/source.h"
 #include "daemon/workers.h"
 #include "proto/bounds.h"
@@ -12,10 +13,12 @@ struct Draft {
     Source **sources; /* catalog.n_files of them */
     size_t sources_capacity, groups_capacity, extents_capacity;
     char name[MAX_NAME_BYTES];
+    bool passive;
 
     bool checking;
     int result; /* of the check */
     char cause[256];
+    Dossier *dossier; /* as loaded by the check */
     void (*checked)(Draft *draft, void *owner);
     void *owner;
     Job job;

@@ -7,6 +7,8 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#define SD_JOURNAL_SUPPRESS_LOCATION
+#include <systemd/sd-journal.h>
 #include <unistd.h>
 
 #include "base/text.h"
@@ -23,16 +25,39 @@ static bool stderr_is_journal(void) {
     return strcmp(stream, ours) == 0;
 }
 
-void log_line(int priority, const char *format, ...) {
+static void log_with(int priority, const char *field, const char *value, const char *format,
+                     va_list arguments) {
     char text[1024], plain[sizeof(text)];
+
+    vsnprintf(text, sizeof(text), format, arguments);
+    text_copy_plain(plain, sizeof(plain), text);
+    if (!stderr_is_journal() ||
+        sd_journal_send("MESSAGE=%s", plain, "PRIORITY=%d", priority, "%s=%s", field, value, NULL) < 0)
+        fprintf(stderr, "expertd: %s\n", plain);
+}
+
+void log_line(int priority, const char *format, ...) {
     va_list arguments;
 
     va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
+    log_with(priority, "EXPERTD_VERSION", EXPERTD_VERSION, format, arguments);
     va_end(arguments);
-    text_copy_plain(plain, sizeof(plain), text);
-    if (stderr_is_journal())
-        fprintf(stderr, "<%d>%s\n", priority, plain);
-    else
-        fprintf(stderr, "expertd: %s\n", plain);
+}
+
+void log_model(int priority, const char *name, const char *format, ...) {
+    va_list arguments;
+
+    va_start(arguments, format);
+    log_with(priority, "EXPERTD_MODEL", name, format, arguments);
+    va_end(arguments);
+}
+
+void log_client(int priority, int pid, const char *format, ...) {
+    va_list arguments;
+    char number[16];
+
+    snprintf(number, sizeof(number), "%d", pid);
+    va_start(arguments, format);
+    log_with(priority, "EXPERTD_CLIENT_PID", number, format, arguments);
+    va_end(arguments);
 }

@@ -6,9 +6,7 @@
 #include "daemon/log.h"
 #include "daemon/server.h"
 
-enum { SOCKET, ARENA, STATE_DIR, EXIT_IDLE, N_SETTINGS, CONFIG = N_SETTINGS, HELP, VERSION, N_OPTIONS };
-
-static const char *const keys[N_SETTINGS] = {"Socket", "Arena", "StateDir", "ExitIdle"};
+enum { CONFIG = N_SETTINGS, HELP, VERSION, N_OPTIONS };
 
 static const char usage[] =
     "Usage: expertd [OPTIONS...]\n"
@@ -16,11 +14,14 @@ static const char usage[] =
     "Keep the useful experts of Mixture-of-Experts models in one shared, bounded arena.\n"
     "\n"
     "      --arena SIZE         512M, 4G, 1.5GiB or 40% (default: half of the available memory)\n"
+    "      --arena-max SIZE     how far it may be resized upward (default: its size at the start)\n"
     "      --socket PATH        where to listen (default: $EXPERTD_SOCKET, else the system's\n"
     "                           socket for root and the user's for others)\n"
+    "      --state-dir DIR      keep profiles and pins there (default: nowhere)\n"
     "      --config FILE        read settings from FILE; options override them\n"
-    "      --state-dir DIR      the daemon's own directory, made if missing\n"
-    "      --exit-idle SECONDS  exit after this long without a client\n"
+    "      --preload yes|no     read all of a model that fits, when idle (default: yes)\n"
+    "      --admin-group GROUP  may resize, reload, and remove others' pins\n"
+    "      --exit-idle SECONDS  exit after this long without a client or a pin\n"
     "  -h, --help               show this text\n"
     "      --version            show the version\n";
 
@@ -29,25 +30,11 @@ static int report(int status) {
     return status;
 }
 
-static int serve(const Option *options, Settings *settings) {
-    if (options[CONFIG].value && settings_read_file(settings, options[CONFIG].value) < 0)
-        return report(EXIT_FAILURE);
-    for (int i = 0; i < N_SETTINGS; i++)
-        if (options[i].value && settings_set(settings, keys[i], options[i].value) < 0) {
-            error_describe("--%s: %s", options[i].name, error_text());
-            return report(EXIT_USAGE);
-        }
-    return settings_complete(settings) < 0 || server_run(settings) < 0 ? report(EXIT_FAILURE) : EXIT_SUCCESS;
-}
-
 int main(int argc, char **argv) {
-    Option options[N_OPTIONS] = {
-        [SOCKET] = {"socket", true},       [ARENA] = {"arena", true},   [STATE_DIR] = {"state-dir", true},
-        [EXIT_IDLE] = {"exit-idle", true}, [CONFIG] = {"config", true}, [HELP] = {"help"},
-        [VERSION] = {"version"},
-    };
-    Settings settings = {0};
+    Option options[N_OPTIONS] = {[CONFIG] = {"config", true}, [HELP] = {"help"}, [VERSION] = {"version"}};
 
+    for (Setting i = 0; i < N_SETTINGS; i++)
+        options[i] = (Option){setting_names[i].flag, true};
     if (options_parse_all(argc, argv, options, N_OPTIONS, 0) < 0)
         return report(EXIT_USAGE);
     if (options[HELP].value || options[VERSION].value) {
@@ -55,7 +42,10 @@ int main(int argc, char **argv) {
         return EXIT_SUCCESS;
     }
 
-    int status = serve(options, &settings);
-    settings_deinit(&settings);
-    return status;
+    Origin origin = {.file = options[CONFIG].value};
+    for (Setting i = 0; i < N_SETTINGS; i++)
+        origin.flags[i] = options[i].value;
+    if (settings_check_flags(&origin) < 0)
+        return report(EXIT_USAGE);
+    return server_run(&origin) < 0 ? report(EXIT_FAILURE) : EXIT_SUCCESS;
 }

@@ -2,7 +2,8 @@
 cache = declare_dependency(
   link_with: static_library(
     'cache',
-    'cache/allocator.c', 'cache/cache.c', 'cache/forecast.c', 'cache/store.c',
+    'cache/allocator.c', 'cache/cache.c', 'cache/errands.c', 'cache/forecast.c', 'cache/store.c',
+    'cache/upkeep.c',
     dependencies: base,
   ),
   dependencies: base,
@@ -10,8 +11,9 @@ cache = declare_dependency(
 
 expertd = executable(
   'expertd',
-  'arena.c', 'dispatch.c', 'draft.c', 'listener.c', 'log.c', 'main.c', 'models.c', 'peer.c', 'reader.c',
-  'server.c', 'settings.c', 'shared.c', 'source.c', 'stats.c', 'workers.c',
-  dependencies: [cache, proto, dependency('liburing'), dependency('libsystemd'), dependency('inih')],
+  'admin.c', 'arena.c', 'dispatch.c', 'dossier.c', 'dossier_files.c', 'draft.c', 'listener.c', 'log.c', 'main.c',
+  'models.c', 'peer.c', 'pins.c', 'reader.c', 'schedule.c', 'server.c', 'settings.c', 'shared.c', 'source.c',
+  'stats.c', 'workers.c',
+  dependencies: [cache, config, stored, dependency('liburing'), dependency('libsystemd')],
   install: true,
 )

@@ -39,7 +39,8 @@ void peer_conclude(Peer *peer, int result) {
     if (result == 0)
         return;
     if (result != -ECONNRESET) {
-        log_line(LOG_WARNING, "dropping process %d: %s", (int)peer->credentials.pid, error_text());
+        log_client(LOG_WARNING, peer->credentials.pid, "dropping process %d: %s", (int)peer->credentials.pid,
+                   error_text());
         peer_refuse(peer, result);
         channel_flush(&peer->channel);
     }
@@ -92,6 +93,7 @@ void peer_accept(Server *server, int fd) {
         return;
     }
     peer->server = server;
+    peer->id = ++server->last_peer_id;
     channel_init(&peer->channel, fd);
     peer->channel.close_foreign = workers_close;
     wire__counters__init(&peer->counters);
@@ -104,6 +106,8 @@ void peer_free(Peer *peer) {
 
     if (peer->waiting)
         TAILQ_REMOVE(&server->waiting, peer, in_waiting);
+    if (peer->subscribed)
+        TAILQ_REMOVE(&server->subscribers, peer, in_subscribers);
     for (size_t i = 0; i < MAX_MODELS_PER_CLIENT; i++)
         if (peer->handles[i])
             handle_close(&server->cache, peer->handles[i]);

@@ -12,6 +12,7 @@ typedef struct Server Server;
 struct Peer {
     Server *server;
     TAILQ_ENTRY(Peer) link;
+    uint64_t id;
     Channel channel;
     sd_event_source *source;
     struct ucred credentials;
@@ -25,6 +26,10 @@ struct Peer {
     bool waiting;   /* is owed a Ready; in server->waiting */
     TAILQ_ENTRY(Peer) in_waiting;
     uint64_t active_at; /* its last message, or its last Ready */
+
+    bool subscribed, sees_everyone; /* in server->subscribers */
+    bool left_behind;               /* a Routed could not be queued */
+    TAILQ_ENTRY(Peer) in_subscribers;
 
     Wire__Counters counters;
 };

@@ -6,6 +6,7 @@
 #include <string.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/macros.h"
 #include "daemon/log.h"
 
@@ -15,6 +16,16 @@
 
 static uint64_t read_length(const Read *read) {
     return align_up(read->needed, READ_UNIT);
+}
+
+static void advance_clock(Reader *reader) {
+    uint64_t now = now_ns();
+
+    if (reader->bytes_in_flight)
+        reader->ns_per_byte += (double)(now - reader->changed_at) / (double)reader->bytes_in_flight;
+    else
+        reader->ns_per_byte = 0;
+    reader->changed_at = now;
 }
 
 static void issue(Read *read) {
@@ -47,10 +58,15 @@ static void finish(Read *read, int error) {
     } else {
         (*(reader->ring_source ? &reader->uring_reads : &reader->pool_reads))++;
     }
+    advance_clock(reader);
+    reader->timed(reader->userdata, read->payer, reader->changed_at - read->started_at,
+                  (uint64_t)((reader->ns_per_byte - read->ns_per_byte_before) * (double)read_length(read)),
+                  error);
     cache_read_done(reader->cache, &read->order, error);
     source_unref(read->source);
     read->source = NULL;
     reader->bytes_in_flight -= read_length(read);
+    reader->errand_bytes -= read->order.request_id ? 0 : read_length(read);
     reader->n_reads--;
 }
 
@@ -132,8 +148,8 @@ static int open_ring(Reader *reader, sd_event *loop) {
     return r;
 }
 
-void reader_init(Reader *reader, sd_event *loop, Cache *cache, char *arena) {
-    *reader = (Reader){.cache = cache, .arena = arena};
+void reader_init(Reader *reader, sd_event *loop, Cache *cache, char *arena, ReadTimed timed, void *userdata) {
+    *reader = (Reader){.cache = cache, .arena = arena, .timed = timed, .userdata = userdata};
 
     int r = open_ring(reader, loop);
     if (r < 0)
@@ -161,12 +177,13 @@ bool reader_has_room(const Reader *reader) {
            (reader->n_reads < MAX_READS && reader->bytes_in_flight < BYTES_IN_FLIGHT);
 }
 
-uint64_t reader_start(Reader *reader, const CacheRead *order, Source *source) {
+uint64_t reader_start(Reader *reader, const CacheRead *order, Source *source, Payer payer) {
     const Slice *slice = order->slice;
     Read *read = reader->reads;
 
     while (read->source)
         read++;
+    advance_clock(reader);
     *read = (Read){
         .reader = reader,
         .order = *order,
@@ -175,9 +192,13 @@ uint64_t reader_start(Reader *reader, const CacheRead *order, Source *source) {
         .from = align_down(slice->offset, READ_UNIT),
         .needed = slice->offset % READ_UNIT + slice->length,
         .job = {.run = read_on_worker, .done = worker_finished},
+        .payer = payer,
+        .started_at = reader->changed_at,
+        .ns_per_byte_before = reader->ns_per_byte,
     };
     reader->n_reads++;
     reader->bytes_in_flight += read_length(read);
+    reader->errand_bytes += order->request_id ? 0 : read_length(read);
     issue(read);
     return read_length(read);
 }

@@ -6,19 +6,26 @@
 #include "daemon/listener.h"
 #include "daemon/peer.h"
 #include "daemon/reader.h"
+#include "daemon/schedule.h"
 #include "daemon/settings.h"
 
 struct Server {
+    const Origin *origin;
+    Settings settings;
+    uint64_t default_budget;
+
     sd_event *loop;
     Listener listener;
-    sd_event_source *accepting, *ticking;
+    sd_event_source *accepting, *alarm;
     Arena arena;
     Cache cache;
     Reader reader;
-    TAILQ_HEAD(, Peer) peers, waiting;
+    Schedule schedule;
+    TAILQ_HEAD(, Peer) peers, waiting, subscribers;
+    uint64_t last_peer_id;
 
-    uint64_t idle_limit; /* 0 to stay for ever */
     uint64_t started_at, last_departure;
+    uint64_t alarm_at, tick_at, save_at; /* UINT64_MAX when not due */
     bool stopping;
 
     Wire__Counters counters;
@@ -26,4 +33,8 @@ struct Server {
 };
 
 /* Serves until SIGTERM, SIGINT or the idle limit. */
-int server_run(const Settings *settings);
+int server_run(const Origin *origin);
+
+/* These change nothing if they fail. */
+int server_resize(Server *server, uint64_t budget);
+int server_reload(Server *server);

@@ -2,24 +2,31 @@
 
 #include <ctype.h>
 #include <errno.h>
-#include <ini.h>
-#include <stdbool.h>
-#include <stdio.h>
+#include <grp.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
-#include <sys/stat.h>
 
+#include "base/config.h"
 #include "base/error.h"
-#include "base/memory.h"
 #include "base/size.h"
+#include "daemon/log.h"
 
-static int set_path(char **setting, const char *value) {
-    if (!*value)
-        return fail(EINVAL, "the path is empty");
-    free(*setting);
-    *setting = strdup(value);
-    return *setting ? 0 : fail_no_memory();
+const SettingName setting_names[N_SETTINGS] = {
+    {"Arena", "arena"},
+    {"ArenaMax", "arena-max"},
+    {"Socket", "socket"},
+    {"StateDir", "state-dir"},
+    {"ExitIdle", "exit-idle"},
+    {"Preload", "preload"},
+    {"AdminGroup", "admin-group"},
+};
+
+static int set_path(char setting[PATH_MAX], const char *value) {
+    if (!*value || strlen(value) >= PATH_MAX)
+        return fail(EINVAL, "the path is empty or too long");
+    memcpy(setting, value, strlen(value) + 1);
+    return 0;
 }
 
 static int set_seconds(uint64_t *setting, const char *value) {
@@ -32,106 +39,84 @@ static int set_seconds(uint64_t *setting, const char *value) {
     return 0;
 }
 
-int settings_set(Settings *settings, const char *key, const char *value) {
-    if (strcasecmp(key, "Arena") == 0)
+static int set_group(gid_t *setting, const char *name) {
+    const struct group *group = getgrnam(name);
+
+    if (!group)
+        return fail(EINVAL, "there is no group '%s'", name);
+    *setting = group->gr_gid;
+    return 0;
+}
+
+static int set(Settings *settings, Setting which, const char *value) {
+    switch (which) {
+    case SETTING_ARENA:
         return size_parse_arena(value, &settings->arena_bytes);
-    if (strcasecmp(key, "Socket") == 0)
-        return set_path(&settings->socket, value);
-    if (strcasecmp(key, "StateDir") == 0)
-        return set_path(&settings->state_directory, value);
-    if (strcasecmp(key, "ExitIdle") == 0)
+    case SETTING_ARENA_MAX:
+        return size_parse_arena(value, &settings->ceiling_bytes);
+    case SETTING_SOCKET:
+        return set_path(settings->socket, value);
+    case SETTING_STATE_DIR:
+        return set_path(settings->state_directory, value);
+    case SETTING_EXIT_IDLE:
         return set_seconds(&settings->idle_seconds, value);
-    return fail(EINVAL, "unknown key '%s'; the keys are Arena, Socket, StateDir and ExitIdle", key);
+    case SETTING_PRELOAD:
+        return config_parse_boolean(value, &settings->preload);
+    default:
+        return set_group(&settings->admin_group, value);
+    }
 }
 
 typedef struct {
     Settings *settings;
-    FILE *file;
-    int line, failed_line;
-} Parsing;
+    bool seen[N_SETTINGS];
+} Reading;
 
-/* inih would take an indented line for the continuation of the last value, and split a long one in two. */
-static char *next_line(char *line, int size, void *userdata) {
-    Parsing *parsing = userdata;
+static int set_key(void *userdata, const char *key, const char *value) {
+    Reading *reading = userdata;
 
-    if (parsing->failed_line || !fgets(line, size, parsing->file))
-        return NULL;
-    parsing->line++;
-    if (!strchr(line, '\n') && !feof(parsing->file)) {
-        error_describe("the line is too long, or the file is not UTF-8 text");
-        parsing->failed_line = parsing->line;
-        return NULL;
+    for (Setting i = 0; i < N_SETTINGS; i++) {
+        if (strcasecmp(key, setting_names[i].key) != 0 && strcasecmp(key, setting_names[i].flag) != 0)
+            continue;
+        if (reading->seen[i])
+            return fail(EINVAL, "%s is set twice", setting_names[i].key);
+        reading->seen[i] = true;
+        return set(reading->settings, i, value) < 0
+                   ? fail(EINVAL, "%s: %s", setting_names[i].key, error_text())
+                   : 0;
     }
-
-    size_t indent = strspn(line, " \t");
-    return memmove(line, line + indent, strlen(line + indent) + 1);
+    return fail(
+        EINVAL,
+        "unknown key '%s'; the keys are Arena, ArenaMax, Socket, StateDir, ExitIdle, Preload and AdminGroup",
+        key);
 }
 
-/* Takes off quotes, or else a trailing comment. */
-static char *bare_value(char *value) {
-    char *end = *value == '"' || *value == '\'' ? strchr(value + 1, *value) : NULL;
-    const char *rest = end ? end + 1 + strspn(end + 1, " \t") : "";
-
-    if (end && (!*rest || *rest == '#')) {
-        *end = '\0';
-        return value + 1;
-    }
-    for (end = value; *end && !(isblank((unsigned char)*end) && end[strspn(end, " \t")] == '#');)
-        end++;
-    *end = '\0';
-    return value;
-}
-
-static int on_setting(void *userdata, const char *section, const char *key, const char *value) {
-    Parsing *parsing = userdata;
-    char *copy = strdup(value ? value : "");
-    int r;
-
-    if (!copy)
-        r = fail_no_memory();
-    else if (*section && strcasecmp(section, "expertd") != 0)
-        r = fail(EINVAL, "unknown section [%s]; the only one is [expertd]", section);
-    else
-        r = settings_set(parsing->settings, key, bare_value(copy));
-    free(copy);
-    if (r < 0)
-        parsing->failed_line = parsing->line;
-    return r == 0;
-}
-
-int settings_read_file(Settings *settings, const char *path) {
-    Parsing parsing = {.settings = settings, .file = fopen(path, "re")};
-
-    if (!parsing.file)
-        return fail_errno("cannot read %s", path);
-
-    int bad_line = ini_parse_stream(next_line, &parsing, on_setting, &parsing), r = 0;
-    if (ferror(parsing.file))
-        r = fail_errno("cannot read %s", path);
-    else if (bad_line && bad_line != parsing.failed_line)
-        r = fail(EINVAL, "%s:%d: expected Key=value", path, bad_line);
-    else if (parsing.failed_line)
-        r = fail(EINVAL, "%s:%d: %s", path, parsing.failed_line, error_text());
-    fclose(parsing.file);
-    return r;
-}
-
-int settings_complete(Settings *settings) {
-    const char *state = settings->state_directory;
-    struct stat status;
-
-    if (!settings->arena_bytes)
-        settings->arena_bytes = align_down(memory_read("").available / 2, HUGE_PAGE);
-    if (!settings->arena_bytes)
-        return fail(ENOMEM, "cannot tell how much memory is available; give --arena");
-    if (state && ((mkdir(state, 0700) < 0 && errno != EEXIST) || stat(state, &status) < 0))
-        return fail_errno("cannot create the state directory %s", state);
-    if (state && !S_ISDIR(status.st_mode))
-        return fail(ENOTDIR, "the state directory %s is not a directory", state);
+static int apply_flags(const Origin *origin, Settings *settings) {
+    for (Setting i = 0; i < N_SETTINGS; i++)
+        if (origin->flags[i] && set(settings, i, origin->flags[i]) < 0)
+            return fail(EINVAL, "--%s: %s", setting_names[i].flag, error_text());
+    if (settings->ceiling_bytes && settings->arena_bytes > settings->ceiling_bytes)
+        return fail(EINVAL, "the arena, %s, is larger than its maximum, %s",
+                    size_format(settings->arena_bytes).text, size_format(settings->ceiling_bytes).text);
     return 0;
 }
 
-void settings_deinit(Settings *settings) {
-    free(settings->socket);
-    free(settings->state_directory);
+int settings_check_flags(const Origin *origin) {
+    return apply_flags(origin, &(Settings){0});
+}
+
+int settings_read(const Origin *origin, Settings *ret) {
+    Reading reading = {ret};
+    const char *from_systemd = getenv("STATE_DIRECTORY");
+
+    *ret = (Settings){.preload = true, .admin_group = NO_GROUP};
+    if (from_systemd)
+        set_path(ret->state_directory, from_systemd);
+
+    int r = origin->file ? config_read(origin->file, "expertd", set_key, &reading) : 0;
+    for (Setting i = 0; r == 0 && i < N_SETTINGS; i++)
+        if (reading.seen[i] && origin->flags[i])
+            log_line(LOG_NOTICE, "--%s overrides %s in %s", setting_names[i].flag, setting_names[i].key,
+                     origin->file);
+    return r < 0 ? r : apply_flags(origin, ret);
 }

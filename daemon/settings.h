@@ -1,18 +1,44 @@
 /* The daemon's settings: flags override the configuration file, which overrides the defaults. */
 #pragma once
 
+#include <limits.h>
+#include <stdbool.h>
 #include <stdint.h>
+#include <sys/types.h>
+
+typedef enum {
+    SETTING_ARENA,
+    SETTING_ARENA_MAX,
+    SETTING_SOCKET,
+    SETTING_STATE_DIR,
+    SETTING_EXIT_IDLE,
+    SETTING_PRELOAD,
+    SETTING_ADMIN_GROUP,
+    N_SETTINGS
+} Setting;
 
 typedef struct {
-    char *socket; /* NULL for the default */
-    char *state_directory;
-    uint64_t arena_bytes;
-    uint64_t idle_seconds; /* 0 to stay for ever */
+    const char *key, *flag;
+} SettingName;
+
+extern const SettingName setting_names[N_SETTINGS];
+
+/* Where settings come from. It outlives them, so that they can be read again. */
+typedef struct {
+    const char *file;
+    const char *flags[N_SETTINGS];
+} Origin;
+
+#define NO_GROUP ((gid_t)-1)
+
+/* Zero or "" where not set. */
+typedef struct {
+    uint64_t arena_bytes, ceiling_bytes;
+    char socket[PATH_MAX], state_directory[PATH_MAX];
+    uint64_t idle_seconds;
+    bool preload;
+    gid_t admin_group;
 } Settings;
 
-/* `key` is a configuration file's key, in any letter case. */
-int settings_set(Settings *settings, const char *key, const char *value);
-int settings_read_file(Settings *settings, const char *path);
-/* Fills in defaults and makes the state directory. */
-int settings_complete(Settings *settings);
-void settings_deinit(Settings *settings);
+int settings_check_flags(const Origin *origin);
+int settings_read(const Origin *origin, Settings *ret);

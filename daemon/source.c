@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <stdlib.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
@@ -55,4 +56,15 @@ int source_inspect(Source *source, FileIdentity *ret) {
         .ctime_ns = nanoseconds(status.st_ctim),
     };
     return 0;
+}
+
+size_t source_peek(const Source *source, void *to, size_t length, uint64_t offset) {
+    ssize_t n = pread(source->fd, to, length, (off_t)offset);
+
+    if (n < 0 && errno == EINVAL && source->direct) {
+        fcntl(source->fd, F_SETFL, 0);
+        n = pread(source->fd, to, length, (off_t)offset);
+        fcntl(source->fd, F_SETFL, O_DIRECT);
+    }
+    return (size_t)MAX(n, 0);
 }

@@ -19,3 +19,5 @@ void source_unref(Source *source);
 
 /* Checks that it is a readable regular file, and turns on O_DIRECT if it can. May stall. */
 int source_inspect(Source *source, FileIdentity *ret);
+/* Reads what it can, with everything aligned to a page, before any Read uses the source. May stall. */
+size_t source_peek(const Source *source, void *to, size_t length, uint64_t offset);

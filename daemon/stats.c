@@ -6,7 +6,10 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "daemon/cache/errands.h"
+#include "daemon/cache/upkeep.h"
 #include "daemon/dispatch.h"
+#include "daemon/pins.h"
 #include "daemon/server.h"
 
 static void add(Wire__Counters *sum, const Wire__Counters *increase) {
@@ -19,6 +22,8 @@ static void add(Wire__Counters *sum, const Wire__Counters *increase) {
     sum->retries += increase->retries;
     sum->decode_ops += increase->decode_ops;
     sum->prefill_ops += increase->prefill_ops;
+    sum->read_ns += increase->read_ns;
+    sum->disk_ns += increase->disk_ns;
 }
 
 void stats_count(Peer *peer, Handle *handle, const Wire__Counters *increase) {
@@ -26,6 +31,23 @@ void stats_count(Peer *peer, Handle *handle, const Wire__Counters *increase) {
     add(&peer->counters, increase);
     if (handle)
         add(&handle_record(handle)->counters, increase);
+}
+
+void stats_time_read(void *userdata, Payer payer, uint64_t read_ns, uint64_t disk_ns, bool failed) {
+    Wire__Counters increase = {.read_ns = read_ns, .disk_ns = disk_ns};
+    Server *server = userdata;
+    const Model *model;
+    Peer *peer;
+
+    add(&server->counters, &increase);
+    TAILQ_FOREACH (peer, &server->peers, link)
+        if (peer->id == payer.peer)
+            add(&peer->counters, &increase);
+    TAILQ_FOREACH (model, &server->cache.store.models, link)
+        if (model_record(model)->id == payer.model) {
+            add(&model_record(model)->counters, &increase);
+            model_record(model)->failed_reads += failed;
+        }
 }
 
 typedef struct {
@@ -37,6 +59,7 @@ static Wire__ClientStats *describe_client(ClientEntry *entry, Peer *peer) {
     Wire__ClientStats *client = &entry->message;
 
     wire__client_stats__init(client);
+    client->id = peer->id;
     client->pid = (uint32_t)peer->credentials.pid;
     client->uid = peer->credentials.uid;
     client->program = peer->program;
@@ -59,6 +82,13 @@ static Wire__ModelStats *describe_model(Wire__ModelStats *entry, const Model *mo
     entry->resident_bytes = model->resident_bytes;
     entry->clients = (uint32_t)record->n_handles;
     entry->counters = &record->counters;
+    entry->id = record->id;
+    entry->pinned_bytes = pins_resident_bytes(model);
+    entry->pending_bytes = errands_pending_bytes(model);
+    entry->fingerprint = record->dossier->fingerprint;
+    entry->failed_reads = record->failed_reads;
+    entry->saving = record->dossier->saving;
+    entry->save_error = record->dossier->save_error;
     return entry;
 }
 
@@ -66,6 +96,11 @@ static void describe_daemon(Wire__Stats *stats, Server *server) {
     stats->pid = (uint32_t)getpid();
     stats->uptime_ns = now_ns() - server->started_at;
     stats->arena_bytes = server->cache.budget;
+    stats->ceiling_bytes = server->arena.memory.size;
+    stats->pin_limit_bytes = upkeep_pin_limit(&server->cache, server->cache.budget);
+    stats->has_io_uring = server->reader.ring_source != NULL;
+    stats->resizing = schedule_is_shrinking(server);
+    stats->state_dir = server->settings.state_directory;
     stats->committed_bytes = arena_real_size(&server->arena);
     stats->resident_bytes = server->cache.store.resident_bytes;
     stats->evictions = server->cache.store.evictions;
@@ -103,7 +138,7 @@ int stats_answer(Peer *asker) {
             }
         TAILQ_FOREACH (model, &server->cache.store.models, link) {
             stats.models[stats.n_models] = describe_model(&models[stats.n_models], model);
-            stats.n_models++;
+            stats.pinned_bytes += stats.models[stats.n_models++]->pinned_bytes;
         }
         r = peer_answer(asker, TO_CLIENT(STATS, stats, &stats));
     } else {

@@ -1,8 +1,11 @@
 #pragma once
 
 #include "daemon/peer.h"
+#include "daemon/reader.h"
 
 /* Adds to the counters of the daemon, the peer and, unless `handle` is NULL, the model. */
 void stats_count(Peer *peer, Handle *handle, const Wire__Counters *increase);
 
 int stats_answer(Peer *asker);
+/* A ReadTimed, of the Server. */
+void stats_time_read(void *userdata, Payer payer, uint64_t read_ns, uint64_t disk_ns, bool failed);

@@ -16,6 +16,7 @@
 #define MAX_EXPERTS 65536
 #define MAX_SLICES ((size_t)1 << 21)
 #define MAX_SLICE_BYTES GIB
+#define MAX_TOKENS 65536 /* a larger batch counts as this many */
 #define MAX_MODELS_PER_CLIENT 64
 #define MAX_CLIENTS_PER_USER 1024
 

@@ -16,4 +16,10 @@ proto = declare_dependency(
   dependencies: [base, protobuf],
 )
 
+xxhash = dependency('libxxhash')
+stored = declare_dependency(
+  link_with: static_library('stored', 'stored.c', dependencies: [proto, xxhash]),
+  dependencies: [proto, xxhash],
+)
+
 install_data('expertd.proto', install_dir: get_option('datadir') / 'expertd')

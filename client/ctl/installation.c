@@ -1,9 +1,12 @@
 #include "client/ctl/installation.h"
 
 #include <errno.h>
+#include <fcntl.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/error.h"
 
@@ -26,6 +29,25 @@ int installation_daemon(char ret[PATH_MAX]) {
     return find("expertd", ".", "../daemon", ret);
 }
 
-int installation_preload_library(char ret[PATH_MAX]) {
-    return find("libexpertd-llama.so", LIBDIR_FROM_BINDIR, ".", ret);
+int installation_set_preload(void) {
+    const char *others = getenv("LD_PRELOAD");
+    char library[PATH_MAX], *value = NULL;
+    int r = find("libexpertd-llama.so", LIBDIR_FROM_BINDIR, ".", library);
+
+    if (r < 0)
+        return r;
+    /* The dynamic loader splits the variable at these, and has no way to quote. */
+    if (strpbrk(library, " :$")) {
+        int fd = open(library, O_RDONLY | O_CLOEXEC);
+
+        if (fd < 0)
+            return fail_errno("cannot open %s", library);
+        snprintf(library, sizeof(library), "/proc/%d/fd/%d", (int)getpid(), fd);
+    }
+    /* Last, because sanitizers insist on being first. */
+    if (asprintf(&value, "%s%s%s", others ? others : "", others ? ":" : "", library) < 0)
+        return fail_no_memory();
+    r = setenv("LD_PRELOAD", value, true) < 0 ? fail_no_memory() : 0;
+    free(value);
+    return r;
 }

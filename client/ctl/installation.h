@@ -4,4 +4,5 @@
 #include <limits.h>
 
 int installation_daemon(char ret[PATH_MAX]);
-int installation_preload_library(char ret[PATH_MAX]);
+/* Adds the preload library to $LD_PRELOAD. */
+int installation_set_preload(void);

@@ -4,13 +4,29 @@
 #include <stdio.h>
 
 #include "base/error.h"
+#include "base/text.h"
+
+static json_object *new_plain_string(const char *text) {
+    char plain[4096];
+
+    text_copy_plain(plain, sizeof(plain), text);
+    return json_object_new_string(plain);
+}
+
+static json_object *new_byte_array(const ProtobufCBinaryData *bytes) {
+    json_object *array = json_object_new_array();
+
+    for (size_t i = 0; i < bytes->len; i++)
+        json_object_array_add(array, json_object_new_int(bytes->data[i]));
+    return array;
+}
 
 void json_add_count(json_object *object, const char *key, uint64_t count) {
     json_object_object_add(object, key, json_object_new_uint64(count));
 }
 
 void json_add_text(json_object *object, const char *key, const char *text) {
-    json_object_object_add(object, key, json_object_new_string(text));
+    json_object_object_add(object, key, new_plain_string(text));
 }
 
 void json_add_real(json_object *object, const char *key, double value) {
@@ -31,7 +47,9 @@ static json_object *element(ProtobufCType type, const void *array, size_t i) {
     case PROTOBUF_C_TYPE_BOOL:
         return json_object_new_boolean(((const protobuf_c_boolean *)array)[i]);
     case PROTOBUF_C_TYPE_STRING:
-        return json_object_new_string(((const char *const *)array)[i]);
+        return new_plain_string(((const char *const *)array)[i]);
+    case PROTOBUF_C_TYPE_BYTES:
+        return new_byte_array(&((const ProtobufCBinaryData *)array)[i]);
     case PROTOBUF_C_TYPE_MESSAGE:
         return json_from_message(((const ProtobufCMessage *const *)array)[i]);
     default:

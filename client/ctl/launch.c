@@ -8,11 +8,13 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "client/ctl/installation.h"
 #include "proto/address.h"
@@ -49,10 +51,33 @@ static int open_log(Launch *launch) {
     return 0;
 }
 
+/* Where the user unit keeps it too. Without one, the daemon only forgets its profiles. */
+static bool find_state_directory(char ret[PATH_MAX]) {
+    const char *base = getenv("XDG_STATE_HOME"), *home = getenv("HOME");
+    struct stat status;
+
+    if (base && base[0] == '/')
+        snprintf(ret, PATH_MAX, "%s/expertd", base);
+    /* sudo may have kept another user's $HOME. */
+    else if (home && home[0] == '/' && stat(home, &status) == 0 && status.st_uid == geteuid())
+        snprintf(ret, PATH_MAX, "%s/.local/state/expertd", home);
+    else
+        return false;
+    return directory_make(ret) == 0;
+}
+
 static int spawn(Launch *launch) {
-    char program[PATH_MAX];
-    char *argv[] = {program,       "--socket",    (char *)launch->socket, "--arena",
-                    launch->arena, "--exit-idle", IDLE_SECONDS,           NULL};
+    char program[PATH_MAX], state[PATH_MAX];
+    char *argv[] = {program,
+                    "--socket",
+                    (char *)launch->socket,
+                    "--arena",
+                    launch->arena,
+                    "--exit-idle",
+                    IDLE_SECONDS,
+                    find_state_directory(state) ? "--state-dir" : NULL,
+                    state,
+                    NULL};
     posix_spawn_file_actions_t files;
     posix_spawnattr_t attributes;
     int r = installation_daemon(program);
@@ -125,14 +150,10 @@ static pid_t daemon_pid(const Remote *remote) {
 /* The daemon and the command may both change directory. */
 static int make_socket_absolute(void) {
     const char *path = address_from_environment();
-    char directory[PATH_MAX], absolute[2 * PATH_MAX];
+    char absolute[PATH_MAX];
+    int r = path ? path_make_absolute(path, absolute) : 0;
 
-    if (!path || path[0] == '/')
-        return 0;
-    if (!getcwd(directory, sizeof(directory)))
-        return fail_errno("cannot tell where %s is", path);
-    snprintf(absolute, sizeof(absolute), "%s/%s", directory, path);
-    return setenv("EXPERTD_SOCKET", absolute, true) < 0 ? fail_no_memory() : 0;
+    return r == 0 && path && setenv("EXPERTD_SOCKET", absolute, true) < 0 ? fail_no_memory() : r;
 }
 
 int launch_or_connect(Remote *remote, uint64_t arena_bytes, bool *ret_started) {

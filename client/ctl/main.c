@@ -13,7 +13,19 @@ static const struct {
     {"stats", verb_stats, "show the arena, its models and its clients (the default)"},
     {"models", verb_models, "list the models"},
     {"clients", verb_clients, "list the clients"},
+    {"top", verb_top, "watch the arena, with a map of experts"},
     {"plan", verb_plan, "show what a model needs, and suggest an arena"},
+    {"doctor", verb_doctor, "check the set-up, and whether a command would be paged"},
+    {"pin", verb_pin, "keep experts in the arena"},
+    {"unpin", verb_unpin, "let them be evicted again"},
+    {"load", verb_load, "read experts into the arena now"},
+    {"evict", verb_evict, "drop experts from the arena"},
+    {"profile", verb_profile, "save, load or show a model's usage profile"},
+    {"resize", verb_resize, "change the arena's size"},
+    {"reload", verb_reload, "read the daemon's configuration again"},
+    {"restore", verb_restore, "load the pinned and the configured models"},
+    {"trace", verb_trace, "record a client's routing"},
+    {"simulate", verb_simulate, "replay a trace through the eviction policy"},
 };
 
 static int print_help(void) {

@@ -55,10 +55,11 @@ static void add_counters(Table *table, const Wire__Counters *n) {
 int overview_models(FILE *to, const Wire__Stats *stats) {
     Table table;
 
-    table_init(&table, "MODEL\t>EXPERTS\t>RESIDENT\t>PINNED\t>CLIENTS\t" COUNTER_HEADINGS);
+    table_init(&table, ">ID\tMODEL\t>EXPERTS\t>RESIDENT\t>PINNED\t>CLIENTS\t" COUNTER_HEADINGS);
     for (size_t i = 0; i < stats->n_models; i++) {
         const Wire__ModelStats *model = stats->models[i];
 
+        table_add(&table, "%" PRIu64, model->id);
         table_add(&table, "%s", model->name);
         table_add(&table, "%s", size_format(model->expert_bytes).text);
         table_add(&table, "%s", size_format(model->resident_bytes).text);

@@ -1,10 +1,7 @@
 #include "client/ctl/run.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdio.h>
-#include <string.h>
-#include <unistd.h>
 
 #include "base/error.h"
 #include "base/memory.h"
@@ -12,6 +9,7 @@
 #include "client/ctl/command.h"
 #include "client/ctl/installation.h"
 #include "client/ctl/launch.h"
+#include "client/ctl/linkage.h"
 #include "client/ctl/sizing.h"
 #include "client/ctl/verbs.h"
 
@@ -23,29 +21,6 @@ static const char usage[] = "Usage: expertctl run [OPTIONS...] -- COMMAND...\n"
                             "  --arena SIZE  of that daemon: 512M, 4G, 1.5GiB or 40% (default: the memory\n"
                             "                available, less the dense weights, KV cache and a margin)\n"
                             "  --strict      fail if nothing is paged\n";
-
-static int set_preload(void) {
-    const char *others = getenv("LD_PRELOAD");
-    char library[PATH_MAX], *value = NULL;
-    int r = installation_preload_library(library);
-
-    if (r < 0)
-        return r;
-    /* The dynamic loader splits the variable at these, and has no way to quote. */
-    if (strpbrk(library, " :$")) {
-        int fd = open(library, O_RDONLY | O_CLOEXEC);
-
-        if (fd < 0)
-            return fail_errno("cannot open %s", library);
-        snprintf(library, sizeof(library), "/proc/%d/fd/%d", (int)getpid(), fd);
-    }
-    /* Last, because sanitizers insist on being first. */
-    if (asprintf(&value, "%s%s%s", others ? others : "", others ? ":" : "", library) < 0)
-        return fail_no_memory();
-    r = setenv("LD_PRELOAD", value, true) < 0 ? fail_no_memory() : 0;
-    free(value);
-    return r;
-}
 
 static int find_daemon(Run *run, const GgufModel *model, uint64_t n_tokens) {
     uint64_t arena = run->arena_bytes ? run->arena_bytes
@@ -74,6 +49,10 @@ static int prepare_for(Run *run, const Command *command, const GgufModel *model)
         return 0;
     }
 
+    if (command->program && linkage_of(command->program) == LINKAGE_STATIC)
+        return fail(ENOTSUP, "%s cannot be hooked, as it is linked statically; " SHARED_BUILD_REMEDY,
+                    command->program);
+
     int r = command_neutralise(command, run->command, tell_change);
     if (r == 0)
         r = find_daemon(run, model, command->n_tokens);
@@ -82,7 +61,8 @@ static int prepare_for(Run *run, const Command *command, const GgufModel *model)
     if (r < 0)
         return r;
     run->tally->strict = run->strict;
-    return set_preload();
+    run->tally->arena_bytes = run->remote.arena_bytes;
+    return installation_set_preload();
 }
 
 int run_prepare(Run *run) {

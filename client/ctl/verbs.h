@@ -10,6 +10,18 @@ int verb_stats(int argc, char **argv);
 int verb_models(int argc, char **argv);
 int verb_clients(int argc, char **argv);
 int verb_plan(int argc, char **argv);
+int verb_top(int argc, char **argv);
+int verb_pin(int argc, char **argv);
+int verb_unpin(int argc, char **argv);
+int verb_load(int argc, char **argv);
+int verb_evict(int argc, char **argv);
+int verb_resize(int argc, char **argv);
+int verb_profile(int argc, char **argv);
+int verb_doctor(int argc, char **argv);
+int verb_trace(int argc, char **argv);
+int verb_simulate(int argc, char **argv);
+int verb_reload(int argc, char **argv);
+int verb_restore(int argc, char **argv);
 
 /* One line on standard error. */
 void say(const char *format, ...) __attribute__((format(printf, 1, 2)));

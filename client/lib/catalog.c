@@ -62,7 +62,7 @@ int expertd_catalog_add_file(expertd_catalog *catalog, int fd) {
     int own = fd_reopen_read_only(fd);
     if (own < 0)
         return own;
-    catalog->files[catalog->n_files] = (CatalogFile){own, (uint64_t)status.st_size};
+    catalog->files[catalog->n_files] = (CatalogFile){own, (uint64_t)status.st_size, status.st_mtim};
     return (int)catalog->n_files++;
 }
 
@@ -129,6 +129,31 @@ int catalog_seal(expertd_catalog *catalog) {
             return fail(EINVAL, "group %zu of %s has no parts", g, catalog->name);
     catalog->sealed = true;
     catalog->n_refs++;
+    return 0;
+}
+
+uint64_t catalog_bytes(const expertd_catalog *catalog) {
+    uint64_t bytes = 0;
+
+    for (size_t i = 0; i < catalog->n_extents; i++)
+        bytes += catalog->extents[i].length;
+    return bytes;
+}
+
+/* Not by ctime, which a harmless rename or deletion also moves. */
+int expertd_catalog_check(const expertd_catalog *catalog) {
+    struct stat status;
+
+    if (!catalog)
+        return fail_null_argument();
+    for (const CatalogFile *file = catalog->files; file < catalog->files + catalog->n_files; file++) {
+        if (fstat(file->fd, &status) < 0)
+            return fail_errno("cannot inspect %s", catalog->name);
+        if ((uint64_t)status.st_size != file->size || status.st_mtim.tv_sec != file->modified.tv_sec ||
+            status.st_mtim.tv_nsec != file->modified.tv_nsec)
+            return fail(ESTALE, "%s was %s while it was in use; load it again", catalog->name,
+                        (uint64_t)status.st_size < file->size ? "truncated" : "written to");
+    }
     return 0;
 }
 

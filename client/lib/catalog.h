@@ -2,6 +2,7 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <time.h>
 
 #include "client/lib/expertd.h"
 #include "proto/bounds.h"
@@ -15,11 +16,13 @@ typedef struct {
 typedef struct {
     int fd;
     uint64_t size;
+    struct timespec modified;
 } CatalogFile;
 
 struct expertd_catalog {
     atomic_uint n_refs;
     atomic_bool sealed;
+    bool passive; /* see CatalogPiece */
     char name[MAX_NAME_BYTES];
     CatalogFile *files;
     CatalogGroup *groups;
@@ -30,6 +33,8 @@ struct expertd_catalog {
 
 /* Checks that the catalog is complete, forbids changes, and takes a reference. */
 int catalog_seal(expertd_catalog *catalog);
+
+uint64_t catalog_bytes(const expertd_catalog *catalog);
 
 static inline uint32_t catalog_slice(const CatalogGroup *group, uint32_t part, uint32_t expert) {
     return group->first_slice + part * group->n_experts + expert;

@@ -57,6 +57,10 @@ int expertd_catalog_add_part(expertd_catalog *catalog, const char *name, const e
 /* Open models hold a reference of their own. Accepts NULL. */
 void expertd_catalog_unref(expertd_catalog *catalog);
 
+/* -ESTALE if a file has been written to since it was added, so that slices may be a mixture of old and new.
+ * Call it before trusting a token. It costs an fstat() for each file. */
+int expertd_catalog_check(const expertd_catalog *catalog);
+
 /* These return 0 or NULL for a group or part that does not exist. */
 uint32_t expertd_catalog_n_groups(const expertd_catalog *catalog);
 uint32_t expertd_catalog_layer(const expertd_catalog *catalog, uint32_t group);

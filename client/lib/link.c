@@ -85,6 +85,8 @@ static void finish_greeting(Link *link, uint64_t deadline) {
         degrade(link, r == -ETIMEDOUT ? LINK_GREETING : LINK_BROKEN, r);
         return;
     }
+    link->arena_uncommitted =
+        answer->welcome->budget_bytes - MIN(answer->welcome->budget_bytes, answer->welcome->committed_bytes);
     r = channel_take_fd(&link->channel);
     if (r >= 0)
         r = views_open(&link->views, link->channel.fd, r, answer->welcome->arena_bytes);
@@ -206,6 +208,7 @@ static int send_catalog(Link *link, const expertd_catalog *catalog) {
     for (size_t i = 0; r == 0 && i < catalog->n_extents; i += EXTENTS_PER_PIECE)
         r = send_extents(link, catalog->extents + i, MIN(EXTENTS_PER_PIECE, catalog->n_extents - i));
     last.last = true;
+    last.passive = catalog->passive;
     last.name = (char *)catalog->name;
     return r < 0 ? r : send_piece(link, &last);
 }
@@ -224,6 +227,7 @@ int link_register(Link *link, const expertd_catalog *catalog, Registration *regi
         return fail(-r, "the daemon refused %s: %s", catalog->name, error_text());
 
     registration->handle = answer->model_opened->handle;
+    registration->id = answer->model_opened->model;
     wire__to_client__free_unpacked(answer, NULL);
     r = channel_take_fd(&link->channel);
     if (r >= 0)

@@ -27,6 +27,7 @@ typedef struct {
     uint64_t retry_at;
     int error; /* why it is not UP */
     char cause[512];
+    uint64_t arena_uncommitted;             /* when the connection was made */
     uint64_t bytes_read, bytes_read_before; /* by the daemon: on this connection, and on earlier ones */
 } Link;
 
@@ -34,6 +35,7 @@ typedef struct {
 typedef struct {
     View directory; /* mapped while the model is registered on the current connection */
     uint32_t handle;
+    uint64_t id;
 } Registration;
 
 int link_init(Link *link, const char *socket_path);

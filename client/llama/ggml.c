@@ -1,13 +1,12 @@
 #include "client/llama/ggml.h"
 
 #include <dlfcn.h>
-#include <link.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/text.h"
-#include "client/llama/notice.h"
+#include "base/macros.h"
+#include "client/llama/symbols.h"
 
 #define COMPUTE "ggml_backend_graph_compute_async"
 
@@ -21,39 +20,6 @@ struct CallSite {
 /* Both lists only grow, so they are read without a lock. */
 static _Atomic(CallSite *) call_sites;
 static _Atomic(Ggml *) copies;
-
-/* Never closed, so that addresses found through it stay valid. */
-static void *library_holding(const void *address) {
-    Dl_info info;
-
-    return address && dladdr(address, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-}
-
-static int find_ggml_base(struct dl_phdr_info *object, size_t size, void *ret_name) {
-    *(const char **)ret_name = object->dlpi_name;
-    return text_starts_with(path_last_component(object->dlpi_name), "libggml-base");
-}
-
-static void *foreign_symbol(void *library, const char *name) {
-    void *symbol = library ? dlsym(library, name) : NULL;
-
-    return symbol && library_holding(symbol) != library_holding(&copies) ? symbol : NULL;
-}
-
-void *ggml_original(const char *name, const void *caller) {
-    void *function = dlsym(RTLD_NEXT, name);
-    const char *base;
-
-    if (!function)
-        function = foreign_symbol(library_holding(caller), name);
-    /* After a tail call, the return address is not in the library that made it. */
-    if (!function && dl_iterate_phdr(find_ggml_base, &base))
-        function = foreign_symbol(dlopen(base, RTLD_LAZY | RTLD_NOLOAD), name);
-    if (function)
-        return function;
-    notice("%s was called, but no loaded library has it", name);
-    abort();
-}
 
 /* Stores into a function pointer of any type. A missing symbol is recorded as the mismatch. */
 static void resolve(Ggml *ggml, void *library, const char *name, void *ret) {
@@ -144,7 +110,7 @@ static void *allocate_or_abort(size_t size) {
 }
 
 static const Ggml *copy_called_from(const void *caller) {
-    void *compute = ggml_original(COMPUTE, caller), *library = library_holding(compute);
+    void *compute = original_function(COMPUTE, caller), *library = library_holding(compute);
 
     for (const Ggml *known = copies; known; known = known->next)
         if ((void *)known->compute == compute)
@@ -152,8 +118,10 @@ static const Ggml *copy_called_from(const void *caller) {
 
     Ggml *ggml = allocate_or_abort(sizeof(*ggml));
     ggml->compute = compute;
-    ggml->supports_op = ggml_original("ggml_backend_dev_supports_op", caller);
-    ggml->offload_op = ggml_original("ggml_backend_offload_op", caller);
+    ggml->supports_op = original_function("ggml_backend_dev_supports_op", caller);
+    ggml->offload_op = original_function("ggml_backend_offload_op", caller);
+    ggml->device_memory = original_function("ggml_backend_dev_memory", caller);
+    ggml->self_bound = !library_imports(library, COMPUTE);
     resolve(ggml, library, "ggml_backend_get_device", &ggml->backend_device);
     resolve(ggml, library, "ggml_backend_dev_type", &ggml->device_type);
     resolve(ggml, library, "ggml_backend_dev_backend_reg", &ggml->device_registry);

@@ -9,9 +9,11 @@ struct Ggml {
     int (*compute)(void *backend, Graph *graph);
     bool (*supports_op)(void *device, const Tensor *node);
     bool (*offload_op)(void *backend, const Tensor *node);
+    void (*device_memory)(void *device, size_t *free, size_t *total);
 
     /* The rest is valid only if `mismatch` is NULL. */
     const char *mismatch;
+    bool self_bound; /* its scheduler calls its own compute function, past the hook */
     void *(*backend_device)(void *backend);
     int (*device_type)(void *device);
     void *(*device_registry)(void *device);
@@ -28,8 +30,6 @@ struct Ggml {
 
 typedef const CpuTraits *(*TraitsOf)(int type);
 
-/* The function that `caller` would have reached without this library. Ends the process if there is none. */
-void *ggml_original(const char *name, const void *caller);
 const Ggml *ggml_called_from(const void *caller);
 
 bool ggml_is_cpu(const Ggml *ggml, void *backend);

@@ -2,9 +2,12 @@
 
 #include "base/error.h"
 #include "client/llama/decode.h"
+#include "client/llama/dense.h"
 #include "client/llama/notice.h"
 #include "client/llama/prefill.h"
 #include "client/llama/registry.h"
+
+static atomic_bool copied_experts;
 
 static bool multiplies_experts(const Ggml *ggml, const Tensor *node) {
     return node->op == ggml->op_mul_mat_id && (node->flags & ggml->compute_flag) == ggml->compute_flag &&
@@ -32,9 +35,11 @@ static const MappedTensor *paged_weights(const Tensor *node, const PagedModel *m
         NOTICE_ONCE("not paging %s: this llama.cpp uses it in a way that expertd does not know",
                     weights->name);
     else if (gguf_is_experts(weights->name, (uint64_t)weights->ne[2], (uint64_t)weights->ne[3]) &&
-             !atomic_exchange(&notice_tally()->explained, true))
+             !atomic_exchange(&copied_experts, true)) {
         notice("not paging %s: it was copied into private memory; load the model with mmap, the default",
                weights->name);
+        notice_tally()->explained = true;
+    }
     return NULL;
 }
 
@@ -126,10 +131,14 @@ static int compute_products(Call *call, Product *products, size_t n_products) {
 }
 
 static int compute_paged(Call *call, PagedModel *model, size_t most_products) {
-    if (session_borrow(&model->sessions, &call->session) < 0) {
+    /* Before as well as after, since reading the mapping of a truncated file would be fatal. */
+    if (expertd_catalog_check(model->sessions.catalog) < 0 ||
+        session_borrow(&model->sessions, &call->session) < 0) {
         call_fail(call);
         return STATUS_FAILED;
     }
+
+    dense_keep(call->runner.ggml, call->runner.graph, call->session);
 
     Product *products = scratch_reserve(&call->session->nodes, most_products * sizeof(Product));
     int status = STATUS_FAILED;
@@ -140,6 +149,8 @@ static int compute_paged(Call *call, PagedModel *model, size_t most_products) {
         call_fail(call);
     }
     session_give_back(&model->sessions, call->session);
+    if (expertd_catalog_check(model->sessions.catalog) < 0)
+        call_fail(call);
     return status;
 }
 
@@ -153,7 +164,9 @@ int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
             most_products++;
         }
     if (!first)
-        return ggml->compute(backend, graph);
+        return most_products && copied_experts && notice_tally()->strict && !notice_tally()->mapped
+                   ? STATUS_FAILED
+                   : ggml->compute(backend, graph);
 
     Call call = {.runner = {ggml, backend, graph}};
     int status = compute_paged(&call, first->model, most_products);

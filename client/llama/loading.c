@@ -5,21 +5,42 @@
 #include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/memory.h"
 #include "base/system.h"
+#include "base/text.h"
 #include "client/llama/notice.h"
 #include "client/llama/registry.h"
 
 static _Thread_local const Ggml *prober;
+static _Thread_local char first_experts[sizeof(((Tensor *)0)->name)];
+static _Thread_local uint64_t expert_bytes;
 
 void loading_note_probe(const Ggml *ggml) {
     if (!prober)
         notice_tally()->reached = true;
     prober = ggml;
+}
+
+void loading_note_experts(const Tensor *weights) {
+    /* The same tensor again is the start of another load. */
+    if (!first_experts[0] || strcmp(first_experts, weights->name) == 0) {
+        memcpy(first_experts, weights->name, sizeof(first_experts));
+        expert_bytes = 0;
+    }
+    expert_bytes += weights->nb[3];
+}
+
+size_t loading_memory_to_fit(size_t physical) {
+    uint64_t limit = expert_bytes ? memory_read("").total : 0;
+
+    return limit ? MIN(physical, limit) + expert_bytes - MIN(expert_bytes, notice_tally()->arena_bytes)
+                 : physical;
 }
 
 bool loading_may_be_model(size_t length, int protection, int flags, int fd, int64_t offset) {
@@ -51,6 +72,7 @@ static int complete(PagedModel *model) {
         return r;
     registry_complete(model, catalog);
     notice_tally()->mapped = true;
+    first_experts[0] = '\0';
     return 0;
 }
 
@@ -81,17 +103,17 @@ static int explain_unhookable(int fd) {
 
     if (r < 0 || (gguf_model_is_complete(&model) && !gguf_model_bytes(&model, true)))
         r = -ENODATA;
-    else if (prober)
+    else if (prober && prober->mismatch)
         r = fail(ENOTSUP, "this build's %s is not what expertd knows; update expertd", prober->mismatch);
     else
-        r = fail(ENOTSUP, "this llama.cpp cannot be hooked, as ggml is linked statically or with -Bsymbolic; "
-                          "use a build with BUILD_SHARED_LIBS=ON, the default");
+        r = fail(ENOTSUP, "this llama.cpp cannot be hooked, as ggml is linked statically or with "
+                          "-Bsymbolic; " SHARED_BUILD_REMEDY);
     gguf_model_close(&model);
     return r;
 }
 
 LoadingVerdict loading_note_mapping(int fd, char *base) {
-    bool hooked = prober && !prober->mismatch;
+    bool hooked = prober && !prober->mismatch && !prober->self_bound;
     int r = hooked ? page(fd, base) : explain_unhookable(fd);
 
     if (r == 0) {
@@ -103,7 +125,10 @@ LoadingVerdict loading_note_mapping(int fd, char *base) {
         return LOADING_UNTOUCHED;
 
     Tally *tally = notice_tally();
-    bool refuse = r != -ENODATA && tally->strict;
+    /* Whoever typed `expertctl run` has a model that is too large to be read whole. */
+    bool unhookable =
+        !hooked && tally->key && (prober || text_starts_with(program_invocation_short_name, "llama"));
+    bool refuse = r != -ENODATA && (tally->strict || unhookable);
     notice(r == -ENODATA ? "%s" : refuse ? "refusing to load: %s" : "not paging: %s", error_text());
     tally->explained = true;
     return refuse ? LOADING_REFUSED : LOADING_UNTOUCHED;

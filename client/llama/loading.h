@@ -7,6 +7,11 @@
 /* The loader asked about a weight. */
 void loading_note_probe(const Ggml *ggml);
 
+/* It has put these experts on the CPU, for a real load or for --fit's dry run. */
+void loading_note_experts(const Tensor *weights);
+/* What the RAM is worth to that model: more by its experts, and less by the arena's room for them. */
+size_t loading_memory_to_fit(size_t physical);
+
 /* Whether an mmap() with these arguments may be a loader's. */
 bool loading_may_be_model(size_t length, int protection, int flags, int fd, int64_t offset);
 

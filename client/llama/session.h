@@ -9,6 +9,14 @@
 #include "client/llama/routing.h"
 #include "client/llama/tally.h"
 
+/* See dense.h. */
+typedef struct {
+    bool measured, watching;
+    int64_t spare;
+    long major_faults;
+    uint64_t next_look;
+} DenseWatch;
+
 typedef struct Session Session;
 struct Session {
     Session *next;
@@ -16,6 +24,7 @@ struct Session {
     expertd_model *model;
     uint64_t tallied[TALLY_COUNTERS];
 
+    DenseWatch dense;
     Kernels kernels;
     Routing routing;
     Scratch nodes, converted, wave, gathered, results;

@@ -9,8 +9,11 @@
 
 #define TALLY_COUNTERS (EXPERTD_PREFILL_OPS + 1)
 
+#define SHARED_BUILD_REMEDY "use a build with BUILD_SHARED_LIBS=ON, the default"
+
 typedef struct {
-    uint64_t key;
+    uint64_t key; /* 0 in a process's own tally */
+    uint64_t arena_bytes;
     bool strict; /* a model that cannot be paged must fail to load */
     _Atomic uint64_t counters[TALLY_COUNTERS];
     atomic_bool reached;   /* llama.cpp began to load a model through the hooks */

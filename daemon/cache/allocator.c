@@ -58,6 +58,23 @@ bool allocator_grow(Allocator *allocator, uint64_t capacity) {
     return true;
 }
 
+void allocator_shrink(Allocator *allocator, uint64_t capacity) {
+    Block *hole = TAILQ_LAST(&allocator->blocks, BlockList);
+
+    LIST_REMOVE(hole, in_bin);
+    allocator->free_bytes -= allocator->capacity - capacity;
+    allocator->capacity = capacity;
+    allocator->cursor = NULL;
+    hole->size = capacity - hole->offset;
+    if (hole->size) {
+        file_hole(allocator, hole);
+        return;
+    }
+    TAILQ_REMOVE(&allocator->blocks, hole, by_address);
+    allocator->n_blocks--;
+    free(hole);
+}
+
 static Block *best_hole(const Allocator *allocator, uint64_t size) {
     Block *best = NULL, *hole;
 
@@ -77,8 +94,10 @@ static Block *best_hole(const Allocator *allocator, uint64_t size) {
 Block *allocator_take(Allocator *allocator, uint64_t size, void *owner) {
     Block *block = best_hole(allocator, size);
 
-    if (!block)
-        return NULL;
+    return block ? allocator_take_from(allocator, block, size, owner) : NULL;
+}
+
+Block *allocator_take_from(Allocator *allocator, Block *block, uint64_t size, void *owner) {
     LIST_REMOVE(block, in_bin);
     block->owner = owner;
 

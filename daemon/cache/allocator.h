@@ -30,9 +30,13 @@ void allocator_init(Allocator *allocator);
 void allocator_deinit(Allocator *allocator);
 /* Appends free space. False when out of memory. */
 bool allocator_grow(Allocator *allocator, uint64_t capacity);
+/* Everything from `capacity` on must be free. */
+void allocator_shrink(Allocator *allocator, uint64_t capacity);
 
 /* From the best-fitting hole; NULL if none fits. */
 Block *allocator_take(Allocator *allocator, uint64_t size, void *owner);
+/* From the start of `block`, a hole that is large enough. */
+Block *allocator_take_from(Allocator *allocator, Block *block, uint64_t size, void *owner);
 /* Returns the hole that the block is now part of. */
 Block *allocator_give_back(Allocator *allocator, Block *block);
 

@@ -30,6 +30,7 @@ Tenant *tenant_new(Model *model) {
         return NULL;
     }
     tenant->model = model;
+    LIST_INSERT_HEAD(&model->tenants, tenant, in_model);
     tenant->forecast = model->forecasts[model->n_forecasts++] = forecast;
     return tenant;
 }
@@ -44,18 +45,22 @@ void tenant_free(Cache *cache, Tenant *tenant) {
         at++;
     model->forecasts[at] = model->forecasts[--model->n_forecasts];
     model->aged_at = -1;
+    LIST_REMOVE(tenant, in_model);
     forecast_free(tenant->forecast);
     free(tenant->request.items);
     free(tenant);
 }
 
 void tenant_observe(Cache *cache, Tenant *tenant, const Step *step) {
-    /* An engine that asks for the parts one by one has still made a single decision. */
-    for (size_t i = 0; i < step->n_parts; i++)
-        if (step->parts[i] == 0) {
-            cache->store.now += 1.0 / (double)tenant->model->n_groups;
-            forecast_observe(tenant->forecast, step, cache->store.now);
-        }
+    Model *model = tenant->model;
+
+    /* Only groups in use are preloaded: others may be on a GPU. */
+    if (!model->visited[step->group])
+        model->errands[ERRAND_PRELOAD] = (Errand){.n = model->n_slices};
+    model->visited[step->group] = true;
+
+    cache->store.now += 1.0 / (double)model->n_groups;
+    forecast_observe(tenant->forecast, step, cache->store.now);
 }
 
 static const Listing *step_listing(const Model *model, const Step *step, size_t item) {
@@ -105,6 +110,23 @@ static void request_settle(Request *request) {
     }
 }
 
+static void request_check(const Cache *cache, Request *request) {
+    for (size_t i = 0; i < request->n_items; i++) {
+        const Slice *slice = request->items[i].listing->slice;
+
+        if (!slice->n_pins && slice_block_size(slice) + cache->store.pinned_blocks > cache->budget)
+            request->error = EFBIG;
+    }
+    request_settle(request);
+}
+
+void cache_settle(Cache *cache) {
+    Tenant *tenant;
+
+    TAILQ_FOREACH (tenant, &cache->turns, in_turn)
+        request_check(cache, &tenant->request);
+}
+
 bool request_begin(Cache *cache, Tenant *tenant, const Step *step) {
     Request *request = &tenant->request;
     size_t n_items = step->n_parts * step->n_experts;
@@ -121,10 +143,8 @@ bool request_begin(Cache *cache, Tenant *tenant, const Step *step) {
     };
     for (size_t i = 0; i < n_items; i++) {
         request->items[i] = (Item){.listing = step_listing(tenant->model, step, i)};
-        if (slice_block_size(request->items[i].listing->slice) > cache->budget)
-            request->error = EFBIG;
     }
-    request_settle(request);
+    request_check(cache, request);
     TAILQ_INSERT_TAIL(&cache->turns, tenant, in_turn);
     return true;
 }
@@ -190,7 +210,7 @@ static Item *request_next_item(Request *request) {
 static bool start_read(Cache *cache, Tenant *tenant, Item *item, CacheRead *ret) {
     Slice *slice = item->listing->slice;
     Request *request = &tenant->request;
-    bool leased = item->hold == HOLD_LEASE, growing = cache->store.allocator.capacity < cache->budget;
+    bool leased = item->hold == HOLD_LEASE, growing = cache_is_growing(cache);
 
     if (!store_place(&cache->store, slice,
                      growing  ? EVICT_NOTHING
@@ -233,9 +253,8 @@ void cache_read_done(Cache *cache, const CacheRead *read, int error) {
         return;
 
     /* Others who wait for the slice try again, through their own descriptors. */
-    TAILQ_FOREACH (tenant, &cache->turns, in_turn) {
+    TAILQ_FOREACH (tenant, &cache->turns, in_turn)
         if (tenant->request.id == read->request_id)
             tenant->request.error = error;
-        request_settle(&tenant->request);
-    }
+    cache_settle(cache);
 }

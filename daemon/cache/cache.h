@@ -34,6 +34,7 @@ struct Tenant {
     Forecast *forecast;
     Request request;
     TAILQ_ENTRY(Tenant) in_turn;
+    LIST_ENTRY(Tenant) in_model;
     void *userdata;
 };
 
@@ -47,10 +48,14 @@ typedef struct {
 
 typedef struct {
     Slice *slice;
-    Tenant *tenant; /* valid only until the cache is next changed */
-    uint32_t file;  /* in the tenant's catalog */
-    uint64_t request_id;
+    Tenant *tenant;      /* valid only until the cache is next changed */
+    uint32_t file;       /* in the tenant's catalog */
+    uint64_t request_id; /* 0 for an errand */
 } CacheRead;
+
+static inline bool cache_is_growing(const Cache *cache) {
+    return cache->store.allocator.capacity < cache->budget;
+}
 
 void cache_init(Cache *cache, uint64_t budget);
 void cache_deinit(Cache *cache);
@@ -58,7 +63,7 @@ void cache_deinit(Cache *cache);
 Tenant *tenant_new(Model *model);
 void tenant_free(Cache *cache, Tenant *tenant);
 
-/* Feeds the policy. */
+/* Feeds the policy, once for each decision. */
 void tenant_observe(Cache *cache, Tenant *tenant, const Step *step);
 size_t tenant_count_absent(const Tenant *tenant, const Step *step);
 
@@ -71,6 +76,8 @@ bool request_is_ready(const Request *request);
 /* Drops the holds of a client that has stopped. Generations keep it correct if it resumes. */
 void request_revoke(Request *request);
 void request_end(Cache *cache, Tenant *tenant);
+/* Needed after slices were evicted regardless of leases. */
+void cache_settle(Cache *cache);
 
 /* False if there is nothing to read, or no room until something changes. */
 bool cache_next_read(Cache *cache, CacheRead *ret);

@@ -1,6 +1,7 @@
 /* What the cache is told of a model, and of each routing decision. Callers have checked every index. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -35,6 +36,14 @@ typedef struct {
     size_t n_experts, n_parts;
 } Step;
 
+/* An engine that asks for the parts one by one has still made a single decision. */
+static inline bool step_is_decision(const Step *step) {
+    for (size_t i = 0; i < step->n_parts; i++)
+        if (step->parts[i] == 0)
+            return true;
+    return false;
+}
+
 /* Fills in first_slice and first_expert. Returns the number of slices. */
 static inline uint64_t groups_number(Group *groups, size_t n_groups) {
     uint64_t n_slices = 0, n_experts = 0;
@@ -50,6 +59,17 @@ static inline uint64_t groups_number(Group *groups, size_t n_groups) {
 
 static inline uint32_t groups_count_experts(const Group *groups, size_t n_groups) {
     return groups[n_groups - 1].first_expert + groups[n_groups - 1].n_experts;
+}
+
+/* The group of an expert that is numbered through the whole model. */
+static inline const Group *groups_find(const Group *groups, size_t n_groups, uint32_t expert) {
+    while (n_groups > 1) {
+        size_t half = n_groups / 2;
+
+        groups += groups[half].first_expert <= expert ? half : 0;
+        n_groups -= half;
+    }
+    return groups;
 }
 
 static inline uint32_t group_slice(const Group *group, uint32_t part, uint32_t expert) {

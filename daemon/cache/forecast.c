@@ -171,3 +171,10 @@ void forecast_absorb(Forecast *lasting, Forecast *departing, double now) {
     }
     lasting->fed_at = now;
 }
+
+void forecast_suggest(Forecast *lasting, const float *shares, double now) {
+    forecast_age(lasting, now);
+    for (uint32_t e = 0; e < lasting->n_experts; e++)
+        lasting->chance[e] = flushed(fmaxf(lasting->weight * lasting->chance[e], SLOW_SHARE * shares[e]));
+    lasting->fed_at = now;
+}

@@ -35,6 +35,10 @@ void forecast_age(Forecast *forecast, double now);
 /* Adds what a departing client has learnt to its model's lasting forecast. */
 void forecast_absorb(Forecast *lasting, Forecast *departing, double now);
 
+/* For a lasting forecast: raises each expert's chance to what one with that share of the tokens would have.
+ */
+void forecast_suggest(Forecast *lasting, const float *shares, double now);
+
 static inline float forecast_worth(const Forecast *forecast, uint32_t group, uint32_t expert) {
     uint32_t distance = group - forecast->position + (group > forecast->position ? 0 : forecast->n_groups);
 

@@ -56,6 +56,13 @@ static void listing_publish(const Listing *listing) {
     listing->model->resident_bytes += slice->length;
 }
 
+static void slice_publish(Store *store, Slice *slice) {
+    slice->state = SLICE_RESIDENT;
+    store->resident_bytes += slice->length;
+    for (const Listing *listing = slice->listings; listing; listing = listing->next)
+        listing_publish(listing);
+}
+
 /* Returns the hole that the slice leaves. */
 static Block *slice_vacate(Store *store, Slice *slice) {
     Block *block = slice->block;
@@ -142,6 +149,8 @@ static bool model_list_slice(Model *model, const Extent *extent, uint32_t group)
     slice->listings = listing;
     model->n_slices++;
     model->bytes += slice->length;
+    model->block_bytes += slice_block_size(slice);
+    model->largest_block = MAX(model->largest_block, slice_block_size(slice));
     if (slice->state == SLICE_RESIDENT)
         listing_publish(listing);
     return true;
@@ -151,7 +160,8 @@ static bool model_fill(Store *store, Model *model, const Catalog *catalog) {
     model->files = calloc(catalog->n_files, sizeof(File *));
     model->groups = calloc(catalog->n_groups, sizeof(Group));
     model->listings = calloc(catalog->n_extents, sizeof(Listing));
-    if (!model->files || !model->groups || !model->listings ||
+    model->visited = calloc(catalog->n_groups, sizeof(bool));
+    if (!model->files || !model->groups || !model->visited || !model->listings ||
         !RESERVE(model->forecasts, model->forecasts_capacity, 1))
         return false;
 
@@ -199,6 +209,7 @@ void store_remove_model(Store *store, Model *model) {
     for (size_t i = model->n_slices; i-- > 0;) {
         Listing *listing = &model->listings[i], **place = &listing->slice->listings;
 
+        store_pin(store, listing, false);
         while (*place != listing)
             place = &(*place)->next;
         *place = listing->next;
@@ -212,11 +223,36 @@ void store_remove_model(Store *store, Model *model) {
     if (model->n_forecasts)
         forecast_free(model->forecasts[0]);
     TAILQ_REMOVE(&store->models, model, link);
+    for (size_t i = 0; i < N_ERRANDS; i++)
+        free(model->errands[i].order);
+    free(model->visited);
     free(model->forecasts);
     free(model->listings);
     free(model->groups);
     free(model->files);
     free(model);
+}
+
+Listing *model_expert_part(const Model *model, uint32_t expert, uint32_t part) {
+    const Group *group = groups_find(model->groups, model->n_groups, expert);
+
+    return part < group->n_parts ? &model->listings[group_slice(group, part, expert - group->first_expert)]
+                                 : NULL;
+}
+
+static void model_age(Model *model, double now) {
+    for (size_t i = 0; model->aged_at != now && i < model->n_forecasts; i++)
+        forecast_age(model->forecasts[i], now);
+    model->aged_at = now;
+}
+
+float model_chance(Model *model, uint32_t expert, double now) {
+    float chance = 0;
+
+    model_age(model, now);
+    for (size_t i = 0; i < model->n_forecasts; i++)
+        chance += model->forecasts[i]->weight * model->forecasts[i]->chance[expert];
+    return chance;
 }
 
 typedef struct {
@@ -229,7 +265,7 @@ static float slice_price(const void *owner, void *context) {
     const Pricing *pricing = context;
     float worth = 0;
 
-    if (slice->state == SLICE_LOADING || slice->n_leases)
+    if (slice->state == SLICE_LOADING || slice->n_leases || slice->n_pins)
         return -1;
     if (slice->n_reservations)
         return pricing->allowed == EVICT_RESERVED ? RESERVED_PRICE : -1;
@@ -237,11 +273,9 @@ static float slice_price(const void *owner, void *context) {
     for (const Listing *listing = slice->listings; listing; listing = listing->next) {
         Model *model = listing->model;
 
-        if (model->aged_at != pricing->now) {
-            for (size_t i = 0; i < model->n_forecasts; i++)
-                forecast_age(model->forecasts[i], pricing->now);
-            model->aged_at = pricing->now;
-        }
+        if (pricing->allowed == EVICT_ABANDONED && !LIST_EMPTY(&model->tenants))
+            return -1;
+        model_age(model, pricing->now);
         for (size_t i = 0; i < model->n_forecasts; i++)
             worth += forecast_worth(model->forecasts[i], listing->group, listing->expert);
     }
@@ -255,10 +289,8 @@ static bool make_room(Store *store, uint64_t size, Eviction allowed) {
     if (!block)
         return false;
     for (;; block = TAILQ_NEXT(block, by_address)) {
-        if (block->owner) {
-            block = slice_vacate(store, block->owner);
-            store->evictions++;
-        }
+        if (block->owner)
+            block = store_evict(store, block->owner);
         if (block->size >= size)
             return true;
     }
@@ -269,7 +301,7 @@ bool store_place(Store *store, Slice *slice, Eviction allowed) {
 
     assert(slice->state == SLICE_ABSENT);
     slice->block = allocator_take(&store->allocator, size, slice);
-    for (Eviction level = EVICT_UNWANTED; !slice->block && level <= allowed; level++)
+    for (Eviction level = MIN(allowed, EVICT_UNWANTED); level && !slice->block && level <= allowed; level++)
         if (make_room(store, size, level))
             slice->block = allocator_take(&store->allocator, size, slice);
     if (slice->block)
@@ -280,12 +312,38 @@ bool store_place(Store *store, Slice *slice, Eviction allowed) {
 void store_loaded(Store *store, Slice *slice, bool succeeded) {
     assert(slice->state == SLICE_LOADING);
     if (succeeded) {
-        slice->state = SLICE_RESIDENT;
-        store->resident_bytes += slice->length;
-        for (const Listing *listing = slice->listings; listing; listing = listing->next)
-            listing_publish(listing);
+        slice_publish(store, slice);
+        store->pins_scattered |= slice->n_pins > 0;
     } else {
         slice_vacate(store, slice);
     }
     slice_free_if_unlisted(store, slice);
+}
+
+Block *store_evict(Store *store, Slice *slice) {
+    store->evictions++;
+    return slice_vacate(store, slice);
+}
+
+void store_move(Store *store, Slice *slice, Block *hole, char *arena) {
+    uint64_t from = slice->block->offset, size = slice_block_size(slice);
+
+    /* A merge keeps the earlier block, so `hole` stays valid. */
+    slice_vacate(store, slice);
+    slice->block = allocator_take_from(&store->allocator, hole, size, slice);
+    memmove(arena + slice->block->offset, arena + from, size);
+    slice_publish(store, slice);
+}
+
+void store_pin(Store *store, Listing *listing, bool pinned) {
+    Slice *slice = listing->slice;
+
+    if (listing->pinned == pinned)
+        return;
+    listing->pinned = pinned;
+    if (pinned && !slice->n_pins++)
+        store->pinned_blocks += slice_block_size(slice);
+    if (!pinned && !--slice->n_pins)
+        store->pinned_blocks -= slice_block_size(slice);
+    store->pins_scattered = true;
 }

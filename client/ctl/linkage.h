@@ -1,0 +1,12 @@
+/* Whether the preload library can get into a program, found out without running any of its code. */
+#pragma once
+
+#include "client/llama/tally.h"
+
+typedef enum { LINKAGE_MISSING, LINKAGE_SCRIPT, LINKAGE_STATIC, LINKAGE_DYNAMIC } Linkage;
+
+/* `program` is looked for in $PATH. */
+Linkage linkage_of(const char *program);
+
+/* For a dynamic program: 1 if the loader binds ggml's compute call to the preload library, 0 if not. */
+int linkage_is_hooked(const char *program);

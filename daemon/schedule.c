@@ -1,0 +1,85 @@
+#include "daemon/schedule.h"
+
+#include "base/clock.h"
+#include "daemon/cache/errands.h"
+#include "daemon/cache/upkeep.h"
+#include "daemon/server.h"
+#include "daemon/stats.h"
+
+#define COMMIT_AHEAD (16 * MIB)
+/* Reads pause for upkeep this long at most, in case the one in its way hangs. */
+#define DRAIN_PATIENCE (100 * MILLISECOND)
+/* Longer than the gaps between one token's layers, so that warming takes no disk time from a cold client. */
+#define QUIET (20 * MILLISECOND)
+/* The most that a demand read finds in front of it. */
+#define ERRAND_BYTES_IN_FLIGHT (2 * MIB)
+
+static void start_read(Server *server, const CacheRead *read) {
+    Handle *handle = read->tenant->userdata;
+    uint64_t bytes = reader_start(&server->reader, read, handle->sources[read->file],
+                                  (Payer){handle->peer->id, handle_record(handle)->id});
+
+    stats_count(handle->peer, handle, &(Wire__Counters){.reads = 1, .bytes_read = bytes});
+}
+
+static uint64_t start_errands(Server *server, uint64_t now) {
+    ErrandKind last = server->settings.preload ? ERRAND_PRELOAD : ERRAND_WARM;
+    uint64_t quiet_at = server->schedule.demand_at + QUIET;
+    const Reader *reader = &server->reader;
+    CacheRead read;
+
+    while (reader_has_room(reader) && reader->errand_bytes < ERRAND_BYTES_IN_FLIGHT &&
+           errands_next_read(&server->cache, now >= quiet_at ? last : ERRAND_LOAD, &read))
+        start_read(server, &read);
+    return now < quiet_at && errands_wait(&server->cache, last) ? quiet_at : UINT64_MAX;
+}
+
+static uint64_t start_reads(Server *server, uint64_t now) {
+    Reader *reader = &server->reader;
+    CacheRead read;
+
+    while (reader_has_room(reader) && cache_next_read(&server->cache, &read))
+        start_read(server, &read);
+    if (reader->bytes_in_flight > reader->errand_bytes || !TAILQ_EMPTY(&server->waiting))
+        server->schedule.demand_at = now;
+    return start_errands(server, now);
+}
+
+static uint64_t tend_arena(Server *server) {
+    const Cache *cache = &server->cache;
+    const Allocator *allocator = &cache->store.allocator;
+
+    if (allocator->capacity <= cache->budget)
+        arena_release_above(&server->arena, cache->budget);
+    if (cache->short_of_room || (allocator->free_bytes < COMMIT_AHEAD && !TAILQ_EMPTY(&cache->store.models)))
+        arena_commit_more(&server->arena, cache->budget);
+    return arena_sweep(&server->arena);
+}
+
+uint64_t schedule_work(Server *server) {
+    Schedule *schedule = &server->schedule;
+    Allocator *allocator = &server->cache.store.allocator;
+    uint64_t usable = MIN(server->arena.committed, server->cache.budget), now = now_ns(), again = UINT64_MAX;
+
+    if (allocator->capacity < usable)
+        allocator_grow(allocator, usable);
+
+    Upkeep upkeep = upkeep_step(&server->cache, server->arena.memory.bytes);
+    if (upkeep != UPKEEP_BLOCKED)
+        schedule->blocked_since = 0;
+    else if (!schedule->blocked_since)
+        schedule->blocked_since = now;
+
+    if (schedule->blocked_since && now < schedule->blocked_since + DRAIN_PATIENCE)
+        again = schedule->blocked_since + DRAIN_PATIENCE;
+    else
+        again = start_reads(server, now);
+    reader_submit(&server->reader);
+
+    uint64_t sweep_at = tend_arena(server);
+    return upkeep == UPKEEP_UNFINISHED ? now : MIN(again, sweep_at);
+}
+
+bool schedule_is_shrinking(const Server *server) {
+    return server->arena.target > server->cache.budget || server->arena.releasing;
+}

@@ -1,0 +1,151 @@
+"""Paired cold runs of stock llama.cpp, expertd and any peers, under memory limits."""
+
+import argparse
+import os
+import re
+import shlex
+import subprocess
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from tests.bench import machine, report
+from tests.bench.runs import Contender, RunFailed, Workload, measure
+from tools import traces
+from tools.generate import MIXED, Spec, generate, replay_prompt
+
+COMPLETION = str(Path(os.environ.get("LLAMA_BIN", "")) / "llama-completion")
+SPREAD_TOKENS = 1024
+SPREAD_SKEW = 0.35
+LARGEST_EXPERTS = ("Q5_K", "Q5_K", "Q8_0")
+
+
+def parse_limit(text: str) -> int | None:
+    found = re.fullmatch(r"([\d.]+)([MG])(iB)?", text)
+    if not found and text != "none":
+        raise argparse.ArgumentTypeError(f"'{text}' is not like 512M, 2G or none")
+    return int(float(found[1]) * (1 << (20 if found[2] == "M" else 30))) if found else None
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
+    add = parser.add_argument
+    source = parser.add_mutually_exclusive_group().add_argument
+    source("--model", type=Path, help="any GGUF file (default: a generated model that replays a trace)")
+    source(
+        "--trace", type=Path, help="the trace to replay (default: a synthetic one, 48 layers x 128 experts)"
+    )
+    source("--full-size", action="store_true", help="a synthetic trace of 47 layers x 256 experts: 22 GiB")
+    add("--layers", type=int, help="generate only this many layers")
+    add("--keep", type=Path, help="keep the generated model as this file, or use it if it is there")
+    add("--limits", type=parse_limit, nargs="+", default=[2 << 30], help="like 1G 2G none (default: 2G)")
+    add("--prompt", default="The history of computing began", help="for --model")
+    add("--prompt-tokens", type=int, default=32, help="if over 64, they are spread over nearly every expert")
+    add("--tokens", type=int, default=64, help="to generate")
+    add("--clients", type=int, default=1, help="concurrent processes, each on its own part of the trace")
+    add("--threads", type=int, default=os.cpu_count(), help="of each process")
+    add("--repeats", type=int, default=3)
+    add("--arena", action="append", default=[], help="add a row with this arena, at the first limit")
+    add(
+        "--peer", action="append", default=[], metavar="NAME[@LIMIT]=COMMAND", help="another llama-completion"
+    )
+    add("--stock-at", type=parse_limit, nargs="*", help="run stock at these limits only")
+    add("--out", type=Path, default=Path("build/benchmark"), help="writes OUT.md, OUT.json and OUT.png")
+    return parser.parse_args()
+
+
+def replay_workload(arguments: argparse.Namespace, folder: Path) -> tuple[Workload, str]:
+    shape = (47, 256) if arguments.full_size else (48, 128)
+    trace = traces.read(arguments.trace) if arguments.trace else traces.synthetic(256, *shape, 6)
+    choices = trace.choices[:SPREAD_TOKENS, : arguments.layers]
+    length, layers, top_k = choices.shape
+    spread = traces.synthetic(SPREAD_TOKENS, layers, trace.n_experts, top_k, SPREAD_SKEW, seed=1)
+    types = (LARGEST_EXPERTS, *(MIXED * layers)[1:]) if arguments.full_size else MIXED
+    spec = Spec(layers=layers, experts=trace.n_experts, top_k=top_k, embedding=2048, width=512, types=types)
+
+    first, span = (length, SPREAD_TOKENS) if arguments.prompt_tokens > 64 else (0, length)
+    each = arguments.prompt_tokens + arguments.tokens
+    if each * arguments.clients > span:
+        sys.exit(f"the trace has {span} tokens, too few for {arguments.clients} x {each}")
+    path = arguments.keep or folder / "generated.gguf"
+    if not path.exists():
+        print("Generating the model", file=sys.stderr)
+        generate(path, spec, replace(trace, choices=np.concatenate([choices, spread.choices])))
+    starts = [first + i * span // arguments.clients for i in range(arguments.clients)]
+    prompts = tuple(replay_prompt(start, arguments.prompt_tokens) for start in starts)
+    work = Workload(path, prompts, arguments.tokens, -(-each // 256) * 256, arguments.threads)
+    size = path.stat().st_size / report.GIB
+    return (
+        work,
+        f"generated, {size:.1f} GiB, {layers} layers x {trace.n_experts} experts, top-{top_k}, routing of {trace.name}",
+    )
+
+
+def contenders(arguments: argparse.Namespace, limit: int | None) -> list[Contender]:
+    plain = (COMPLETION, "--no-repack")
+    found = [Contender("stock", plain)] if arguments.stock_at is None or limit in arguments.stock_at else []
+    found.append(Contender("expertd", plain, paged=True))
+    if limit == arguments.limits[0]:
+        found += [Contender(f"expertd, arena {size}", plain, True, size) for size in arguments.arena]
+    for peer in arguments.peer:
+        label, _, command = peer.partition("=")
+        name, _, only = label.partition("@")
+        if not only or parse_limit(only) == limit:
+            found.append(Contender(name, tuple(shlex.split(command))))
+    return found
+
+
+def run_all(arguments: argparse.Namespace, work: Workload) -> list[report.Row]:
+    plan = [(limit, contender) for limit in arguments.limits for contender in contenders(arguments, limit)]
+    rows = [report.Row(limit, contender.name) for limit, contender in plan]
+    texts: list[str] = []
+    for repeat in range(arguments.repeats):
+        # Every other round goes backwards, so that drift favours nobody.
+        for row, (limit, contender) in list(zip(rows, plan, strict=True))[:: -1 if repeat % 2 else 1]:
+            bandwidth = machine.disk_bandwidth(work.model)
+            try:
+                outcome = measure(contender, work, limit)
+            except RunFailed as error:
+                row.error = str(error)
+                print(f"{contender.name} failed: {error}", file=sys.stderr)
+                continue
+            texts.append(outcome.text)
+            row.same_text &= outcome.text == texts[0]
+            row.runs.append(outcome.figures | {"disk_bandwidth": bandwidth})
+            print(report.table([replace(row, runs=row.runs[-1:])]).splitlines()[-1], file=sys.stderr)
+    return rows
+
+
+def main() -> None:
+    arguments = parse_arguments()
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        try:
+            if arguments.model:
+                prompts = (arguments.prompt,) * arguments.clients
+                work, name = (
+                    Workload(arguments.model, prompts, arguments.tokens, 4096, arguments.threads),
+                    arguments.model.name,
+                )
+            else:
+                work, name = replay_workload(arguments, Path(folder))
+            rows = run_all(arguments, work)
+        except (OSError, ValueError) as error:
+            sys.exit(f"bench: {error}")
+    version = subprocess.run([COMPLETION, "--version"], capture_output=True, text=True)
+    prompt = "a given prompt" if arguments.model else f"{arguments.prompt_tokens} prompt tokens"
+    setup = {
+        "model": name,
+        "workload": f"{prompt}, {work.n_tokens} generated, {len(work.prompts)} x {work.threads} threads",
+        "llama": "llama.cpp " + " ".join(re.findall(r"version: (.*)", version.stdout + version.stderr)),
+        "machine": machine.describe(),
+    }
+    report.write(rows, setup, arguments.out)
+    print(report.table(rows))
+    if any(row.name.startswith("expertd") and (row.error or not row.same_text) for row in rows):
+        sys.exit("bench: expertd failed, or its text was not the first run's")
+
+
+main()
