@@ -7,6 +7,7 @@ project(
   default_options: ['c_std=c17', 'buildtype=debugoptimized', 'warning_level=2'],
 )
 
+fs = import('fs')
 cc = meson.get_compiler('c')
 add_project_arguments(
   '-D_GNU_SOURCE',
@@ -28,6 +29,8 @@ subdir('proto')
 subdir('daemon')
 subdir('client')
 subdir('examples')
+subdir('systemd')
+subdir('docs')
 if get_option('tests')
   subdir('tests')
 endif

@@ -55,3 +55,5 @@ expertctl = executable(
   dependencies: [cache, client, config, stored, dependency('json-c')],
   install: true,
 )
+install_data('ctl/completion/expertctl', install_dir: get_option('datadir') / 'bash-completion/completions')
+install_data('ctl/completion/_expertctl', install_dir: get_option('datadir') / 'zsh/site-functions')

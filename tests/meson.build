@@ -2,6 +2,7 @@
 cmocka = dependency('cmocka')
 
 executable('test_base', 'unit/test_base.c', dependencies: [base, cmocka])
+executable('test_cache', 'unit/test_cache.c', dependencies: [cache, cmocka])
 executable('test_crew', 'unit/test_crew.c', '../client/llama/crew.c', dependencies: [base, cmocka])
 executable('miss_cost', 'bench/miss_cost.c', dependencies: cache)
 
@@ -13,8 +14,15 @@ executable(
   link_with: libexpertd,
 )
 
+shared_module(
+  'faults',
+  'hosts/faults.c',
+  include_directories: top,
+  dependencies: dependency('liburing').partial_dependency(compile_args: true),
+  override_options: ['b_sanitize=none'],
+)
+
 # Programs that link the unpacked llama.cpp run on its loader and libraries, as its own programs do.
-fs = import('fs')
 llama_root = get_option('llama_root')
 if llama_root != '' and fs.exists(llama_root / 'usr/include/llama.h')
   llama_libraries = llama_root / 'usr/lib' / run_command(cc.cmd_array(), '-print-multiarch', check: true).stdout().strip()
@@ -27,5 +35,6 @@ if llama_root != '' and fs.exists(llama_root / 'usr/include/llama.h')
       llama_libraries / 'libllama.so', llama_libraries / 'libggml.so', llama_libraries / 'libggml-base.so', '-lm',
     ],
   )
+  executable('host', 'hosts/host.c', dependencies: [llama, threads], override_options: ['b_sanitize=none'])
   executable('test_abi', 'unit/test_abi.c', dependencies: [base, cmocka, llama])
 endif

@@ -54,7 +54,7 @@ static const void *dynamic_table(const struct link_map *object, ElfW(Sxword) tag
     return (const void *)(address && address < object->l_addr ? address + object->l_addr : address);
 }
 
-static size_t dynamic_size(const struct link_map *object, ElfW(Sxword) tag) {
+static size_t dynamic_value(const struct link_map *object, ElfW(Sxword) tag) {
     for (const ElfW(Dyn) *entry = object->l_ld; entry->d_tag != DT_NULL; entry++)
         if (entry->d_tag == tag)
             return entry->d_un.d_val;
@@ -68,11 +68,14 @@ bool library_imports(void *library, const char *name) {
     if (!library || dlinfo(library, RTLD_DI_LINKMAP, &object) < 0)
         return false;
 
+    if (dynamic_value(object, DT_FLAGS) & DF_SYMBOLIC)
+        return false;
+
     const ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
     const char *names = dynamic_table(object, DT_STRTAB);
     for (size_t t = 0; symbols && names && t < N_ELEMENTS(tables); t++) {
         const ElfW(Rela) *relocations = dynamic_table(object, tables[t][0]);
-        size_t n = relocations ? dynamic_size(object, tables[t][1]) / sizeof(*relocations) : 0;
+        size_t n = relocations ? dynamic_value(object, tables[t][1]) / sizeof(*relocations) : 0;
 
         for (size_t i = 0; i < n; i++)
             if (strcmp(names + symbols[ELF64_R_SYM(relocations[i].r_info)].st_name, name) == 0)

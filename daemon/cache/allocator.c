@@ -7,7 +7,7 @@
 
 /* Both searches are bounded, so that a miss costs the same in an arena of any size. */
 #define HOLES_COMPARED 32
-#define RUNS_COMPARED 256
+#define RUNS_COMPARED 512
 
 /* The part of the last block that sticks out of a run is lost too, but it leaves a hole that may be used. */
 #define OVERHANG_WEIGHT 0.3F

@@ -78,10 +78,8 @@ def replay_workload(arguments: argparse.Namespace, folder: Path) -> tuple[Worklo
     prompts = tuple(replay_prompt(start, arguments.prompt_tokens) for start in starts)
     work = Workload(path, prompts, arguments.tokens, -(-each // 256) * 256, arguments.threads)
     size = path.stat().st_size / report.GIB
-    return (
-        work,
-        f"generated, {size:.1f} GiB, {layers} layers x {trace.n_experts} experts, top-{top_k}, routing of {trace.name}",
-    )
+    layout = f"{layers} layers x {trace.n_experts} experts, top-{top_k}"
+    return work, f"generated, {size:.1f} GiB, {layout}, {trace.name} routing"
 
 
 def contenders(arguments: argparse.Namespace, limit: int | None) -> list[Contender]:

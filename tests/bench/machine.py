@@ -54,9 +54,8 @@ def memory_limit(limit: int | None) -> Iterator[Cgroup]:
         cgroup = Cgroup(parent / f"expertd-bench-{os.getpid()}", peak)
         cgroup.path.mkdir()
     except OSError as error:
-        raise SystemExit(
-            f"cannot make a memory cgroup ({error}); run this under: systemd-run --user --scope -p Delegate=yes"
-        ) from error
+        remedy = "run this under: systemd-run --user --scope -p Delegate=yes"
+        raise SystemExit(f"cannot make a memory cgroup ({error}); {remedy}") from error
     try:
         for name, value in settings.items():
             if value is not None and (cgroup.path / name).exists():

@@ -47,8 +47,8 @@ def _figure(row: Row, key: str, scale: float, form: str) -> str:
 
 def table(rows: list[Row]) -> str:
     lines = [
-        "| Limit | Run | Prompt tok/s | Generation tok/s | First token | Peak GiB | Arena GiB | Hits | Read GiB"
-        " | Stalled | Disk GB/s |",
+        "| Limit | Run | Prompt tok/s | Generation tok/s | First token | Peak GiB | Arena GiB | Hits"
+        " | Read GiB | Stalled | Disk GB/s |",
         "|---" * 11 + "|",
     ]
     for row in rows:

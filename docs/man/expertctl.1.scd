@@ -1,0 +1,93 @@
+expertctl(1)
+
+# NAME
+
+expertctl - run llama.cpp through expertd, and look after the daemon
+
+# SYNOPSIS
+
+*expertctl* _COMMAND_ [_OPTIONS_...]
+
+# COMMANDS
+
+Every command has *--help*, and all but *run* have *--json*. A _MODEL_ is a GGUF
+file, any shard of one, or a folder of safetensors. Where nothing need be read
+from it, a name or id from *expertctl models* will do.
+
+*run* [*--arena* _SIZE_] [*--strict*] *--* _COMMAND_...
+	Runs llama.cpp with its experts paged, and passes on its exit status. With no
+	daemon, starts one for this user, which exits after a minute without clients
+	or pins. *--strict* fails if nothing is paged.
+
+*stats* [*--prometheus*], *models*, *clients*
+	Hit rate, bytes read, disk throughput, read latency, time stalled and ops by
+	path: in all, by model and by client.
+
+*top* [*--model* _NAME_]
+	A live view, with maps of residency and heat. *n* shows the next model, *q*
+	quits.
+
+*plan* _MODEL_ [*--memory* _SIZE_] [*--context* _N_]
+	Dense and expert bytes, one token's working set, and the suggested arena.
+
+*doctor* [*--* _COMMAND_...]
+	Checks the daemon, permissions, io_uring, O_DIRECT and huge pages, and
+	whether the command would be paged. Gives a remedy for each fault.
+
+*pin* _MODEL_ [_CHOICE_], *unpin* _MODEL_ [_CHOICE_]
+	A pin lasts until it is removed, across restarts. Pins may take seven eighths
+	of the arena. By default *pin* takes the hottest experts, up to 25% of the
+	arena, and *unpin* takes all of yours.
+
+*load* _MODEL_ [_CHOICE_], *evict* _MODEL_ [_CHOICE_]
+	Read experts now, the hottest first, or drop them. By default, all.
+
+*profile save*|*load* _MODEL_ _FILE_, *profile show* _MODEL_|_FILE_ [*--top* _N_]
+	The daemon counts each expert's hits and misses, and warms the arena from
+	them when the model is next opened. *show* gives each layer's Gini
+	coefficient and the share of its _N_ most used experts.
+
+*resize* _SIZE_, *reload*
+	Change the arena while clients run, or read the configuration again.
+
+*restore* [*--config* _FILE_]
+	Reads stored pins back without waiting for a client. In _FILE_, each
+	*Model=*_PATH_ starts an entry, with *Layers=* and *Experts=* to narrow it,
+	*Pin=* yes, no or the _SIZE_ of the hottest, and *Load=* yes (the default) or
+	no. Taking an entry out does not unpin it. expertd-restore.service runs this
+	with /etc/expertd/models.conf whenever the daemon starts.
+
+*trace* [*--output* _FILE_] [*--pid* _PID_] [*--tokens* _N_] [*--* _COMMAND_...]
+	Records one client's routing of decoded tokens.
+
+*simulate* _TRACE_ [*--slots* _N_]
+	Replays a trace through the daemon's policy, LRU and the optimum.
+
+# CHOICE OF EXPERTS
+
+*--layers* _LIST_, *--experts* _LIST_
+	A _LIST_ is like 0,3,8-11.
+
+*--all*
+	Every expert.
+
+*--size* _SIZE_, *--profile* _FILE_
+	The hottest of those, up to _SIZE_ (a percentage is of the arena), by _FILE_
+	or else by the daemon's profile.
+
+# ENVIRONMENT
+
+EXPERTD_SOCKET
+	The daemon to use. Otherwise the system's is tried, then the user's.
+
+NO_COLOR
+	Turns colour off.
+
+# EXIT STATUS
+
+0 on success, 1 on failure, 2 on wrong usage. *run* passes on its command's, and
+gives 126 or 127 as a shell does if it cannot start it.
+
+# SEE ALSO
+
+*expertd*(8), *expertd-mlp*(1)

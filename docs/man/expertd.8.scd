@@ -1,0 +1,73 @@
+expertd(8)
+
+# NAME
+
+expertd - one shared, bounded arena for the weights of Mixture-of-Experts models
+
+# SYNOPSIS
+
+*expertd* [*--config* _FILE_] [_OPTIONS_...]
+
+# DESCRIPTION
+
+*expertd* keeps the useful experts of every model on the host in one piece of
+shared memory, and reads the others from disk on demand. It stays in the
+foreground. Clients are started with *expertctl run*.
+
+SIGTERM and SIGINT end it. SIGHUP, like *expertctl reload*, reads the
+configuration again; if that is wrong, the old settings stay.
+
+# OPTIONS
+
+Each option has a key in the configuration file. An option overrides its key,
+and the log says so. A _SIZE_ is like 512M, 4G, 1.5GiB or 40%, in powers of 1024.
+
+*--arena* _SIZE_, *Arena=*
+	The memory for experts. By default, half of what is available at the start,
+	within any cgroup limit.
+
+*--arena-max* _SIZE_, *ArenaMax=*
+	How far the arena can be raised without a restart. By default, its size at
+	the start.
+
+*--socket* _PATH_, *Socket=*
+	By default the one that systemd passes, else $EXPERTD_SOCKET, else
+	/run/expertd/expertd.sock for root and the user's own for others.
+
+*--state-dir* _DIR_, *StateDir=*
+	Where profiles and pins are kept. By default systemd's $STATE_DIRECTORY,
+	else nowhere.
+
+*--preload* _yes_|_no_, *Preload=*
+	Whether to read all of a model that fits, while the disk is idle. By
+	default, yes.
+
+*--admin-group* _GROUP_, *AdminGroup=*
+	Its members may resize and reload, and remove other users' pins, as root and
+	the daemon's owner may.
+
+*--exit-idle* _SECONDS_, *ExitIdle=*
+	Exit after this long with no connection and no pin. By default, never.
+
+*--config* _FILE_
+	Lines of Key=value, under an optional [expertd]. Letter case, spaces, quotes,
+	CRLF and a byte order mark do not matter; # and ; start comments. An unknown
+	or repeated key is an error. A change of Socket, StateDir or ArenaMax needs a
+	restart.
+
+# FILES
+
+/etc/expertd/expertd.conf, /var/lib/expertd
+	The system service's configuration and state.
+
+~/.config/expertd/expertd.conf, ~/.local/state/expertd
+	The user service's. A daemon that *expertctl* starts shares the state, and
+	logs to a file beside its socket.
+
+# EXIT STATUS
+
+0 on success, 1 on failure, 2 on wrong usage.
+
+# SEE ALSO
+
+*expertctl*(1)

@@ -1,0 +1,164 @@
+/* A program that embeds llama.cpp as applications do, and writes logits to standard output.
+ *
+ *     host reload MODEL...   load, run and free each in turn; fails if descriptors or mappings are left
+ *     host together MODEL... have them all loaded, and run them in turn
+ *     host threads MODEL     two contexts of one model, on two threads
+ *     host fork MODEL        go on with one context on both sides of a fork
+ *     host copy MODEL        load without mmap */
+#include <ggml-backend.h>
+#include <glob.h>
+#include <llama.h>
+#include <pthread.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#define PROMPT 24
+#define STEPS 40
+#define VOCABULARY 100
+#define MOST_MODELS 8
+
+typedef struct {
+    struct llama_context *context;
+    int seed;
+    float logits[STEPS][VOCABULARY];
+} Stream;
+
+static _Noreturn void die(const char *why) {
+    fprintf(stderr, "host: %s\n", why);
+    _exit(EXIT_FAILURE);
+}
+
+static struct llama_model *load(const char *path, bool mapped) {
+    struct llama_model_params params = llama_model_default_params();
+
+    params.use_extra_bufts = false;
+    params.load_mode = mapped ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
+
+    struct llama_model *model = llama_model_load_from_file(path, params);
+    if (!model)
+        die("cannot load the model");
+    return model;
+}
+
+/* OpenMP's threads do not survive a fork. */
+static Stream *stream_new(struct llama_model *model, int seed, int n_threads) {
+    struct llama_context_params params = llama_context_default_params();
+    Stream *stream = calloc(1, sizeof(*stream));
+
+    params.n_ctx = 256;
+    params.n_threads = params.n_threads_batch = n_threads;
+    if (!stream || !(stream->context = llama_init_from_model(model, params)))
+        die("cannot make a context");
+    stream->seed = seed;
+    return stream;
+}
+
+static void *stream_run(void *argument) {
+    Stream *stream = argument;
+    llama_token tokens[PROMPT];
+
+    for (int step = 0; step < STEPS; step++) {
+        for (int i = 0; i < PROMPT; i++)
+            tokens[i] = 6 + (stream->seed * 31 + step * 7 + i * i) % 90;
+        if (llama_decode(stream->context, llama_batch_get_one(tokens, step ? 1 : PROMPT)) != 0)
+            die("llama_decode failed");
+        memcpy(stream->logits[step], llama_get_logits_ith(stream->context, -1), sizeof(stream->logits[step]));
+    }
+    return stream;
+}
+
+static void stream_finish(Stream *stream) {
+    fwrite(stream->logits, sizeof(stream->logits), 1, stdout);
+    fflush(stdout);
+    llama_free(stream->context);
+    free(stream);
+}
+
+static size_t count_resources(void) {
+    FILE *maps = fopen("/proc/self/maps", "re");
+    char line[1024];
+    glob_t found;
+
+    if (!maps || glob("/proc/self/fd/*", 0, NULL, &found) != 0)
+        die("cannot read /proc");
+
+    size_t n = found.gl_pathc;
+    while (fgets(line, sizeof(line), maps))
+        n += strstr(line, "expertd-arena") || strstr(line, "expertd-directory") || strstr(line, ".gguf");
+    globfree(&found);
+    fclose(maps);
+    return n;
+}
+
+static void reload(char **paths, bool mapped) {
+    size_t before = count_resources();
+
+    for (; *paths; paths++) {
+        struct llama_model *model = load(*paths, mapped);
+
+        stream_finish(stream_run(stream_new(model, 0, 2)));
+        llama_model_free(model);
+        if (count_resources() != before)
+            die("a freed model left descriptors or mappings behind");
+    }
+}
+
+static void together(char **paths) {
+    struct llama_model *models[MOST_MODELS];
+    size_t n = 0;
+
+    for (; paths[n] && n < MOST_MODELS; n++)
+        models[n] = load(paths[n], true);
+    for (size_t i = 0; i < n; i++) {
+        stream_finish(stream_run(stream_new(models[i], 0, 2)));
+        llama_model_free(models[i]);
+    }
+}
+
+static void on_two_threads(struct llama_model *model) {
+    Stream *streams[] = {stream_new(model, 0, 1), stream_new(model, 1, 1)};
+    pthread_t other;
+
+    if (pthread_create(&other, NULL, stream_run, streams[1]) != 0)
+        die("cannot start a thread");
+    stream_run(streams[0]);
+    pthread_join(other, NULL);
+    stream_finish(streams[0]);
+    stream_finish(streams[1]);
+    llama_model_free(model);
+}
+
+static void across_a_fork(struct llama_model *model) {
+    Stream *stream = stream_run(stream_new(model, 0, 1));
+    pid_t child = fork();
+    int status = 0;
+
+    stream->seed = child ? 1 : 2;
+    stream_run(stream);
+    if (child && (waitpid(child, &status, 0) < 0 || status))
+        die("the child failed");
+    stream_finish(stream);
+    llama_model_free(model);
+}
+
+static void stay_silent(enum ggml_log_level level, const char *text, void *userdata) {}
+
+int main(int argc, char **argv) {
+    if (argc < 3)
+        die("usage: host SCENARIO MODEL...");
+    llama_log_set(stay_silent, NULL);
+    ggml_backend_load_all_from_path(getenv("LLAMA_BIN"));
+    llama_backend_init();
+    if (strcmp(argv[1], "threads") == 0)
+        on_two_threads(load(argv[2], true));
+    else if (strcmp(argv[1], "fork") == 0)
+        across_a_fork(load(argv[2], true));
+    else if (strcmp(argv[1], "together") == 0)
+        together(argv + 2);
+    else
+        reload(argv + 2, strcmp(argv[1], "copy") != 0);
+    return 0;
+}
