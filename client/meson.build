@@ -19,7 +19,8 @@ libexpertd = shared_library(
   install: true,
 )
 install_headers('lib/expertd.h')
-import('pkgconfig').generate(
+pkgconfig = import('pkgconfig')
+pkgconfig.generate(
   libexpertd,
   description: 'Expert weights from the shared arena of the expertd daemon',
 )
@@ -37,6 +38,29 @@ libexpertd_llama = shared_library(
   install: true,
 )
 
+# Kept out of the two libraries above, which live in other people's processes and link little.
+json_c = dependency('json-c')
+safetensors = declare_dependency(
+  link_with: static_library(
+    'safetensors',
+    'formats/safetensors.c',
+    dependencies: [base, json_c],
+    gnu_symbol_visibility: 'hidden',
+  ),
+  dependencies: [base, json_c],
+)
+deepseek = declare_dependency(
+  link_whole: static_library(
+    'deepseek',
+    'formats/deepseek.c',
+    include_directories: 'lib',
+    dependencies: safetensors,
+    gnu_symbol_visibility: 'hidden',
+  ),
+  include_directories: 'lib',
+  dependencies: safetensors,
+)
+
 libdir_from_bindir = run_command(
   'realpath', '--canonicalize-missing', '--no-symlinks',
   '--relative-to', get_option('prefix') / get_option('bindir'), get_option('prefix') / get_option('libdir'),
@@ -52,8 +76,10 @@ expertctl = executable(
   'ctl/sizing.c', 'ctl/stats.c', 'ctl/table.c', 'ctl/target.c', 'ctl/top.c', 'ctl/trace.c',
   'ctl/trace_file.c', 'ctl/verbs.c', 'llama/tally.c',
   c_args: '-DLIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
-  dependencies: [cache, client, config, stored, dependency('json-c')],
+  dependencies: [cache, client, config, deepseek, stored],
   install: true,
 )
 install_data('ctl/completion/expertctl', install_dir: get_option('datadir') / 'bash-completion/completions')
 install_data('ctl/completion/_expertctl', install_dir: get_option('datadir') / 'zsh/site-functions')
+
+subdir('mx')

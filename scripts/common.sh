@@ -60,6 +60,19 @@ need_llama() {
     export LLAMA_BIN
 }
 
+# Unpacked rather than installed, because its package would start a server.
+need_promtool() {
+    local folder=$deps/prometheus
+
+    if ! command -v promtool >/dev/null && [ ! -e "$folder/usr/bin/promtool" ]; then
+        step "Unpacking promtool into $folder"
+        mkdir -p "$folder"
+        apt-cache show prometheus >/dev/null 2>&1 || as_root apt-get -qq update
+        (cd "$folder" && apt-get -qq -o APT::Sandbox::User="$(id -un)" download prometheus && dpkg-deb -x ./*.deb .)
+    fi
+    export PATH=$PATH:$folder/usr/bin
+}
+
 # Usage: build FOLDER [MESON OPTIONS...]
 build() {
     local folder=$1 log

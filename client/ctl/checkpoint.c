@@ -1,9 +1,28 @@
 #include "client/ctl/checkpoint.h"
 
+#include <sys/stat.h>
+
 #include "base/text.h"
 
+static int open_safetensors(Checkpoint *model, const char *path) {
+    int r = expertd_mx_checkpoint_open(path, &model->deepseek);
+
+    if (r < 0)
+        return r;
+    text_copy_plain(model->name, sizeof(model->name), model->deepseek->name);
+    model->top_k = model->deepseek->top_k;
+    model->dense_bytes = model->deepseek->other_bytes;
+    model->catalog = model->deepseek->catalog;
+    return 0;
+}
+
 int checkpoint_open(Checkpoint *model, const char *path) {
+    struct stat status;
+
     *model = (Checkpoint){0};
+    if (text_ends_with(path, ".safetensors") || text_ends_with(path, ".json") ||
+        (stat(path, &status) == 0 && S_ISDIR(status.st_mode)))
+        return open_safetensors(model, path);
 
     int r = gguf_model_open(&model->gguf, path);
     if (r < 0)
@@ -15,7 +34,9 @@ int checkpoint_open(Checkpoint *model, const char *path) {
 }
 
 void checkpoint_close(Checkpoint *model) {
-    expertd_catalog_unref(model->catalog);
+    if (!model->deepseek)
+        expertd_catalog_unref(model->catalog);
+    expertd_mx_checkpoint_close(model->deepseek);
     gguf_model_close(&model->gguf);
 }
 

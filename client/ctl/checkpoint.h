@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/ctl/sizing.h"
+#include "client/formats/deepseek.h"
 
 typedef struct {
     char name[256];
@@ -9,6 +10,7 @@ typedef struct {
     uint32_t top_k; /* 0 if it is not known */
     uint64_t dense_bytes;
     GgufModel gguf;
+    expertd_mx_checkpoint *deepseek; /* owns the catalog, if the model is one */
 } Checkpoint;
 
 /* checkpoint_close() is needed after a failure too. */

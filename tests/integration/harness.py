@@ -88,12 +88,6 @@ def shared_file(name):
     return SHARED / name
 
 
-def drop_from_page_cache(path):
-    with path.open("rb") as file:
-        os.fsync(file.fileno())
-        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
-
-
 def process_state(pid):
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]
@@ -186,8 +180,8 @@ class Daemon:
     def run(self, *command, status=0, **options):
         return finish(self.launch(*command, **options), status)
 
-    def start_verifier(self, path, *arguments, **options):
-        return start(VERIFIER, path, *arguments, env=self.env, **options)
+    def start_verifier(self, path, *arguments, env=None, **options):
+        return start(VERIFIER, path, *arguments, env=self.env | (env or {}), **options)
 
     def verify(self, path, *arguments):
         return json.loads(finish(self.start_verifier(path, *arguments)).stdout)

@@ -1,15 +1,13 @@
 """What loading a model reads, with each build of llama.cpp."""
 
-import ctypes
-import mmap
 import re
 import resource
 
-import gguf
-import numpy as np
 import pytest
-from harness import DEPS, GIB, LLAMA, MIB, PRELOAD, Logits, drop_from_page_cache, prompt, run, same, summary
+from harness import DEPS, GIB, LLAMA, MIB, PRELOAD, Logits, prompt, run, same, summary
+from page_cache import cached_share, expert_ranges
 
+from tests.bench.machine import drop_from_page_cache
 from tools.generate import Spec, generate
 
 BUILDS = {"debian": LLAMA, "9222": DEPS / "llama-9222/bin", "6999": DEPS / "llama-6999/bin"}
@@ -28,26 +26,6 @@ def large_model(disk):
     path = generate(disk / "large.gguf", Spec(layers=14, experts=128, embedding=2048, width=512))
     yield path
     path.unlink()
-
-
-def cached_share(path, ranges):
-    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
-        pages = np.zeros(-(-len(mapping) // mmap.PAGESIZE), np.uint8)
-        address = np.frombuffer(mapping, np.uint8).ctypes.data
-        arguments = (
-            ctypes.c_void_p(address),
-            ctypes.c_size_t(len(mapping)),
-            ctypes.c_void_p(pages.ctypes.data),
-        )
-        assert ctypes.CDLL(None).mincore(*arguments) == 0
-    return np.concatenate(
-        [pages[start // mmap.PAGESIZE : end // mmap.PAGESIZE] & 1 for start, end in ranges]
-    ).mean()
-
-
-def expert_ranges(path):
-    tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if "_exps" in tensor.name]
-    return [(tensor.data_offset, tensor.data_offset + tensor.n_bytes) for tensor in tensors]
 
 
 @pytest.mark.parametrize("build", BUILDS)

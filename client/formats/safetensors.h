@@ -1,0 +1,59 @@
+/* Reads safetensors files, alone or as the shards of a folder. Nothing in them is trusted. */
+#pragma once
+
+#include <json-c/json.h>
+#include <stdint.h>
+
+#define MOST_DIMS 8
+
+typedef struct {
+    size_t n_dims;
+    uint64_t dims[MOST_DIMS];
+} Shape;
+
+typedef struct {
+    char text[24 * MOST_DIMS];
+} ShapeText;
+
+/* "[2, 3]" */
+ShapeText shape_text(const Shape *shape);
+
+typedef struct {
+    const char *name, *type;
+    Shape shape;
+    uint64_t offset, size; /* in the file */
+} SafeTensor;
+
+typedef struct {
+    char *path;
+    int fd;
+    const uint8_t *bytes; /* the whole file, mapped but not read */
+    size_t size;
+    json_object *header; /* owns the tensors' strings */
+    SafeTensor *tensors; /* by name */
+    size_t n_tensors;
+} SafetensorsFile;
+
+/* safetensors_close() is needed after a failure too. */
+int safetensors_open(SafetensorsFile *file, const char *path);
+void safetensors_close(SafetensorsFile *file);
+
+/* These two give NULL for what is not there. */
+const SafeTensor *safetensors_find(const SafetensorsFile *file, const char *name);
+const char *safetensors_metadata(const SafetensorsFile *file, const char *key);
+/* The data of a tensor that must have this type and shape. */
+int safetensors_expect(const SafetensorsFile *file, const char *name, const char *type, const Shape *shape,
+                       const void **ret);
+
+typedef struct {
+    char *folder;
+    SafetensorsFile *files;
+    size_t n_files, capacity;
+} SafetensorsShards;
+
+/* `path` is a folder, an index, or one file. safetensors_close_shards() is needed after a failure too. */
+int safetensors_open_shards(SafetensorsShards *shards, const char *path);
+void safetensors_close_shards(SafetensorsShards *shards);
+
+/* A whole JSON file, for json_object_put(). */
+int json_read_file(const char *path, json_object **ret);

@@ -1,0 +1,247 @@
+#include "client/mx/batch.h"
+
+#include <math.h>
+
+#include "base/macros.h"
+
+#define CACHE_LINE 64
+#define LOAD_PIECE NEURON_TILE
+
+Workspace workspace_over(void *memory) {
+    size_t skipped = memory ? align_up((uintptr_t)memory, CACHE_LINE) - (uintptr_t)memory : 0;
+
+    return (Workspace){memory ? (char *)memory + skipped : NULL, CACHE_LINE};
+}
+
+void *workspace_take(Workspace *workspace, size_t bytes) {
+    char *taken = workspace->next;
+
+    bytes = align_up(bytes, CACHE_LINE);
+    workspace->used += bytes;
+    workspace->next = taken ? taken + bytes : NULL;
+    return taken;
+}
+
+/* A decoded block, and the results of down for it. */
+static size_t scratch_floats(const Team *team) {
+    return WIDEST_BLOCK * (BLOCK_DEPTH + align_up(team->most_tokens, team->engine->path->lanes));
+}
+
+Team team_new(expertd_mx_engine *engine, size_t most_tokens, Workspace *workspace) {
+    Team team = {.engine = engine, .most_tokens = most_tokens};
+
+    team.scratch = workspace_take(workspace, engine->n_threads * scratch_floats(&team) * sizeof(float));
+    return team;
+}
+
+Batch batch_of(const Path *path, size_t n_tokens, bool by_dots) {
+    if (by_dots)
+        return (Batch){n_tokens, n_tokens, 1};
+    return (Batch){n_tokens, align_up(n_tokens, path->lanes), PANEL_VECTORS * path->lanes};
+}
+
+static size_t count_panels(const Batch *batch) {
+    return align_up(batch->n_padded, batch->panel_width) / batch->panel_width;
+}
+
+static Panel panel_at(const Batch *batch, size_t number) {
+    size_t first = number * batch->panel_width, width = MIN(batch->panel_width, batch->n_padded - first);
+
+    return (Panel){first, MIN(width, batch->n_tokens - first), width};
+}
+
+typedef struct {
+    const Team *team;
+    const Batch *batch;
+    const Matrix *matrix;
+    size_t block_width;
+    const float *inputs;
+    float *results;
+    const Input *input;
+    const Output *output;
+    expertd_mx_activation activation;
+} Job;
+
+static void run(PieceFunction function, const Job *job, size_t n_pieces) {
+    if (!job->team->alone)
+        engine_share(job->team->engine, function, job, n_pieces);
+    for (size_t piece = 0; job->team->alone && piece < n_pieces; piece++)
+        function(job, piece, job->team->thread);
+}
+
+static void load_piece(const void *argument, size_t piece, unsigned thread) {
+    const Job *job = argument;
+    size_t hidden = job->input->hidden, per_panel = hidden / LOAD_PIECE;
+    Panel panel = panel_at(job->batch, piece / per_panel);
+
+    job->team->engine->path->load(job->input, panel, piece % per_panel * LOAD_PIECE, LOAD_PIECE,
+                                  job->batch->inputs + panel.first * hidden);
+}
+
+void batch_load(const Team *team, const Batch *batch, const Input *input) {
+    run(load_piece, &(Job){team, batch, .input = input}, count_panels(batch) * (input->hidden / LOAD_PIECE));
+}
+
+/* As wide as leaves a block and its results in the L2 cache, and every thread an equal share of pieces. */
+static size_t choose_block_width(const Team *team, const Matrix *matrix) {
+    size_t width = WIDEST_BLOCK, n_threads = team->alone ? 1 : team->engine->n_threads;
+
+    while (width > MX_BLOCK &&
+           (width * (BLOCK_DEPTH + team->most_tokens) * sizeof(float) > team->engine->l2_bytes * 5 / 8 ||
+            (matrix->n_outputs / width % n_threads && matrix->n_outputs / width < 4 * n_threads)))
+        width /= 2;
+    return width;
+}
+
+static const float *hoisted_block(const Matrix *matrix, size_t k, size_t n) {
+    return matrix->hoisted + (n - n % WIDEST_BLOCK) * matrix->n_inputs + k * WIDEST_BLOCK +
+           n % WIDEST_BLOCK * BLOCK_DEPTH;
+}
+
+static Ahead ahead_of(const void *start, size_t row_bytes, size_t stride, size_t n_rows, size_t n_steps) {
+    size_t n_lines = n_rows * align_up(row_bytes, CACHE_LINE) / CACHE_LINE, n_turns = n_steps * AHEAD_TURNS;
+
+    return (Ahead){start, 0, row_bytes, stride, n_rows, (n_lines + n_turns - 1) / n_turns};
+}
+
+static Ahead weights_ahead(const Matrix *matrix, size_t k, size_t n, size_t count, size_t n_steps) {
+    if (k == matrix->n_inputs)
+        return (Ahead){0};
+    if (matrix->hoisted)
+        return ahead_of(hoisted_block(matrix, k, n), count * BLOCK_DEPTH * sizeof(float), 0, 1, n_steps);
+
+    const uint8_t *first = matrix_element(matrix, k, n);
+    /* One byte more reaches the last line of a row that does not start at one. */
+    size_t slack = (uintptr_t)first % CACHE_LINE != 0;
+    if (matrix->layout == EXPERTD_MX_ROW_MAJOR)
+        return ahead_of(first, BLOCK_DEPTH + slack, matrix->n_inputs, count, n_steps);
+    return ahead_of(first, count * QUAD + slack, (size_t)(matrix_element(matrix, k + QUAD, n) - first),
+                    BLOCK_DEPTH / QUAD, n_steps);
+}
+
+/* Outputs `n` onward of every panel, to results[panel][n_kept][width] from place `at`. */
+static void multiply_columns(const Job *job, size_t n, float *results, size_t n_kept, size_t at,
+                             float *decoded) {
+    const Path *path = job->team->engine->path;
+    const Matrix *matrix = job->matrix;
+    size_t count = job->block_width, depth = matrix->n_inputs, n_panels = count_panels(job->batch);
+    size_t n_steps = count / path->step_outputs;
+
+    if (job->batch->panel_width == 1) {
+        for (size_t token = 0; token < n_panels; token++)
+            path->dot(matrix, n, count, job->inputs + token * depth, results + token * n_kept + at);
+        return;
+    }
+    for (size_t k = 0; k < depth; k += BLOCK_DEPTH) {
+        Ahead ahead[2] = {weights_ahead(matrix, k + BLOCK_DEPTH, n, count, n_steps * n_panels)};
+
+        if (!matrix->hoisted)
+            path->decode(matrix, k, n, count, decoded);
+        for (size_t p = 0; p < n_panels; p++) {
+            Panel panel = panel_at(job->batch, p), next = panel_at(job->batch, (p + 1) % n_panels);
+            size_t next_k = next.first ? k : (k + BLOCK_DEPTH) % depth;
+
+            ahead[1] = ahead_of(job->inputs + next.first * depth + next_k * next.width,
+                                BLOCK_DEPTH * next.width * sizeof(float), 0, 1, n_steps);
+            path->multiply(matrix->hoisted ? hoisted_block(matrix, k, n) : decoded, count,
+                           job->inputs + panel.first * depth + k * panel.width, panel.width,
+                           results + panel.first * n_kept + at * panel.width, k > 0, ahead);
+        }
+    }
+}
+
+static float *scratch_of(const Team *team, unsigned thread) {
+    return team->scratch + thread * scratch_floats(team);
+}
+
+static void project_piece(const void *argument, size_t piece, unsigned thread) {
+    const Job *job = argument;
+    size_t n = piece * job->block_width;
+
+    multiply_columns(job, n, job->results, job->matrix->n_outputs, n, scratch_of(job->team, thread));
+}
+
+void batch_project(const Team *team, const Batch *batch, const Matrix *matrix, float *results) {
+    size_t width = choose_block_width(team, matrix);
+
+    run(project_piece, &(Job){team, batch, matrix, width, batch->inputs, results}, matrix->n_outputs / width);
+}
+
+static void finish_piece(const void *argument, size_t piece, unsigned thread) {
+    const Job *job = argument;
+    size_t count = job->block_width, n = piece * count;
+    float *decoded = scratch_of(job->team, thread), *results = decoded + WIDEST_BLOCK * BLOCK_DEPTH;
+
+    multiply_columns(job, n, results, count, 0, decoded);
+    for (size_t p = 0; p < count_panels(job->batch); p++) {
+        Panel panel = panel_at(job->batch, p);
+
+        job->team->engine->path->store(job->output, panel, n, count, results + panel.first * count);
+    }
+}
+
+void batch_finish(const Team *team, const Batch *batch, const Matrix *down, const Output *output) {
+    size_t width = choose_block_width(team, down);
+
+    run(finish_piece, &(Job){team, batch, down, width, batch->middle, .output = output},
+        down->n_outputs / width);
+}
+
+static float activate(float g, expertd_mx_activation activation) {
+    switch (activation) {
+    case EXPERTD_MX_SILU:
+        return g / (1 + expf(-g));
+    case EXPERTD_MX_GELU:
+        return 0.5F * g * (1 + erff(g * (float)M_SQRT1_2));
+    case EXPERTD_MX_GELU_TANH:
+        return 0.5F * g * (1 + tanhf(0.7978845608F * (g + 0.044715F * g * g * g)));
+    case EXPERTD_MX_SWISH:
+        return g / (1 + expf(-1.702F * g));
+    default:
+        return g < 0 ? 0 : g;
+    }
+}
+
+static void activate_piece(const void *argument, size_t piece, unsigned thread) {
+    const Job *job = argument;
+    size_t size = job->matrix->n_outputs, per_panel = size / NEURON_TILE,
+           first = piece % per_panel * NEURON_TILE;
+    Panel panel = panel_at(job->batch, piece / per_panel);
+
+    for (size_t i = first; i < first + NEURON_TILE; i += MX_BLOCK)
+        for (size_t token = 0, base = panel.first * size; token < panel.width; token++, base++) {
+            float values[MX_BLOCK] = {0};
+            uint8_t elements[MX_BLOCK];
+
+            for (size_t j = 0; j < MX_BLOCK && token < panel.n_tokens; j++) {
+                size_t at = base + (job->matrix->shuffled ? shuffled_column(i + j) : i + j) * panel.width;
+
+                values[j] = activate(job->batch->gate[at], job->activation) * job->batch->up[at];
+            }
+
+            float scale = fp8_scales[fp8_quantise_block(values, elements)];
+            for (size_t j = 0; j < MX_BLOCK; j++)
+                job->batch->middle[base + (i + j) * panel.width] = fp8_elements[elements[j]] * scale;
+        }
+}
+
+void batch_activate(const Team *team, const Batch *batch, const Matrix *like,
+                    expertd_mx_activation activation) {
+    run(activate_piece, &(Job){team, batch, like, .activation = activation},
+        count_panels(batch) * (like->n_outputs / NEURON_TILE));
+}
+
+static void hoist_piece(const void *argument, size_t piece, unsigned thread) {
+    const Job *job = argument;
+    size_t per_column = job->matrix->n_inputs / BLOCK_DEPTH;
+
+    job->team->engine->path->decode(job->matrix, piece % per_column * BLOCK_DEPTH,
+                                    piece / per_column * WIDEST_BLOCK, WIDEST_BLOCK,
+                                    job->results + piece * WIDEST_BLOCK * BLOCK_DEPTH);
+}
+
+void matrix_hoist(const Team *team, Matrix *matrix, float *to) {
+    run(hoist_piece, &(Job){team, .matrix = matrix, .results = to},
+        matrix->n_inputs / BLOCK_DEPTH * (matrix->n_outputs / WIDEST_BLOCK));
+    matrix->hoisted = to;
+}

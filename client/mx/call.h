@@ -1,0 +1,12 @@
+/* What an MLP and a layer check alike. */
+#pragma once
+
+#include "client/mx/path.h"
+
+/* Far above real sizes, and low enough that no product of them overflows. */
+#define LARGEST_DIMENSION ((size_t)1 << 20)
+#define MOST_TOKENS ((size_t)1 << 24)
+
+int call_check(const expertd_mx_call *call, size_t hidden, size_t workspace_needed);
+Input call_input(const expertd_mx_call *call, size_t hidden);
+Output call_output(const expertd_mx_call *call, size_t hidden);

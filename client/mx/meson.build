@@ -1,0 +1,40 @@
+mx_flags = {'portable': []}
+if host_machine.cpu_family() == 'x86_64'
+  mx_flags += {'avx2': ['-mavx2', '-mfma', '-mf16c'], 'avx512': ['-mavx512f', '-mavx512bw', '-mfma']}
+endif
+
+mx_paths = []
+foreach name, flags : mx_flags
+  mx_paths += static_library(
+    'mx-' + name,
+    'path_@0@.c'.format(name),
+    c_args: flags + '-ffp-contract=fast',
+    dependencies: deepseek.partial_dependency(includes: true, compile_args: true),
+    gnu_symbol_visibility: 'hidden',
+  )
+endforeach
+
+libexpertd_mx = shared_library(
+  'expertd-mx',
+  'batch.c', 'call.c', 'engine.c', 'fp8.c', 'layer.c', 'mlp.c',
+  dependencies: deepseek,
+  link_with: [libexpertd, mx_paths],
+  gnu_symbol_visibility: 'hidden',
+  link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'libexpertd-mx.map',
+  link_depends: 'libexpertd-mx.map',
+  version: meson.project_version(),
+  install: true,
+  install_rpath: '$ORIGIN',
+)
+install_headers('expertd-mx.h')
+pkgconfig.generate(libexpertd_mx, requires: libexpertd, description: 'DeepSeek\'s MXFP8 MLP on the CPU')
+
+executable(
+  'expertd-mlp',
+  'tool.c',
+  dependencies: safetensors,
+  include_directories: '../lib',
+  link_with: libexpertd_mx,
+  install: true,
+  install_rpath: '$ORIGIN' / libdir_from_bindir,
+)

@@ -1,0 +1,60 @@
+/* The inner loops, once for each instruction set.
+ *
+ * Tokens lie along the vector lanes, and weights are broadcast. So one decoded form serves every weight
+ * layout, and what gate and up produce is already the form that down consumes. A panel is such a set of
+ * tokens, stored [index][width]. A few tokens would waste the lanes: each is then a panel of width 1, for dot
+ * products. */
+#pragma once
+
+#include "client/mx/matrix.h"
+
+/* A block of weights has this many k, and a multiple of 32 of n up to the second figure. */
+#define BLOCK_DEPTH 128
+#define WIDEST_BLOCK 256
+#define PANEL_VECTORS 3
+#define AHEAD_TURNS 4 /* in each step of multiply() */
+
+/* Some tokens of a packed input. */
+typedef struct {
+    const uint8_t *rows;
+    size_t row_bytes, hidden;
+    const uint32_t *tokens; /* by place in the batch; NULL for consecutive ones */
+} Input;
+
+typedef struct {
+    void *rows;
+    expertd_mx_type type;
+    const void *addend; /* may be NULL */
+    expertd_mx_type addend_type;
+    size_t hidden;
+    const uint32_t *places; /* of each token's row; NULL for consecutive ones */
+} Output;
+
+typedef struct {
+    size_t first, n_tokens; /* places in the batch */
+    size_t width;           /* 1, or a multiple of the lanes; the rest is padding */
+} Panel;
+
+/* Memory that will be needed next, to be asked for a little at a time. */
+typedef struct {
+    const char *row;
+    size_t at, row_bytes, stride, n_rows;
+    size_t lines_per_turn;
+} Ahead;
+
+typedef struct {
+    size_t lanes, step_outputs; /* multiply() takes a step for each `step_outputs` of n */
+
+    /* Elements `k` to `k + count` of the panel's tokens, to values[k...]. */
+    void (*load)(const Input *input, Panel panel, size_t k, size_t count, float *values);
+    void (*decode)(const Matrix *matrix, size_t k, size_t n, size_t count, float *block);
+    /* results[count][width] = or += block x inputs[BLOCK_DEPTH][width] */
+    void (*multiply)(const float *block, size_t count, const float *inputs, size_t width, float *results,
+                     bool add, Ahead ahead[2]);
+    /* Outputs `n` to `n + count` of one token, over all k. */
+    void (*dot)(const Matrix *matrix, size_t n, size_t count, const float *inputs, float *results);
+    /* results[count][width] are outputs `n` onward. */
+    void (*store)(const Output *output, Panel panel, size_t n, size_t count, const float *results);
+} Path;
+
+extern const Path path_portable, path_avx2, path_avx512;

@@ -1,0 +1,253 @@
+/* The body of a Path. Its file has defined LANES, STEP (the outputs that one step of multiply() keeps in
+ * registers), NAME, and expand(), which gives two vectors of elements divided by 256.
+ *
+ * A decoded block is [n / STEP][k / QUAD][STEP][QUAD], so that a step reads it in order. */
+#pragma once
+
+#include "client/mx/path.h"
+
+#define PAIR (2 * LANES)
+#define EXPANDED 256.0F
+#define CACHE_LINE 64
+#define DOT_ROWS 4
+
+typedef float Quad __attribute__((vector_size(4 * QUAD), aligned(4), may_alias));
+
+static void load(const Input *input, Panel panel, size_t k, size_t count, float *values) {
+    for (size_t lane = 0; lane < panel.width; lane += LANES) {
+        const uint8_t *rows[LANES] = {0};
+
+        for (size_t i = 0, t = panel.first + lane; i < LANES && lane + i < panel.n_tokens; i++, t++)
+            rows[i] = input->rows + (input->tokens ? input->tokens[t] : t) * input->row_bytes;
+        for (size_t h = k; h < k + count; h += PAIR) {
+            Floats halves[2][LANES], pair[2];
+
+            UNROLLED for (size_t i = 0; i < LANES; i++) {
+                halves[0][i] = halves[1][i] = (Floats){0};
+                if (!rows[i])
+                    continue;
+                expand(rows[i] + h, pair);
+                for (size_t half = 0; half < 2; half++)
+                    halves[half][i] =
+                        pair[half] * EXPANDED * fp8_scales[rows[i][packed_scale_offset(input->hidden, h)]];
+            }
+            for (size_t half = 0; half < 2; half++) {
+                float *to = values + (h + half * LANES) * panel.width + lane;
+
+                if (panel.width > 1)
+                    transpose(halves[half]);
+                for (size_t i = 0; i < (panel.width > 1 ? LANES : 1); i++)
+                    store_floats(to + i * panel.width, halves[half][i]);
+            }
+        }
+    }
+}
+
+/* A scale for each element of a row of quads. */
+static void spread_scales(const Matrix *matrix, size_t k, size_t n, size_t count, float *scales) {
+    Quad *quads = (Quad *)scales;
+
+    if (matrix->layout == EXPERTD_MX_NATIVE) {
+        const uint8_t *bytes = matrix_native_scales(matrix, k, n);
+
+        for (size_t i = 0; i < count; i++)
+            quads[i] = fp8_scales[bytes[i]] - (Quad){0};
+        return;
+    }
+    for (size_t i = 0; i < count; i += MX_BLOCK) {
+        float scale = matrix_block_scale(matrix, k, n + i);
+
+        for (size_t j = 0; j < MX_BLOCK; j++)
+            quads[i + j] = scale - (Quad){0};
+    }
+}
+
+INLINE void decode_quads(const uint8_t *quads, const float *scales, size_t count, float *block) {
+    for (size_t i = 0; i < count * QUAD; i += PAIR) {
+        Floats pair[2];
+
+        expand(quads + i, pair);
+        UNROLLED for (size_t at = i; at < i + PAIR; at += LANES)
+            store_floats(block + at / (STEP * QUAD) * STEP * BLOCK_DEPTH + at % (STEP * QUAD),
+                         pair[at > i] * EXPANDED * load_floats(scales + at));
+    }
+}
+
+/* Rows become quads by a transposition of four bytes at a time. */
+static void decode_rows(const Matrix *matrix, size_t k, size_t n, size_t count, const float *scales,
+                        float *block) {
+    for (size_t i = 0; i < count; i += LANES)
+        for (size_t depth = 0; depth < BLOCK_DEPTH; depth += LANES * QUAD) {
+            const uint8_t *first = matrix_element(matrix, k + depth, n + i);
+            Floats quads[LANES];
+
+            UNROLLED for (size_t row = 0; row < LANES; row++) quads[row] =
+                load_floats(first + row * matrix->n_inputs);
+            transpose(quads);
+            for (size_t q = 0; q < LANES; q++)
+                decode_quads((const uint8_t *)&quads[q], scales + i * QUAD, LANES,
+                             block + i * BLOCK_DEPTH + (depth + q * QUAD) * STEP);
+        }
+}
+
+static void decode(const Matrix *matrix, size_t k, size_t n, size_t count, float *block) {
+    _Alignas(CACHE_LINE) float scales[WIDEST_BLOCK * QUAD];
+
+    spread_scales(matrix, k, n, count, scales);
+    if (matrix->layout == EXPERTD_MX_ROW_MAJOR) {
+        decode_rows(matrix, k, n, count, scales, block);
+        return;
+    }
+    for (size_t depth = 0; depth < BLOCK_DEPTH; depth += QUAD) {
+        if (matrix->layout == EXPERTD_MX_NATIVE && depth && depth % MX_BLOCK == 0)
+            spread_scales(matrix, k + depth, n, count, scales);
+        decode_quads(matrix_element(matrix, k + depth, n), scales, count, block + depth * STEP);
+    }
+}
+
+INLINE void look_ahead(Ahead *ahead) {
+    for (size_t i = 0; i < ahead->lines_per_turn && ahead->n_rows; i++) {
+        __builtin_prefetch(ahead->row + ahead->at, 0, 2);
+        ahead->at += CACHE_LINE;
+        if (ahead->at >= ahead->row_bytes && --ahead->n_rows) {
+            ahead->row += ahead->stride;
+            ahead->at = 0;
+        }
+    }
+}
+
+INLINE void multiply_step(const float *weights, const float *inputs, size_t n_vectors, float *results,
+                          bool add, Ahead ahead[2]) {
+    Floats sums[STEP][PANEL_VECTORS] = {0};
+
+    for (size_t quad = 0; quad < BLOCK_DEPTH / QUAD; quad++, weights += STEP * QUAD) {
+        if (quad % (BLOCK_DEPTH / QUAD / AHEAD_TURNS) == 0) {
+            look_ahead(&ahead[0]);
+            look_ahead(&ahead[1]);
+        }
+        if (quad < STEP * n_vectors * LANES * sizeof(float) / CACHE_LINE)
+            __builtin_prefetch(results + quad * CACHE_LINE / sizeof(float), 1);
+        UNROLLED for (size_t k = 0; k < QUAD; k++, inputs += n_vectors * LANES) {
+            Floats x[PANEL_VECTORS];
+
+            UNROLLED for (size_t v = 0; v < n_vectors; v++) x[v] = load_floats(inputs + v * LANES);
+            UNROLLED for (size_t n = 0; n < STEP; n++) UNROLLED for (size_t v = 0; v < n_vectors; v++)
+                sums[n][v] += x[v] * weights[n * QUAD + k];
+        }
+    }
+    UNROLLED for (size_t n = 0; n < STEP; n++)
+        UNROLLED for (size_t v = 0; v < n_vectors; v++, results += LANES)
+            store_floats(results, add ? load_floats(results) + sums[n][v] : sums[n][v]);
+}
+
+static void multiply(const float *block, size_t count, const float *inputs, size_t width, float *results,
+                     bool add, Ahead ahead[2]) {
+    /* Each case has its own loop, with every sum in a register. */
+    for (size_t n = 0; n < count; n += STEP, block += STEP * BLOCK_DEPTH, results += STEP * width)
+        if (width == 3 * LANES)
+            multiply_step(block, inputs, 3, results, add, ahead);
+        else if (width == 2 * LANES)
+            multiply_step(block, inputs, 2, results, add, ahead);
+        else
+            multiply_step(block, inputs, 1, results, add, ahead);
+}
+
+static void dot_rows(const Matrix *matrix, size_t n, const float *inputs, float *results) {
+    const uint8_t *rows = matrix_element(matrix, 0, n);
+    size_t stride = matrix->n_inputs;
+    Floats totals[DOT_ROWS] = {0}, pair[2];
+
+    for (size_t k = 0; k < stride; k += SCALE_BLOCK) {
+        float scale = matrix_block_scale(matrix, k, n);
+
+        UNROLLED for (size_t row = 0; row < DOT_ROWS; row++) {
+            Floats sum = {0};
+
+            for (size_t line = 0; line < SCALE_BLOCK; line += CACHE_LINE)
+                __builtin_prefetch(rows + (row + DOT_ROWS) * stride + k + line, 0, 2);
+            UNROLLED for (size_t i = k; i < k + SCALE_BLOCK; i += PAIR) {
+                expand(rows + row * stride + i, pair);
+                sum += pair[0] * load_floats(inputs + i);
+                sum += pair[1] * load_floats(inputs + i + LANES);
+            }
+            totals[row] += sum * scale;
+        }
+    }
+    for (size_t row = 0; row < DOT_ROWS; row++) {
+        float total = 0;
+
+        for (size_t lane = 0; lane < LANES; lane++)
+            total += totals[row][lane];
+        results[row] = total * EXPANDED;
+    }
+}
+
+/* Adds one block of 32 k to `totals`, which has a sum for each element of a row of quads. */
+static void dot_quads(const Matrix *matrix, size_t k, size_t n, size_t count, const float *inputs,
+                      float *totals) {
+    _Alignas(CACHE_LINE) float scales[WIDEST_BLOCK * QUAD];
+    const uint8_t *first = matrix_element(matrix, k, n);
+    const uint8_t *next = matrix_element(matrix, (k + MX_BLOCK) % matrix->n_inputs, n);
+    size_t stride = (size_t)(matrix_element(matrix, k + QUAD, n) - first);
+    Floats x[MX_BLOCK / QUAD], pair[2];
+
+    spread_scales(matrix, k, n, count, scales);
+    for (size_t line = 0; matrix->layout == EXPERTD_MX_NATIVE && line < count; line += CACHE_LINE)
+        __builtin_prefetch(matrix_native_scales(matrix, (k + MX_BLOCK) % matrix->n_inputs, n + line));
+    UNROLLED for (size_t quad = 0; quad < MX_BLOCK / QUAD; quad++)
+        UNROLLED for (size_t lane = 0; lane < LANES; lane++) x[quad][lane] =
+            inputs[k + quad * QUAD + lane % QUAD];
+    for (size_t i = 0; i < count * QUAD; i += PAIR) {
+        Floats sums[2] = {0};
+
+        UNROLLED for (size_t quad = 0; quad < MX_BLOCK / QUAD; quad++) {
+            if (i % CACHE_LINE == 0)
+                __builtin_prefetch(next + quad * stride + i, 0, 2);
+            expand(first + quad * stride + i, pair);
+            sums[0] += pair[0] * x[quad];
+            sums[1] += pair[1] * x[quad];
+        }
+        UNROLLED for (size_t at = i; at < i + PAIR; at += LANES)
+            store_floats(totals + at, load_floats(totals + at) + sums[at > i] * load_floats(scales + at));
+    }
+}
+
+static void dot(const Matrix *matrix, size_t n, size_t count, const float *inputs, float *results) {
+    _Alignas(CACHE_LINE) float totals[WIDEST_BLOCK * QUAD] = {0};
+
+    if (matrix->layout == EXPERTD_MX_ROW_MAJOR) {
+        for (size_t i = 0; i < count; i += DOT_ROWS)
+            dot_rows(matrix, n + i, inputs, results + i);
+        return;
+    }
+    for (size_t k = 0; k < matrix->n_inputs; k += MX_BLOCK)
+        dot_quads(matrix, k, n, count, inputs, totals);
+    for (const float *quad = totals; quad < totals + count * QUAD; quad += QUAD)
+        *results++ = (quad[0] + quad[1] + quad[2] + quad[3]) * EXPANDED;
+}
+
+INLINE void store_vector(const Output *output, size_t token, size_t n, Floats values) {
+    size_t index = (output->places ? output->places[token] : token) * output->hidden + n;
+
+    if (output->addend && output->type != EXPERTD_MX_F32)
+        values = widen(narrow(values, output->type), output->type);
+    if (output->addend)
+        values += load_as(output->addend, index, output->addend_type);
+    store_as(output->rows, index, output->type, values);
+}
+
+static void store(const Output *output, Panel panel, size_t n, size_t count, const float *results) {
+    for (size_t lane = 0; lane < panel.width; lane += LANES)
+        for (size_t i = 0; i < count; i += LANES) {
+            Floats rows[LANES] = {0};
+
+            for (size_t row = 0; row < (panel.width > 1 ? LANES : 1); row++)
+                rows[row] = load_floats(results + (i + row) * panel.width + lane);
+            if (panel.width > 1)
+                transpose(rows);
+            for (size_t t = 0; t < LANES && lane + t < panel.n_tokens; t++)
+                store_vector(output, panel.first + lane + t, n + i, rows[t]);
+        }
+}
+
+const Path NAME = {LANES, STEP, load, decode, multiply, dot, store};

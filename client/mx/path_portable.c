@@ -1,0 +1,15 @@
+#define LANES 4
+#define STEP 4
+#define NAME path_portable
+
+#include "client/mx/fp8.h"
+#include "client/mx/path_vectors.h"
+
+INLINE void expand(const uint8_t *bytes, Floats pair[2]) {
+    for (size_t half = 0; half < 2; half++, bytes += LANES)
+        pair[half] = (Floats){fp8_elements[bytes[0]], fp8_elements[bytes[1]], fp8_elements[bytes[2]],
+                              fp8_elements[bytes[3]]} /
+                     256;
+}
+
+#include "client/mx/path_loops.h"

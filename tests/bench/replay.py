@@ -1,0 +1,40 @@
+"""Replays a trace through a real daemon with tiny experts, where only the counts matter."""
+
+import os
+import tempfile
+from pathlib import Path
+
+from tools.traces import Trace
+
+PARTS = 3
+PAGE = 4096
+
+
+class Replay:
+    """Arguments for tests/hosts/verifier. A slice is a page long and straddles two, as real ones do."""
+
+    read_per_expert = PARTS * 2 * PAGE
+
+    def __init__(self, folder: Path, trace: Trace) -> None:
+        layers = trace.choices.shape[1]
+        self.folder, self.n_experts = folder, layers * trace.n_experts
+        weights = folder / "weights"
+        weights.touch()
+        os.truncate(weights, self.n_experts * PARTS * PAGE + 1)
+        self.common = [str(weights), "--layout", f"{layers},{trace.n_experts},{PARTS},{PAGE}", "--unchecked"]
+
+    def slots(self, share: float) -> int:
+        return int(self.n_experts * share)
+
+    def arena(self, share: float) -> int:
+        return self.slots(share) * self.read_per_expert
+
+    @staticmethod
+    def script(trace: Trace) -> str:
+        steps = (step for token in trace.choices.tolist() for step in enumerate(token))
+        return "".join(f"1 {layer} {' '.join(map(str, experts))}\n" for layer, experts in steps)
+
+    def arguments(self, trace: Trace) -> list[str]:
+        with tempfile.NamedTemporaryFile("w", dir=self.folder, delete=False) as script:
+            script.write(self.script(trace))
+        return [*self.common, "--script", script.name]

@@ -1,0 +1,27 @@
+"""What the kernel holds of a model file."""
+
+import ctypes
+import mmap
+
+import gguf
+import numpy as np
+
+
+def cached_share(path, ranges):
+    with path.open("rb") as file, mmap.mmap(file.fileno(), 0, prot=mmap.PROT_READ) as mapping:
+        pages = np.zeros(-(-len(mapping) // mmap.PAGESIZE), np.uint8)
+        address = np.frombuffer(mapping, np.uint8).ctypes.data
+        arguments = (
+            ctypes.c_void_p(address),
+            ctypes.c_size_t(len(mapping)),
+            ctypes.c_void_p(pages.ctypes.data),
+        )
+        assert ctypes.CDLL(None).mincore(*arguments) == 0
+    return np.concatenate(
+        [pages[start // mmap.PAGESIZE : end // mmap.PAGESIZE] & 1 for start, end in ranges]
+    ).mean()
+
+
+def expert_ranges(path):
+    tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if "_exps" in tensor.name]
+    return [(tensor.data_offset, tensor.data_offset + tensor.n_bytes) for tensor in tensors]

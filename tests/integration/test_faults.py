@@ -1,0 +1,277 @@
+"""Faults of the daemon, of clients, of system calls and of files. Each ends in stock's logits or an error."""
+
+import json
+import os
+import shutil
+import signal
+import tempfile
+from pathlib import Path
+
+import gguf
+import pytest
+from harness import (
+    BUILD,
+    KIB,
+    LLAMA,
+    MIB,
+    Logits,
+    Server,
+    descriptors,
+    eventually,
+    finish,
+    notices,
+    one_line,
+    process_state,
+    prompt,
+    run,
+    same,
+    summary,
+)
+
+from tools.generate import Spec, generate
+
+
+def with_faults(faults):
+    library = str(BUILD / "tests/libfaults.so")
+    return {"env": {"LD_PRELOAD": library, "FAULTS": faults, "ASAN_OPTIONS": "verify_asan_link_order=0"}}
+
+
+@pytest.fixture
+def job(model):
+    return Logits(model, prompt(35), "-ub", 32)
+
+
+@pytest.fixture
+def long_job(model):
+    return Logits(model, prompt(1200), "-ub", 1, "-t", 1)
+
+
+@pytest.fixture
+def own_model(model, scratch):
+    return Path(shutil.copy(model, scratch))
+
+
+def busy_client(daemon, ops=100):
+    return eventually(lambda: [c for c in daemon.stats()["clients"] if c["decode_ops"] > ops])[0]
+
+
+@pytest.mark.parametrize(
+    ("faults", "way", "logged"),
+    [
+        ("short", "uring_reads", ""),
+        ("no-uring", "pool_reads", "io_uring is unavailable"),
+        ("no-uring short", "pool_reads", "io_uring is unavailable"),
+        ("no-direct", "buffered_reads", "without O_DIRECT"),
+        ("no-direct short", "buffered_reads", "without O_DIRECT"),
+        ("einval", "buffered_reads", "refused an O_DIRECT read"),
+        ("einval no-uring", "buffered_reads", "refused an O_DIRECT read"),
+    ],
+)
+def test_reads_fall_back(daemon, job, faults, way, logged):
+    job.check(daemon.start("2M", **with_faults(faults)))
+    stats = daemon.stats()
+    assert stats[way] == stats["reads"] > 0
+    assert logged in daemon.log()
+
+
+@pytest.mark.parametrize("faults", ["eio", "eio no-uring"])
+def test_a_failed_read_is_never_served(daemon, job, model, faults):
+    result = job.paged(daemon.start("8M", **with_faults(faults)))
+    assert same(result.logits, job.stock())
+    assert summary(result).private > 0
+    assert daemon.stats()["failed_reads"] > 0
+    assert "cannot read" in daemon.log()
+    daemon.ctl("evict", model)
+    one_line(daemon.ctl("load", model, status=1), "could not be read")
+
+
+def test_low_limits(daemon, job):
+    daemon.start("2M", wrapper=["prlimit", "--memlock=0:0", "--nofile=24:24"])
+    job.check(daemon)
+    processes = [job.start(daemon) for _ in range(8)]
+    expected = job.stock()
+    for process in processes:
+        assert same(job.finish(process).logits, expected)
+    job.check(daemon)
+
+
+def test_a_full_state_directory_loses_nothing(daemon, job, model):
+    daemon.start("8M").ctl("pin", model, "--experts", 0)
+    job.check(daemon)
+    daemon.stop()
+    before = {path: path.read_bytes() for path in daemon.state.iterdir()}
+
+    job.check(daemon.start("8M", **with_faults("full")))
+    one_line(
+        daemon.ctl("pin", model, "--experts", 1, status=1), "will not survive a restart", "No space left"
+    )
+    daemon.stop()
+    assert {path: path.read_bytes() for path in daemon.state.iterdir()} == before
+
+
+@pytest.mark.parametrize("kind", ["profile", "pins"])
+@pytest.mark.parametrize("damage", ["cut", "flipped", "newer"])
+def test_a_damaged_or_newer_state_file_is_kept(daemon, job, model, kind, damage):
+    daemon.start("8M").ctl("pin", model, "--experts", 0)
+    daemon.verify(model, "--steps", 9)
+    daemon.stop()
+    [path] = daemon.state.glob(f"*.{kind}")
+    good = path.read_bytes()
+    bad = {
+        "cut": good[:-3],
+        "flipped": good[:-1] + bytes([good[-1] ^ 1]),
+        "newer": good.replace(b" 1\n", b" 2\n", 1),
+    }[damage]
+    path.write_bytes(bad)
+
+    job.check(daemon.start("8M"))
+    daemon.stop()
+    assert ("newer expertd" if damage == "newer" else "is damaged") in daemon.log()
+    assert (path if damage == "newer" else Path(f"{path}.damaged")).read_bytes() == bad
+
+
+def test_a_stopped_daemon_is_done_without_and_then_used_again(daemon, long_job):
+    process = long_job.start(daemon.start("2M"))
+    busy_client(daemon)
+    daemon.process.send_signal(signal.SIGSTOP)
+    assert "does not answer" in next(line for line in process.stderr if line.startswith("expertd:"))
+    daemon.process.send_signal(signal.SIGCONT)
+    reads = daemon.stats()["reads"]
+
+    assert same(long_job.finish(process).logits, long_job.stock())
+    assert daemon.stats()["reads"] > reads + 1000
+
+
+def test_a_daemon_that_is_stopped_from_the_start(daemon, job):
+    daemon.start("2M").process.send_signal(signal.SIGSTOP)
+    result = job.paged(daemon)
+    assert same(result.logits, job.stock())
+    assert "does not answer" in notices(result)[0]
+
+
+@pytest.mark.parametrize("end", ["kill", "stop"])
+def test_clients_go_back_to_a_restarted_daemon(daemon, long_job, end):
+    process = long_job.start(daemon.start("2M"))
+    for _ in range(2):
+        busy_client(daemon)
+        getattr(daemon, end)()
+        daemon.start("2M")
+    assert same(long_job.finish(process).logits, long_job.stock())
+    assert daemon.stats()["reads"] > 0
+
+
+def test_an_idle_client_lets_go_of_a_dead_daemons_arena(daemon, model):
+    client = daemon.start("8M").start_verifier(model, "--steps", 9, "--stay", stdin=-1)
+    client.stdout.readline()
+    maps = Path(f"/proc/{client.pid}/maps")
+    assert "expertd-arena" in maps.read_text()
+    daemon.kill()
+    eventually(lambda: "expertd-arena" not in maps.read_text())
+    assert not any("expertd-arena" in name for name in descriptors(client.pid))
+    finish(client)
+
+
+def test_a_client_that_resumes_after_its_slots_were_reused(daemon, model):
+    sleeper = daemon.start("256K").start_verifier(model, "--steps", 3, "--top-k", 8, "--stop-holding")
+    eventually(lambda: process_state(sleeper.pid) == "T")
+    daemon.verify(model, "--steps", 300, "--seed", 2)
+    assert daemon.stats()["revocations"] > 0
+    sleeper.send_signal(signal.SIGCONT)
+    counts = json.loads(finish(sleeper).stdout)
+    assert (counts["accepted"], counts["retries"]) == (3 * 8 * 3, 1)
+
+
+@pytest.mark.parametrize("batch", [1, 64])
+def test_llama_stopped_again_and_again_beside_a_flood(daemon, model, batch):
+    job = Logits(model, prompt(256 if batch == 1 else 2048), "-ub", batch, "-b", 2048)
+    process = job.start(daemon.start("512K"))
+    pid = eventually(lambda: daemon.stats()["clients"])[0]["pid"]
+    for seed in range(3):
+        os.kill(pid, signal.SIGSTOP)
+        daemon.verify(model, "--steps", 30, "--seed", seed)
+        os.kill(pid, signal.SIGCONT)
+        daemon.stats()
+    assert same(job.finish(process).logits, job.stock())
+
+
+def test_an_arena_smaller_than_one_slice(daemon, models):
+    job = Logits(models(types=(("F16",) * 3,)), prompt(12))
+    result = job.paged(daemon.start("64K"))
+    assert same(result.logits, job.stock())
+    assert "smaller than one slice" in notices(result)[0]
+
+
+def test_many_clients_in_what_pins_leave(daemon, model, job):
+    daemon.start("2M").ctl("pin", model, "--experts", "0-3")
+    pinned = daemon.stats()["pinned_bytes"]
+    assert pinned > MIB
+    floods = [daemon.start_verifier(model, "--steps", 30, "--top-k", 64, "--seed", seed) for seed in range(6)]
+    assert same(job.paged(daemon).logits, job.stock())
+    for flood in floods:
+        finish(flood)
+    assert daemon.stats()["pinned_bytes"] == pinned
+
+
+def test_the_last_expert_ends_at_an_unaligned_end_of_file(daemon, model):
+    last = max(gguf.GGUFReader(model).tensors, key=lambda tensor: tensor.data_offset)
+    assert "_exps" in last.name
+    assert last.data_offset + last.n_bytes == model.stat().st_size
+    assert model.stat().st_size % 512
+    Logits(model, prompt(8), "--override-kv", "qwen3moe.expert_used_count=int:64").check(daemon.start("4M"))
+
+
+def test_a_missing_shard_and_an_incomplete_download(daemon, model, scratch):
+    run(LLAMA / "llama-gguf-split", "--split-max-tensors", 15, model, scratch / "part")
+    first, second, third = sorted(scratch.glob("part-*"))
+    os.truncate(third, third.stat().st_size // 2)
+    one_line(daemon.run(LLAMA / "llama-completion", "-m", first, status=1), third, "truncated")
+    second.unlink()
+    one_line(daemon.run(LLAMA / "llama-completion", "-m", first, status=1), second, "No such file")
+
+
+@pytest.mark.parametrize("place", ["links", "tmpfs", "accents"])
+def test_models_in_odd_places(daemon, model, scratch, place):
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if place == "tmpfs" else scratch) as folder:
+        path = Path(folder) / ("mon modèle préféré.gguf" if place == "accents" else "model.gguf")
+        if place == "links":
+            (scratch / "blob").symlink_to(model)
+            path.symlink_to(scratch / "blob")
+        else:
+            shutil.copy(model, path)
+        Logits(path, prompt(20)).check(daemon.start("2M"))
+
+
+@pytest.mark.parametrize("change", ["replaced", "rewritten"])
+def test_a_changed_file_is_not_served_from_the_cache(daemon, own_model, scratch, change):
+    job = Logits(own_model, prompt(20))
+    old = job.check(daemon.start("64M")).logits
+    other = generate(scratch / "other.gguf", Spec(seed=1))
+    if change == "replaced":
+        other.replace(own_model)
+    else:
+        times = own_model.stat()
+        with own_model.open("r+b") as file:
+            file.write(other.read_bytes())
+        os.utime(own_model, ns=(times.st_atime_ns, times.st_mtime_ns))
+    assert not same(job.check(daemon).logits, old)
+
+
+@pytest.mark.parametrize("change", ["replaced", "deleted", "renamed", "rewritten", "truncated"])
+def test_a_file_that_changes_under_a_running_server(daemon, own_model, scratch, change):
+    other = generate(scratch / "other.gguf", Spec(seed=1))
+    server = Server(scratch, daemon.start("1M"), "-m", own_model, "-c", 512)
+    expected = server.complete(prompt(20))
+    if change in ("rewritten", "truncated"):
+        with own_model.open("r+b") as file:
+            file.write(other.read_bytes()) if change == "rewritten" else file.truncate(8 * KIB)
+        assert server.ask("/completion", {"prompt": "abc", "n_predict": 4})[0] == 500
+        assert "while it was in use; load it again" in server.stop().stderr
+    else:
+        {
+            "replaced": lambda: other.replace(own_model),
+            "deleted": own_model.unlink,
+            "renamed": lambda: own_model.replace(other),
+        }[change]()
+        assert server.complete(prompt(20)) == expected
+        assert summary(server.stop()).private == 0
+    eventually(lambda: not any(".gguf" in name for name in descriptors(daemon.process.pid)))

@@ -1,0 +1,370 @@
+"""The ways people run llama.cpp."""
+
+import json
+import os
+import re
+import shutil
+import struct
+import subprocess
+import sys
+from pathlib import Path
+
+import gguf
+import numpy as np
+import pytest
+from harness import (
+    BUILD,
+    HOST,
+    LLAMA,
+    PRELOAD,
+    Logits,
+    Server,
+    descriptors,
+    eventually,
+    finish,
+    notices,
+    one_line,
+    prompt,
+    run,
+    same,
+    start,
+    summary,
+)
+from page_cache import cached_share, expert_ranges
+
+from tests.bench.machine import drop_from_page_cache
+
+EMBEDDER = BUILD / "tests/host"
+LIBRARIES = next((LLAMA.parent / "root/usr/lib").glob("*-linux-gnu"), LLAMA)
+
+
+@pytest.fixture
+def text(scratch):
+    (scratch / "text").write_text(prompt(600))
+    return scratch / "text"
+
+
+def output_of(launch, scratch, *command, **options):
+    with (scratch / "output").open("wb") as output:
+        result = finish(launch(*command, stdout=output, **options))
+    return (scratch / "output").read_bytes(), result
+
+
+@pytest.mark.parametrize(
+    ("scenario", "streams"), [("reload", 3), ("together", 3), ("threads", 2), ("fork", 2)]
+)
+def test_programs_that_embed_llama(daemon, model, models, scratch, scenario, streams):
+    command = [EMBEDDER, scenario, model, models(seed=1), model]
+    env = {"LLAMA_BIN": str(LLAMA)}
+    expected, _ = output_of(start, scratch, *command, env=env)
+    logits, result = output_of(daemon.start("1M").launch, scratch, *command, env=env)
+    assert len(logits) == streams * 40 * 100 * 4
+    assert same(logits, expected)
+    assert notices(result) == []
+    assert summary(result).decode >= streams * 39 * 9
+
+
+def test_a_host_that_copies_the_model_is_told_and_strict_stops_it(daemon, model, scratch):
+    command, env = [EMBEDDER, "copy", model], {"LLAMA_BIN": str(LLAMA)}
+    logits, result = output_of(daemon.start("1M").launch, scratch, *command, env=env)
+    assert same(logits, output_of(start, scratch, *command, env=env)[0])
+    one_line(result, "copied into private memory", "mmap")
+    assert "llama_decode failed" in daemon.run(*command, env=env, flags=["--strict"], status=1).stderr
+
+
+def test_strict_fails_when_nothing_is_paged(daemon, model, models):
+    one_line(daemon.start("1M").run("true", flags=["--strict"], status=1), "nothing was paged")
+    one_line(
+        daemon.run(LLAMA / "llama-cli", "-m", models(architecture="qwen3"), flags=["--strict"], status=1),
+        "dense",
+    )
+    Logits(model, "abcd").check(daemon, flags=["--strict"])
+
+
+def test_lora_on_experts(daemon, model, scratch):
+    writer = gguf.GGUFWriter(scratch / "lora.gguf", "qwen3moe")
+    writer.add_type("adapter")
+    writer.add_string("adapter.type", "lora")
+    writer.add_float32("adapter.lora.alpha", 4)
+    rng = np.random.default_rng(0)
+    for name in "blk.0.ffn_up_exps", "blk.1.ffn_down_exps":
+        for half, shape in ("a", (64, 4, 256)), ("b", (64, 256, 4)):
+            writer.add_tensor(f"{name}.weight.lora_{half}", rng.standard_normal(shape, dtype=np.float32) / 20)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+
+    result = Logits(model, prompt(35), "-ub", 32, "--lora", scratch / "lora.gguf").check(daemon.start("1M"))
+    assert notices(result) == []
+    assert not same(result.logits, Logits(model, prompt(35), "-ub", 32).stock())
+
+
+def test_a_draft_model(daemon, model, models, scratch):
+    flags = ["-m", model, "-md", models(layers=1), "--spec-type", "draft-simple", "-nr", "-c", 512, "-np", 1]
+    stock = Server(scratch, None, *flags)
+    expected = stock.complete(prompt(20), 32)
+    stock.stop()
+    server = Server(scratch, daemon.start("1M"), *flags)
+    assert server.complete(prompt(20), 32) == expected
+    assert [entry["decode_ops"] > 9 for entry in daemon.stats()["models"]] == [True, True]
+    assert summary(server.stop()).private == 0
+
+
+def test_a_server_that_sleeps_and_wakes(daemon, model, scratch):
+    server = Server(scratch, daemon.start("1M"), "-m", model, "-c", 512, "--sleep-idle-seconds", 1)
+    answers, held = [], []
+    for _ in range(3):
+        answers.append(server.complete(prompt(20)))
+        [client] = daemon.stats()["clients"]
+        eventually(lambda: not daemon.stats()["clients"])
+        eventually(lambda pid=client["pid"]: not any(".gguf" in name for name in descriptors(pid)))
+        held.append(len(descriptors(client["pid"])))
+    assert answers[0] == answers[1] == answers[2]
+    assert held[0] == held[2]
+    assert summary(server.stop()).private == 0
+
+
+def test_a_servers_router_mode(daemon, model, models, scratch):
+    folder = scratch / "models"
+    folder.mkdir()
+    expected = {}
+    for name, path in ("one", model), ("two", models(seed=1)):
+        (folder / f"{name}.gguf").symlink_to(path)
+        stock = Server(scratch, None, "-m", path, "-nr", "-c", 512)
+        expected[name] = stock.complete(prompt(20))
+        stock.stop()
+
+    flags = ["--models-dir", folder, "--models-max", 1, "-nr", "-c", 512]
+    router = Server(scratch, daemon.start("1M"), *flags, env={"LLAMA_CACHE": str(scratch)})
+    assert daemon.stats()["clients"] == []
+    for name in "one", "two", "one":
+        assert router.complete(prompt(20), model=name) == expected[name]
+        eventually(lambda: len(daemon.stats()["clients"]) == 1)
+    assert summary(router.stop()).decode > 0
+    eventually(lambda: not any(".gguf" in name for name in descriptors(daemon.process.pid)))
+
+
+def test_imatrix_writes_the_same_file(daemon, model, text, scratch):
+    command = [LLAMA / "llama-imatrix", "-m", model, "-f", text, "-c", 128, "-nr", "-o"]
+    run(*command, scratch / "stock.gguf")
+    assert summary(daemon.start("1M").run(*command, scratch / "paged.gguf")).prefill > 0
+    assert b"ffn_down_exps" in (scratch / "paged.gguf").read_bytes()
+    assert same((scratch / "paged.gguf").read_bytes(), (scratch / "stock.gguf").read_bytes())
+
+
+def test_perplexity_and_divergence(daemon, model, text, scratch):
+    command = [LLAMA / "llama-perplexity", "-m", model, "-f", text, "-c", 128, "-nr", "--kl-divergence-base"]
+
+    def figures(result):
+        return re.findall(
+            r"(?:Final estimate|Mean +KLD|Maximum KLD|Same top p):.*", result.stdout + result.stderr
+        )
+
+    paged = daemon.start("1M").run(*command, scratch / "paged")
+    assert summary(paged).prefill > 0
+    assert figures(paged) == figures(run(*command, scratch / "stock")) != []
+    assert same((scratch / "paged").read_bytes(), (scratch / "stock").read_bytes())
+
+    # The base file is rounded, so even stock's divergence from itself is only nearly zero.
+    divergence = figures(daemon.run(*command, scratch / "stock", "--kl-divergence"))
+    assert divergence == figures(run(*command, scratch / "stock", "--kl-divergence"))
+    assert re.search(r"KLD: +-?0\.0000", divergence[0])
+
+
+def test_llama_bench(daemon, model):
+    result = daemon.start("2M").run(
+        LLAMA / "llama-bench", "-m", model, "-p", 16, "-n", 4, "-r", 1, "-o", "json"
+    )
+    assert len(json.loads(result.stdout)) == 2
+    assert summary(result).decode > 0
+    assert summary(result).prefill > 0
+
+
+def test_llama_quantize_is_left_alone(daemon, models, scratch):
+    command = [LLAMA / "llama-quantize", "--allow-requantize", models(types=(("F16",) * 3,))]
+    run(*command, scratch / "stock.gguf", "Q8_0")
+    [notice] = notices(daemon.start("1M").run(*command, scratch / "under.gguf", "Q8_0"))
+    assert "nothing was paged" in notice
+    assert same((scratch / "stock.gguf").read_bytes(), (scratch / "under.gguf").read_bytes())
+
+
+def test_other_programs_are_left_alone(daemon, model):
+    script = f"""
+import hashlib, mmap
+with open({str(model)!r}, "rb") as file:
+    for flags in mmap.MAP_SHARED, mmap.MAP_PRIVATE, mmap.MAP_SHARED | mmap.MAP_POPULATE:
+        print(hashlib.sha1(mmap.mmap(file.fileno(), 0, flags, mmap.PROT_READ)).hexdigest())
+"""
+    for command in (
+        [sys.executable, "-c", script],
+        ["sh", "-c", f"ls -l {model} | sort; grep -c GGUF {model}"],
+    ):
+        assert daemon.run(*command, flags=["--arena", "1M"]).stdout == run(*command).stdout != ""
+    assert daemon.stats()["models"] == []
+
+
+def test_llama_cpp_python(daemon, model):
+    python = os.environ.get("LLAMA_CPP_PYTHON") or pytest.skip(
+        "$LLAMA_CPP_PYTHON names no Python that has it"
+    )
+    script = f"""
+import hashlib, llama_cpp
+for _ in range(2):
+    llm = llama_cpp.Llama({str(model)!r}, logits_all=True, verbose=False)
+    llm.eval(list(range(10, 50)))
+    llm.eval([7])
+    print(hashlib.sha1(llm.scores[:41].tobytes()).hexdigest())
+    llm.close()
+"""
+    results = [daemon.run(python, "-c", script, flags=["--arena", "1M"])]
+    daemon.ctl("resize", "128K")
+    results.append(daemon.run(python, "-c", script))
+    assert len(set((results[0].stdout + results[1].stdout).split())) == 1
+    assert summary(results[0]).prefill > 0
+    assert summary(results[0]).decode > 0
+
+
+@pytest.mark.parametrize(
+    ("flags", "env"),
+    [
+        (["--no-mmap"], {}),
+        (["--direct-io"], {}),
+        (["--load-mode", "none"], {}),
+        (["-lm", "dio"], {}),
+        (["--load-mode", "mlock"], {}),
+        ([], {"LLAMA_ARG_LOAD_MODE": "none"}),
+        ([], {"LLAMA_ARG_NO_MMAP": "1"}),
+    ],
+)
+def test_flags_that_defeat_paging_are_neutralised(daemon, model, flags, env):
+    result = Logits(model, prompt(12)).check(daemon.start("1M"), *flags, env=env)
+    [notice] = notices(result)
+    assert (flags or list(env))[0] in notice
+
+
+def test_a_prompt_that_looks_like_a_flag_is_kept(daemon, model):
+    assert notices(Logits(model, "--no-mmap").check(daemon.start("1M"))) == []
+
+
+def test_mlock_locks_no_expert(daemon, model, scratch):
+    server = Server(scratch, daemon.start("1M"), "-m", model, "-c", 512, "--load-mode", "mmap+mlock")
+    status = Path(f"/proc/{daemon.stats()['clients'][0]['pid']}/status").read_text()
+    assert (
+        0
+        < int(re.search(r"VmLck:\s*(\d+)", status)[1]) * 1024
+        < 3 * daemon.json("plan", model)["dense_bytes"]
+    )
+    server.stop()
+
+
+def test_check_tensors_is_refused(daemon, model):
+    one_line(
+        daemon.run(LLAMA / "llama-cli", "-m", model, "--check-tensors", status=1),
+        "--check-tensors",
+        "without",
+    )
+
+
+def sparse_giant(model, path):
+    """The model with so many more experts, all zero, that it exceeds this machine's memory."""
+    reader = gguf.GGUFReader(model)
+    factor = 16
+    writer = gguf.GGUFWriter(path, "qwen3moe")
+    width = 256 * (
+        os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // model.stat().st_size // factor + 40
+    )
+    changes = {
+        "qwen3moe.expert_count": 64 * factor,
+        "qwen3moe.expert_feed_forward_length": width,
+        "qwen3moe.context_length": 16384,
+    }
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")):
+            writer.add_key_value(name, changes.get(name, field.contents()), field.types[0], field.types[-1])
+    for tensor in reader.tensors:
+        shape = [int(n) for n in tensor.shape[::-1]]
+        if "_exps" in tensor.name or "gate_inp" in tensor.name:
+            shape[0] *= factor
+        if "_exps" in tensor.name:
+            shape[2 if "down" in tensor.name else 1] = width
+        size = tensor.n_bytes * int(np.prod(shape)) // tensor.n_elements
+        writer.add_tensor_info(tensor.name, shape, np.dtype(np.float32), size, tensor.tensor_type)
+    total = sum(info.nbytes + 32 for info in writer.tensors[0].values())
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    os.truncate(path, path.stat().st_size + total + 32)
+    return path
+
+
+@pytest.mark.plain_build
+def test_fit_does_not_count_experts_as_memory(daemon, model, scratch):
+    command = [LLAMA / "llama-fit-params", "-m", sparse_giant(model, scratch / "giant.gguf")]
+    assert "-c 16384" not in run(*command, status=None).stdout.replace("-c 0", "-c 16384")
+    assert "-c 16384" in daemon.start("64M").run(*command).stdout.replace("-c 0", "-c 16384")
+
+
+def test_a_static_program_is_refused(daemon, model, scratch):
+    source = "int main(void) { return 0; }"
+    subprocess.run(
+        ["cc", "-static", "-xc", "-", "-o", scratch / "llama-cli"], input=source, text=True, check=True
+    )
+    one_line(daemon.run(scratch / "llama-cli", "-m", model, status=1), "statically", "BUILD_SHARED_LIBS")
+    assert "BUILD_SHARED_LIBS" in daemon.ctl("doctor", "--", scratch / "llama-cli", status=1).stdout
+
+
+@pytest.mark.plain_build
+def test_a_ggml_that_binds_to_itself_is_refused(daemon, model, scratch):
+    bind_now, symbolic, flags_tag = 8, 2, 30
+    library = (LIBRARIES / "libggml-base.so.0").read_bytes()
+    entry = struct.pack("<QQ", flags_tag, bind_now)
+    at = int(
+        re.search(r"at offset (\w+)", run("readelf", "-d", LIBRARIES / "libggml-base.so.0").stdout)[1], 16
+    )
+    assert entry in library[at : at + 1024]
+    (scratch / "base.so").write_bytes(
+        library[:at] + library[at:].replace(entry, struct.pack("<QQ", flags_tag, bind_now | symbolic), 1)
+    )
+
+    command = [*Logits(model, "abcd").command, "-o", scratch / "out"]
+    result = daemon.start("1M").run(
+        "sh", "-c", f'LD_PRELOAD="$LD_PRELOAD {scratch}/base.so" exec "$@"', "sh", *command, status=1
+    )
+    [notice] = notices(result)
+    assert "refusing to load" in notice
+    assert "-Bsymbolic" in notice
+
+
+def test_a_type_newer_than_expertd_is_still_paged(daemon, model, scratch):
+    """A copy of the library forgets Q4_K, Q5_K and Q6_K."""
+    known = struct.pack("<6H", 256, 144, 256, 176, 256, 210)
+    assert PRELOAD.read_bytes().count(known) >= 1
+    library = Path(shutil.copy(PRELOAD, scratch))
+    library.write_bytes(PRELOAD.read_bytes().replace(known, bytes(len(known))))
+
+    job = Logits(model, prompt(35), "-ub", 32)
+    env = daemon.start("1M").env | HOST | {"LD_PRELOAD": f"{HOST.get('LD_PRELOAD', '')} {library}"}
+    result = job.finish(job.start(env=env))
+    assert same(result.logits, job.stock())
+    assert (notices(result), summary(result).prefill) == ([], 9)
+
+
+@pytest.mark.plain_build
+@pytest.mark.parametrize("flags", [["--cpu-moe"], ["-ot", "exps=CPU"], ["--n-cpu-moe", 2]])
+def test_dense_layers_on_a_gpu(daemon, model, flags):
+    programs = Path(
+        os.environ.get("LLAMA_GPU_BIN") or pytest.skip("$LLAMA_GPU_BIN names no build with a GPU")
+    )
+    assert re.search(r"^ +\w+0: ", run(programs / "llama-results", "--list-devices").stdout, re.MULTILINE)
+    job = Logits(model, prompt(67), "-ub", 64, "-ngl", 99, *flags, programs=programs)
+    expected = job.finish(job.start(None, "--no-op-offload")).logits
+    ranges = expert_ranges(model)[: 6 if "--n-cpu-moe" in flags else 9]
+    drop_from_page_cache(model)
+
+    result = job.paged(daemon.start("2M"), "--no-op-offload")
+    assert same(result.logits, expected)
+    offloading = job.paged(daemon)
+    assert summary(offloading).prefill == summary(result).prefill == len(ranges)
+    assert cached_share(model, ranges) < 0.5
