@@ -18,7 +18,7 @@ libexpertd = shared_library(
   version: meson.project_version(),
   install: true,
 )
-install_headers('lib/expertd.h')
+install_headers('lib/include/expertd.h')
 pkgconfig = import('pkgconfig')
 pkgconfig.generate(
   libexpertd,
@@ -53,11 +53,11 @@ deepseek = declare_dependency(
   link_whole: static_library(
     'deepseek',
     'formats/deepseek.c',
-    include_directories: 'lib',
+    include_directories: 'lib/include',
     dependencies: safetensors,
     gnu_symbol_visibility: 'hidden',
   ),
-  include_directories: 'lib',
+  include_directories: 'lib/include',
   dependencies: safetensors,
 )
 
@@ -67,18 +67,23 @@ libdir_from_bindir = run_command(
   check: true,
 ).stdout().strip()
 
-expertctl = executable(
-  'expertctl',
-  'ctl/checkpoint.c', 'ctl/child.c', 'ctl/command.c', 'ctl/doctor.c', 'ctl/heatmap.c', 'ctl/installation.c',
-  'ctl/json.c', 'ctl/launch.c', 'ctl/linkage.c', 'ctl/main.c', 'ctl/overview.c', 'ctl/plan.c',
-  'ctl/policies.c', 'ctl/profile.c', 'ctl/prometheus.c', 'ctl/recorder.c', 'ctl/remote.c', 'ctl/residency.c',
-  'ctl/restore.c', 'ctl/run.c', 'ctl/screen.c', 'ctl/selection.c', 'ctl/service.c', 'ctl/simulate.c',
-  'ctl/sizing.c', 'ctl/stats.c', 'ctl/table.c', 'ctl/target.c', 'ctl/top.c', 'ctl/trace.c',
-  'ctl/trace_file.c', 'ctl/verbs.c', 'llama/tally.c',
-  c_args: '-DLIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
-  dependencies: [cache, client, config, deepseek, stored],
-  install: true,
+commands_need = [cache, client, config, deepseek, stored]
+commands = declare_dependency(
+  link_with: static_library(
+    'commands',
+    'ctl/checkpoint.c', 'ctl/child.c', 'ctl/command.c', 'ctl/doctor.c', 'ctl/heatmap.c', 'ctl/installation.c',
+    'ctl/json.c', 'ctl/launch.c', 'ctl/linkage.c', 'ctl/overview.c', 'ctl/plan.c', 'ctl/policies.c',
+    'ctl/profile.c', 'ctl/prometheus.c', 'ctl/recorder.c', 'ctl/remote.c', 'ctl/residency.c', 'ctl/restore.c',
+    'ctl/run.c', 'ctl/screen.c', 'ctl/selection.c', 'ctl/service.c', 'ctl/simulate.c', 'ctl/sizing.c',
+    'ctl/stats.c', 'ctl/table.c', 'ctl/target.c', 'ctl/top.c', 'ctl/trace.c', 'ctl/trace_file.c',
+    'ctl/verbs.c', 'llama/tally.c',
+    c_args: '-DLIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
+    dependencies: commands_need,
+  ),
+  dependencies: commands_need,
 )
+
+executable('expertctl', 'ctl/main.c', dependencies: commands, install: true)
 install_data('ctl/completion/expertctl', install_dir: get_option('datadir') / 'bash-completion/completions')
 install_data('ctl/completion/_expertctl', install_dir: get_option('datadir') / 'zsh/site-functions')
 

@@ -9,11 +9,16 @@ cache = declare_dependency(
   dependencies: base,
 )
 
-expertd = executable(
-  'expertd',
-  'admin.c', 'arena.c', 'dispatch.c', 'dossier.c', 'dossier_files.c', 'draft.c', 'listener.c', 'log.c', 'main.c',
-  'models.c', 'peer.c', 'pins.c', 'reader.c', 'schedule.c', 'server.c', 'settings.c', 'shared.c', 'source.c',
-  'stats.c', 'workers.c',
-  dependencies: [cache, config, stored, dependency('liburing'), dependency('libsystemd')],
-  install: true,
+server_needs = [cache, config, stored, dependency('liburing'), dependency('libsystemd')]
+server = declare_dependency(
+  link_with: static_library(
+    'server',
+    'admin.c', 'arena.c', 'dispatch.c', 'dossier.c', 'dossier_files.c', 'draft.c', 'listener.c', 'log.c',
+    'models.c', 'peer.c', 'pins.c', 'reader.c', 'schedule.c', 'server.c', 'settings.c', 'shared.c', 'source.c',
+    'stats.c', 'workers.c',
+    dependencies: server_needs,
+  ),
+  dependencies: server_needs,
 )
+
+executable('expertd', 'main.c', dependencies: server, install: true)

@@ -180,7 +180,7 @@ static int choose_budget(Server *server) {
     return server->cache.budget ? 0 : fail(ENOMEM, "cannot tell how much memory is available; give --arena");
 }
 
-static int server_start(Server *server) {
+int server_start(Server *server) {
     const Settings *settings = &server->settings;
 
     TAILQ_INIT(&server->peers);
@@ -215,8 +215,8 @@ static int server_start(Server *server) {
                 server);
     log_line(LOG_INFO, "listening on %s with an arena of %s", server->listener.path.text,
              size_format(server->cache.budget).text);
-    tell_status(server);
     sd_notify(false, "READY=1");
+    tell_status(server);
     return 0;
 }
 
@@ -236,16 +236,19 @@ static void server_stop(Server *server) {
     sd_event_unref(server->loop);
 }
 
+int server_turn(Server *server, uint64_t patience_microseconds) {
+    int r = sd_event_run(server->loop, patience_microseconds);
+
+    after_event(server);
+    return r < 0 ? fail(-r, "the event loop failed: %s", strerror(-r)) : r;
+}
+
 int server_run(const Origin *origin) {
     Server server = {.origin = origin};
     int r = server_start(&server);
 
-    while (r >= 0 && !server.stopping) {
-        r = sd_event_run(server.loop, UINT64_MAX);
-        if (r < 0)
-            error_describe("the event loop failed: %s", strerror(-r));
-        after_event(&server);
-    }
+    while (r >= 0 && !server.stopping)
+        r = server_turn(&server, UINT64_MAX);
     server_stop(&server);
     return MIN(r, 0);
 }

@@ -35,6 +35,10 @@ struct Server {
 /* Serves until SIGTERM, SIGINT or the idle limit. */
 int server_run(const Origin *origin);
 
+/* The pieces of that. `origin` is set, and the rest zeroed. A turn returns 1 if it handled an event. */
+int server_start(Server *server);
+int server_turn(Server *server, uint64_t patience_microseconds);
+
 /* These change nothing if they fail. */
 int server_resize(Server *server, uint64_t budget);
 int server_reload(Server *server);

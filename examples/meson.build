@@ -1,2 +1,2 @@
-executable('checksum', 'checksum.c', include_directories: '../client/lib', link_with: libexpertd)
+executable('checksum', 'checksum.c', include_directories: '../client/lib/include', link_with: libexpertd)
 install_data('checksum.c', install_dir: get_option('datadir') / 'doc/expertd/examples')

@@ -83,3 +83,21 @@ build() {
     [ ! -e "$folder/build.ninja" ] || set -- --reconfigure "$@"
     log=$(meson setup "$@" "$folder" "$top" 2>&1 && ninja -C "$folder" 2>&1) || die "the build failed:"$'\n'"$log"
 }
+
+# A key's value, of expertctl's JSON on standard input.
+json_number() {
+    sed -n "s/^  \"$1\": \([0-9]*\).*/\1/p"
+}
+
+# Usage: await_daemon PID
+await_daemon() {
+    until "$top/build/client/expertctl" stats >/dev/null 2>&1; do
+        kill -0 "$1" 2>/dev/null || die "the daemon did not start"
+        sleep 0.05
+    done
+}
+
+debian_mirror() {
+    # shellcheck disable=SC2016 # apt expands this
+    apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sort -u | sed -n 1p
+}

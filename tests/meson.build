@@ -9,9 +9,22 @@ executable('miss_cost', 'bench/miss_cost.c', dependencies: cache)
 executable(
   'verifier',
   'hosts/verifier.c',
-  include_directories: '../client/lib',
+  include_directories: '../client/lib/include',
   dependencies: base,
   link_with: libexpertd,
+)
+
+mx = declare_dependency(include_directories: '../client/lib/include', link_with: [libexpertd, libexpertd_mx])
+executable('test_mx', 'unit/test_mx.c', dependencies: [base, cmocka, mx])
+executable('mixer', 'hosts/mixer.c', dependencies: [base, mx])
+
+# Only clang can link it, and only an instrumented build asks for it.
+executable(
+  'fuzz',
+  'fuzz/fuzz.c',
+  dependencies: [commands, server],
+  link_args: '-fsanitize=fuzzer',
+  build_by_default: false,
 )
 
 shared_module(

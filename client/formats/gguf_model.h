@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/formats/gguf.h"
-#include "client/lib/expertd.h"
+#include "client/lib/include/expertd.h"
 
 typedef struct {
     char name[256];

@@ -4,7 +4,7 @@
 #include <stdbool.h>
 #include <time.h>
 
-#include "client/lib/expertd.h"
+#include "client/lib/include/expertd.h"
 #include "proto/bounds.h"
 
 typedef struct {

@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "client/lib/expertd.h"
+#include "client/lib/include/expertd.h"
 
 #define TALLY_COUNTERS (EXPERTD_PREFILL_OPS + 1)
 

@@ -33,7 +33,7 @@ executable(
   'expertd-mlp',
   'tool.c',
   dependencies: safetensors,
-  include_directories: '../lib',
+  include_directories: '../lib/include',
   link_with: libexpertd_mx,
   install: true,
   install_rpath: '$ORIGIN' / libdir_from_bindir,

@@ -4,6 +4,9 @@ import os
 import tempfile
 from pathlib import Path
 
+import gguf
+import numpy as np
+
 from tools.traces import Trace
 
 PARTS = 3
@@ -16,12 +19,25 @@ class Replay:
     read_per_expert = PARTS * 2 * PAGE
 
     def __init__(self, folder: Path, trace: Trace) -> None:
-        layers = trace.choices.shape[1]
+        self.layers = layers = trace.choices.shape[1]
         self.folder, self.n_experts = folder, layers * trace.n_experts
         weights = folder / "weights"
         weights.touch()
         os.truncate(weights, self.n_experts * PARTS * PAGE + 1)
         self.common = [str(weights), "--layout", f"{layers},{trace.n_experts},{PARTS},{PAGE}", "--unchecked"]
+
+    def as_gguf(self) -> Path:
+        """The same shape, for expertctl. llama.cpp could not run it."""
+        writer = gguf.GGUFWriter(self.folder / "generated.gguf", "none")
+        for layer in range(self.layers):
+            for part in "gate", "up", "down":
+                experts = np.zeros((self.n_experts // self.layers, 1, PAGE // 4), np.float32)
+                writer.add_tensor(f"blk.{layer}.ffn_{part}_exps.weight", experts)
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+        return self.folder / "generated.gguf"
 
     def slots(self, share: float) -> int:
         return int(self.n_experts * share)

@@ -178,7 +178,7 @@ def test_resize_frees_memory_while_clients_run(daemon, model):
 
 
 def test_profiles_are_saved_shown_and_loaded(daemons, model, models, scratch):
-    first, second, file = daemons().start("8M"), daemons().start("8M"), scratch / "saved"
+    first, second, file = daemons().start("16M"), daemons().start("16M"), scratch / "saved"
     use(first, model, scratch, *["0 5", "1 " + " ".join(map(str, range(64))), "2 1 2"] * 2)
     first.ctl("profile", "save", model, file)
     shown = second.json("profile", "show", file, "--top", 1)

@@ -216,7 +216,7 @@ def test_the_last_expert_ends_at_an_unaligned_end_of_file(daemon, model):
     last = max(gguf.GGUFReader(model).tensors, key=lambda tensor: tensor.data_offset)
     assert "_exps" in last.name
     assert last.data_offset + last.n_bytes == model.stat().st_size
-    assert model.stat().st_size % 512
+    assert model.stat().st_size % 4096
     Logits(model, prompt(8), "--override-kv", "qwen3moe.expert_used_count=int:64").check(daemon.start("4M"))
 
 

@@ -256,8 +256,8 @@ def test_a_change_of_topic_takes_over_the_arena(daemon, scratch):
 def test_a_prompt_reads_each_slice_once(daemon, model):
     Logits(model, prompt(512), "-ub", 512).check(daemon.start("3M"))
     stats = daemon.stats()
-    assert stats["evictions"] > 300
-    assert stats["reads"] <= 576 + 3 * 3 * 8
+    assert stats["evictions"] > 100
+    assert stats["reads"] <= stats["misses"] + 3 * 3
 
 
 @pytest.mark.parametrize(

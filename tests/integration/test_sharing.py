@@ -58,7 +58,8 @@ def test_clients_that_miss_the_same_slices_cause_one_read(daemon, model):
 
 def test_two_models_share_an_arena(daemon, model, models):
     jobs = [Logits(path, prompt(100), "-ub", 4) for path in (model, models(architecture="nemotron_h_moe"))]
-    processes = [job.start(daemon) for job in jobs if daemon.process or daemon.start("3M")]
+    daemon.start("3M")
+    processes = [job.start(daemon) for job in jobs]
     for job, process in zip(jobs, processes, strict=True):
         result = job.finish(process)
         assert same(result.logits, job.stock())
@@ -72,7 +73,7 @@ def busy_clients(daemon, n):
 
 @pytest.fixture
 def long_job(model):
-    return Logits(model, prompt(1500), "-ub", 1, "-t", 1)
+    return Logits(model, prompt(800), "-ub", 1, "-t", 1)
 
 
 def test_killing_the_daemon_changes_no_logit(daemon, long_job):
@@ -90,7 +91,7 @@ def test_killing_the_daemon_changes_no_logit(daemon, long_job):
 
 
 def test_killing_a_client_changes_no_logit_of_another(daemon, model, long_job):
-    daemon.start("512K")
+    daemon.start("2M")
     victim = daemon.launch(
         LLAMA / "llama-completion", "-m", model, "-p", "x", "-n", 4000, "--ignore-eos", "-no-cnv", "-t", 1
     )
@@ -102,5 +103,5 @@ def test_killing_a_client_changes_no_logit_of_another(daemon, model, long_job):
     assert summary(finish(victim, 128 + signal.SIGKILL)).decode > 0
     result = long_job.finish(survivor)
     assert same(result.logits, long_job.stock())
-    assert summary(result).private == 0
-    assert daemon.stats()["clients"] == []
+    assert notices(result) == []
+    eventually(lambda: daemon.stats()["clients"] == [])

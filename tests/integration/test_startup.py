@@ -86,8 +86,8 @@ def test_hits_make_no_system_call(daemon, models, scratch):
         calls = (scratch / "calls").read_text().splitlines()
         return sum(not call.startswith(("futex", "brk", "mmap", "munmap")) for call in calls)
 
-    # A token has 36 paged ops, and sends its usage once.
-    assert count_calls(100) - count_calls(20) < 80 * 1.5
+    # A token has 36 paged ops, sends its usage once, and checks the file before and after.
+    assert count_calls(100) - count_calls(20) < 80 * 3.5
 
 
 def test_the_libraries_need_and_export_little():

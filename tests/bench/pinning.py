@@ -1,0 +1,71 @@
+"""The live policy beside pins from a profile. The first half of a trace makes the profile; the figures are
+the slices that a new daemon misses in the second half, after it has had time to warm."""
+
+import argparse
+import json
+import os
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from tests.bench.replay import Replay
+from tests.bench.runs import EXPERTCTL
+from tools import traces
+
+BUILD = EXPERTCTL.parent.parent
+
+
+def misses(trace: traces.Trace, share: float, profiled: bool, pinned_share: float) -> int:
+    half = len(trace.choices) // 2
+    with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
+        replay = Replay(Path(folder), trace)
+        model = replay.as_gguf()
+        env = os.environ | {"EXPERTD_SOCKET": f"{folder}/socket"}
+
+        def run(*command: str | Path) -> str:
+            return subprocess.check_output(command, env=env, text=True)
+
+        def perform(tokens: slice) -> int:
+            script = replay.arguments(trace.part(tokens))[-2:]
+            return int(json.loads(run(BUILD / "tests/verifier", model, "--unchecked", *script))["misses"])
+
+        def start_daemon() -> subprocess.Popen[bytes]:
+            command = [str(BUILD / "daemon/expertd"), "--arena", str(replay.arena(share))]
+            daemon = subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL)
+            while subprocess.run([EXPERTCTL, "stats"], env=env, capture_output=True).returncode:
+                time.sleep(0.01)
+            return daemon
+
+        with start_daemon() as daemon:
+            perform(slice(half))
+            run(EXPERTCTL, "profile", "save", model, f"{folder}/profile")
+            daemon.terminate()
+        with start_daemon() as daemon:
+            if profiled:
+                run(EXPERTCTL, "profile", "load", model, f"{folder}/profile")
+            if pinned_share:
+                # These slices fill half of their blocks.
+                run(EXPERTCTL, "pin", model, "--size", f"{50 * pinned_share}%")
+            count = perform(slice(half, None))
+            daemon.terminate()
+    return count
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser("scripts/bench pinning", description=__doc__)
+    parser.add_argument("traces", type=Path, nargs="+")
+    print("| Trace | Arena | Cold | Warmed | 25% pinned | 85% pinned |\n" + "|---" * 6 + "|")
+    for path in parser.parse_args().traces:
+        trace = traces.read(path)
+        for share in 0.05, 0.1, 0.25, 0.5:
+            live = misses(trace, share, False, 0)
+            others = (f"{misses(trace, share, True, pinned) / live:.2f}x" for pinned in (0, 0.25, 0.85))
+            print(
+                f"| {path.name.split('.trace')[0]} | {share:.0%} | {live} | {' | '.join(others)} |",
+                flush=True,
+            )
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,157 @@
+/* libFuzzer's entry for each parser of the project. $FUZZ_TARGET names one; scripts/fuzz runs them all. */
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include "base/size.h"
+#include "base/system.h"
+#include "client/ctl/command.h"
+#include "client/ctl/policies.h"
+#include "client/ctl/selection.h"
+#include "client/formats/deepseek.h"
+#include "daemon/server.h"
+#include "proto/stored.h"
+
+#define MOST_WORDS 32
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size);
+
+static const uint8_t *input;
+static size_t input_size;
+
+static int memory_file(const void *bytes, size_t n_bytes, size_t size) {
+    int fd = memfd_create("fuzz", MFD_CLOEXEC);
+
+    if (fd < 0 || write(fd, bytes, n_bytes) < 0 || ftruncate(fd, (off_t)size) < 0)
+        abort();
+    return fd;
+}
+
+/* The input as a file, with a sparse tail so that a header may describe tensors. */
+static const char *input_path(size_t tail) {
+    static char path[32];
+    static int fd = -1;
+
+    if (fd >= 0)
+        close(fd);
+    fd = memory_file(input, input_size, input_size + tail);
+    snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
+    return path;
+}
+
+static void fuzz_gguf(char *text) {
+    expertd_catalog *catalog = NULL;
+
+    expertd_catalog_from_gguf(input_path(64 * MIB), &catalog);
+    expertd_catalog_unref(catalog);
+}
+
+static void fuzz_safetensors(char *text) {
+    expertd_mx_checkpoint *checkpoint = NULL;
+
+    expertd_mx_checkpoint_open(input_path(64 * MIB), &checkpoint);
+    expertd_mx_checkpoint_close(checkpoint);
+}
+
+static void ignore_change(const char *what, const char *change) {}
+
+static void fuzz_arguments(char *text) {
+    char *words[MOST_WORDS + 1] = {0}, *rest = text;
+    uint64_t size;
+
+    criteria_check(&(Criteria){.layers = text});
+    size_parse(text, GIB, &size);
+    for (size_t i = 0; i < MOST_WORDS && rest; i++)
+        words[i] = strsep(&rest, " ");
+
+    Command command = command_inspect(words);
+    command_neutralise(&command, words, ignore_change);
+}
+
+/* Everything that people write or keep: configuration, stored files, traces and command lines. */
+static void fuzz_text(char *text) {
+    const char *path = input_path(0);
+    ProtobufCMessage *message = NULL;
+    static Settings settings;
+    Trace trace;
+
+    settings_read(&(Origin){.file = path}, &settings);
+    if (stored_read(&stored_profile, path, &message) == 0)
+        protobuf_c_message_free_unpacked(message, NULL);
+    if (trace_read(&trace, path) == 0 && trace.n_groups * trace.n_experts < 4096 &&
+        policy_live_misses(&trace, 5) <
+            1 + (policy_lru_misses(&trace, 5) + policy_optimal_misses(&trace, 5) < 2))
+        abort();
+    trace_deinit(&trace);
+    fuzz_arguments(text);
+}
+
+static void run_until_idle(Server *server) {
+    while (server_turn(server, 0) > 0)
+        continue;
+}
+
+/* The bytes of a connection to a real server in this process, with a file for each catalog that wants one. */
+static void fuzz_protocol(char *text) {
+    static const Origin origin = {.flags = {[SETTING_ARENA] = "128K"}};
+    static Server server = {.origin = &origin};
+    static int model = -1;
+    int ends[2];
+    Channel channel;
+
+    if (model < 0) {
+        int writable = memory_file("", 0, MIB);
+
+        model = fd_reopen_read_only(writable);
+        if (server_start(&server) < 0)
+            abort();
+    }
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) < 0)
+        abort();
+    peer_accept(&server, ends[0]);
+    channel_init(&channel, ends[1]);
+
+    Peer *peer = TAILQ_FIRST(&server.peers);
+    for (size_t at = 0, length; at < input_size && !TAILQ_EMPTY(&server.peers); at += length) {
+        /* A frame at a time, if it is a short one. */
+        length = MIN(sizeof(uint32_t) + input[at], input_size - at);
+        if (!peer->channel.n_in_fds)
+            peer->channel.in_fds[peer->channel.n_in_fds++] = dup(model);
+        send(channel.fd, input + at, length, MSG_NOSIGNAL);
+        run_until_idle(&server);
+        while (!TAILQ_EMPTY(&server.peers) && peer->draft && peer->draft->checking)
+            server_turn(&server, UINT64_MAX);
+    }
+    channel_deinit(&channel);
+    while (!TAILQ_EMPTY(&server.peers) || server.reader.n_reads)
+        server_turn(&server, UINT64_MAX);
+    if (!allocator_is_sane(&server.cache.store.allocator))
+        abort();
+    models_remove_all(&server.cache);
+    server_resize(&server, server.arena.memory.size);
+}
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    static const struct {
+        const char *name;
+        void (*run)(char *text);
+    } targets[] = {{"gguf", fuzz_gguf},
+                   {"safetensors", fuzz_safetensors},
+                   {"text", fuzz_text},
+                   {"protocol", fuzz_protocol}};
+    const char *wanted = getenv("FUZZ_TARGET");
+
+    input = data;
+    input_size = size;
+    for (size_t i = 0; wanted && i < N_ELEMENTS(targets); i++)
+        if (strcmp(wanted, targets[i].name) == 0) {
+            char *text = strndup((const char *)data, size);
+
+            targets[i].run(text);
+            free(text);
+            return 0;
+        }
+    abort();
+}

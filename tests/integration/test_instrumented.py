@@ -1,0 +1,114 @@
+"""Builds of their own: libFuzzer on each parser, and ThreadSanitizer on the client.
+$FUZZ_SECONDS makes the fuzzing longer."""
+
+import fcntl
+import json
+import os
+import re
+import struct
+import subprocess
+
+import numpy as np
+import pytest
+from harness import BUILD, TOP, eventually, finish, run, start
+from protocol import catalog, frame
+
+from tools import mx, traces
+
+SECONDS = int(os.environ.get("FUZZ_SECONDS", "5"))
+
+pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(SECONDS + 300)]
+
+
+def build(name, targets, *options, env=None):
+    folder = BUILD.with_name(f"build-{name}")
+    with (BUILD / f"{name}.lock").open("w") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        if not (folder / "build.ninja").exists():
+            run("meson", "setup", "-Dtests=true", "-Db_lundef=false", *options, folder, TOP, env=env)
+        subprocess.run(["ninja", "-C", folder, *targets], check=True)
+    return folder
+
+
+def seeds(target, model, daemon, scratch):
+    if target == "gguf":
+        return [model.read_bytes()[:8192]]
+    if target == "safetensors":
+        mlp = mx.random_mlp(np.random.default_rng(0), 512, 512, "free")
+        data = mx.write_safetensors(
+            scratch / "seed", mx.checkpoint_tensors("layers.3.mlp.experts.0", mlp)
+        ).read_bytes()
+        return [data[: 8 + struct.unpack("<Q", data[:8])[0]]]
+    if target == "text":
+        daemon.start("1M").ctl("profile", "save", model, scratch / "profile")
+        files = [scratch / "profile", traces.synthetic(4, 2, 8, 2).write(scratch / "trace")]
+        texts = [
+            b"[expertd]\nArena='1.5GiB' # x\nPreload=no\n",
+            b"0,3,8-11",
+            b"llama-cli -m a.gguf --no-mmap -lm dio",
+        ]
+        return [file.read_bytes() for file in files] + texts
+    opening = frame(hello={"version": 1}) + frame(catalog_piece=catalog(size=20000))
+    step = frame(step={"experts": [0, 3], "parts": [0], "request": True}) + frame(
+        progress={"wait": True, "released": [1]}
+    )
+    profile = {"groups": [{"hits": [1] * 4, "misses": [1] * 4}]}
+    orders = {
+        "pin": {"experts": [1]},
+        "load": {"experts": [2]},
+        "evict": {},
+        "get_usage": {},
+        "put_profile": {"profile": profile},
+    }
+    others = {"resize": {"arena_bytes": 65536}, "subscribe": {}, "get_stats": {}, "close_model": {}}
+    others |= {kind: fields | {"model": 1} for kind, fields in orders.items()}
+    return [opening + step + frame(**{kind: fields}) + step for kind, fields in others.items()]
+
+
+@pytest.mark.parametrize("target", ["gguf", "safetensors", "text", "protocol"])
+def test_fuzzing(daemon, daemons, model, scratch, target):
+    flags = "-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
+    folder = build(
+        "fuzz", ["tests/fuzz"], "-Doptimization=1", env={"CC": "clang", "CFLAGS": flags, "LDFLAGS": flags}
+    )
+    (scratch / "corpus").mkdir()
+    for number, seed in enumerate(seeds(target, model, daemon, scratch)):
+        (scratch / "corpus" / str(number)).write_bytes(seed)
+    options = [
+        f"-max_total_time={SECONDS}",
+        "-seed=1",
+        "-timeout=60",
+        "-close_fd_mask=2",
+        f"-artifact_prefix={BUILD}/",
+    ]
+    result = run(
+        folder / "tests/fuzz",
+        *options,
+        scratch / "corpus",
+        env=daemons().env | {"FUZZ_TARGET": target},
+        status=0,
+    )
+    [coverage] = re.findall(r"DONE +cov: (\d+)", result.stderr)
+    print(result.stderr.splitlines()[-1], "with", coverage, "edges")
+    assert int(coverage) > 150
+
+
+def test_the_clients_threads_under_thread_sanitizer(daemon, model):
+    folder = build(
+        "threads",
+        ["tests/test_crew", "tests/test_mx", "tests/verifier"],
+        "-Db_sanitize=thread",
+        env={"CC": "clang"},
+    )
+    unrandomised = ["setarch", "-R"]
+    for name in "test_crew", "test_mx":
+        run(*unrandomised, folder / "tests" / name)
+
+    # The watcher thread blanks the arena under a reader on purpose; generations catch that.
+    client = start(
+        *unrandomised, folder / "tests/verifier", model, "--seconds", 3, env=daemon.start("1M").env
+    )
+    eventually(lambda: daemon.stats()["reads"] > 100)
+    daemon.kill()
+    daemon.start("1M")
+    assert json.loads(finish(client).stdout)["accepted"] > 100
