@@ -46,7 +46,7 @@ def pack_input(elements: Array, scales: Array, padding: int = 0xFF) -> Array:
 
 @dataclass
 class Matrix:
-    """As in a checkpoint: [out][in], with scales that are floats for 128 x 128 blocks, or bytes for 1 x 32."""
+    """[out][in], with scales that are floats for blocks of 128 x 128, or bytes for 1 x 32."""
 
     elements: Array
     scales: Array
@@ -109,7 +109,7 @@ def reference(x: Array, mlp: list[Matrix], activation: str = "SiLU") -> Array:
 
 
 def write_safetensors(path: Path, tensors: dict[str, Array], metadata: dict[str, str] | None = None) -> Path:
-    """The safetensors package's NumPy side has no FP8. This header is not padded, as older writers' were not."""
+    """The header is not padded, so that tensors are unaligned, as older writers left them."""
     names = {np.dtype(kind): name for name, kind in STORED_TYPES.items()}
     header: dict[str, Any] = {"__metadata__": metadata or {}}
     end = 0

@@ -51,7 +51,8 @@ def compare(n_tokens: int, intermediate: int, layout: str, arguments: argparse.N
     pairs = [(seconds_of(kernel, n_calls), seconds_of(blas, n_calls)) for _ in range(arguments.repeats)]
     ours, theirs = (statistics.median(times) for times in zip(*pairs, strict=True))
     share = sum(array.nbytes for array in kernel.arrays) / (3 * gate.nbytes)
-    return f"| {n_tokens} | {intermediate} | {layout} | {ours * 1e3:.1f} | {theirs * 1e3:.1f} | {theirs / ours:.2f}x | {share:.1%} |"
+    times = f"{ours * 1e3:.1f} | {theirs * 1e3:.1f} | {theirs / ours:.2f}x"
+    return f"| {n_tokens} | {intermediate} | {layout} | {times} | {share:.1%} |"
 
 
 def main() -> None:
@@ -64,9 +65,8 @@ def main() -> None:
     arguments = parser.parse_args()
     threadpool_limits(arguments.threads)
     [blas] = [pool for pool in threadpool_info() if pool["internal_api"] == "openblas"]
-    print(
-        f"{machine.describe()}; {arguments.threads} threads; OpenBLAS {blas['version']}, {blas['architecture']}\n"
-    )
+    print(f"{machine.describe()}; {arguments.threads} threads")
+    print(f"OpenBLAS {blas['version']}, {blas['architecture']} kernels\n")
     print("| T | I | Layout | expertd ms | OpenBLAS ms | Speed | Weight memory |\n" + "|---" * 7 + "|")
     for n_tokens, intermediate in SHAPES:
         for layout in arguments.layouts:

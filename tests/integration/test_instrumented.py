@@ -93,7 +93,7 @@ def test_fuzzing(daemon, daemons, model, scratch, target):
     assert int(coverage) > 150
 
 
-def test_the_clients_threads_under_thread_sanitizer(daemon, model):
+def test_the_clients_threads_under_thread_sanitizer(daemon, model, scratch):
     folder = build(
         "threads",
         ["tests/test_crew", "tests/test_mx", "tests/verifier"],
@@ -105,9 +105,9 @@ def test_the_clients_threads_under_thread_sanitizer(daemon, model):
         run(*unrandomised, folder / "tests" / name)
 
     # The watcher thread blanks the arena under a reader on purpose; generations catch that.
-    client = start(
-        *unrandomised, folder / "tests/verifier", model, "--seconds", 3, env=daemon.start("1M").env
-    )
+    (scratch / "known").write_text("race:view_blank\n")
+    env = daemon.start("1M").env | {"TSAN_OPTIONS": f"suppressions={scratch / 'known'}"}
+    client = start(*unrandomised, folder / "tests/verifier", model, "--seconds", 3, env=env)
     eventually(lambda: daemon.stats()["reads"] > 100)
     daemon.kill()
     daemon.start("1M")

@@ -57,7 +57,7 @@ def case_tensors(elements, scales, mlp):
 
 
 def assert_close(got, expected, tolerance):
-    """One tie that rounds the other way in the middle shifts its whole token, so a few tokens may be further."""
+    """A tie that rounds the other way in the middle shifts its whole token, so a few may be further."""
     got, expected = (array.astype(np.float64).reshape(-1, array.shape[-1]) for array in (got, expected))
     errors = np.linalg.norm(got - expected, axis=1) / np.linalg.norm(expected, axis=1)
     assert np.quantile(errors, 0.75, method="lower") <= tolerance
