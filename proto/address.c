@@ -47,7 +47,9 @@ int address_make_directory(const char *path) {
 
     if (!system && strcmp(path, directory.text) != 0)
         return 0;
-    snprintf(directory.text, sizeof(directory.text), "%.*s", (int)(strrchr(path, '/') - path), path);
+    if (system)
+        directory = (SocketPath){SYSTEM_SOCKET};
+    *strrchr(directory.text, '/') = '\0';
     if ((mkdir(directory.text, system ? 0755 : 0700) < 0 && errno != EEXIST) ||
         lstat(directory.text, &status) < 0)
         return fail_errno("cannot create %s", directory.text);

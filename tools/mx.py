@@ -137,7 +137,7 @@ def checkpoint_tensors(prefix: str, mlp: list[Matrix]) -> dict[str, Array]:
 
 def write_checkpoint(folder: Path, shards: list[dict[str, Array]], top_k: int) -> Path:
     folder.mkdir()
-    places = {}
+    places: dict[str, str] = {}
     for number, tensors in enumerate(shards, 1):
         path = write_safetensors(folder / f"model-{number:05}-of-{len(shards):06}.safetensors", tensors)
         places |= dict.fromkeys(tensors, path.name)

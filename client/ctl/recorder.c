@@ -97,7 +97,7 @@ int recorder_take(Recorder *recorder, const Wire__Routed *routed) {
         return 0;
 
     int r = recorder->layers ? 0 : begin(recorder, routed);
-    if (r < 0 || routed->group >= recorder->n_groups)
+    if (r < 0 || !recorder->layers || routed->group >= recorder->n_groups)
         return r;
     fprintf(recorder->to, "%" PRIu64 " %u", recorder->n_tokens - 1, recorder->layers[routed->group]);
     for (size_t i = 0; i < routed->n_experts; i++)

@@ -12,7 +12,7 @@ int remote_open(Remote *remote) {
     if (r == 0)
         r = exchange_receive(&remote->channel, now_ns() + GREETING_PATIENCE, WIRE__TO_CLIENT__BODY_WELCOME,
                              &answer);
-    remote->arena_bytes = r < 0 ? 0 : answer->welcome->budget_bytes;
+    remote->arena_bytes = !answer ? 0 : answer->welcome->budget_bytes;
     wire__to_client__free_unpacked(answer, NULL);
     return r;
 }

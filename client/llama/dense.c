@@ -11,7 +11,7 @@
 /* What cannot be evicted can end in the OOM killer, so this much must stay free of it. */
 #define MARGIN (96 * MIB)
 #define WATCH_INTERVAL (250 * MILLISECOND)
-#define FAULTS_OF_PRESSURE 16
+#define BLOCKS_OF_PRESSURE (2 * MIB / 512)
 
 enum { UNSEEN, WATCHED, SETTLED };
 
@@ -31,8 +31,10 @@ static bool is_under_pressure(DenseWatch *watch) {
         return false;
 
     /* The first look comes after the first run, which may have had to read them. */
-    bool faulted = watch->next_look && usage.ru_majflt >= watch->major_faults + FAULTS_OF_PRESSURE;
+    bool faulted = watch->next_look && usage.ru_majflt > watch->major_faults &&
+                   usage.ru_inblock >= watch->blocks_read + (long)BLOCKS_OF_PRESSURE;
     watch->major_faults = usage.ru_majflt;
+    watch->blocks_read = usage.ru_inblock;
     watch->next_look = now + WATCH_INTERVAL;
     return faulted;
 }

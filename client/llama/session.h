@@ -13,7 +13,7 @@
 typedef struct {
     bool measured, watching;
     int64_t spare;
-    long major_faults;
+    long major_faults, blocks_read;
     uint64_t next_look;
 } DenseWatch;
 

@@ -172,10 +172,10 @@ static void mix_token(const void *job, size_t token, unsigned thread) {
 }
 
 size_t expertd_mx_layer_workspace(const expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint,
-                                  uint32_t number, uint32_t top_k, size_t n_tokens) {
-    const DeepseekGroup *routed = checkpoint ? deepseek_group(checkpoint, number, true) : NULL;
-    const DeepseekGroup *shared = checkpoint ? deepseek_group(checkpoint, number, false) : NULL;
-    Layer layer = {(expertd_mx_engine *)engine, checkpoint};
+                                  uint32_t layer, uint32_t top_k, size_t n_tokens) {
+    const DeepseekGroup *routed = checkpoint ? deepseek_group(checkpoint, layer, true) : NULL;
+    const DeepseekGroup *shared = checkpoint ? deepseek_group(checkpoint, layer, false) : NULL;
+    Layer whole = {(expertd_mx_engine *)engine, checkpoint};
     Workspace common = workspace_over(NULL);
 
     if (!engine || !(routed || shared) || n_tokens > MOST_TOKENS / MAX(top_k, 1))
@@ -184,9 +184,9 @@ size_t expertd_mx_layer_workspace(const expertd_mx_engine *engine, const expertd
 
     Workspace first = common, second = common;
     if (routed)
-        lay_out(&layer, routed, n_tokens, top_k, &first);
+        lay_out(&whole, routed, n_tokens, top_k, &first);
     if (shared)
-        lay_out(&layer, shared, n_tokens, 1, &second);
+        lay_out(&whole, shared, n_tokens, 1, &second);
     return MAX(first.used, second.used);
 }
 

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable
 
 import numpy as np
-from threadpoolctl import threadpool_info, threadpool_limits
+from threadpoolctl import threadpool_info, threadpool_limits  # type: ignore[import-untyped]
 
 from tests.bench import machine
 from tests.bench.mx_library import LAYOUTS, PATHS, SCHEDULES, Kernel

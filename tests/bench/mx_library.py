@@ -21,9 +21,16 @@ class Weights(ctypes.Structure):
 
 class Call(ctypes.Structure):
     _fields_ = [
-        *[("n_tokens", c_size_t), ("input", c_void_p), ("row_bytes", c_size_t), ("activation", c_int)],
-        *[("output", c_void_p), ("output_type", c_int), ("routed", c_void_p), ("routed_type", c_int)],
-        *[("workspace", c_void_p), ("workspace_bytes", c_size_t)],
+        ("n_tokens", c_size_t),
+        ("input", c_void_p),
+        ("row_bytes", c_size_t),
+        ("activation", c_int),
+        ("output", c_void_p),
+        ("output_type", c_int),
+        ("routed", c_void_p),
+        ("routed_type", c_int),
+        ("workspace", c_void_p),
+        ("workspace_bytes", c_size_t),
     ]
 
 

@@ -1,3 +1,4 @@
+import collections
 import functools
 import os
 import shutil
@@ -16,8 +17,14 @@ os.environ["GGML_NO_BACKTRACE"] = "1"
 
 
 def pytest_collection_modifyitems(items):
-    if harness.SANITIZED:
-        items[:] = [item for item in items if not item.get_closest_marker("plain_build")]
+    """The sanitizers are slow, so they get a sample of each test that has many cases."""
+    if not harness.SANITIZED:
+        return
+    cases = collections.defaultdict(list)
+    for item in items:
+        if not item.get_closest_marker("plain_build"):
+            cases[item.function].append(item)
+    items[:] = [item for group in cases.values() for item in (group[::5] if len(group) >= 20 else group)]
 
 
 @pytest.fixture

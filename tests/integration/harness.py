@@ -262,13 +262,20 @@ def same(first, second):
 class Server:
     """llama-server on a Unix socket."""
 
-    def __init__(self, folder, daemon, *flags, **options):
+    def __init__(self, folder, daemon, *flags, wrapper=(), **options):
         self.socket = Path(tempfile.mktemp(suffix=".sock"))
         self.log = Path(tempfile.mktemp(dir=folder))
         with self.log.open("w") as log:
             launch = daemon.launch if daemon else start
             self.process = launch(
-                LLAMA / "llama-server", "--host", self.socket, *flags, stdout=log, stderr=log, **options
+                *wrapper,
+                LLAMA / "llama-server",
+                "--host",
+                self.socket,
+                *flags,
+                stdout=log,
+                stderr=log,
+                **options,
             )
         eventually(lambda: self.process.poll() is not None or self.ready())
         assert self.process.poll() is None, self.log.read_text()

@@ -247,6 +247,7 @@ def test_a_prompt_that_looks_like_a_flag_is_kept(daemon, model):
     assert notices(Logits(model, "--no-mmap").check(daemon.start("1M"))) == []
 
 
+@pytest.mark.plain_build  # ASan turns mlock() off
 def test_mlock_locks_no_expert(daemon, model, scratch):
     server = Server(scratch, daemon.start("1M"), "-m", model, "-c", 512, "--load-mode", "mmap+mlock")
     status = Path(f"/proc/{daemon.stats()['clients'][0]['pid']}/status").read_text()

@@ -110,7 +110,7 @@ typedef struct {
 } expertd_slice;
 
 /* Starts to read the missing slices, and returns at once. Cancels the client's previous request. */
-int expertd_acquire(expertd_model *model, const expertd_request *request);
+int expertd_acquire(expertd_model *model, const expertd_request *asked);
 
 /* Hands out the current part's slices, those that are resident first. Returns
  *   1        with a slice, which is held until it is released;
