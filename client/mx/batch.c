@@ -22,7 +22,7 @@ void *workspace_take(Workspace *workspace, size_t bytes) {
     return taken;
 }
 
-/* A decoded block, and the results of down for it. */
+/* A decoded block, and the results of down for it. Dots are four times as wide, of a quarter of the lanes. */
 static size_t scratch_floats(const Team *team) {
     return WIDEST_BLOCK * (BLOCK_DEPTH + align_up(team->most_tokens, team->engine->path->lanes));
 }
@@ -83,11 +83,14 @@ void batch_load(const Team *team, const Batch *batch, const Input *input) {
 }
 
 /* As wide as leaves a block and its results in the L2 cache, and every thread an equal share of pieces. */
-static size_t choose_block_width(const Team *team, const Matrix *matrix) {
-    size_t width = WIDEST_BLOCK, n_threads = team->alone ? 1 : team->engine->n_threads;
+static size_t choose_block_width(const Team *team, const Batch *batch, const Matrix *matrix) {
+    bool by_dots = batch->panel_width == 1;
+    size_t width = by_dots ? WIDEST_DOT : WIDEST_BLOCK, n_threads = team->alone ? 1 : team->engine->n_threads;
 
     while (width > MX_BLOCK &&
-           (width * (BLOCK_DEPTH + team->most_tokens) * sizeof(float) > team->engine->l2_bytes * 5 / 8 ||
+           ((!by_dots &&
+             width * (BLOCK_DEPTH + team->most_tokens) * sizeof(float) > team->engine->l2_bytes * 5 / 8) ||
+            matrix->n_outputs % width ||
             (matrix->n_outputs / width % n_threads && matrix->n_outputs / width < 4 * n_threads)))
         width /= 2;
     return width;
@@ -162,7 +165,7 @@ static void project_piece(const void *argument, size_t piece, unsigned thread) {
 }
 
 void batch_project(const Team *team, const Batch *batch, const Matrix *matrix, float *results) {
-    size_t width = choose_block_width(team, matrix);
+    size_t width = choose_block_width(team, batch, matrix);
 
     run(project_piece, &(Job){team, batch, matrix, width, batch->inputs, results}, matrix->n_outputs / width);
 }
@@ -181,7 +184,7 @@ static void finish_piece(const void *argument, size_t piece, unsigned thread) {
 }
 
 void batch_finish(const Team *team, const Batch *batch, const Matrix *down, const Output *output) {
-    size_t width = choose_block_width(team, down);
+    size_t width = choose_block_width(team, batch, down);
 
     run(finish_piece, &(Job){team, batch, down, width, batch->middle, .output = output},
         down->n_outputs / width);

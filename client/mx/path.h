@@ -11,6 +11,8 @@
 /* A block of weights has this many k, and a multiple of 32 of n up to the second figure. */
 #define BLOCK_DEPTH 128
 #define WIDEST_BLOCK 256
+/* Dot products take more outputs at a time, to read Neuron's rows of quads in runs of a page. */
+#define WIDEST_DOT 1024
 #define PANEL_VECTORS 3
 #define AHEAD_TURNS 4 /* in each step of multiply() */
 

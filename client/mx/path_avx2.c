@@ -6,6 +6,14 @@
 
 #include "client/mx/path_vectors.h"
 
+INLINE Words widen_bytes(const uint8_t *bytes) {
+    return (Words)_mm256_cvtepu8_epi32(_mm_loadu_si64(bytes));
+}
+
+INLINE Floats repeat_quad(const float *quad) {
+    return _mm256_broadcast_ps((const void *)quad);
+}
+
 /* Shifted by 7, an element is a 16-bit float of 1/256 of its value, subnormals included, but for bit 14,
  * which holds a copy of the sign. Adding one to the element carries into that bit only from NaN, so the sum
  * clears it for every number and sets it for NaN. */

@@ -6,6 +6,14 @@
 
 #include "client/mx/path_vectors.h"
 
+INLINE Words widen_bytes(const uint8_t *bytes) {
+    return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)bytes));
+}
+
+INLINE Floats repeat_quad(const float *quad) {
+    return _mm512_broadcast_f32x4(_mm_loadu_ps(quad));
+}
+
 /* As in path_avx2.c. */
 INLINE void expand(const uint8_t *bytes, Floats pair[2]) {
     __m512i shifted = _mm512_slli_epi16(_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)bytes)), 7);

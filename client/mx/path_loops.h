@@ -1,17 +1,17 @@
 /* The body of a Path. Its file has defined LANES, STEP (the outputs that one step of multiply() keeps in
- * registers), NAME, and expand(), which gives two vectors of elements divided by 256.
+ * registers), NAME, widen_bytes(), repeat_quad(), and expand(), which gives two vectors of elements divided
+ * by 256.
  *
  * A decoded block is [n / STEP][k / QUAD][STEP][QUAD], so that a step reads it in order. */
 #pragma once
 
+#include "base/macros.h"
 #include "client/mx/path.h"
 
 #define PAIR (2 * LANES)
 #define EXPANDED 256.0F
 #define CACHE_LINE 64
 #define DOT_ROWS 4
-
-typedef float Quad __attribute__((vector_size(4 * QUAD), aligned(4), may_alias));
 
 static void load(const Input *input, Panel panel, size_t k, size_t count, float *values) {
     for (size_t lane = 0; lane < panel.width; lane += LANES) {
@@ -22,7 +22,8 @@ static void load(const Input *input, Panel panel, size_t k, size_t count, float 
         for (size_t h = k; h < k + count; h += PAIR) {
             Floats halves[2][LANES], pair[2];
 
-            UNROLLED for (size_t i = 0; i < LANES; i++) {
+            UNROLLED
+            for (size_t i = 0; i < LANES; i++) {
                 halves[0][i] = halves[1][i] = (Floats){0};
                 if (!rows[i])
                     continue;
@@ -43,22 +44,33 @@ static void load(const Input *input, Panel panel, size_t k, size_t count, float 
     }
 }
 
+/* A byte is a float's exponent, but the top bit of the fraction makes 0 into 2^-127 and 255 into NaN. */
+INLINE Floats scales_from(const uint8_t *bytes) {
+    Words exponents = widen_bytes(bytes);
+
+    return (Floats)(exponents << 23 | ((Words)(exponents - 1 > 253) & 1 << 22));
+}
+
 /* A scale for each element of a row of quads. */
 static void spread_scales(const Matrix *matrix, size_t k, size_t n, size_t count, float *scales) {
-    Quad *quads = (Quad *)scales;
-
     if (matrix->layout == EXPERTD_MX_NATIVE) {
         const uint8_t *bytes = matrix_native_scales(matrix, k, n);
 
-        for (size_t i = 0; i < count; i++)
-            quads[i] = fp8_scales[bytes[i]] - (Quad){0};
+        for (size_t i = 0; i < count; i += LANES, scales += QUAD * LANES) {
+            Floats once = scales_from(bytes + i), low = ZIP(once, once, 0), high = ZIP(once, once, LANES / 2);
+
+            store_floats(scales, ZIP(low, low, 0));
+            store_floats(scales + LANES, ZIP(low, low, LANES / 2));
+            store_floats(scales + 2 * LANES, ZIP(high, high, 0));
+            store_floats(scales + 3 * LANES, ZIP(high, high, LANES / 2));
+        }
         return;
     }
     for (size_t i = 0; i < count; i += MX_BLOCK) {
         float scale = matrix_block_scale(matrix, k, n + i);
 
-        for (size_t j = 0; j < MX_BLOCK; j++)
-            quads[i + j] = scale - (Quad){0};
+        for (size_t j = 0; j < MX_BLOCK * QUAD; j += LANES)
+            store_floats(scales + i * QUAD + j, scale - (Floats){0});
     }
 }
 
@@ -67,7 +79,8 @@ INLINE void decode_quads(const uint8_t *quads, const float *scales, size_t count
         Floats pair[2];
 
         expand(quads + i, pair);
-        UNROLLED for (size_t at = i; at < i + PAIR; at += LANES)
+        UNROLLED
+        for (size_t at = i; at < i + PAIR; at += LANES)
             store_floats(block + at / (STEP * QUAD) * STEP * BLOCK_DEPTH + at % (STEP * QUAD),
                          pair[at > i] * EXPANDED * load_floats(scales + at));
     }
@@ -81,8 +94,9 @@ static void decode_rows(const Matrix *matrix, size_t k, size_t n, size_t count, 
             const uint8_t *first = matrix_element(matrix, k + depth, n + i);
             Floats quads[LANES];
 
-            UNROLLED for (size_t row = 0; row < LANES; row++) quads[row] =
-                load_floats(first + row * matrix->n_inputs);
+            UNROLLED
+            for (size_t row = 0; row < LANES; row++)
+                quads[row] = load_floats(first + row * matrix->n_inputs);
             transpose(quads);
             for (size_t q = 0; q < LANES; q++)
                 decode_quads((const uint8_t *)&quads[q], scales + i * QUAD, LANES,
@@ -127,17 +141,25 @@ INLINE void multiply_step(const float *weights, const float *inputs, size_t n_ve
         }
         if (quad < STEP * n_vectors * LANES * sizeof(float) / CACHE_LINE)
             __builtin_prefetch(results + quad * CACHE_LINE / sizeof(float), 1);
-        UNROLLED for (size_t k = 0; k < QUAD; k++, inputs += n_vectors * LANES) {
+        UNROLLED
+        for (size_t k = 0; k < QUAD; k++, inputs += n_vectors * LANES) {
             Floats x[PANEL_VECTORS];
 
-            UNROLLED for (size_t v = 0; v < n_vectors; v++) x[v] = load_floats(inputs + v * LANES);
-            UNROLLED for (size_t n = 0; n < STEP; n++) UNROLLED for (size_t v = 0; v < n_vectors; v++)
+            UNROLLED
+            for (size_t v = 0; v < n_vectors; v++)
+                x[v] = load_floats(inputs + v * LANES);
+            UNROLLED
+            for (size_t n = 0; n < STEP; n++)
+                UNROLLED
+            for (size_t v = 0; v < n_vectors; v++)
                 sums[n][v] += x[v] * weights[n * QUAD + k];
         }
     }
-    UNROLLED for (size_t n = 0; n < STEP; n++)
-        UNROLLED for (size_t v = 0; v < n_vectors; v++, results += LANES)
-            store_floats(results, add ? load_floats(results) + sums[n][v] : sums[n][v]);
+    UNROLLED
+    for (size_t n = 0; n < STEP; n++)
+        UNROLLED
+    for (size_t v = 0; v < n_vectors; v++, results += LANES)
+        store_floats(results, add ? load_floats(results) + sums[n][v] : sums[n][v]);
 }
 
 static void multiply(const float *block, size_t count, const float *inputs, size_t width, float *results,
@@ -160,12 +182,14 @@ static void dot_rows(const Matrix *matrix, size_t n, const float *inputs, float 
     for (size_t k = 0; k < stride; k += SCALE_BLOCK) {
         float scale = matrix_block_scale(matrix, k, n);
 
-        UNROLLED for (size_t row = 0; row < DOT_ROWS; row++) {
+        UNROLLED
+        for (size_t row = 0; row < DOT_ROWS; row++) {
             Floats sum = {0};
 
             for (size_t line = 0; line < SCALE_BLOCK; line += CACHE_LINE)
                 __builtin_prefetch(rows + (row + DOT_ROWS) * stride + k + line, 0, 2);
-            UNROLLED for (size_t i = k; i < k + SCALE_BLOCK; i += PAIR) {
+            UNROLLED
+            for (size_t i = k; i < k + SCALE_BLOCK; i += PAIR) {
                 expand(rows + row * stride + i, pair);
                 sum += pair[0] * load_floats(inputs + i);
                 sum += pair[1] * load_floats(inputs + i + LANES);
@@ -187,41 +211,48 @@ static void dot_quads(const Matrix *matrix, size_t k, size_t n, size_t count, co
                       float *totals) {
     _Alignas(CACHE_LINE) float scales[WIDEST_BLOCK * QUAD];
     const uint8_t *first = matrix_element(matrix, k, n);
-    const uint8_t *next = matrix_element(matrix, (k + MX_BLOCK) % matrix->n_inputs, n);
+    size_t next_k = k + NEURON_TILE < matrix->n_inputs ? k + NEURON_TILE : (k + MX_BLOCK) % NEURON_TILE;
+    const uint8_t *next = matrix_element(matrix, next_k, n);
     size_t stride = (size_t)(matrix_element(matrix, k + QUAD, n) - first);
     Floats x[MX_BLOCK / QUAD], pair[2];
 
     spread_scales(matrix, k, n, count, scales);
     for (size_t line = 0; matrix->layout == EXPERTD_MX_NATIVE && line < count; line += CACHE_LINE)
-        __builtin_prefetch(matrix_native_scales(matrix, (k + MX_BLOCK) % matrix->n_inputs, n + line));
-    UNROLLED for (size_t quad = 0; quad < MX_BLOCK / QUAD; quad++)
-        UNROLLED for (size_t lane = 0; lane < LANES; lane++) x[quad][lane] =
-            inputs[k + quad * QUAD + lane % QUAD];
+        __builtin_prefetch(matrix_native_scales(matrix, next_k, n + line));
+    UNROLLED
+    for (size_t quad = 0; quad < MX_BLOCK / QUAD; quad++)
+        x[quad] = repeat_quad(inputs + k + quad * QUAD);
     for (size_t i = 0; i < count * QUAD; i += PAIR) {
         Floats sums[2] = {0};
 
-        UNROLLED for (size_t quad = 0; quad < MX_BLOCK / QUAD; quad++) {
+        UNROLLED
+        for (size_t quad = 0; quad < MX_BLOCK / QUAD; quad++) {
             if (i % CACHE_LINE == 0)
                 __builtin_prefetch(next + quad * stride + i, 0, 2);
             expand(first + quad * stride + i, pair);
             sums[0] += pair[0] * x[quad];
             sums[1] += pair[1] * x[quad];
         }
-        UNROLLED for (size_t at = i; at < i + PAIR; at += LANES)
+        UNROLLED
+        for (size_t at = i; at < i + PAIR; at += LANES)
             store_floats(totals + at, load_floats(totals + at) + sums[at > i] * load_floats(scales + at));
     }
 }
 
 static void dot(const Matrix *matrix, size_t n, size_t count, const float *inputs, float *results) {
-    _Alignas(CACHE_LINE) float totals[WIDEST_BLOCK * QUAD] = {0};
+    _Alignas(CACHE_LINE) float totals[WIDEST_DOT * QUAD];
 
     if (matrix->layout == EXPERTD_MX_ROW_MAJOR) {
         for (size_t i = 0; i < count; i += DOT_ROWS)
             dot_rows(matrix, n + i, inputs, results + i);
         return;
     }
-    for (size_t k = 0; k < matrix->n_inputs; k += MX_BLOCK)
-        dot_quads(matrix, k, n, count, inputs, totals);
+    memset(totals, 0, count * QUAD * sizeof(float));
+    /* In the order of memory. */
+    for (size_t within = 0; within < NEURON_TILE; within += MX_BLOCK)
+        for (size_t k = within; k < matrix->n_inputs; k += NEURON_TILE)
+            for (size_t i = 0; i < count; i += WIDEST_BLOCK)
+                dot_quads(matrix, k, n + i, MIN(count, WIDEST_BLOCK), inputs, totals + i * QUAD);
     for (const float *quad = totals; quad < totals + count * QUAD; quad += QUAD)
         *results++ = (quad[0] + quad[1] + quad[2] + quad[3]) * EXPANDED;
 }

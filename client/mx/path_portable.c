@@ -5,6 +5,14 @@
 #include "client/mx/fp8.h"
 #include "client/mx/path_vectors.h"
 
+INLINE Words widen_bytes(const uint8_t *bytes) {
+    return (Words){bytes[0], bytes[1], bytes[2], bytes[3]};
+}
+
+INLINE Floats repeat_quad(const float *quad) {
+    return load_floats(quad);
+}
+
 INLINE void expand(const uint8_t *bytes, Floats pair[2]) {
     for (size_t half = 0; half < 2; half++, bytes += LANES)
         pair[half] = (Floats){fp8_elements[bytes[0]], fp8_elements[bytes[1]], fp8_elements[bytes[2]],

@@ -35,14 +35,18 @@ INLINE void store_floats(void *to, Floats values) {
 }
 
 INLINE void transpose(Floats rows[LANES]) {
-    UNROLLED for (size_t span = 1; span < LANES; span *= 2) {
+    UNROLLED
+    for (size_t span = 1; span < LANES; span *= 2) {
         Floats zipped[LANES];
 
-        UNROLLED for (size_t i = 0; i < LANES / 2; i++) {
+        UNROLLED
+        for (size_t i = 0; i < LANES / 2; i++) {
             zipped[2 * i] = ZIP(rows[i], rows[i + LANES / 2], 0);
             zipped[2 * i + 1] = ZIP(rows[i], rows[i + LANES / 2], LANES / 2);
         }
-        UNROLLED for (size_t i = 0; i < LANES; i++) rows[i] = zipped[i];
+        UNROLLED
+        for (size_t i = 0; i < LANES; i++)
+            rows[i] = zipped[i];
     }
 }
 

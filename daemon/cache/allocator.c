@@ -5,9 +5,8 @@
 
 #include "base/macros.h"
 
-/* Both searches are bounded, so that a miss costs the same in an arena of any size. */
+/* Bounded, so that a miss costs the same in an arena of any size. */
 #define HOLES_COMPARED 32
-#define RUNS_COMPARED 512
 
 /* The part of the last block that sticks out of a run is lost too, but it leaves a hole that may be used. */
 #define OVERHANG_WEIGHT 0.3F
@@ -150,11 +149,12 @@ static float run_cost(const Block *block, uint64_t size, float ceiling, BlockPri
     return cost;
 }
 
-Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context) {
+Block *allocator_find_run(Allocator *allocator, uint64_t size, size_t n_compared, BlockPrice price,
+                          void *context) {
     Block *best = NULL, *start = allocator->cursor;
     float best_cost = INFINITY;
 
-    for (uint64_t i = 0; i < allocator->n_blocks && best_cost > 0 && (!best || i < RUNS_COMPARED); i++) {
+    for (uint64_t i = 0; i < allocator->n_blocks && best_cost > 0 && (!best || i < n_compared); i++) {
         if (!start)
             start = TAILQ_FIRST(&allocator->blocks);
 

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 #include <sys/queue.h>
 
@@ -40,8 +41,9 @@ Block *allocator_take_from(Allocator *allocator, Block *block, uint64_t size, vo
 /* Returns the hole that the block is now part of. */
 Block *allocator_give_back(Allocator *allocator, Block *block);
 
-/* The first block of a cheap run of at least `size` bytes, or NULL if every run has a block that must stay.
- */
-Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context);
+/* The first block of the cheapest of about `n_compared` runs of at least `size` bytes, or NULL if every run
+ * has a block that must stay. */
+Block *allocator_find_run(Allocator *allocator, uint64_t size, size_t n_compared, BlockPrice price,
+                          void *context);
 
 bool allocator_is_sane(const Allocator *allocator);

@@ -59,6 +59,7 @@ void tenant_observe(Cache *cache, Tenant *tenant, const Step *step) {
         model->errands[ERRAND_PRELOAD] = (Errand){.n = model->n_slices};
     model->visited[step->group] = true;
 
+    store_count_uses(&cache->store, step->n_experts * model->groups[step->group].n_parts);
     cache->store.now += 1.0 / (double)model->n_groups;
     forecast_observe(tenant->forecast, step, cache->store.now);
 }

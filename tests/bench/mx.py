@@ -62,13 +62,15 @@ def main() -> None:
     parser.add_argument("--path", choices=PATHS, default="auto")
     parser.add_argument("--schedule", choices=SCHEDULES, default="auto")
     parser.add_argument("--layouts", choices=LAYOUTS, nargs="+", default=["native", "row-major"])
+    parser.add_argument("--tokens", type=int, nargs="+", choices=dict(SHAPES), help="only these rows")
     arguments = parser.parse_args()
     threadpool_limits(arguments.threads)
     [blas] = [pool for pool in threadpool_info() if pool["internal_api"] == "openblas"]
     print(f"{machine.describe()}; {arguments.threads} threads")
     print(f"OpenBLAS {blas['version']}, {blas['architecture']} kernels\n")
     print("| T | I | Layout | expertd ms | OpenBLAS ms | Speed | Weight memory |\n" + "|---" * 7 + "|")
-    for n_tokens, intermediate in SHAPES:
+    for n_tokens in arguments.tokens or dict(SHAPES):
+        intermediate = dict(SHAPES)[n_tokens]
         for layout in arguments.layouts:
             print(compare(n_tokens, intermediate, layout, arguments), flush=True)
 
