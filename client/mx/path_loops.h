@@ -149,17 +149,19 @@ INLINE void multiply_step(const float *weights, const float *inputs, size_t n_ve
             for (size_t v = 0; v < n_vectors; v++)
                 x[v] = load_floats(inputs + v * LANES);
             UNROLLED
-            for (size_t n = 0; n < STEP; n++)
+            for (size_t n = 0; n < STEP; n++) {
                 UNROLLED
-            for (size_t v = 0; v < n_vectors; v++)
-                sums[n][v] += x[v] * weights[n * QUAD + k];
+                for (size_t v = 0; v < n_vectors; v++)
+                    sums[n][v] += x[v] * weights[n * QUAD + k];
+            }
         }
     }
     UNROLLED
-    for (size_t n = 0; n < STEP; n++)
+    for (size_t n = 0; n < STEP; n++) {
         UNROLLED
-    for (size_t v = 0; v < n_vectors; v++, results += LANES)
-        store_floats(results, add ? load_floats(results) + sums[n][v] : sums[n][v]);
+        for (size_t v = 0; v < n_vectors; v++, results += LANES)
+            store_floats(results, add ? load_floats(results) + sums[n][v] : sums[n][v]);
+    }
 }
 
 static void multiply(const float *block, size_t count, const float *inputs, size_t width, float *results,

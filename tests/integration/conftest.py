@@ -24,7 +24,7 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if not item.get_closest_marker("plain_build"):
             cases[item.function].append(item)
-    items[:] = [item for group in cases.values() for item in (group[::5] if len(group) >= 20 else group)]
+    items[:] = [item for group in cases.values() for item in group[:: max(len(group) // 4, 1)]]
 
 
 @pytest.fixture

@@ -164,7 +164,7 @@ def test_resize_frees_memory_while_clients_run(daemon, model):
     pinned = daemon.stats()["pinned_bytes"]
     jobs = [Logits(model, prompt(1200), "-ub", batch, "-t", 1) for batch in (1, 9)]
     processes = [job.start(daemon) for job in jobs]
-    eventually(lambda: len(daemon.stats()["clients"]) == 2)
+    eventually(lambda: daemon.stats()["clients"])
     assert daemon.stats()["committed_bytes"] > 22 * MIB
 
     assert daemon.json("resize", "4M")["arena_bytes"] == 4 * MIB

@@ -5,6 +5,7 @@ import os
 import shutil
 import signal
 import tempfile
+import time
 from pathlib import Path
 
 import gguf
@@ -130,6 +131,7 @@ def test_a_damaged_or_newer_state_file_is_kept(daemon, job, model, kind, damage)
     assert (path if damage == "newer" else Path(f"{path}.damaged")).read_bytes() == bad
 
 
+@pytest.mark.plain_build
 def test_a_stopped_daemon_is_done_without_and_then_used_again(daemon, long_job):
     process = long_job.start(daemon.start("2M"))
     busy_client(daemon)
@@ -153,9 +155,13 @@ def test_a_daemon_that_is_stopped_from_the_start(daemon, job):
 def test_clients_go_back_to_a_restarted_daemon(daemon, long_job, end):
     process = long_job.start(daemon.start("2M"))
     for _ in range(2):
-        busy_client(daemon)
+        # Held until it may try to connect again, or on a fast machine it would finish without a daemon.
+        pid = busy_client(daemon)["pid"]
+        os.kill(pid, signal.SIGSTOP)
         getattr(daemon, end)()
         daemon.start("2M")
+        time.sleep(0.3)
+        os.kill(pid, signal.SIGCONT)
     assert same(long_job.finish(process).logits, long_job.stock())
     assert daemon.stats()["reads"] > 0
 
@@ -182,6 +188,7 @@ def test_a_client_that_resumes_after_its_slots_were_reused(daemon, model):
 
 
 @pytest.mark.parametrize("batch", [1, 64])
+@pytest.mark.plain_build
 def test_llama_stopped_again_and_again_beside_a_flood(daemon, model, batch):
     job = Logits(model, prompt(256 if batch == 1 else 2048), "-ub", batch, "-b", 2048)
     process = job.start(daemon.start("512K"))

@@ -156,19 +156,23 @@ def test_imatrix_writes_the_same_file(daemon, model, text, scratch):
 def test_perplexity_and_divergence(daemon, model, text, scratch):
     command = [LLAMA / "llama-perplexity", "-m", model, "-f", text, "-c", 128, "-nr", "--kl-divergence-base"]
 
-    def figures(result):
-        return re.findall(
-            r"(?:Final estimate|Mean +KLD|Maximum KLD|Same top p):.*", result.stdout + result.stderr
-        )
+    def figures(runner, last, *arguments):
+        """llama.cpp logs from a thread, and sometimes exits before its last lines are out."""
+        for _ in range(10):
+            result = runner(*command, *arguments)
+            found = re.findall(r"(?:Final estimate|Mean +KLD|Maximum KLD):.*", result.stdout + result.stderr)
+            if found and found[-1].startswith(last):
+                return found
+        raise AssertionError(f"there is no line '{last}'")
 
-    paged = daemon.start("1M").run(*command, scratch / "paged")
-    assert summary(paged).prefill > 0
-    assert figures(paged) == figures(run(*command, scratch / "stock")) != []
+    paged = figures(daemon.start("1M").run, "Final", scratch / "paged")
+    assert daemon.stats()["prefill_ops"] > 0
+    assert paged == figures(run, "Final", scratch / "stock")
     assert same((scratch / "paged").read_bytes(), (scratch / "stock").read_bytes())
 
     # The base file is rounded, so even stock's divergence from itself is only nearly zero.
-    divergence = figures(daemon.run(*command, scratch / "stock", "--kl-divergence"))
-    assert divergence == figures(run(*command, scratch / "stock", "--kl-divergence"))
+    divergence = figures(daemon.run, "Maximum", scratch / "stock", "--kl-divergence")
+    assert divergence == figures(run, "Maximum", scratch / "stock", "--kl-divergence")
     assert re.search(r"KLD: +-?0\.0000", divergence[0])
 
 

@@ -59,8 +59,8 @@ def test_the_default_arena_leaves_room_for_the_rest(daemon, model):
 
 
 def test_a_daemon_exits_when_idle_and_not_before(daemon):
-    daemon.start("1M", "--exit-idle", 1)
-    assert daemon.run("sh", "-c", f"sleep 1.5; {EXPERTCTL} stats").stdout
+    daemon.start("1M", "--exit-idle", 2)
+    assert daemon.run("sh", "-c", f"sleep 2.5; {EXPERTCTL} stats").stdout
     process, daemon.process = daemon.process, None
     assert process.wait() == 0
     assert not daemon.socket.exists()

@@ -7,6 +7,7 @@ import pytest
 from harness import LLAMA, Logits, Server, descriptors, eventually, finish, notices, prompt, same, summary
 
 
+@pytest.mark.plain_build
 def test_four_processes_share_a_tenth_of_the_model(daemon, model, scratch):
     flags = ["-m", model, "-nr", "-np", 4, "-c", 2048, "-t", 2]
     prompts = [prompt(20 + 9 * i, seed=i) for i in range(4)]
@@ -14,19 +15,20 @@ def test_four_processes_share_a_tenth_of_the_model(daemon, model, scratch):
     expected = stock.complete(prompts)
     assert stock.complete(prompts) == expected
     stock.stop()
-    jobs = [Logits(model, prompt(300, seed=batch), "-ub", batch) for batch in (1, 3, 16)]
+    jobs = [
+        Logits(model, prompt(n, seed=batch), "-ub", batch) for n, batch in ((400, 1), (600, 3), (1600, 16))
+    ]
 
     daemon.start(model.stat().st_size // 10)
     server = Server(scratch, daemon, *flags)
     processes = [job.start(daemon) for job in jobs]
-    most_clients = 0
+    eventually(lambda: len(daemon.stats()["clients"]) == 4)
+    assert server.complete(prompts) == expected
     while any(process.poll() is None for process in processes):
-        most_clients = max(most_clients, len(daemon.stats()["clients"]))
         assert server.complete(prompts) == expected
     for job, process in zip(jobs, processes, strict=True):
         assert same(job.finish(process).logits, job.stock())
 
-    assert most_clients == 4
     assert summary(server.stop()).decode > 0
     stats = daemon.stats()
     assert len(stats["models"]) == 1
@@ -90,6 +92,7 @@ def test_killing_the_daemon_changes_no_logit(daemon, long_job):
         assert "reading experts directly" in notice
 
 
+@pytest.mark.plain_build
 def test_killing_a_client_changes_no_logit_of_another(daemon, model, long_job):
     daemon.start("2M")
     victim = daemon.launch(

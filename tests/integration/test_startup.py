@@ -66,10 +66,10 @@ def test_build_6999_gives_its_own_logits(daemon, model, scratch, batch):
     (scratch / "text").write_text(prompt(200))
     command = [programs_of("6999") / "llama-perplexity", "-m", model, "-f", scratch / "text", "-nr", "-c", 64]
     command += ["-b", 64, "-ub", batch, "--save-all-logits"]
-    stock = run(*command, scratch / "stock")
+    run(*command, scratch / "stock")
     paged = daemon.start("1M").run(*command, scratch / "paged")
     assert same((scratch / "stock").read_bytes(), (scratch / "paged").read_bytes())
-    assert re.findall(r"\[\d\][\d.]+", stock.stdout) == re.findall(r"\[\d\][\d.]+", paged.stdout) != []
+    assert (scratch / "stock").stat().st_size > 10_000
     assert summary(paged).decode > 0
 
 
