@@ -24,7 +24,7 @@ def misses(trace: traces.Trace, share: float, profiled: bool, pinned_share: floa
         env = os.environ | {"EXPERTD_SOCKET": f"{folder}/socket"}
 
         def run(*command: str | Path) -> str:
-            return subprocess.check_output(command, env=env, text=True)
+            return subprocess.run(command, env=env, text=True, capture_output=True, check=True).stdout
 
         def perform(tokens: slice) -> int:
             script = replay.arguments(trace.part(tokens))[-2:]

@@ -362,7 +362,10 @@ def test_top_in_a_terminal(daemon, models):
 
 def test_top_without_colour(daemon, model):
     daemon.start("2M").verify(model, "--steps", 30)
-    assert "\033" not in Terminal(daemon, "NO_COLOR=1").shows("q quit", "-e")
+    terminal = Terminal(daemon, "NO_COLOR=1")
+    assert "\033" not in terminal.shows("q quit", "-e")
+    terminal("send-keys", "q")
+    terminal.shows("status 0")
 
 
 @pytest.mark.parametrize("verb", VERBS)
