@@ -34,6 +34,8 @@ SUMMARY = re.compile(
     re.MULTILINE,
 )
 
+SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|runtime error")
+
 started = []
 """Every process that a test began, so that none outlives it."""
 
@@ -50,7 +52,7 @@ def start(*command, env=None, **options):
 def finish(process, status=0):
     """`status` None accepts any."""
     out, err = process.communicate()
-    assert not re.search("Sanitizer|runtime error", err or ""), err
+    assert not SANITIZER_REPORT.search(err or ""), err
     assert status in (None, process.returncode), (
         f"{process.args} gave {process.returncode}:\n{(err or '')[-3000:]}"
     )
@@ -307,5 +309,5 @@ class Server:
         self.process.wait()
         self.socket.unlink(missing_ok=True)
         log = self.log.read_text(errors="replace")
-        assert not re.search("Sanitizer|runtime error", log), log
+        assert not SANITIZER_REPORT.search(log), log
         return subprocess.CompletedProcess(self.process.args, self.process.returncode, "", log)
