@@ -13,6 +13,14 @@
 #define QUIET (20 * MILLISECOND)
 /* The most that a demand read finds in front of it. */
 #define ERRAND_BYTES_IN_FLIGHT (2 * MIB)
+/* Reads in flight tend to finish together, so those of later stages would delay the ones that a client waits
+ * for. This much still keeps a drive busy. */
+#define READ_AHEAD_IN_FLIGHT MIB
+
+static Hold least_hold_to_read(const Reader *reader) {
+    return reader->bytes_in_flight - reader->errand_bytes < READ_AHEAD_IN_FLIGHT ? HOLD_RESERVATION
+                                                                                 : HOLD_LEASE;
+}
 
 static void start_read(Server *server, const CacheRead *read) {
     Handle *handle = read->tenant->userdata;
@@ -38,7 +46,7 @@ static uint64_t start_reads(Server *server, uint64_t now) {
     Reader *reader = &server->reader;
     CacheRead read;
 
-    while (reader_has_room(reader) && cache_next_read(&server->cache, &read))
+    while (reader_has_room(reader) && cache_next_read(&server->cache, least_hold_to_read(reader), &read))
         start_read(server, &read);
     if (reader->bytes_in_flight > reader->errand_bytes || !TAILQ_EMPTY(&server->waiting))
         server->schedule.demand_at = now;

@@ -30,7 +30,7 @@ static Model *add_model(Cache *cache, const Trace *trace, DirectoryEntry *direct
 /* As a client does: it releases a wave only when no more can be read. */
 static void serve(Cache *cache, Request *request) {
     for (bool waiting = true; waiting;) {
-        for (CacheRead read; cache_next_read(cache, &read);)
+        for (CacheRead read; cache_next_read(cache, HOLD_RESERVATION, &read);)
             cache_read_done(cache, &read, 0);
         waiting = false;
         for (uint32_t i = 0; i < request->n_items; i++)

@@ -7,6 +7,7 @@
 
 /* Bounded, so that a miss costs the same in an arena of any size. */
 #define HOLES_COMPARED 32
+#define NEW_RUNS_COMPARED 32
 
 /* The part of the last block that sticks out of a run is lost too, but it leaves a hole that may be used. */
 #define OVERHANG_WEIGHT 0.3F
@@ -21,8 +22,21 @@ static void file_hole(Allocator *allocator, Block *hole) {
     LIST_INSERT_HEAD(&allocator->bins[bin_of(hole->size)], hole, in_bin);
 }
 
+/* n_shortlisted if it is not there. */
+static size_t shortlist_find(const Allocator *allocator, const Block *block) {
+    size_t at = 0;
+
+    while (at < allocator->n_shortlisted && allocator->shortlist[at] != block)
+        at++;
+    return at;
+}
+
 /* `second` follows `first`, and neither is in a bin. */
 static void merge(Allocator *allocator, Block *first, Block *second) {
+    size_t listed = shortlist_find(allocator, second);
+
+    if (listed < allocator->n_shortlisted)
+        allocator->shortlist[listed] = allocator->shortlist[--allocator->n_shortlisted];
     first->size += second->size;
     if (allocator->cursor == second)
         allocator->cursor = first;
@@ -64,6 +78,7 @@ void allocator_shrink(Allocator *allocator, uint64_t capacity) {
     allocator->free_bytes -= allocator->capacity - capacity;
     allocator->capacity = capacity;
     allocator->cursor = NULL;
+    allocator->n_shortlisted = 0;
     hole->size = capacity - hole->offset;
     if (hole->size) {
         file_hole(allocator, hole);
@@ -149,28 +164,55 @@ static float run_cost(const Block *block, uint64_t size, float ceiling, BlockPri
     return cost;
 }
 
-Block *allocator_find_run(Allocator *allocator, uint64_t size, size_t n_compared, BlockPrice price,
-                          void *context) {
-    Block *best = NULL, *start = allocator->cursor;
-    float best_cost = INFINITY;
+/* The shortlist while it is being made, cheapest first. */
+typedef struct {
+    Allocator *allocator;
+    uint64_t size;
+    BlockPrice price;
+    void *context;
+    float costs[ALLOCATOR_SHORTLIST];
+} Search;
 
-    for (uint64_t i = 0; i < allocator->n_blocks && best_cost > 0 && (!best || i < n_compared); i++) {
+static void consider(Search *search, Block *start) {
+    Allocator *allocator = search->allocator;
+    size_t at = allocator->n_shortlisted;
+    bool full = at == ALLOCATOR_SHORTLIST;
+    float cost = run_cost(start, search->size, full ? search->costs[at - 1] : INFINITY, search->price,
+                          search->context);
+
+    if (cost == INFINITY || shortlist_find(allocator, start) < at)
+        return;
+    allocator->n_shortlisted += !full;
+    for (at -= full; at && search->costs[at - 1] > cost; at--) {
+        search->costs[at] = search->costs[at - 1];
+        allocator->shortlist[at] = allocator->shortlist[at - 1];
+    }
+    search->costs[at] = cost;
+    allocator->shortlist[at] = start;
+}
+
+Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context) {
+    Search search = {allocator, size, price, context};
+    size_t n_earlier = allocator->n_shortlisted;
+    Block *start = allocator->cursor;
+
+    /* In place: the new list never grows past the entry that is being read. */
+    allocator->n_shortlisted = 0;
+    for (size_t i = 0; i < n_earlier; i++)
+        consider(&search, allocator->shortlist[i]);
+    for (uint64_t i = 0; i < allocator->n_blocks && (!allocator->n_shortlisted || i < NEW_RUNS_COMPARED);
+         i++) {
         if (!start)
             start = TAILQ_FIRST(&allocator->blocks);
-
-        float cost = run_cost(start, size, best_cost, price, context);
-        if (cost < best_cost) {
-            best = start;
-            best_cost = cost;
-        }
+        consider(&search, start);
         start = TAILQ_NEXT(start, by_address);
     }
     allocator->cursor = start;
-    return best;
+    return allocator->n_shortlisted ? allocator->shortlist[0] : NULL;
 }
 
 bool allocator_is_sane(const Allocator *allocator) {
-    uint64_t end = 0, free_bytes = 0, binned_bytes = 0, n_blocks = 0;
+    uint64_t end = 0, free_bytes = 0, binned_bytes = 0, n_blocks = 0, n_shortlisted = 0;
     bool after_hole = false;
     const Block *block;
 
@@ -181,6 +223,7 @@ bool allocator_is_sane(const Allocator *allocator) {
         free_bytes += after_hole ? block->size : 0;
         end += block->size;
         n_blocks++;
+        n_shortlisted += shortlist_find(allocator, block) < allocator->n_shortlisted;
     }
     for (unsigned bin = 0; bin < ALLOCATOR_BINS; bin++)
         LIST_FOREACH (block, &allocator->bins[bin], in_bin) {
@@ -189,5 +232,6 @@ bool allocator_is_sane(const Allocator *allocator) {
             binned_bytes += block->size;
         }
     return end == allocator->capacity && n_blocks == allocator->n_blocks &&
-           free_bytes == allocator->free_bytes && binned_bytes == free_bytes;
+           n_shortlisted == allocator->n_shortlisted && free_bytes == allocator->free_bytes &&
+           binned_bytes == free_bytes;
 }

@@ -8,6 +8,7 @@
 #include <sys/queue.h>
 
 #define ALLOCATOR_BINS 256
+#define ALLOCATOR_SHORTLIST 16
 
 typedef struct Block Block;
 struct Block {
@@ -21,6 +22,8 @@ typedef struct {
     TAILQ_HEAD(BlockList, Block) blocks;
     LIST_HEAD(, Block) bins[ALLOCATOR_BINS]; /* holes, four bins to each power of two */
     Block *cursor;                           /* where the next search for a run starts; NULL is the front */
+    Block *shortlist[ALLOCATOR_SHORTLIST];   /* where the last search's cheapest runs start */
+    size_t n_shortlisted;
     uint64_t capacity, free_bytes, n_blocks;
 } Allocator;
 
@@ -41,9 +44,9 @@ Block *allocator_take_from(Allocator *allocator, Block *block, uint64_t size, vo
 /* Returns the hole that the block is now part of. */
 Block *allocator_give_back(Allocator *allocator, Block *block);
 
-/* The first block of the cheapest of about `n_compared` runs of at least `size` bytes, or NULL if every run
- * has a block that must stay. */
-Block *allocator_find_run(Allocator *allocator, uint64_t size, size_t n_compared, BlockPrice price,
-                          void *context);
+/* The first block of a cheap run of at least `size` bytes, or NULL if every run has a block that must stay.
+ * It compares a few new runs with the best of earlier searches, so it takes as long in an arena of any size.
+ */
+Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context);
 
 bool allocator_is_sane(const Allocator *allocator);

@@ -59,7 +59,6 @@ void tenant_observe(Cache *cache, Tenant *tenant, const Step *step) {
         model->errands[ERRAND_PRELOAD] = (Errand){.n = model->n_slices};
     model->visited[step->group] = true;
 
-    store_count_uses(&cache->store, step->n_experts * model->groups[step->group].n_parts);
     cache->store.now += 1.0 / (double)model->n_groups;
     forecast_observe(tenant->forecast, step, cache->store.now);
 }
@@ -228,14 +227,14 @@ static bool start_read(Cache *cache, Tenant *tenant, Item *item, CacheRead *ret)
     return true;
 }
 
-bool cache_next_read(Cache *cache, CacheRead *ret) {
+bool cache_next_read(Cache *cache, Hold least, CacheRead *ret) {
     Tenant *tenant;
 
     cache->short_of_room = false;
     TAILQ_FOREACH (tenant, &cache->turns, in_turn) {
         Item *item = request_next_item(&tenant->request);
 
-        if (item && start_read(cache, tenant, item, ret))
+        if (item && item->hold >= least && start_read(cache, tenant, item, ret))
             return true;
         /* Nobody may jump this queue, or small slices could starve a large one. */
         if (item && item->hold == HOLD_LEASE) {

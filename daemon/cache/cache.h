@@ -79,6 +79,7 @@ void request_end(Cache *cache, Tenant *tenant);
 /* Needed after slices were evicted regardless of leases. */
 void cache_settle(Cache *cache);
 
-/* False if there is nothing to read, or no room until something changes. */
-bool cache_next_read(Cache *cache, CacheRead *ret);
+/* For a slice that is held at least as firmly as `least`.
+ * False if there is nothing to read, or no room until something changes. */
+bool cache_next_read(Cache *cache, Hold least, CacheRead *ret);
 void cache_read_done(Cache *cache, const CacheRead *read, int error);

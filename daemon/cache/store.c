@@ -11,12 +11,6 @@
 /* Above the worth of any slice that nobody has asked for. */
 #define RESERVED_PRICE 1e4F
 
-#define RUNS_PER_USE 32
-#define FEWEST_RUNS 64
-#define MOST_RUNS 1024
-/* The credit is spread over this many searches, since misses come in bunches. */
-#define CREDIT_SHARES 16
-
 static int compare_files(const void *a, const void *b) {
     return memcmp(&((const File *)a)->identity, &((const File *)b)->identity, sizeof(FileIdentity));
 }
@@ -288,16 +282,10 @@ static float slice_price(const void *owner, void *context) {
     return worth;
 }
 
-void store_count_uses(Store *store, size_t n_slices) {
-    store->search_credit = MIN(store->search_credit + RUNS_PER_USE * n_slices, CREDIT_SHARES * MOST_RUNS);
-}
-
 static bool make_room(Store *store, uint64_t size, Eviction allowed) {
     Pricing pricing = {store->now, allowed};
-    size_t n_runs = MAX(store->search_credit / CREDIT_SHARES, FEWEST_RUNS);
-    Block *block = allocator_find_run(&store->allocator, size, n_runs, slice_price, &pricing);
+    Block *block = allocator_find_run(&store->allocator, size, slice_price, &pricing);
 
-    store->search_credit -= MIN(n_runs, store->search_credit);
     if (!block)
         return false;
     for (;; block = TAILQ_NEXT(block, by_address)) {

@@ -85,7 +85,6 @@ typedef struct {
     void *files; /* a tsearch() tree */
     double now;  /* in tokens */
     uint64_t resident_bytes, evictions;
-    size_t search_credit;   /* see store_count_uses() */
     uint64_t pinned_blocks; /* bytes of arena that pinned slices take, or will */
     bool pins_scattered;    /* they may not all be at the front */
 } Store;
@@ -106,10 +105,6 @@ static inline uint64_t slice_block_size(const Slice *slice) {
 
 /* Abandoned slices are of models without tenants; unwanted ones are in no request. */
 typedef enum { EVICT_NOTHING, EVICT_ABANDONED, EVICT_UNWANTED, EVICT_RESERVED } Eviction;
-
-/* Each use of a slice pays for some of the search for what to evict. So the search is short where misses are
- * many, and thorough where they are few, and its cost for a token is bounded either way. */
-void store_count_uses(Store *store, size_t n_slices);
 
 /* Gives an ABSENT slice a block, evicting no more boldly than allowed. False if there is no room. */
 bool store_place(Store *store, Slice *slice, Eviction allowed);

@@ -66,7 +66,7 @@ static inline void fixture_serve(Cache *cache, Tenant *tenant, const Step *step)
     request_begin(cache, tenant, step);
     for (size_t stage = 0; stage < step->n_parts; stage++) {
         request_advance(&tenant->request, stage, NULL, 0);
-        for (CacheRead read; cache_next_read(cache, &read);)
+        for (CacheRead read; cache_next_read(cache, HOLD_RESERVATION, &read);)
             cache_read_done(cache, &read, 0);
     }
     request_end(cache, tenant);

@@ -75,9 +75,10 @@ static void check_everything(World *w) {
 
 static void start_read(World *w) {
     CacheRead *read = &w->reads[w->n_reads];
+    Hold least = pick(w, 2) ? HOLD_LEASE : HOLD_RESERVATION;
 
     if (w->n_reads < N_READS &&
-        (cache_next_read(&w->cache, read) || errands_next_read(&w->cache, ERRAND_PRELOAD, read)))
+        (cache_next_read(&w->cache, least, read) || errands_next_read(&w->cache, ERRAND_PRELOAD, read)))
         stamp(w, w->reads[w->n_reads++].slice, GARBAGE);
 }
 
@@ -297,4 +298,64 @@ static void a_full_arena_is_nearly_all_experts(void **state) {
     munmap(arena, GIB);
 }
 
-RUN_TESTS(TEST(invariants_hold_through_a_million_operations), TEST(a_full_arena_is_nearly_all_experts))
+static size_t count_reads(Cache *cache, Hold least) {
+    size_t n = 0;
+
+    for (CacheRead read; cache_next_read(cache, least, &read); n++)
+        cache_read_done(cache, &read, 0);
+    return n;
+}
+
+static void later_stages_can_be_held_back(void **state) {
+    uint32_t experts[4];
+    uint64_t seed = 1;
+    Cache cache;
+
+    cache_init(&cache, MIB);
+    assert_true(allocator_grow(&cache.store.allocator, MIB));
+
+    Model *model = fixture_add_model(&cache, 1, 1, EXPERTS, 3, 1000, 0);
+    Tenant *tenant = tenant_new(model);
+    Step step = fixture_random_step(model, 0, N_ELEMENTS(experts), experts, &seed);
+    assert_true(request_begin(&cache, tenant, &step));
+    assert_int_equal(count_reads(&cache, HOLD_LEASE), 4);
+    request_advance(&tenant->request, 1, NULL, 0);
+    assert_int_equal(count_reads(&cache, HOLD_LEASE), 4);
+    assert_int_equal(count_reads(&cache, HOLD_RESERVATION), 4);
+    tenant_free(&cache, tenant);
+    fixture_remove_model(&cache, model);
+    cache_deinit(&cache);
+}
+
+static float counted_price(const void *owner, void *n_calls) {
+    ++*(size_t *)n_calls;
+    return *(const float *)owner;
+}
+
+static void short_searches_add_up_to_a_whole_one(void **state) {
+    static float prices[4096];
+    const size_t cheapest = 100, next_cheapest = 3000;
+    Allocator allocator;
+    Block *found = NULL;
+
+    allocator_init(&allocator);
+    assert_true(allocator_grow(&allocator, N_ELEMENTS(prices) * READ_UNIT));
+    for (size_t i = 0; i < N_ELEMENTS(prices); i++) {
+        prices[i] = i == cheapest ? 1 : i == next_cheapest ? 2 : 3;
+        assert_non_null(allocator_take(&allocator, READ_UNIT, &prices[i]));
+    }
+    for (size_t i = 0; i < N_ELEMENTS(prices) / 16; i++) {
+        size_t n_calls = 0;
+
+        found = allocator_find_run(&allocator, READ_UNIT, counted_price, &n_calls);
+        assert_in_range(n_calls, 16, 64);
+    }
+    assert_int_equal(found->offset, cheapest * READ_UNIT);
+    prices[cheapest] = -1;
+    assert_int_equal(allocator_find_run(&allocator, READ_UNIT, counted_price, &(size_t){0})->offset,
+                     next_cheapest * READ_UNIT);
+    allocator_deinit(&allocator);
+}
+
+RUN_TESTS(TEST(invariants_hold_through_a_million_operations), TEST(a_full_arena_is_nearly_all_experts),
+          TEST(later_stages_can_be_held_back), TEST(short_searches_add_up_to_a_whole_one))
