@@ -8,6 +8,7 @@
 #define MIB ((uint64_t)1 << 20)
 #define GIB ((uint64_t)1 << 30)
 #define HUGE_PAGE (2 * MIB)
+#define CACHE_LINE 64
 
 #define N_ELEMENTS(array) (sizeof(array) / sizeof((array)[0]))
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))

@@ -9,6 +9,8 @@
 #define PIECE_BYTES (64 * KIB)
 /* A cache line of results, so that threads do not write to the same one. */
 #define OUTPUT_BLOCK 16
+/* Weights are read once, from memory, and the processor's own prefetching stops at every 4 KiB. */
+#define PREFETCH_DISTANCE (2 * KIB)
 
 bool call_fail(Call *call) {
     if (!call->failed)
@@ -111,6 +113,11 @@ bool product_next_wave(Product *product, size_t most_bytes, uint32_t most_rows) 
     return call->n_held;
 }
 
+static void prefetch(const expertd_slice *slice, size_t offset, size_t size) {
+    for (size_t end = MIN(offset + size, slice->size); offset < end; offset += CACHE_LINE)
+        __builtin_prefetch((const char *)slice->data + offset);
+}
+
 void product_dot_piece(const Product *product, const expertd_slice *slice, uint32_t piece) {
     const Routing *routing = &product->call->session->routing;
     const Tensor *weights = product->node->src[0];
@@ -125,8 +132,11 @@ void product_dot_piece(const Product *product, const expertd_slice *slice, uint3
             const char *input = product_input(product, rows[r]);
             float *output = product_output(product, rows[r]);
 
-            for (size_t i = first; i < MIN(first + OUTPUT_BLOCK, end); i++)
+            for (size_t i = first; i < MIN(first + OUTPUT_BLOCK, end); i++) {
+                if (r == 0)
+                    prefetch(slice, i * stride + PREFETCH_DISTANCE, stride);
                 product->kernel.dot(length, output + i, 0, (const char *)slice->data + i * stride, 0, input,
                                     0, 1);
+            }
         }
 }

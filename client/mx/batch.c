@@ -4,7 +4,6 @@
 
 #include "base/macros.h"
 
-#define CACHE_LINE 64
 #define LOAD_PIECE NEURON_TILE
 
 Workspace workspace_over(void *memory) {

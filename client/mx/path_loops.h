@@ -10,7 +10,6 @@
 
 #define PAIR (2 * LANES)
 #define EXPANDED 256.0F
-#define CACHE_LINE 64
 #define DOT_ROWS 4
 
 static void load(const Input *input, Panel panel, size_t k, size_t count, float *values) {
