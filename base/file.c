@@ -19,6 +19,7 @@
 #include "base/text.h"
 
 int file_open_regular(const char *path, size_t *ret_size) {
+    /* O_NONBLOCK, or a FIFO would hang the open. */
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY), r = fd;
     struct stat status = {0};
 

@@ -38,12 +38,16 @@ void text_copy_plain(char *to, size_t size, const char *from) {
     to[at] = '\0';
 }
 
-void text_print_line(const char *prefix, const char *format, va_list arguments) {
-    char text[1024], plain[sizeof(text)];
+PlainLine text_format_plain(const char *format, va_list arguments) {
+    PlainLine raw, plain;
 
-    vsnprintf(text, sizeof(text), format, arguments);
-    text_copy_plain(plain, sizeof(plain), text);
-    fprintf(stderr, "%s%s\n", prefix, plain);
+    vsnprintf(raw.text, sizeof(raw.text), format, arguments);
+    text_copy_plain(plain.text, sizeof(plain.text), raw.text);
+    return plain;
+}
+
+void text_print_line(const char *prefix, const char *format, va_list arguments) {
+    fprintf(stderr, "%s%s\n", prefix, text_format_plain(format, arguments).text);
 }
 
 char *text_next_line(char **rest) {

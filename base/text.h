@@ -8,6 +8,12 @@
  * peers stay one line of plain text wherever they are shown. */
 void text_copy_plain(char *to, size_t size, const char *from);
 
+typedef struct {
+    char text[1024];
+} PlainLine;
+
+/* As much as fits, made plain in the same way. */
+PlainLine text_format_plain(const char *format, va_list arguments);
 /* One line of plain text on standard error. */
 void text_print_line(const char *prefix, const char *format, va_list arguments);
 

@@ -15,8 +15,6 @@
 #define LOADED_SHARE 0.02F
 #define MOST_GROUPS 1024
 
-enum { ABSENT, IN_PART, RESIDENT, PINNED };
-
 static bool is_admin(const Peer *peer) {
     gid_t wanted = peer->server->settings.admin_group, groups[MOST_GROUPS];
     socklen_t size = sizeof(groups);
@@ -166,8 +164,8 @@ static uint8_t residence_of(const Model *model, uint32_t expert) {
     for (; (listing = model_expert_part(model, expert, n_parts)); n_parts++)
         n_resident += listing->slice->state == SLICE_RESIDENT;
     if (n_resident < n_parts)
-        return n_resident ? IN_PART : ABSENT;
-    return model_expert_part(model, expert, 0)->pinned ? PINNED : RESIDENT;
+        return n_resident ? RESIDENCE_IN_PART : RESIDENCE_ABSENT;
+    return model_expert_part(model, expert, 0)->pinned ? RESIDENCE_PINNED : RESIDENCE_RESIDENT;
 }
 
 static int answer_usage(Peer *peer, const Wire__GetUsage *message) {

@@ -27,13 +27,11 @@ static bool stderr_is_journal(void) {
 
 static void log_with(int priority, const char *field, const char *value, const char *format,
                      va_list arguments) {
-    char text[1024], plain[sizeof(text)];
+    PlainLine line = text_format_plain(format, arguments);
 
-    vsnprintf(text, sizeof(text), format, arguments);
-    text_copy_plain(plain, sizeof(plain), text);
     if (!stderr_is_journal() ||
-        sd_journal_send("MESSAGE=%s", plain, "PRIORITY=%d", priority, "%s=%s", field, value, NULL) < 0)
-        fprintf(stderr, "expertd: %s\n", plain);
+        sd_journal_send("MESSAGE=%s", line.text, "PRIORITY=%d", priority, "%s=%s", field, value, NULL) < 0)
+        fprintf(stderr, "expertd: %s\n", line.text);
 }
 
 void log_line(int priority, const char *format, ...) {

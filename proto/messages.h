@@ -12,3 +12,6 @@
     (&(Wire__ToClient){.base = PROTOBUF_C_MESSAGE_INIT(&wire__to_client__descriptor),                        \
                        .body_case = WIRE__TO_CLIENT__BODY_##CASE,                                            \
                        .field = (body)})
+
+/* The bytes of Usage.residence. */
+enum { RESIDENCE_ABSENT, RESIDENCE_IN_PART, RESIDENCE_RESIDENT, RESIDENCE_PINNED };

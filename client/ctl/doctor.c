@@ -38,25 +38,24 @@ static void PRINTF_LIKE(4, 5)
     find(const char *check, Verdict verdict, const char *remedy, const char *format, ...) {
     static const char *const words[] = {"ok", "warning", "failed"};
     static const Style styles[] = {STYLE_GOOD, STYLE_WARNING, STYLE_BAD};
-    char text[1024], plain[sizeof(text)];
     va_list arguments;
 
     va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
+    PlainLine line = text_format_plain(format, arguments);
     va_end(arguments);
-    text_copy_plain(plain, sizeof(plain), text);
+
     doctor.broken |= verdict == BROKEN;
     if (doctor.findings) {
         json_object *finding = json_object_new_object();
 
         json_add_text(finding, "check", check);
         json_add_text(finding, "status", words[verdict]);
-        json_add_text(finding, "detail", plain);
+        json_add_text(finding, "detail", line.text);
         json_add_text(finding, "remedy", verdict == FINE ? "" : remedy);
         json_object_array_add(doctor.findings, finding);
         return;
     }
-    printf("%s%-8s%s%-13s%s\n", style(styles[verdict]), words[verdict], style(STYLE_PLAIN), check, plain);
+    printf("%s%-8s%s%-13s%s\n", style(styles[verdict]), words[verdict], style(STYLE_PLAIN), check, line.text);
     if (verdict != FINE)
         printf("%21s-> %s\n", "", remedy);
 }

@@ -5,13 +5,12 @@
 #include <string.h>
 
 #include "client/ctl/table.h"
+#include "proto/messages.h"
 
 #define LABEL_WIDTH 8
 #define GAP 2
 #define LEVELS 5
 #define PINNED_GLYPH "P"
-
-enum { ABSENT, IN_PART, RESIDENT, PINNED };
 
 typedef struct {
     double n_experts, resident, pinned, heat;
@@ -48,8 +47,8 @@ static Cell cell_at(const Map *map, size_t row, size_t column) {
             uint8_t residence = usage->residence.data[number + e];
 
             cell.n_experts++;
-            cell.resident += residence >= RESIDENT ? 1 : residence == IN_PART ? 0.5 : 0;
-            cell.pinned += residence == PINNED;
+            cell.resident += residence >= RESIDENCE_RESIDENT ? 1 : residence == RESIDENCE_IN_PART ? 0.5 : 0;
+            cell.pinned += residence == RESIDENCE_PINNED;
             cell.heat += usage->heat.data[number + e];
         }
     return cell;

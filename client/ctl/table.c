@@ -59,15 +59,13 @@ void table_init(Table *table, const char *headings) {
 }
 
 void table_add(Table *table, const char *format, ...) {
-    char text[512], plain[sizeof(text)];
     va_list arguments;
 
     va_start(arguments, format);
-    vsnprintf(text, sizeof(text), format, arguments);
+    PlainLine line = text_format_plain(format, arguments);
     va_end(arguments);
-    text_copy_plain(plain, sizeof(plain), text);
 
-    char *cell = RESERVE(table->cells, table->capacity, table->n_cells + 1) ? strdup(plain) : NULL;
+    char *cell = RESERVE(table->cells, table->capacity, table->n_cells + 1) ? strdup(line.text) : NULL;
     if (cell)
         table->cells[table->n_cells++] = cell;
     table->incomplete |= !cell;

@@ -1,7 +1,6 @@
 #include "client/formats/gguf_model.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <inttypes.h>
 #include <limits.h>
 #include <stdio.h>
@@ -10,6 +9,7 @@
 
 #include "base/array.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/text.h"
 #include "proto/bounds.h"
 
@@ -59,10 +59,10 @@ bool gguf_model_is_complete(const GgufModel *model) {
 }
 
 static int add_shard_at(GgufModel *model, const char *path) {
-    /* O_NONBLOCK, or a FIFO would hang the open. */
-    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    size_t size;
+    int fd = file_open_regular(path, &size);
 
-    return fd < 0 ? fail_errno("cannot open %s", path) : gguf_model_add_shard(model, fd, path);
+    return fd < 0 ? fd : gguf_model_add_shard(model, fd, path);
 }
 
 int gguf_model_open(GgufModel *model, const char *path) {
