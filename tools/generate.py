@@ -6,6 +6,7 @@ decoding routes as the trace did, with real kernels and real reads.
 """
 
 import argparse
+import os
 import struct
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -215,6 +216,9 @@ def generate(path: Path, spec: Spec, trace: Trace | None = None) -> Path:
     with path.open("r+b") as file:
         file.seek(4)
         file.write(struct.pack("<I", spec.version))
+        # Or the first direct reads would wait for the writing, however long that takes.
+        file.flush()
+        os.fsync(file.fileno())
     return path
 
 

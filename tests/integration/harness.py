@@ -248,7 +248,10 @@ class Logits:
 
     def check(self, daemon, *flags, **options):
         """Asserts stock's bits from a run that was paged through the daemon alone."""
-        result = self.paged(daemon, *flags, **options)
+        return self.check_started(self.start(daemon, *flags, **options))
+
+    def check_started(self, process):
+        result = self.finish(process)
         assert same(result.logits, self.stock())
         counts = summary(result)
         assert counts.decode + counts.prefill > 0

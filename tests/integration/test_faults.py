@@ -92,7 +92,11 @@ def test_low_limits(daemon, job):
     processes = [job.start(daemon) for _ in range(8)]
     expected = job.stock()
     for process in processes:
-        assert same(job.finish(process).logits, expected)
+        result = job.finish(process)
+        assert same(result.logits, expected)
+        # The daemon has too few descriptors for all of them. Those that it cannot serve must say so.
+        assert summary(result).decode + summary(result).prefill > 0
+        assert summary(result).private == 0 or notices(result)
     job.check(daemon)
 
 
@@ -213,7 +217,7 @@ def test_many_clients_in_what_pins_leave(daemon, model, job):
     pinned = daemon.stats()["pinned_bytes"]
     assert pinned > MIB
     floods = [daemon.start_verifier(model, "--steps", 30, "--top-k", 64, "--seed", seed) for seed in range(6)]
-    assert same(job.paged(daemon).logits, job.stock())
+    job.check(daemon)
     for flood in floods:
         finish(flood)
     assert daemon.stats()["pinned_bytes"] == pinned
@@ -268,6 +272,7 @@ def test_a_file_that_changes_under_a_running_server(daemon, own_model, scratch, 
     other = generate(scratch / "other.gguf", Spec(seed=1))
     server = Server(scratch, daemon.start("1M"), "-m", own_model, "-c", 512)
     expected = server.complete(prompt(20))
+    assert daemon.stats()["evictions"] > 0
     if change in ("rewritten", "truncated"):
         with own_model.open("r+b") as file:
             file.write(other.read_bytes()) if change == "rewritten" else file.truncate(8 * KIB)
