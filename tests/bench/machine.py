@@ -7,7 +7,7 @@ import re
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -78,16 +78,22 @@ def drop_from_page_cache(model: Path) -> None:
 
 
 def disk_bandwidth(model: Path, seconds: float = 1.5, depth: int = 8) -> float:
-    """Bytes a second, of random direct reads of 1 MiB."""
+    """Bytes a second, of random direct reads of 1 MiB. They go into huge pages, as the daemon's do: with
+    small ones a virtual disk can be half as fast."""
     path = max(shards(model), key=lambda shard: shard.stat().st_size)
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    n_places = path.stat().st_size // MIB
+    memory = mmap.mmap(-1, (depth + 4) * MIB, mmap.MAP_PRIVATE)
+    with suppress(OSError):
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    memory.write(bytes(len(memory)))
     start = time.monotonic()
 
-    def read(_: int) -> int:
-        total = 0
-        with mmap.mmap(-1, MIB) as buffer:
-            while time.monotonic() < start + seconds:
-                total += os.preadv(descriptor, [buffer], random.randrange(path.stat().st_size // MIB) * MIB)
+    def read(lane: int) -> int:
+        # The first and last 2 MiB may not be aligned to a huge page.
+        buffer, total = memoryview(memory)[(lane + 2) * MIB :][:MIB], 0
+        while time.monotonic() < start + seconds:
+            total += os.preadv(descriptor, [buffer], random.randrange(n_places) * MIB)
         return total
 
     with ThreadPoolExecutor(depth) as pool:

@@ -10,6 +10,7 @@
 #define EXPERTS 256
 #define TOP_K 8
 #define SLICE_BYTES 600000
+#define ROUNDS 3
 #define MISSES_TIMED 50000
 
 static double nanoseconds_per_miss(uint64_t n_resident) {
@@ -40,7 +41,7 @@ static double nanoseconds_per_miss(uint64_t n_resident) {
 }
 
 int main(void) {
-    for (int round = 0; round < 1; round++) {
+    for (int round = 0; round < ROUNDS; round++) {
         double small = nanoseconds_per_miss(1000), large = nanoseconds_per_miss(100000);
 
         printf("1,000 slices: %.0f ns a miss; 100,000 slices: %.0f ns; ratio %.2f\n", small, large,

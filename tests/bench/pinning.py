@@ -6,14 +6,11 @@ import json
 import os
 import subprocess
 import tempfile
-import time
 from pathlib import Path
 
-from tests.bench.replay import Replay
+from tests.bench.replay import BUILD, Replay, running_daemon
 from tests.bench.runs import EXPERTCTL
 from tools import traces
-
-BUILD = EXPERTCTL.parent.parent
 
 
 def misses(trace: traces.Trace, share: float, profiled: bool, pinned_share: float) -> int:
@@ -30,26 +27,16 @@ def misses(trace: traces.Trace, share: float, profiled: bool, pinned_share: floa
             script = replay.arguments(trace.part(tokens))[-2:]
             return int(json.loads(run(BUILD / "tests/verifier", model, "--unchecked", *script))["misses"])
 
-        def start_daemon() -> subprocess.Popen[bytes]:
-            command = [str(BUILD / "daemon/expertd"), "--arena", str(replay.arena(share))]
-            daemon = subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL)
-            while subprocess.run([EXPERTCTL, "stats"], env=env, capture_output=True).returncode:
-                time.sleep(0.01)
-            return daemon
-
-        with start_daemon() as daemon:
+        with running_daemon(replay.arena(share), env):
             perform(slice(half))
             run(EXPERTCTL, "profile", "save", model, f"{folder}/profile")
-            daemon.terminate()
-        with start_daemon() as daemon:
+        with running_daemon(replay.arena(share), env):
             if profiled:
                 run(EXPERTCTL, "profile", "load", model, f"{folder}/profile")
             if pinned_share:
                 # These slices fill half of their blocks.
                 run(EXPERTCTL, "pin", model, "--size", f"{50 * pinned_share}%")
-            count = perform(slice(half, None))
-            daemon.terminate()
-    return count
+            return perform(slice(half, None))
 
 
 def main() -> None:

@@ -1,16 +1,36 @@
 """Replays a trace through a real daemon with tiny experts, where only the counts matter."""
 
 import os
+import subprocess
 import tempfile
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import gguf
 import numpy as np
 
+from tests.bench.runs import EXPERTCTL
 from tools.traces import Trace
 
+BUILD = EXPERTCTL.parent.parent
 PARTS = 3
 PAGE = 4096
+
+
+@contextmanager
+def running_daemon(arena: int, env: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
+    command = [str(BUILD / "daemon/expertd"), "--arena", str(arena)]
+    with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as daemon:
+        try:
+            while subprocess.run([EXPERTCTL, "stats"], env=env, capture_output=True).returncode:
+                if daemon.poll() is not None:
+                    raise SystemExit(f"{' '.join(command)} did not start")
+                time.sleep(0.01)
+            yield daemon
+        finally:
+            daemon.terminate()
 
 
 class Replay:
