@@ -1,6 +1,6 @@
-/* The arena's memory. It is committed from the front, in huge pages, a little ahead of need, so that an
- * unused arena costs nothing and reads never fault. One job at a time changes it; while that runs, the calls
- * below do nothing, and are to be repeated. */
+/* The arena's memory. It is committed from the front, in huge pages, as it is needed, so that an unused arena
+ * costs nothing and reads never fault. One change is made at a time; while that runs, the calls below do
+ * nothing, and are to be repeated. */
 #pragma once
 
 #include <stdbool.h>
@@ -9,19 +9,32 @@
 #include "daemon/shared.h"
 #include "daemon/workers.h"
 
+/* In a virtual machine, one core can be slower to get new memory than the drive is to fill it. */
+#define ARENA_LANES 4
+
+typedef struct Arena Arena;
+
 typedef struct {
+    Job job;
+    Arena *arena;
+    uint64_t start, end;
+} Lane;
+
+struct Arena {
     Shared memory;
     uint64_t committed;
-    uint64_t target; /* above `committed` while the job commits */
+    uint64_t target; /* above `committed` while the lanes commit */
     bool releasing;
     uint64_t sweep_at; /* 0 if none is due */
-    Job job;
-} Arena;
+    Lane lanes[ARENA_LANES];
+    size_t n_running;
+};
 
 int arena_init(Arena *arena, uint64_t size);
 void arena_deinit(Arena *arena);
 
-void arena_commit_more(Arena *arena, uint64_t budget);
+/* A little on one core; or, if it is `awaited`, up to as much again as there is, on several. */
+void arena_commit_more(Arena *arena, uint64_t budget, bool awaited);
 /* Nothing above `budget` may be in use. */
 void arena_release_above(Arena *arena, uint64_t budget);
 /* Releases again a second later, since a client that was reading can fault a hole back in.

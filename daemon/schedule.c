@@ -59,8 +59,10 @@ static uint64_t tend_arena(Server *server) {
 
     if (allocator->capacity <= cache->budget)
         arena_release_above(&server->arena, cache->budget);
-    if (cache->short_of_room || (allocator->free_bytes < COMMIT_AHEAD && !TAILQ_EMPTY(&cache->store.models)))
-        arena_commit_more(&server->arena, cache->budget);
+    /* Only errands get memory ahead of need. A client's threads all stop at a barrier whenever one of them
+     * loses its core, so a few waits cost it less than work in the background does. */
+    if (cache->short_of_room || (server->reader.errand_bytes && allocator->free_bytes < COMMIT_AHEAD))
+        arena_commit_more(&server->arena, cache->budget, cache->short_of_room && !TAILQ_EMPTY(&cache->turns));
     return arena_sweep(&server->arena);
 }
 
