@@ -2,8 +2,11 @@
 
 #include <errno.h>
 #include <inttypes.h>
+#include <linux/magic.h>
 #include <stdlib.h>
+#include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/vfs.h>
 #include <unistd.h>
 
 #include "base/array.h"
@@ -27,8 +30,11 @@ int expertd_catalog_new(const char *name, expertd_catalog **ret) {
 void expertd_catalog_unref(expertd_catalog *catalog) {
     if (!catalog || atomic_fetch_sub(&catalog->n_refs, 1) > 1)
         return;
-    for (size_t i = 0; i < catalog->n_files; i++)
-        close(catalog->files[i].fd);
+    for (CatalogFile *file = catalog->files; file < catalog->files + catalog->n_files; file++) {
+        if (file->memory)
+            munmap((void *)file->memory, file->size);
+        close(file->fd);
+    }
     for (size_t g = 0; g < catalog->n_groups; g++)
         for (size_t p = 0; p < catalog->groups[g].n_parts; p++)
             free(catalog->groups[g].part_names[p]);
@@ -42,6 +48,26 @@ static int check_editable(const expertd_catalog *catalog) {
     if (!catalog)
         return fail_null_argument();
     return catalog->sealed ? fail(EBUSY, "the catalog of %s is in use", catalog->name) : 0;
+}
+
+static bool is_in_ram(int fd) {
+    struct statfs system;
+    uint32_t type = fstatfs(fd, &system) == 0 ? (uint32_t)system.f_type : 0;
+
+    return type == TMPFS_MAGIC || type == RAMFS_MAGIC || type == HUGETLBFS_MAGIC;
+}
+
+/* The mapping is private so that the preload library does not take it for a loader's. Nothing writes to it,
+ * so it shows the file's own pages. */
+static int map_if_in_ram(const expertd_catalog *catalog, CatalogFile *file) {
+    if (!file->size || !is_in_ram(file->fd))
+        return 0;
+
+    void *memory = mmap(NULL, file->size, PROT_READ, MAP_PRIVATE | MAP_NORESERVE, file->fd, 0);
+    if (memory == MAP_FAILED)
+        return fail_errno("cannot map a file of %s", catalog->name);
+    file->memory = memory;
+    return 0;
 }
 
 int expertd_catalog_add_file(expertd_catalog *catalog, int fd) {
@@ -62,7 +88,14 @@ int expertd_catalog_add_file(expertd_catalog *catalog, int fd) {
     int own = fd_reopen_read_only(fd);
     if (own < 0)
         return own;
-    catalog->files[catalog->n_files] = (CatalogFile){own, (uint64_t)status.st_size, status.st_mtim};
+
+    CatalogFile file = {own, (uint64_t)status.st_size, status.st_mtim};
+    r = map_if_in_ram(catalog, &file);
+    if (r < 0) {
+        close(own);
+        return r;
+    }
+    catalog->files[catalog->n_files] = file;
     return (int)catalog->n_files++;
 }
 
@@ -136,7 +169,8 @@ uint64_t catalog_bytes(const expertd_catalog *catalog) {
     uint64_t bytes = 0;
 
     for (size_t i = 0; i < catalog->n_extents; i++)
-        bytes += catalog->extents[i].length;
+        if (!catalog->files[catalog->extents[i].file].memory)
+            bytes += catalog->extents[i].length;
     return bytes;
 }
 

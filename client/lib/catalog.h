@@ -17,6 +17,10 @@ typedef struct {
     int fd;
     uint64_t size;
     struct timespec modified;
+    /* The mapping of a file that lives in RAM, as on tmpfs; otherwise NULL. Its slices come from here and
+     * never from the arena: a copy would waste memory, and would miss writes through a mapping, which change
+     * none of such a file's times. */
+    const char *memory;
 } CatalogFile;
 
 struct expertd_catalog {
@@ -34,6 +38,7 @@ struct expertd_catalog {
 /* Checks that the catalog is complete, forbids changes, and takes a reference. */
 int catalog_seal(expertd_catalog *catalog);
 
+/* The size of the slices that need room in the arena, which are those of files that are not in RAM. */
 uint64_t catalog_bytes(const expertd_catalog *catalog);
 
 static inline uint32_t catalog_slice(const CatalogGroup *group, uint32_t part, uint32_t expert) {

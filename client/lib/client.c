@@ -84,7 +84,8 @@ bool model_prepare(expertd_model *model) {
         return false;
     if (model->registration.directory.bytes || model_register(model) == 0)
         return true;
-    client_warn(model->client, error_text());
+    if (catalog_bytes(model->catalog))
+        client_warn(model->client, error_text());
     return false;
 }
 
@@ -110,7 +111,7 @@ int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model
         expertd_close(model);
         return r;
     }
-    if (r < 0)
+    if (r < 0 && catalog_bytes(catalog))
         client_warn(client, error_text());
     *ret = model;
     return 0;

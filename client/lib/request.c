@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #include "base/array.h"
@@ -34,6 +35,36 @@ static const expertd_extent *slice_extent(const Request *request, uint32_t stage
 
 static const DirectoryEntry *directory_of(const expertd_model *model) {
     return model->registration.directory.bytes;
+}
+
+/* The slice's bytes in the mapping of a file that lives in RAM, or NULL. */
+static const char *in_ram(const Request *request, uint32_t stage, uint32_t index) {
+    const expertd_extent *extent = slice_extent(request, stage, index);
+    const char *memory = request->model->catalog->files[extent->file].memory;
+
+    return memory ? memory + extent->offset : NULL;
+}
+
+/* Reading a mapping past the end of its file would kill the process. */
+static int check_mapped_slices(const Request *request) {
+    const expertd_catalog *catalog = request->model->catalog;
+    uint32_t inspected = UINT32_MAX;
+    struct stat status = {0};
+
+    for (uint32_t stage = 0; stage < request->n_parts; stage++)
+        for (uint32_t i = 0; i < request->n_experts; i++) {
+            const expertd_extent *extent = slice_extent(request, stage, i);
+
+            if (!catalog->files[extent->file].memory)
+                continue;
+            if (extent->file != inspected && fstat(catalog->files[extent->file].fd, &status) < 0)
+                return fail_errno("cannot inspect %s", catalog->name);
+            inspected = extent->file;
+            if (extent->offset + extent->length > (uint64_t)status.st_size)
+                return fail(ENODATA, "%s has been truncated: offset %" PRIu64 " is gone", catalog->name,
+                            MAX(extent->offset, (uint64_t)status.st_size));
+        }
+    return 0;
 }
 
 /* The slice's bytes in the arena, or NULL. */
@@ -126,7 +157,11 @@ static int request_fill(Request *request, expertd_model *model, const expertd_re
     request->sent = false;
     request->untold_bytes = 0;
     begin_stage(request, 0);
-    return 0;
+
+    int r = check_mapped_slices(request);
+    if (r < 0)
+        request->model = NULL;
+    return r;
 }
 
 int expertd_acquire(expertd_model *model, const expertd_request *asked) {
@@ -146,7 +181,7 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
     for (uint32_t stage = 0; stage < request->n_parts; stage++)
         for (uint32_t i = 0; i < request->n_experts; i++) {
             bytes += slice_extent(request, stage, i)->length;
-            misses += !look_up(request, stage, i, &generation);
+            misses += !in_ram(request, stage, i) && !look_up(request, stage, i, &generation);
         }
     client->counters[EXPERTD_MISSES] += misses;
     client->counters[EXPERTD_HITS] += (uint64_t)request->n_parts * request->n_experts - misses;
@@ -237,6 +272,8 @@ static int take_resident(Request *request, expertd_slice *ret, uint32_t *ret_stu
 
         if (item->state != ITEM_PENDING)
             continue;
+        if (in_ram(request, request->stage, i))
+            return hand_out(request, i, ITEM_HELD_PRIVATELY, in_ram(request, request->stage, i), ret);
         if (!hopeless && (!item->failures || request->leased)) {
             const char *data = look_up(request, request->stage, i, &item->generation);
             if (data)

@@ -1,6 +1,7 @@
 """Faults of the daemon, of clients, of system calls and of files. Each ends in stock's logits or an error."""
 
 import json
+import mmap
 import os
 import shutil
 import signal
@@ -250,6 +251,47 @@ def test_models_in_odd_places(daemon, model, scratch, place):
         else:
             shutil.copy(model, path)
         Logits(path, prompt(20)).check(daemon.start("2M"))
+
+
+@pytest.fixture
+def tmpfs():
+    with tempfile.TemporaryDirectory(dir="/dev/shm") as folder:
+        yield Path(folder)
+
+
+def edit_through_a_mapping(path):
+    """On tmpfs, a write to a page that has been read through the same mapping changes no time."""
+    tensors = [(t.data_offset, t.n_bytes) for t in gguf.GGUFReader(path).tensors if "_exps" in t.name]
+    with path.open("r+b") as file, mmap.mmap(file.fileno(), 0) as memory:
+        for offset, size in tensors:
+            half = size // 2
+            memory[offset : offset + size] = (
+                memory[offset + half : offset + size] + memory[offset : offset + half]
+            )
+
+
+@pytest.mark.parametrize("shards", ["all", "one"])
+def test_a_file_in_ram_is_never_served_from_a_copy(daemon, model, scratch, tmpfs, shards):
+    run(LLAMA / "llama-gguf-split", "--split-max-tensors", 15, model, scratch / "part")
+    paths = sorted(scratch.glob("part-*"))
+    for path in paths if shards == "all" else paths[1:2]:
+        path.symlink_to(shutil.move(path, tmpfs))
+    job = Logits(paths[0], prompt(35), "-ub", 32)
+    old = job.check(daemon.start("64M"))
+    edit_through_a_mapping(paths[1])
+    new = job.check(daemon)
+    assert not same(new.logits, old.logits)
+    assert notices(old) == notices(new) == []
+    assert (summary(old).hit_rate == 100) == (shards == "all")
+
+
+def test_a_file_in_ram_that_is_truncated_gives_an_error(daemon, model, tmpfs):
+    path = shutil.copy(model, tmpfs)
+    client = daemon.start("2M").start_verifier(path, "--script", "/dev/stdin", stdin=-1)
+    eventually(lambda: daemon.stats()["models"])
+    os.truncate(path, 8 * KIB)
+    client.stdin.write("1 0 5\n")
+    one_line(finish(client, status=1), "truncated")
 
 
 @pytest.mark.parametrize("change", ["replaced", "rewritten"])

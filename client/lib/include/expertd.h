@@ -15,6 +15,9 @@
  * Once a model is open, the daemon only adds speed: if it dies or stalls, slices are read from the file, and
  * the library goes back to the daemon when it answers.
  *
+ * A file that lives in RAM, as on tmpfs, is not copied to the arena. Its slices come from a mapping and count
+ * as hits. Each request for them costs an fstat(), and the file must not be truncated during a request.
+ *
  * Functions return a negative errno on failure, and expertd_error() then describes the cause. A client and
  * its models are for one thread at a time; use a client for each stream of inference. Any thread may read a
  * slice's data. A client may be used on both sides of a fork() made while it holds no slice. */
