@@ -107,13 +107,13 @@ static int check(Draft *draft) {
     if (!catalog->files)
         return fail_no_memory();
     for (size_t i = 0; i < catalog->n_files; i++) {
-        int r = source_inspect(draft->sources[i], &catalog->files[i]);
+        int r = source_inspect(draft->sources[i]);
         if (r < 0)
             return r;
     }
     for (size_t i = 0; i < catalog->n_extents; i++) {
         const Extent *extent = &catalog->extents[i];
-        uint64_t size = extent->file < catalog->n_files ? catalog->files[extent->file].size : 0;
+        uint64_t size = extent->file < catalog->n_files ? draft->sources[extent->file]->facts.size : 0;
 
         if (extent->offset > size || extent->length > size - extent->offset)
             return fail(ERANGE, "slice %zu lies outside file %" PRIu32 ", which has %" PRIu64 " bytes", i,
@@ -146,7 +146,7 @@ static int open_dossier(Draft *draft) {
         XXH3_128bits_update(hash, (uint64_t[]){extent->file, extent->offset, extent->length},
                             3 * sizeof(uint64_t));
     for (size_t i = 0; i < catalog->n_files; i++) {
-        XXH3_128bits_update(hash, &catalog->files[i].size, sizeof(uint64_t));
+        XXH3_128bits_update(hash, &draft->sources[i]->facts.size, sizeof(uint64_t));
         hash_sample(hash, draft->sources[i], 0, HEADER_SAMPLE);
     }
     for (size_t i = 0; i < SLICES_SAMPLED; i++) {
@@ -178,6 +178,14 @@ static void check_finished(Job *job) {
     Draft *draft = CONTAINER_OF(job, Draft, job);
 
     draft->checking = false;
+    for (size_t i = 0; draft->result == 0 && i < draft->catalog.n_files; i++) {
+        KnownFile *known = draft->sources[i]->known = identity_open(&draft->sources[i]->facts);
+
+        if (known)
+            draft->catalog.files[i] = (FileIdentity){known->id, known->version};
+        else
+            draft->result = -ENOMEM;
+    }
     if (draft->checked)
         draft->checked(draft, draft->owner);
     else

@@ -13,7 +13,8 @@ server_needs = [cache, config, stored, dependency('liburing'), dependency('libsy
 server = declare_dependency(
   link_with: static_library(
     'server',
-    'admin.c', 'arena.c', 'dispatch.c', 'dossier.c', 'dossier_files.c', 'draft.c', 'listener.c', 'log.c',
+    'admin.c', 'arena.c', 'dispatch.c', 'dossier.c', 'dossier_files.c', 'draft.c', 'identity.c',
+    'listener.c', 'log.c',
     'models.c', 'peer.c', 'pins.c', 'reader.c', 'schedule.c', 'server.c', 'settings.c', 'shared.c', 'source.c',
     'stats.c', 'workers.c',
     dependencies: server_needs,

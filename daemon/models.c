@@ -189,8 +189,7 @@ static bool is_superseded(const Cache *cache, const Model *model) {
 
     TAILQ_FOREACH (other, &cache->store.models, link) {
         const FileIdentity *theirs = &other->files[0]->identity;
-        bool rewritten = theirs->device == file->device && theirs->inode == file->inode &&
-                         theirs->ctime_ns != file->ctime_ns;
+        bool rewritten = theirs->id == file->id && theirs->version != file->version;
         bool pins_moved = model_record(other)->dossier == model_record(model)->dossier && pins_any(model);
 
         if (model_record(other)->id > model_record(model)->id && (rewritten || pins_moved))

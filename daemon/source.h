@@ -3,13 +3,16 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stddef.h>
 
-#include "daemon/cache/catalog.h"
+#include "daemon/identity.h"
 
 typedef struct {
     int fd;
     unsigned n_refs;
     bool direct; /* bypasses the page cache */
+    FileFacts facts;
+    KnownFile *known; /* NULL until it has been inspected */
 } Source;
 
 /* Takes `fd`, even on failure. */
@@ -18,6 +21,6 @@ Source *source_ref(Source *source);
 void source_unref(Source *source);
 
 /* Checks that it is a readable regular file, and turns on O_DIRECT if it can. May stall. */
-int source_inspect(Source *source, FileIdentity *ret);
+int source_inspect(Source *source);
 /* Reads what it can, with everything aligned to a page, before any Read uses the source. May stall. */
 size_t source_peek(const Source *source, void *to, size_t length, uint64_t offset);

@@ -5,10 +5,9 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Equal identities mean equal bytes: any write moves the ctime, which no user can set. */
+/* Equal identities mean equal bytes. */
 typedef struct {
-    uint64_t device, inode, size;
-    uint64_t mtime_ns, ctime_ns;
+    uint64_t id, version;
 } FileIdentity;
 
 typedef struct {

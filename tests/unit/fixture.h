@@ -11,7 +11,7 @@
 static inline Model *fixture_add_model(Cache *cache, uint64_t inode, uint32_t n_groups, uint32_t n_experts,
                                        uint32_t n_parts, uint32_t least_bytes, uint32_t spread) {
     size_t n_slices = (size_t)n_groups * n_experts * n_parts;
-    Catalog catalog = {&(FileIdentity){.inode = inode},
+    Catalog catalog = {&(FileIdentity){.id = inode},
                        calloc(n_groups, sizeof(Group)),
                        calloc(n_slices, sizeof(Extent)),
                        1,

@@ -32,7 +32,7 @@ static uint32_t pick(World *w, uint64_t limit) {
 }
 
 static uint64_t stamp_of(const Slice *slice) {
-    return slice->file->identity.inode << 48 | slice->offset;
+    return slice->file->identity.id << 48 | slice->offset;
 }
 
 static void stamp(World *w, const Slice *slice, uint64_t value) {

@@ -1,0 +1,80 @@
+"""File systems in images, on loop devices of the tests' own."""
+
+import contextlib
+import fcntl
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+from harness import eventually, run
+
+FIXED_TIME = "1700000000"
+LOOP_CTL_REMOVE = 0x4C81
+
+
+def require_root():
+    if os.getuid() or not Path("/dev/loop-control").exists():
+        pytest.skip("only root can mount an image")
+
+
+def remove_loop_device(index):
+    with open("/dev/loop-control", "rb") as control, contextlib.suppress(OSError):
+        fcntl.ioctl(control, LOOP_CTL_REMOVE, index)
+    return not Path(f"/sys/block/loop{index}").exists()
+
+
+@contextlib.contextmanager
+def loop_device(image, *flags, number=0):
+    """Each process has fixed numbers, so that images mounted in turn get the same device number."""
+    require_root()
+    index = 1000 + os.getpid() % 10000 * 4 + number
+    device = Path(f"/dev/loop{index}")
+    run("losetup", *flags, device, image)
+    try:
+        yield device
+    finally:
+        run("losetup", "--detach", device)
+        eventually(lambda: remove_loop_device(index))
+
+
+@contextlib.contextmanager
+def mounted(source, folder, *flags):
+    """Unmounting is tried until it works, since the daemon closes a file just after its client has gone."""
+    folder.mkdir(exist_ok=True)
+    run("mount", *flags, source, folder)
+    try:
+        yield folder
+    finally:
+        eventually(lambda: run("umount", folder, status=None).returncode == 0)
+
+
+def make_image(kind, folder, image):
+    """Images of folders with the same names and sizes get the same inode numbers and times."""
+    if kind not in Path("/proc/filesystems").read_text().split():
+        pytest.skip(f"this kernel has no {kind}")
+    if kind == "squashfs":
+        run("mksquashfs", folder, image, "-all-time", FIXED_TIME, "-noD", "-quiet")
+    elif kind == "erofs":
+        run("mkfs.erofs", "-T", FIXED_TIME, image, folder)
+    else:
+        mebibytes = 16 + 1.2 * sum(path.stat().st_size for path in folder.iterdir()) / 2**20
+        run("mkfs.ext4", "-q", "-b", 4096, "-d", folder, image, f"{int(mebibytes)}M")
+        fields = ("atime", "mtime", "ctime", "crtime")
+        script = "".join(f"sif {path.name} {f} @{FIXED_TIME}\n" for path in folder.iterdir() for f in fields)
+        subprocess.run(["debugfs", "-w", image], input=script, text=True, capture_output=True, check=True)
+    return image
+
+
+@contextlib.contextmanager
+def mounted_image(image, folder):
+    with loop_device(image, "--read-only") as device, mounted(device, folder, "-r"):
+        yield folder
+
+
+@contextlib.contextmanager
+def overlay(lower, folder):
+    empty = folder.with_name("empty")
+    empty.mkdir(exist_ok=True)
+    with mounted("overlay", folder, "-t", "overlay", "-o", f"lowerdir={lower}:{empty}"):
+        yield folder
