@@ -11,6 +11,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include "base/array.h"
@@ -69,37 +70,78 @@ int file_read_whole(const char *path, size_t limit, char **ret, size_t *ret_size
     return r;
 }
 
-/* NULL if it is not valid. */
-static char *from_utf16(char *bytes, size_t size) {
+static bool is_utf16(const char *bytes) {
+    return text_starts_with(bytes, "\xFF\xFE") || text_starts_with(bytes, "\xFE\xFF");
+}
+
+/* Converts as much as is valid. `text` has room for twice `size` and a zero. Returns whether that was all. */
+static bool convert_utf16(char *bytes, size_t size, char *text) {
     size_t room = 2 * size;
-    char *text = calloc(room + 1, 1), *end = text;
+    char *end = text;
     iconv_t converter = iconv_open("UTF-8", "UTF-16");
     bool opened = (intptr_t)converter != -1;
-    bool converted = text && opened && iconv(converter, &bytes, &size, &end, &room) != (size_t)-1;
+    bool converted = opened && iconv(converter, &bytes, &size, &end, &room) != (size_t)-1;
 
     if (opened)
         iconv_close(converter);
-    if (converted && strlen(text) == (size_t)(end - text))
-        return text;
-    free(text);
-    return NULL;
+    *end = '\0';
+    return converted && strlen(text) == (size_t)(end - text);
+}
+
+static const char *skip_utf8_mark(const char *text) {
+    static const char mark[] = "\xEF\xBB\xBF";
+
+    return text + (text_starts_with(text, mark) ? strlen(mark) : 0);
 }
 
 int fd_read_text(int fd, const char *name, size_t limit, char **ret) {
-    static const char utf8_mark[] = "\xEF\xBB\xBF";
     char *bytes = NULL, *text = NULL;
     size_t size = 0;
     int r = read_to_end(fd, name, limit, &bytes, &size);
 
     if (r < 0)
         return r;
-    if (text_starts_with(bytes, "\xFF\xFE") || text_starts_with(bytes, "\xFE\xFF"))
-        text = from_utf16(bytes, size);
-    else if (strlen(bytes) == size)
-        text = strdup(bytes + (text_starts_with(bytes, utf8_mark) ? strlen(utf8_mark) : 0));
+    if (is_utf16(bytes)) {
+        text = malloc(2 * size + 1);
+        if (text && !convert_utf16(bytes, size, text)) {
+            free(text);
+            text = NULL;
+        }
+    } else if (strlen(bytes) == size) {
+        text = strdup(skip_utf8_mark(bytes));
+    }
     free(bytes);
     *ret = text;
     return text ? 0 : fail(EILSEQ, "%s is not a text file", name);
+}
+
+int file_check_replaceable(const char *path, const char *kind, bool (*is_of_kind)(char *start)) {
+    char bytes[4 * KIB + 1] = "", text[2 * sizeof(bytes)];
+    struct stat status;
+    size_t size = 0;
+
+    if (stat(path, &status) < 0)
+        return errno == ENOENT ? 0 : fail_errno("cannot write %s", path);
+    /* A rename asks only for the right to write the directory. */
+    if (access(path, W_OK) < 0)
+        return fail_errno("cannot write %s", path);
+    if (!S_ISREG(status.st_mode) || !status.st_size)
+        return 0;
+
+    int fd = file_open_regular(path, &size);
+    if (fd < 0)
+        return fd;
+
+    ssize_t n = read(fd, bytes, sizeof(bytes) - 1);
+    int r = n < 0 ? fail_errno("cannot read %s", path) : 0;
+    close(fd);
+    if (r < 0)
+        return r;
+    if (is_utf16(bytes))
+        convert_utf16(bytes, (size_t)n, text);
+    else
+        snprintf(text, sizeof(text), "%s", skip_utf8_mark(bytes));
+    return is_of_kind(text) ? 0 : fail(EEXIST, "will not overwrite %s, which is not a %s", path, kind);
 }
 
 static bool write_pieces(int fd, const struct iovec *pieces, size_t n_pieces) {
@@ -123,26 +165,113 @@ static void sync_directory_of(char *path) {
     }
 }
 
+/* Unlike realpath(), this also follows a link to a file that does not exist yet. Sets errno if it fails. */
+static bool follow_links(const char *path, char ret[PATH_MAX]) {
+    enum { MOST_LINKS = 40 };
+    char link[PATH_MAX];
+    size_t kept = 0;
+
+    for (int i = 0; i <= MOST_LINKS; i++) {
+        if ((size_t)snprintf(ret + kept, PATH_MAX - kept, "%s", path) >= PATH_MAX - kept) {
+            errno = ENAMETOOLONG;
+            return false;
+        }
+
+        ssize_t n = readlink(ret, link, sizeof(link) - 1);
+        if (n < 0)
+            return true;
+        link[n] = '\0';
+        path = link;
+        kept = link[0] == '/' ? 0 : (size_t)(path_last_component(ret) - ret);
+    }
+    errno = ELOOP;
+    return false;
+}
+
+/* Only root can give a file away, and some file systems have no owners or modes, so failures are ignored. */
+static void copy_permissions(const char *from, const struct stat *old, int fd) {
+    static const char acl_name[] = "system.posix_acl_access";
+    char acl[4 * KIB];
+    ssize_t acl_size = getxattr(from, acl_name, acl, sizeof(acl));
+    mode_t mode = old->st_mode & ALLPERMS;
+
+    if (fchown(fd, old->st_uid, old->st_gid) < 0 && fchown(fd, (uid_t)-1, old->st_gid) < 0)
+        mode &= ACCESSPERMS;
+    if (acl_size > 0)
+        fsetxattr(fd, acl_name, acl, (size_t)acl_size, 0);
+    else
+        fremovexattr(fd, acl_name);
+    fchmod(fd, mode);
+}
+
+/* `old` is NULL if there is no file yet. Returns -1 with errno set if it fails. */
+static int open_temporary(Replacement *replacement, const struct stat *old) {
+    enum { LONGEST_SUFFIX = 21 };
+    char *target = replacement->target;
+    struct statx named;
+
+    if (!follow_links(replacement->path, target))
+        return -1;
+    /* A rename cannot replace a deleted file behind /dev/fd, or a file that is mounted by itself. */
+    if (old && statx(AT_FDCWD, target, 0, 0, &named) < 0)
+        return -1;
+    if (old && (named.stx_attributes & STATX_ATTR_MOUNT_ROOT)) {
+        errno = EBUSY;
+        return -1;
+    }
+    snprintf(replacement->temporary, sizeof(replacement->temporary), "%.*s.%" PRIx64 ".tmp",
+             (int)(path_last_component(target) - target) + NAME_MAX - LONGEST_SUFFIX, target, now_ns());
+
+    int fd = open(replacement->temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, old ? 0600 : 0666);
+    if (fd < 0)
+        replacement->temporary[0] = '\0';
+    else if (old)
+        copy_permissions(target, old, fd);
+    return fd;
+}
+
+int replacement_open(Replacement *replacement, const char *path) {
+    struct stat old;
+    bool exists = stat(path, &old) == 0, regular = !exists || S_ISREG(old.st_mode);
+
+    *replacement =
+        (Replacement){.path = path, .fd = -1, .has_old_contents = exists && regular && old.st_size};
+    if (!*path)
+        return fail(ENOENT, "cannot write a file whose name is empty");
+    if (regular)
+        replacement->fd = open_temporary(replacement, exists ? &old : NULL);
+    if (replacement->fd < 0 && exists && !replacement->has_old_contents)
+        replacement->fd = open(path, O_WRONLY | O_CLOEXEC | O_NOCTTY);
+    if (replacement->fd < 0)
+        return fail_errno("cannot %s %s", replacement->has_old_contents ? "replace" : "write", path);
+    return 0;
+}
+
+int replacement_commit(Replacement *replacement) {
+    if (!replacement->temporary[0])
+        return 0;
+    if (fsync(replacement->fd) < 0 || rename(replacement->temporary, replacement->target) < 0)
+        return fail_errno("cannot write %s", replacement->path);
+    sync_directory_of(replacement->temporary);
+    replacement->temporary[0] = '\0';
+    return 0;
+}
+
+void replacement_close(Replacement *replacement) {
+    if (replacement->fd >= 0)
+        close(replacement->fd);
+    if (replacement->temporary[0])
+        unlink(replacement->temporary);
+}
+
 int file_replace(const char *path, const struct iovec *pieces, size_t n_pieces) {
-    char real[PATH_MAX], temporary[PATH_MAX + 32];
-    struct stat status;
-    bool special = stat(path, &status) == 0 && !S_ISREG(status.st_mode);
-    const char *target = realpath(path, real) ? real : path;
+    Replacement replacement;
+    int r = replacement_open(&replacement, path);
 
-    snprintf(temporary, sizeof(temporary), "%s.%" PRIx64 ".tmp", target, now_ns());
-
-    int fd = special ? open(path, O_WRONLY | O_CLOEXEC)
-                     : open(temporary, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
-    bool done = fd >= 0 && write_pieces(fd, pieces, n_pieces) &&
-                (special || (fsync(fd) == 0 && rename(temporary, target) == 0));
-    int r = done ? 0 : fail_errno("cannot write %s", path);
-
-    if (fd >= 0)
-        close(fd);
-    if (fd >= 0 && !special && !done)
-        unlink(temporary);
-    if (done && !special)
-        sync_directory_of(temporary);
+    if (r == 0)
+        r = write_pieces(replacement.fd, pieces, n_pieces) ? replacement_commit(&replacement)
+                                                           : fail_errno("cannot write %s", path);
+    replacement_close(&replacement);
     return r;
 }
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <limits.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <sys/uio.h>
 
@@ -12,8 +13,28 @@ int file_read_whole(const char *path, size_t limit, char **ret, size_t *ret_size
 /* UTF-8 without a byte order mark, for free(), from a file in that or in UTF-16 with a mark. */
 int fd_read_text(int fd, const char *name, size_t limit, char **ret);
 
-/* After a crash or a failure, `path` has either its old contents or all of the new.
- * A device or a pipe is written to, and a symbolic link is followed. */
+/* Fails if `path` is read-only, or holds something that is not a `kind`. A missing or empty file, a pipe and
+ * a device pass. `is_of_kind` gets the file's first bytes, decoded as by fd_read_text(), and may change them.
+ */
+int file_check_replaceable(const char *path, const char *kind, bool (*is_of_kind)(char *start));
+
+/* A file's new contents. They are written beside it, under a name that ends in ".tmp", and renamed over it,
+ * so after a crash or a failure the file has either its old contents or all of the new. It keeps its mode,
+ * and its owner where that is allowed. A symbolic link is followed. A pipe or a device is written to
+ * directly, and so is an empty file that a rename cannot replace. */
+typedef struct {
+    int fd; /* to write to */
+    const char *path;
+    bool has_old_contents;
+    char target[PATH_MAX], temporary[PATH_MAX + 32];
+} Replacement;
+
+/* replacement_close() is needed after a failure too. It discards what has not been committed. */
+int replacement_open(Replacement *replacement, const char *path);
+int replacement_commit(Replacement *replacement);
+void replacement_close(Replacement *replacement);
+
+/* A whole replacement in one call. */
 int file_replace(const char *path, const struct iovec *pieces, size_t n_pieces);
 
 /* Like mkdir -p, for the owner only. */

@@ -1,7 +1,6 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
-#include <sys/stat.h>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -123,16 +122,19 @@ static int show(const char *what, uint64_t top, bool json) {
     return r;
 }
 
+static bool starts_like_profile(char *start) {
+    return text_starts_with(start, "expertd-profile ");
+}
+
 static int save(const Target *target, const char *path) {
     struct iovec contents;
-    struct stat status;
-
     /* MODEL and FILE are easily swapped. */
-    if (stat(path, &status) == 0 && S_ISREG(status.st_mode) && status.st_size && !is_profile_file(path))
-        return fail(EEXIST, "will not overwrite %s, which is not a profile", path);
-    contents.iov_base = stored_pack(&stored_profile, &target->profile->base, &contents.iov_len);
+    int r = file_check_replaceable(path, "profile", starts_like_profile);
 
-    int r = contents.iov_base ? file_replace(path, &contents, 1) : fail_no_memory();
+    if (r < 0)
+        return r;
+    contents.iov_base = stored_pack(&stored_profile, &target->profile->base, &contents.iov_len);
+    r = contents.iov_base ? file_replace(path, &contents, 1) : fail_no_memory();
     free(contents.iov_base);
     return r;
 }

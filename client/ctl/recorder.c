@@ -4,7 +4,6 @@
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/error.h"
 #include "client/ctl/trace_file.h"
@@ -48,8 +47,6 @@ static int write_header(Recorder *recorder, const Wire__Profile *model, size_t t
     for (uint32_t g = 0; g < model->n_groups; g++)
         recorder->layers[g] = distinct ? model->groups[g]->layer : g;
 
-    if (recorder->replaces && ftruncate(fileno(recorder->to), 0) < 0 && errno != EINVAL)
-        return fail_errno("cannot write the trace");
     fputs(TRACE_FIRST_LINE "\n# model=", recorder->to);
     for (const char *c = model->name; *c; c++)
         fputc(*c == ' ' ? '_' : *c, recorder->to);

@@ -10,7 +10,6 @@ typedef struct {
     FILE *to;
     pid_t ancestor;       /* of the client, or the client itself; 0 for any */
     uint64_t most_tokens; /* 0 for no limit */
-    bool replaces;        /* `to` is a file whose old contents go when the trace begins */
 
     uint64_t client, model; /* 0 until one is chosen */
     uint32_t *layers;       /* by group */

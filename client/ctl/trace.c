@@ -1,4 +1,5 @@
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <poll.h>
 #include <sys/signalfd.h>
@@ -6,10 +7,12 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/size.h"
 #include "client/ctl/json.h"
 #include "client/ctl/recorder.h"
 #include "client/ctl/run.h"
+#include "client/ctl/trace_file.h"
 #include "client/ctl/verbs.h"
 
 static const char usage[] =
@@ -27,6 +30,7 @@ static const char usage[] =
 typedef struct {
     Run run; /* its command is NULL if there is none */
     Recorder recorder;
+    Replacement output; /* its path is NULL for standard output */
 } Tracing;
 
 /* 1 at the answer that drain() asks for. */
@@ -69,11 +73,15 @@ static int drain(Tracing *tracing) {
 }
 
 static int watch_endings(void) {
+    struct sigaction hangup;
     sigset_t endings;
 
     sigemptyset(&endings);
     sigaddset(&endings, SIGINT);
     sigaddset(&endings, SIGTERM);
+    /* A signal that is blocked arrives even if nohup has it ignored. */
+    if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN)
+        sigaddset(&endings, SIGHUP);
     sigprocmask(SIG_BLOCK, &endings, NULL);
     return signalfd(-1, &endings, SFD_CLOEXEC);
 }
@@ -110,11 +118,37 @@ static int subscribe(Tracing *tracing) {
     return r;
 }
 
-static int sum_up(const Recorder *recorder, const char *path, bool json) {
+static int open_output(Tracing *tracing, const char *path) {
+    int r = file_check_replaceable(path, "trace", trace_has_header);
+
+    if (r == 0)
+        r = replacement_open(&tracing->output, path);
+    if (r == 0 && !(tracing->recorder.to = fdopen(fcntl(tracing->output.fd, F_DUPFD_CLOEXEC, 0), "w")))
+        r = fail_errno("cannot write %s", path);
+    return r;
+}
+
+/* `recorded` is how the recording ended. One that was cut short is kept only if it replaces nothing. */
+static int finish_output(Tracing *tracing, int recorded) {
+    const Recorder *recorder = &tracing->recorder;
+    const char *path = tracing->output.path;
+
+    if (recorded < 0 && (!recorder->layers || tracing->output.has_old_contents))
+        return recorded;
     if (fflush(recorder->to) != 0 || ferror(recorder->to))
         return fail_errno("cannot write %s", path ? path : "the trace");
     if (!recorder->n_tokens)
         return fail(ENODATA, "no token was decoded by itself, so there is no trace");
+
+    /* The command may have made a file of that name meanwhile. */
+    int r =
+        path && tracing->output.temporary[0] ? file_check_replaceable(path, "trace", trace_has_header) : 0;
+    if (r == 0 && path)
+        r = replacement_commit(&tracing->output);
+    return r < 0 ? r : recorded;
+}
+
+static int sum_up(const Recorder *recorder, bool json) {
     if (!json) {
         say("recorded %" PRIu64 " tokens", recorder->n_tokens);
         return 0;
@@ -128,12 +162,15 @@ static int sum_up(const Recorder *recorder, const char *path, bool json) {
 static int trace(Tracing *tracing, const char *path, bool json) {
     Recorder *recorder = &tracing->recorder;
     Run *run = &tracing->run;
-    int r = subscribe(tracing), signals = -1;
+    int signals = -1;
 
-    /* Appending, so that an earlier trace is lost only once there is a new one. */
-    if (r == 0 && !(recorder->to = path ? fopen(path, "ae") : stdout))
-        r = fail_errno("cannot write %s", path);
-    recorder->replaces = path;
+    channel_init(&run->remote.channel, -1);
+    tracing->output.fd = -1;
+    recorder->to = path ? NULL : stdout;
+
+    int r = path ? open_output(tracing, path) : 0;
+    if (r == 0)
+        r = subscribe(tracing);
     if (r == 0 && run->command) {
         r = child_start(&run->child, run->command);
         recorder->ancestor = getpid();
@@ -145,11 +182,12 @@ static int trace(Tracing *tracing, const char *path, bool json) {
 
     bool running = r == 0 && run->command;
     if (r == 0)
-        r = record(tracing, signals);
+        r = finish_output(tracing, record(tracing, signals));
 
-    int status = conclude(r < 0 ? r : sum_up(recorder, path, json));
+    int status = conclude(r < 0 ? r : sum_up(recorder, json));
     if (path && recorder->to)
         fclose(recorder->to);
+    replacement_close(&tracing->output);
     recorder_deinit(recorder);
     remote_close(&run->remote);
 

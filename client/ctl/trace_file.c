@@ -27,6 +27,13 @@ static int parse_version(const char *line) {
                         : fail(EPROTONOSUPPORT, "this is a trace of version %lu; only 1 is known", version);
 }
 
+bool trace_has_header(char *text) {
+    for (const char *line; (line = text_next_line(&text));)
+        if (line[strspn(line, SEPARATORS)])
+            return parse_version(line) != -EBADMSG;
+    return false;
+}
+
 static int parse_comment(Trace *trace, const char *line) {
     const char *key = "experts=", *found = NULL;
 

@@ -5,6 +5,7 @@
  *     TOKEN LAYER EXPERT...       for each decoded token and layer, in the order of execution */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
@@ -27,4 +28,6 @@ typedef struct {
 int trace_read(Trace *trace, const char *path);
 /* Changes `text`. `name` is for messages. */
 int trace_parse(Trace *trace, char *text, const char *name);
+/* Whether `text` starts like a trace of any version. Changes `text`. */
+bool trace_has_header(char *text);
 void trace_deinit(Trace *trace);

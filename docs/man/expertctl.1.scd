@@ -75,6 +75,14 @@ from it, a name or id from *expertctl models* will do.
 	The hottest of those, up to _SIZE_ (a percentage is of the arena), by _FILE_
 	or else by the daemon's profile.
 
+# OUTPUT FILES
+
+*trace --output* and *profile save* replace only an empty file or one of the same
+kind. The new file takes the old one's place when it is complete, and keeps its
+mode and, where that is allowed, its owner. If the daemon stops during a
+recording, what was recorded is kept unless it would replace an older trace.
+Pipes and devices are written to directly.
+
 # ENVIRONMENT
 
 EXPERTD_SOCKET
