@@ -26,6 +26,7 @@ protobuf = dependency('libprotobuf-c')
 
 subdir('base')
 subdir('proto')
+subdir('cache')
 subdir('daemon')
 subdir('client')
 subdir('examples')

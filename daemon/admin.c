@@ -5,9 +5,9 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "daemon/cache/errands.h"
-#include "daemon/dossier_files.h"
-#include "daemon/pins.h"
+#include "cache/background.h"
+#include "daemon/model/pins.h"
+#include "daemon/model/state_files.h"
 #include "daemon/server.h"
 #include "proto/messages.h"
 

@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "base/options.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 #include "daemon/server.h"
 
 enum { CONFIG = N_SETTINGS, HELP, VERSION, N_OPTIONS };

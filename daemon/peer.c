@@ -6,8 +6,8 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "daemon/base/log.h"
 #include "daemon/dispatch.h"
-#include "daemon/log.h"
 #include "daemon/server.h"
 
 int peer_answer(Peer *peer, const Wire__ToClient *message) {

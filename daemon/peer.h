@@ -4,7 +4,7 @@
 
 #include <sys/socket.h>
 
-#include "daemon/models.h"
+#include "daemon/model/models.h"
 #include "proto/channel.h"
 
 typedef struct Server Server;

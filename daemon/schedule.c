@@ -1,8 +1,8 @@
 #include "daemon/schedule.h"
 
 #include "base/clock.h"
-#include "daemon/cache/errands.h"
-#include "daemon/cache/upkeep.h"
+#include "cache/background.h"
+#include "cache/compaction.h"
 #include "daemon/server.h"
 #include "daemon/stats.h"
 

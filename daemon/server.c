@@ -11,11 +11,11 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "daemon/cache/upkeep.h"
+#include "cache/compaction.h"
+#include "daemon/base/log.h"
 #include "daemon/dispatch.h"
-#include "daemon/dossier_files.h"
-#include "daemon/log.h"
-#include "daemon/pins.h"
+#include "daemon/model/pins.h"
+#include "daemon/model/state_files.h"
 #include "daemon/stats.h"
 
 #define NEVER UINT64_MAX

@@ -2,10 +2,10 @@
  * the reads and sends the answers that have become possible. */
 #pragma once
 
-#include "daemon/arena.h"
+#include "daemon/io/reader.h"
 #include "daemon/listener.h"
+#include "daemon/memory/arena.h"
 #include "daemon/peer.h"
-#include "daemon/reader.h"
 #include "daemon/schedule.h"
 #include "daemon/settings.h"
 

@@ -10,7 +10,7 @@
 #include "base/config.h"
 #include "base/error.h"
 #include "base/size.h"
-#include "daemon/log.h"
+#include "daemon/base/log.h"
 
 const SettingName setting_names[N_SETTINGS] = {
     {"Arena", "arena"},

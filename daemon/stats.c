@@ -6,10 +6,10 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "daemon/cache/errands.h"
-#include "daemon/cache/upkeep.h"
+#include "cache/background.h"
+#include "cache/compaction.h"
 #include "daemon/dispatch.h"
-#include "daemon/pins.h"
+#include "daemon/model/pins.h"
 #include "daemon/server.h"
 
 static void add(Wire__Counters *sum, const Wire__Counters *increase) {

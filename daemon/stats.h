@@ -1,7 +1,7 @@
 #pragma once
 
+#include "daemon/io/reader.h"
 #include "daemon/peer.h"
-#include "daemon/reader.h"
 
 /* Adds to the counters of the daemon, the peer and, unless `handle` is NULL, the model. */
 void stats_count(Peer *peer, Handle *handle, const Wire__Counters *increase);

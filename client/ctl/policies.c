@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "daemon/cache/cache.h"
+#include "cache/cache.h"
 
 /* Every expert is one slice of one unit. */
 static Model *add_model(Cache *cache, const Trace *trace, DirectoryEntry *directory) {

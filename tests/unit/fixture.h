@@ -3,7 +3,7 @@
 
 #include <stdlib.h>
 
-#include "daemon/cache/cache.h"
+#include "cache/cache.h"
 #include "tests/unit/random.h"
 
 /* Each tensor has slices of one length, from `least_bytes` to `least_bytes + spread`. Models of one `inode`

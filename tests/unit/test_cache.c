@@ -3,8 +3,8 @@
 #include <errno.h>
 #include <sys/mman.h>
 
-#include "daemon/cache/errands.h"
-#include "daemon/cache/upkeep.h"
+#include "cache/background.h"
+#include "cache/compaction.h"
 #include "tests/unit/fixture.h"
 #include "tests/unit/unit.h"
 

@@ -1,0 +1,158 @@
+#include "daemon/model/pins.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/error.h"
+#include "base/size.h"
+#include "cache/background.h"
+#include "cache/compaction.h"
+#include "daemon/model/state_files.h"
+
+static bool is_pinned(const Model *model, uint32_t expert) {
+    return model_expert_part(model, expert, 0)->pinned;
+}
+
+static uint64_t expert_blocks(const Model *model, uint32_t expert) {
+    const Listing *listing;
+    uint64_t bytes = 0;
+
+    for (uint32_t part = 0; (listing = model_expert_part(model, expert, part)); part++)
+        bytes += slice_block_size(listing->slice);
+    return bytes;
+}
+
+static void pin_expert(Cache *cache, Model *model, uint32_t expert, bool pinned) {
+    Listing *listing;
+
+    for (uint32_t part = 0; (listing = model_expert_part(model, expert, part)); part++)
+        store_pin(&cache->store, listing, pinned);
+}
+
+size_t pins_apply(Cache *cache, Model *model) {
+    const Dossier *dossier = model_record(model)->dossier;
+    uint64_t limit = upkeep_pin_limit(cache, cache->budget);
+    size_t n_left_out = 0;
+
+    if (!dossier->pin_sets)
+        return 0;
+    for (uint32_t expert = 0; expert < dossier->n_experts; expert++)
+        if (!dossier_pins(dossier, expert))
+            pin_expert(cache, model, expert, false);
+    for (uint32_t expert = 0; expert < dossier->n_experts; expert++) {
+        if (!dossier_pins(dossier, expert) || is_pinned(model, expert))
+            continue;
+        if (cache->store.pinned_blocks + expert_blocks(model, expert) <= limit)
+            pin_expert(cache, model, expert, true);
+        else
+            n_left_out++;
+    }
+    errand_fetch_pins(model);
+    return n_left_out;
+}
+
+/* The model that was named goes first, in case copies of it share the dossier. */
+static void commit(Cache *cache, Model *named) {
+    Dossier *dossier = model_record(named)->dossier;
+    Model *model;
+
+    pins_apply(cache, named);
+    TAILQ_FOREACH (model, &cache->store.models, link)
+        if (model != named && model_record(model)->dossier == dossier)
+            pins_apply(cache, model);
+    dossier->changed[DOSSIER_PINS] = true;
+    dossier_save(dossier);
+}
+
+/* What pins would take if the cache held all that the model's dossier wants. */
+static uint64_t blocks_wanted(const Cache *cache, const Model *model) {
+    const Dossier *dossier = model_record(model)->dossier;
+    uint64_t added = 0, removed = 0;
+
+    for (uint32_t expert = 0; expert < dossier->n_experts; expert++)
+        if (dossier_pins(dossier, expert) != is_pinned(model, expert))
+            *(is_pinned(model, expert) ? &removed : &added) += expert_blocks(model, expert);
+    return cache->store.pinned_blocks + added - MIN(removed, cache->store.pinned_blocks);
+}
+
+int pins_add(Cache *cache, Model *model, uid_t uid, const Wire__Pin *message, Wire__Done *ret) {
+    Dossier *dossier = model_record(model)->dossier;
+    PinSet *set = dossier_pin_set(dossier, uid);
+    bool *before = malloc(dossier->n_experts);
+    char *path = strdup(message->path);
+
+    if (!set || !before || !path) {
+        free(before);
+        free(path);
+        return fail_no_memory();
+    }
+    memcpy(before, set->pinned, dossier->n_experts);
+    if (message->replace)
+        memset(set->pinned, 0, dossier->n_experts);
+    for (size_t i = 0; i < message->n_experts; i++) {
+        set->pinned[message->experts[i]] = true;
+        done_add_expert(ret, model, message->experts[i]);
+    }
+
+    uint64_t wanted = blocks_wanted(cache, model), limit = upkeep_pin_limit(cache, cache->budget);
+    if (wanted > limit)
+        memcpy(set->pinned, before, dossier->n_experts);
+    free(before);
+    free(wanted > limit ? path : set->path);
+    if (wanted > limit)
+        return fail(ENOSPC,
+                    "pins would take %s, but may take %s of the %s arena: demand reads need the rest (%s is "
+                    "pinned now)",
+                    size_format(wanted).text, size_format(limit).text, size_format(cache->budget).text,
+                    size_format(cache->store.pinned_blocks).text);
+    set->path = path;
+    commit(cache, model);
+    return 0;
+}
+
+int pins_remove(Cache *cache, Model *model, uid_t uid, bool admin, const Wire__Pin *message,
+                Wire__Done *ret) {
+    Dossier *dossier = model_record(model)->dossier;
+    const PinSet *foreign = NULL;
+
+    for (uint32_t i = 0; i < (message->n_experts ? message->n_experts : dossier->n_experts); i++) {
+        uint32_t expert = message->n_experts ? message->experts[i] : i;
+        bool removed = false;
+
+        for (PinSet *set = dossier->pin_sets; set; set = set->next) {
+            if (set->pinned[expert] && !admin && set->uid != uid) {
+                foreign = set;
+                continue;
+            }
+            removed |= set->pinned[expert];
+            set->pinned[expert] = false;
+        }
+        if (removed)
+            done_add_expert(ret, model, expert);
+    }
+    if (ret->experts)
+        commit(cache, model);
+    else if (foreign)
+        return fail(EPERM, "those pins are user %u's: only they or an administrator may remove them",
+                    (unsigned)foreign->uid);
+    return 0;
+}
+
+uint64_t pins_resident_bytes(const Model *model) {
+    size_t n_slices = model_record(model)->dossier->pin_sets ? model->n_slices : 0;
+    uint64_t bytes = 0;
+
+    for (const Listing *listing = model->listings; listing < model->listings + n_slices; listing++)
+        if (listing->pinned && listing->slice->state == SLICE_RESIDENT)
+            bytes += listing->slice->length;
+    return bytes;
+}
+
+bool pins_any(const Model *model) {
+    const Dossier *dossier = model_record(model)->dossier;
+
+    for (uint32_t expert = 0; dossier->pin_sets && expert < dossier->n_experts; expert++)
+        if (dossier_pins(dossier, expert))
+            return true;
+    return false;
+}
