@@ -6,7 +6,7 @@
 #define DEMAND_SHARE 8
 #define DEMAND_SLICES 4
 
-uint64_t upkeep_pin_limit(const Cache *cache, uint64_t budget) {
+uint64_t compaction_pin_limit(const Cache *cache, uint64_t budget) {
     uint64_t reserve = budget / DEMAND_SHARE;
     const Model *model;
 
@@ -42,7 +42,7 @@ static Block *next_with(Block *block, bool pinned) {
     return block;
 }
 
-static Upkeep pack_pins(Store *store, char *arena) {
+static Compaction pack_pins(Store *store, char *arena) {
     Block *front = next_with(TAILQ_FIRST(&store->allocator.blocks), false), *stray = next_with(front, true);
 
     for (uint64_t copied = 0; stray;) {
@@ -50,40 +50,40 @@ static Upkeep pack_pins(Store *store, char *arena) {
         Slice *slice = stray->owner;
 
         if (copied >= BYTES_PER_STEP)
-            return UPKEEP_UNFINISHED;
+            return COMPACTION_UNFINISHED;
         if (is_loading(stray) ||
             !(front = clear(store, front, MIN(front->offset + stray->size, stray->offset))))
-            return UPKEEP_BLOCKED;
+            return COMPACTION_BLOCKED;
         copied += stray->size;
         store_move(store, slice, front, arena);
         front = next_with(slice->block, false);
         stray = front ? following : NULL;
     }
     store->pins_scattered = false;
-    return UPKEEP_DONE;
+    return COMPACTION_DONE;
 }
 
-static Upkeep trim(Store *store, uint64_t budget) {
+static Compaction trim(Store *store, uint64_t budget) {
     Block *block = TAILQ_LAST(&store->allocator.blocks, BlockList);
 
     while (block->offset > budget)
         block = TAILQ_PREV(block, BlockList, by_address);
     /* Pins are within their limit and packed, so one out here is still being read. */
     if (!clear(store, block, store->allocator.capacity))
-        return UPKEEP_BLOCKED;
+        return COMPACTION_BLOCKED;
     allocator_shrink(&store->allocator, budget);
-    return UPKEEP_DONE;
+    return COMPACTION_DONE;
 }
 
-Upkeep upkeep_step(Cache *cache, char *arena) {
+Compaction compaction_step(Cache *cache, char *arena) {
     Store *store = &cache->store;
     bool too_large = store->allocator.capacity > cache->budget;
 
     if (!store->pins_scattered && !too_large)
-        return UPKEEP_DONE;
+        return COMPACTION_DONE;
 
-    Upkeep result = store->pins_scattered ? pack_pins(store, arena) : UPKEEP_DONE;
-    if (result == UPKEEP_DONE && too_large)
+    Compaction result = store->pins_scattered ? pack_pins(store, arena) : COMPACTION_DONE;
+    if (result == COMPACTION_DONE && too_large)
         result = trim(store, cache->budget);
     cache_settle(cache);
     return result;

@@ -6,13 +6,13 @@
 #include "cache/cache.h"
 
 typedef enum {
-    UPKEEP_DONE,
-    UPKEEP_UNFINISHED, /* call again soon */
-    UPKEEP_BLOCKED,    /* by a read in flight */
-} Upkeep;
+    COMPACTION_DONE,
+    COMPACTION_UNFINISHED, /* call again soon */
+    COMPACTION_BLOCKED,    /* by a read in flight */
+} Compaction;
 
 /* Copies a few megabytes at most. */
-Upkeep upkeep_step(Cache *cache, char *arena);
+Compaction compaction_step(Cache *cache, char *arena);
 
 /* How much of an arena of `budget` pins may take. The rest is for demand reads. */
-uint64_t upkeep_pin_limit(const Cache *cache, uint64_t budget);
+uint64_t compaction_pin_limit(const Cache *cache, uint64_t budget);

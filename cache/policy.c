@@ -6,7 +6,7 @@
 
 #include "base/macros.h"
 
-#define RING (FORECAST_HISTORY + 1)
+#define RING (POLICY_HISTORY + 1)
 #define HALF_LIFE_TOKENS 24.0F
 #define FAST_RATE 0.5F
 #define FAST_SHARE 0.4F
@@ -28,8 +28,8 @@ static size_t set_words(const Group *group) {
     return (group->n_experts + 63) / 64;
 }
 
-Forecast *forecast_new(const Group *groups, uint32_t n_groups) {
-    Forecast *f = calloc(1, sizeof(*f));
+Policy *policy_new(const Group *groups, uint32_t n_groups) {
+    Policy *f = calloc(1, sizeof(*f));
     size_t words = 0;
 
     if (!f)
@@ -47,7 +47,7 @@ Forecast *forecast_new(const Group *groups, uint32_t n_groups) {
     }
     f->history = words ? calloc(words, sizeof(uint64_t)) : NULL;
     if (!f->chance || !f->visits || !f->history) {
-        forecast_free(f);
+        policy_free(f);
         return NULL;
     }
     f->fast = f->chance + f->n_experts;
@@ -55,7 +55,7 @@ Forecast *forecast_new(const Group *groups, uint32_t n_groups) {
     return f;
 }
 
-void forecast_free(Forecast *f) {
+void policy_free(Policy *f) {
     if (!f)
         return;
     free(f->chance);
@@ -66,7 +66,7 @@ void forecast_free(Forecast *f) {
 }
 
 /* The set that `group` chose `age` visits ago. */
-static uint64_t *chosen(const Forecast *f, uint32_t group, uint64_t age) {
+static uint64_t *chosen(const Policy *f, uint32_t group, uint64_t age) {
     return f->history + f->history_at[group] +
            (f->visits[group] - 1 - age) % RING * set_words(&f->groups[group]);
 }
@@ -76,11 +76,11 @@ static bool set_has(const uint64_t *set, uint32_t expert) {
 }
 
 /* Adds each expert's votes to `votes` and returns the size of the electorate. */
-static float hold_vote(Forecast *f, const Step *step, float *votes) {
+static float hold_vote(Policy *f, const Step *step, float *votes) {
     size_t words = set_words(&f->groups[step->group]);
     float strength = 0, electorate = ABSTENTIONS;
 
-    for (uint64_t age = MIN(FORECAST_HISTORY, f->visits[step->group] - 1); age > 0; age--) {
+    for (uint64_t age = MIN(POLICY_HISTORY, f->visits[step->group] - 1); age > 0; age--) {
         const uint64_t *then = chosen(f, step->group, age), *next = chosen(f, step->group, age - 1);
         unsigned shared = 0;
 
@@ -105,7 +105,7 @@ static float slow_rate(uint32_t n_tokens) {
     return 1 - exp2f(-(float)n_tokens / HALF_LIFE_TOKENS);
 }
 
-static void observe_decode(Forecast *f, const Step *step) {
+static void observe_decode(Policy *f, const Step *step) {
     const Group *group = &f->groups[step->group];
     float *chance = f->chance + group->first_expert, *fast = f->fast + group->first_expert,
           *slow = f->slow + group->first_expert;
@@ -127,7 +127,7 @@ static void observe_decode(Forecast *f, const Step *step) {
     }
 }
 
-static void observe_prompt(Forecast *f, const Step *step) {
+static void observe_prompt(Policy *f, const Step *step) {
     const Group *group = &f->groups[step->group];
     float *chance = f->chance + group->first_expert, *fast = f->fast + group->first_expert,
           *slow = f->slow + group->first_expert;
@@ -144,7 +144,7 @@ static void observe_prompt(Forecast *f, const Step *step) {
         chance[e] = fast[e] = slow[e];
 }
 
-void forecast_observe(Forecast *f, const Step *step, double now) {
+void policy_observe(Policy *f, const Step *step, double now) {
     if (step->n_tokens <= LARGEST_DECODE_BATCH)
         observe_decode(f, step);
     else
@@ -153,16 +153,16 @@ void forecast_observe(Forecast *f, const Step *step, double now) {
     f->fed_at = now;
 }
 
-void forecast_age(Forecast *f, double now) {
+void policy_age(Policy *f, double now) {
     float weight = exp2f((float)(f->fed_at - now) / HALF_LIFE_TOKENS);
 
     /* The floor keeps long-idle slices in order among themselves, and products normal. */
     f->weight = MAX(weight, 1e-12F);
 }
 
-void forecast_absorb(Forecast *lasting, Forecast *departing, double now) {
-    forecast_age(lasting, now);
-    forecast_age(departing, now);
+void policy_absorb(Policy *lasting, Policy *departing, double now) {
+    policy_age(lasting, now);
+    policy_age(departing, now);
     for (uint32_t e = 0; e < lasting->n_experts; e++) {
         float chance =
             lasting->weight * lasting->chance[e] + departing->weight * SLOW_SHARE * departing->slow[e];
@@ -172,8 +172,8 @@ void forecast_absorb(Forecast *lasting, Forecast *departing, double now) {
     lasting->fed_at = now;
 }
 
-void forecast_suggest(Forecast *lasting, const float *shares, double now) {
-    forecast_age(lasting, now);
+void policy_suggest(Policy *lasting, const float *shares, double now) {
+    policy_age(lasting, now);
     for (uint32_t e = 0; e < lasting->n_experts; e++)
         lasting->chance[e] = flushed(fmaxf(lasting->weight * lasting->chance[e], SLOW_SHARE * shares[e]));
     lasting->fed_at = now;

@@ -45,22 +45,22 @@ static void file_unref(Store *store, File *file) {
     free(file);
 }
 
-static DirectoryEntry *listing_entry(const Listing *listing) {
-    return &listing->model->directory[listing - listing->model->listings];
+static DirectoryEntry *ref_entry(const SliceRef *ref) {
+    return &ref->model->directory[ref - ref->model->refs];
 }
 
-static void listing_publish(const Listing *listing) {
-    const Slice *slice = listing->slice;
+static void ref_publish(const SliceRef *ref) {
+    const Slice *slice = ref->slice;
 
-    directory_publish(listing_entry(listing), slice->block->offset + slice->offset % READ_UNIT);
-    listing->model->resident_bytes += slice->length;
+    directory_publish(ref_entry(ref), slice->block->offset + slice->offset % READ_UNIT);
+    ref->model->resident_bytes += slice->length;
 }
 
 static void slice_publish(Store *store, Slice *slice) {
     slice->state = SLICE_RESIDENT;
     store->resident_bytes += slice->length;
-    for (const Listing *listing = slice->listings; listing; listing = listing->next)
-        listing_publish(listing);
+    for (const SliceRef *ref = slice->refs; ref; ref = ref->next)
+        ref_publish(ref);
 }
 
 /* Returns the hole that the slice leaves. */
@@ -68,9 +68,9 @@ static Block *slice_vacate(Store *store, Slice *slice) {
     Block *block = slice->block;
 
     if (slice->state == SLICE_RESIDENT) {
-        for (Listing *listing = slice->listings; listing; listing = listing->next) {
-            directory_withdraw(listing_entry(listing));
-            listing->model->resident_bytes -= slice->length;
+        for (SliceRef *ref = slice->refs; ref; ref = ref->next) {
+            directory_withdraw(ref_entry(ref));
+            ref->model->resident_bytes -= slice->length;
         }
         store->resident_bytes -= slice->length;
     }
@@ -80,7 +80,7 @@ static Block *slice_vacate(Store *store, Slice *slice) {
 }
 
 static void slice_free_if_unlisted(Store *store, Slice *slice) {
-    if (slice->listings || slice->state == SLICE_LOADING)
+    if (slice->refs || slice->state == SLICE_LOADING)
         return;
     if (slice->block)
         slice_vacate(store, slice);
@@ -108,11 +108,11 @@ static bool model_matches(const Model *model, const Catalog *catalog) {
         if (memcmp(&model->files[i]->identity, &catalog->files[i], sizeof(FileIdentity)) != 0)
             return false;
     for (size_t i = 0; i < catalog->n_extents; i++) {
-        const Listing *listing = &model->listings[i];
+        const SliceRef *ref = &model->refs[i];
         const Extent *extent = &catalog->extents[i];
 
-        if (listing->file != extent->file || listing->slice->offset != extent->offset ||
-            listing->slice->length != extent->length)
+        if (ref->file != extent->file || ref->slice->offset != extent->offset ||
+            ref->slice->length != extent->length)
             return false;
     }
     return true;
@@ -134,43 +134,43 @@ static bool model_list_slice(Model *model, const Extent *extent, uint32_t group)
 
     if (!slice)
         return false;
-    if (!slice->listings && slice->state == SLICE_ABSENT)
+    if (!slice->refs && slice->state == SLICE_ABSENT)
         slice->file->n_refs++;
 
-    Listing *listing = &model->listings[model->n_slices];
-    *listing = (Listing){
+    SliceRef *ref = &model->refs[model->n_slices];
+    *ref = (SliceRef){
         .slice = slice,
         .model = model,
-        .next = slice->listings,
+        .next = slice->refs,
         .group = group,
         .expert = g->first_expert + (uint32_t)(model->n_slices - g->first_slice) % g->n_experts,
         .file = extent->file,
     };
-    slice->listings = listing;
+    slice->refs = ref;
     model->n_slices++;
     model->bytes += slice->length;
     model->block_bytes += slice_block_size(slice);
     model->largest_block = MAX(model->largest_block, slice_block_size(slice));
     if (slice->state == SLICE_RESIDENT)
-        listing_publish(listing);
+        ref_publish(ref);
     return true;
 }
 
 static bool model_fill(Store *store, Model *model, const Catalog *catalog) {
     model->files = calloc(catalog->n_files, sizeof(File *));
     model->groups = calloc(catalog->n_groups, sizeof(Group));
-    model->listings = calloc(catalog->n_extents, sizeof(Listing));
+    model->refs = calloc(catalog->n_extents, sizeof(SliceRef));
     model->visited = calloc(catalog->n_groups, sizeof(bool));
-    if (!model->files || !model->groups || !model->visited || !model->listings ||
-        !RESERVE(model->forecasts, model->forecasts_capacity, 1))
+    if (!model->files || !model->groups || !model->visited || !model->refs ||
+        !RESERVE(model->policies, model->policies_capacity, 1))
         return false;
 
     memcpy(model->groups, catalog->groups, catalog->n_groups * sizeof(Group));
     model->n_groups = catalog->n_groups;
-    model->forecasts[0] = forecast_new(model->groups, (uint32_t)model->n_groups);
-    if (!model->forecasts[0])
+    model->policies[0] = policy_new(model->groups, (uint32_t)model->n_groups);
+    if (!model->policies[0])
         return false;
-    model->n_forecasts = 1;
+    model->n_policies = 1;
 
     for (size_t i = 0; i < catalog->n_files; i++) {
         File *file =
@@ -203,46 +203,46 @@ Model *store_add_model(Store *store, const Catalog *catalog, DirectoryEntry *dir
 }
 
 void store_remove_model(Store *store, Model *model) {
-    assert(model->n_forecasts <= 1);
+    assert(model->n_policies <= 1);
 
-    /* Backwards, so that a catalog that repeats an extent finds each listing at the head of its chain. */
+    /* Backwards, so that a catalog that repeats an extent finds each ref at the head of its chain. */
     for (size_t i = model->n_slices; i-- > 0;) {
-        Listing *listing = &model->listings[i], **place = &listing->slice->listings;
+        SliceRef *ref = &model->refs[i], **place = &ref->slice->refs;
 
-        store_pin(store, listing, false);
-        while (*place != listing)
+        store_pin(store, ref, false);
+        while (*place != ref)
             place = &(*place)->next;
-        *place = listing->next;
+        *place = ref->next;
         /* A client may still have the directory mapped, and nobody would withdraw the entry later. */
-        if (listing->slice->state == SLICE_RESIDENT)
-            directory_withdraw(listing_entry(listing));
-        slice_free_if_unlisted(store, listing->slice);
+        if (ref->slice->state == SLICE_RESIDENT)
+            directory_withdraw(ref_entry(ref));
+        slice_free_if_unlisted(store, ref->slice);
     }
     for (size_t i = 0; i < model->n_files; i++)
         file_unref(store, model->files[i]);
-    if (model->n_forecasts)
-        forecast_free(model->forecasts[0]);
+    if (model->n_policies)
+        policy_free(model->policies[0]);
     TAILQ_REMOVE(&store->models, model, link);
-    for (size_t i = 0; i < N_ERRANDS; i++)
-        free(model->errands[i].order);
+    for (size_t i = 0; i < N_BACKGROUND_KINDS; i++)
+        free(model->background[i].order);
     free(model->visited);
-    free(model->forecasts);
-    free(model->listings);
+    free(model->policies);
+    free(model->refs);
     free(model->groups);
     free(model->files);
     free(model);
 }
 
-Listing *model_expert_part(const Model *model, uint32_t expert, uint32_t part) {
+SliceRef *model_expert_part(const Model *model, uint32_t expert, uint32_t part) {
     const Group *group = groups_find(model->groups, model->n_groups, expert);
 
-    return part < group->n_parts ? &model->listings[group_slice(group, part, expert - group->first_expert)]
+    return part < group->n_parts ? &model->refs[group_slice(group, part, expert - group->first_expert)]
                                  : NULL;
 }
 
 static void model_age(Model *model, double now) {
-    for (size_t i = 0; model->aged_at != now && i < model->n_forecasts; i++)
-        forecast_age(model->forecasts[i], now);
+    for (size_t i = 0; model->aged_at != now && i < model->n_policies; i++)
+        policy_age(model->policies[i], now);
     model->aged_at = now;
 }
 
@@ -250,8 +250,8 @@ float model_chance(Model *model, uint32_t expert, double now) {
     float chance = 0;
 
     model_age(model, now);
-    for (size_t i = 0; i < model->n_forecasts; i++)
-        chance += model->forecasts[i]->weight * model->forecasts[i]->chance[expert];
+    for (size_t i = 0; i < model->n_policies; i++)
+        chance += model->policies[i]->weight * model->policies[i]->chance[expert];
     return chance;
 }
 
@@ -270,14 +270,14 @@ static float slice_price(const void *owner, void *context) {
     if (slice->n_reservations)
         return pricing->allowed == EVICT_RESERVED ? RESERVED_PRICE : -1;
 
-    for (const Listing *listing = slice->listings; listing; listing = listing->next) {
-        Model *model = listing->model;
+    for (const SliceRef *ref = slice->refs; ref; ref = ref->next) {
+        Model *model = ref->model;
 
-        if (pricing->allowed == EVICT_ABANDONED && !LIST_EMPTY(&model->tenants))
+        if (pricing->allowed == EVICT_ABANDONED && !LIST_EMPTY(&model->clients))
             return -1;
         model_age(model, pricing->now);
-        for (size_t i = 0; i < model->n_forecasts; i++)
-            worth += forecast_worth(model->forecasts[i], listing->group, listing->expert);
+        for (size_t i = 0; i < model->n_policies; i++)
+            worth += policy_worth(model->policies[i], ref->group, ref->expert);
     }
     return worth;
 }
@@ -335,12 +335,12 @@ void store_move(Store *store, Slice *slice, Block *hole, char *arena) {
     slice_publish(store, slice);
 }
 
-void store_pin(Store *store, Listing *listing, bool pinned) {
-    Slice *slice = listing->slice;
+void store_pin(Store *store, SliceRef *ref, bool pinned) {
+    Slice *slice = ref->slice;
 
-    if (listing->pinned == pinned)
+    if (ref->pinned == pinned)
         return;
-    listing->pinned = pinned;
+    ref->pinned = pinned;
     if (pinned && !slice->n_pins++)
         store->pinned_blocks += slice_block_size(slice);
     if (!pinned && !--slice->n_pins)

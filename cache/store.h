@@ -31,11 +31,11 @@ typedef struct {
 } File;
 
 /* A slice's place in one model. */
-typedef struct Listing Listing;
-struct Listing {
+typedef struct SliceRef SliceRef;
+struct SliceRef {
     Slice *slice;
     Model *model;
-    Listing *next; /* of the same slice */
+    SliceRef *next; /* of the same slice */
     uint32_t group, expert, file;
     bool pinned;
 };
@@ -47,33 +47,39 @@ struct Slice {
     SliceState state;
     uint32_t n_leases, n_reservations, n_pins;
     Block *block;
-    Listing *listings;
+    SliceRef *refs;
 };
 
 /* Reads that nobody is waiting for, most pressing first. */
-typedef enum { ERRAND_PINS, ERRAND_LOAD, ERRAND_WARM, ERRAND_PRELOAD, N_ERRANDS } ErrandKind;
+typedef enum {
+    BACKGROUND_PINS,
+    BACKGROUND_LOAD,
+    BACKGROUND_WARM,
+    BACKGROUND_PRELOAD,
+    N_BACKGROUND_KINDS
+} BackgroundKind;
 
 typedef struct {
     uint32_t *order; /* slice numbers; NULL for all in their own order */
     size_t n, cursor;
-} Errand;
+} Background;
 
 struct Model {
     TAILQ_ENTRY(Model) link;
     File **files;
     Group *groups;
-    Listing *listings; /* by slice number */
+    SliceRef *refs; /* by slice number */
     size_t n_files, n_groups, n_slices;
     DirectoryEntry *directory; /* the caller's */
     uint64_t bytes, resident_bytes;
     uint64_t block_bytes, largest_block;
 
-    LIST_HEAD(, Tenant) tenants;
-    Errand errands[N_ERRANDS];
+    LIST_HEAD(, CacheClient) clients;
+    Background background[N_BACKGROUND_KINDS];
     bool *visited; /* by group */
 
-    Forecast **forecasts; /* the lasting one, then one for each client */
-    size_t n_forecasts, forecasts_capacity;
+    Policy **policies; /* the lasting one, then one for each client */
+    size_t n_policies, policies_capacity;
     double aged_at;
 
     void *userdata;
@@ -103,7 +109,7 @@ static inline uint64_t slice_block_size(const Slice *slice) {
     return (slice->length + 2 * READ_UNIT - 1) / READ_UNIT * READ_UNIT;
 }
 
-/* Abandoned slices are of models without tenants; unwanted ones are in no request. */
+/* Abandoned slices are of models without clients; unwanted ones are in no request. */
 typedef enum { EVICT_NOTHING, EVICT_ABANDONED, EVICT_UNWANTED, EVICT_RESERVED } Eviction;
 
 /* Gives an ABSENT slice a block, evicting no more boldly than allowed. False if there is no room. */
@@ -114,9 +120,9 @@ void store_loaded(Store *store, Slice *slice, bool succeeded);
 Block *store_evict(Store *store, Slice *slice);
 /* Moves a RESIDENT slice to the start of `hole`, which is large enough or directly before it. */
 void store_move(Store *store, Slice *slice, Block *hole, char *arena);
-void store_pin(Store *store, Listing *listing, bool pinned);
+void store_pin(Store *store, SliceRef *ref, bool pinned);
 
 /* Of an expert that is numbered through the whole model. NULL after its last part. */
-Listing *model_expert_part(const Model *model, uint32_t expert, uint32_t part);
-/* The sum of its tenants' and its lasting chance of choosing the expert. */
+SliceRef *model_expert_part(const Model *model, uint32_t expert, uint32_t part);
+/* The sum of its clients' and its lasting chance of choosing the expert. */
 float model_chance(Model *model, uint32_t expert, double now);

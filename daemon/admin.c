@@ -34,7 +34,7 @@ static int require_admin(const Peer *peer, const char *action) {
 }
 
 static int check_experts(const Model *model, const uint32_t *experts, size_t n) {
-    uint32_t n_all = model_record(model)->dossier->n_experts;
+    uint32_t n_all = model_record(model)->state->n_experts;
     bool *seen = calloc(n_all, sizeof(bool));
     int r = seen ? 0 : fail_no_memory();
 
@@ -79,9 +79,9 @@ static int on_load(Peer *peer, const Wire__Load *message, Wire__Done *done) {
     if (!model)
         return -EINVAL;
 
-    float *shares = calloc(model_record(model)->dossier->n_experts, sizeof(float));
-    size_t n =
-        shares ? errand_begin(cache, model, ERRAND_LOAD, message->experts, message->n_experts) : SIZE_MAX;
+    float *shares = calloc(model_record(model)->state->n_experts, sizeof(float));
+    size_t n = shares ? background_begin(cache, model, BACKGROUND_LOAD, message->experts, message->n_experts)
+                      : SIZE_MAX;
     if (n != SIZE_MAX) {
         for (size_t i = 0; i < n; i++) {
             shares[message->experts[i]] = LOADED_SHARE;
@@ -94,17 +94,16 @@ static int on_load(Peer *peer, const Wire__Load *message, Wire__Done *done) {
 }
 
 static void evict_from(Store *store, Model *model, const Wire__Evict *message, Wire__Done *done) {
-    size_t n = message->n_experts ? message->n_experts : model_record(model)->dossier->n_experts;
-    const Listing *listing;
+    size_t n = message->n_experts ? message->n_experts : model_record(model)->state->n_experts;
+    const SliceRef *ref;
 
-    errands_cancel(model);
+    background_cancel(model);
     for (uint32_t i = 0; i < n; i++) {
         uint64_t before = done->bytes;
 
         for (uint32_t part = 0;
-             (listing = model_expert_part(model, message->n_experts ? message->experts[i] : i, part));
-             part++) {
-            Slice *slice = listing->slice;
+             (ref = model_expert_part(model, message->n_experts ? message->experts[i] : i, part)); part++) {
+            Slice *slice = ref->slice;
 
             if (slice->state == SLICE_RESIDENT && !slice->n_pins && !slice->n_leases &&
                 !slice->n_reservations) {
@@ -147,22 +146,22 @@ static int on_put_profile(Peer *peer, const Wire__PutProfile *message, Wire__Don
     if (!model || !message->profile)
         return model ? fail(EINVAL, "the profile is missing") : -EINVAL;
 
-    Dossier *dossier = model_record(model)->dossier;
-    int r = dossier_put_profile(dossier, message->profile);
+    ModelState *state = model_record(model)->state;
+    int r = model_state_put_profile(state, message->profile);
     if (r < 0)
         return r;
-    dossier->changed[DOSSIER_PROFILE] = true;
-    dossier_save(dossier);
-    model_warm(&peer->server->cache, model, ERRAND_LOAD, done);
+    state->changed[STATE_PROFILE] = true;
+    model_state_save(state);
+    model_warm(&peer->server->cache, model, BACKGROUND_LOAD, done);
     return 0;
 }
 
 static uint8_t residence_of(const Model *model, uint32_t expert) {
     uint32_t n_parts = 0, n_resident = 0;
-    const Listing *listing;
+    const SliceRef *ref;
 
-    for (; (listing = model_expert_part(model, expert, n_parts)); n_parts++)
-        n_resident += listing->slice->state == SLICE_RESIDENT;
+    for (; (ref = model_expert_part(model, expert, n_parts)); n_parts++)
+        n_resident += ref->slice->state == SLICE_RESIDENT;
     if (n_resident < n_parts)
         return n_resident ? RESIDENCE_IN_PART : RESIDENCE_ABSENT;
     return model_expert_part(model, expert, 0)->pinned ? RESIDENCE_PINNED : RESIDENCE_RESIDENT;
@@ -175,9 +174,9 @@ static int answer_usage(Peer *peer, const Wire__GetUsage *message) {
     if (!model)
         return peer_refuse(peer, -ENOENT);
 
-    uint32_t n = model_record(model)->dossier->n_experts;
+    uint32_t n = model_record(model)->state->n_experts;
     uint8_t *bytes = calloc(n, 2);
-    usage.profile = dossier_profile(model_record(model)->dossier);
+    usage.profile = model_state_profile(model_record(model)->state);
     int r = bytes && usage.profile ? 0 : fail_no_memory();
     if (r == 0) {
         usage.failed_reads = model_record(model)->failed_reads;

@@ -12,7 +12,7 @@
 #include "daemon/stats.h"
 
 static int on_hello(Peer *peer, const Wire__Hello *hello) {
-    const Shared *arena = &peer->server->arena.memory;
+    const SealedMemfd *arena = &peer->server->arena.memory;
     Wire__Welcome welcome = WIRE__WELCOME__INIT;
 
     if (!hello->version)
@@ -29,17 +29,17 @@ static int on_hello(Peer *peer, const Wire__Hello *hello) {
     return r < 0 ? r : peer_answer(peer, TO_CLIENT(WELCOME, welcome, &welcome));
 }
 
-static int open_model(Peer *peer, Draft *draft) {
+static int open_model(Peer *peer, CatalogUpload *upload) {
     Wire__ModelOpened opened = WIRE__MODEL_OPENED__INIT;
 
-    if (draft->result < 0)
-        return peer_refuse(peer, fail(-draft->result, "%s", draft->cause));
+    if (upload->result < 0)
+        return peer_refuse(peer, fail(-upload->result, "%s", upload->cause));
     while (opened.handle < MAX_MODELS_PER_CLIENT && peer->handles[opened.handle])
         opened.handle++;
     if (opened.handle == MAX_MODELS_PER_CLIENT)
         return peer_refuse(peer, fail(EMFILE, "a client may open at most %d models", MAX_MODELS_PER_CLIENT));
 
-    int r = handle_open(&peer->server->cache, draft, peer, &peer->handles[opened.handle]);
+    int r = handle_open(&peer->server->cache, upload, peer, &peer->handles[opened.handle]);
     if (r < 0)
         return peer_refuse(peer, r);
     opened.model = handle_record(peer->handles[opened.handle])->id;
@@ -47,38 +47,38 @@ static int open_model(Peer *peer, Draft *draft) {
     return r < 0 ? r : peer_answer(peer, TO_CLIENT(MODEL_OPENED, model_opened, &opened));
 }
 
-static void on_draft_checked(Draft *draft, void *owner) {
+static void on_upload_checked(CatalogUpload *upload, void *owner) {
     Peer *peer = owner;
-    int r = open_model(peer, draft);
+    int r = open_model(peer, upload);
 
-    draft_free(draft);
-    peer->draft = NULL;
+    upload_free(upload);
+    peer->upload = NULL;
     peer_conclude(peer, r);
 }
 
 static int on_catalog_piece(Peer *peer, const Wire__CatalogPiece *piece) {
     if (peer->observer)
         return fail(EPROTO, "an observer cannot open a model");
-    if (!peer->draft)
-        peer->draft = calloc(1, sizeof(Draft));
-    if (!peer->draft)
+    if (!peer->upload)
+        peer->upload = calloc(1, sizeof(CatalogUpload));
+    if (!peer->upload)
         return fail_no_memory();
-    if (peer->draft->checking)
+    if (peer->upload->checking)
         return fail(EPROTO, "a catalog came before the previous one was answered");
 
     int fd = piece->has_file ? channel_take_fd(&peer->channel) : -1;
     if (piece->has_file && fd < 0)
         return fd;
 
-    int r = draft_add(peer->draft, piece, fd);
+    int r = upload_add(peer->upload, piece, fd);
     if (r == 0 && piece->last)
-        draft_check(peer->draft, on_draft_checked, peer);
+        upload_check(peer->upload, on_upload_checked, peer);
     return r;
 }
 
 int dispatch_ready(Peer *peer) {
     Wire__Ready ready = WIRE__READY__INIT;
-    int error = peer->busy ? peer->busy->tenant->request.error : 0;
+    int error = peer->busy ? peer->busy->client->request.error : 0;
 
     if (error) {
         ready.code = (uint32_t)error;
@@ -95,7 +95,7 @@ int dispatch_ready(Peer *peer) {
 
 static void end_request(Peer *peer) {
     if (peer->busy)
-        request_end(&peer->server->cache, peer->busy->tenant);
+        request_end(&peer->server->cache, peer->busy->client);
     peer->busy = NULL;
 }
 
@@ -121,10 +121,10 @@ static int on_step(Peer *peer, const Wire__Step *message) {
     Handle *handle = find_handle(peer, message->handle);
     Cache *cache = &peer->server->cache;
 
-    if (!handle || message->group >= handle->tenant->model->n_groups)
+    if (!handle || message->group >= handle->client->model->n_groups)
         return fail(EBADF, "there is no group %u in a model with handle %u", message->group, message->handle);
 
-    const Group *group = &handle->tenant->model->groups[message->group];
+    const Group *group = &handle->client->model->groups[message->group];
     if (!indices_are_distinct(message->experts, message->n_experts, group->n_experts) ||
         !indices_are_distinct(message->parts, message->n_parts, group->n_parts) ||
         (message->n_uses && message->n_uses != message->n_experts))
@@ -141,26 +141,26 @@ static int on_step(Peer *peer, const Wire__Step *message) {
     };
     peer->latest = handle;
     if (!message->repeated) {
-        size_t misses = message->request ? tenant_count_absent(handle->tenant, &step) : 0;
+        size_t misses = message->request ? cache_client_count_absent(handle->client, &step) : 0;
 
         stats_count(peer, handle,
                     &(Wire__Counters){.hits = step.n_experts * step.n_parts - misses, .misses = misses});
     }
     if (!message->repeated && step_is_decision(&step)) {
-        tenant_observe(cache, handle->tenant, &step);
-        model_count_step(handle->tenant->model, &step);
+        cache_client_observe(cache, handle->client, &step);
+        model_count_step(handle->client->model, &step);
         admin_broadcast(handle, &step);
     }
     if (!message->request)
         return 0;
     end_request(peer);
-    if (!request_begin(cache, handle->tenant, &step))
+    if (!request_begin(cache, handle->client, &step))
         return fail_no_memory();
     peer->busy = handle;
     return 0;
 }
 
-static int advance(Request *request, const Wire__Progress *progress) {
+static int advance(CacheRequest *request, const Wire__Progress *progress) {
     if (progress->stage < request->stage || progress->stage >= request->n_items / request->stage_size)
         return fail(EINVAL, "stage %u is past or does not exist", progress->stage);
     for (size_t i = 0; i < progress->n_released; i++)
@@ -171,7 +171,7 @@ static int advance(Request *request, const Wire__Progress *progress) {
 }
 
 static int on_progress(Peer *peer, const Wire__Progress *progress) {
-    int r = peer->busy ? advance(&peer->busy->tenant->request, progress) : 0;
+    int r = peer->busy ? advance(&peer->busy->client->request, progress) : 0;
 
     if (r == 0 && progress->wait) {
         peer->waiting = true;

@@ -111,7 +111,7 @@ void peer_free(Peer *peer) {
     for (size_t i = 0; i < MAX_MODELS_PER_CLIENT; i++)
         if (peer->handles[i])
             handle_close(&server->cache, peer->handles[i]);
-    draft_free(peer->draft);
+    upload_free(peer->upload);
     sd_event_source_disable_unref(peer->source);
     channel_deinit(&peer->channel);
     TAILQ_REMOVE(&server->peers, peer, link);

@@ -19,7 +19,7 @@ struct Peer {
     char program[64];
     bool greeted, observer;
 
-    Draft *draft;
+    CatalogUpload *upload;
     Handle *handles[MAX_MODELS_PER_CLIENT];
     Handle *latest; /* named by the last Step: Reports count toward it */
     Handle *busy;   /* has the connection's request */

@@ -7,7 +7,7 @@
 typedef struct Server Server;
 
 typedef struct {
-    uint64_t blocked_since; /* upkeep, by a read; 0 if it is not */
+    uint64_t blocked_since; /* compaction, by a read; 0 if it is not */
     uint64_t demand_at;     /* the last time that a demand read was under way */
 } Schedule;
 

@@ -22,12 +22,12 @@
 #define TICK (100 * MILLISECOND)
 #define SAVE_INTERVAL (10 * SECOND)
 /* Well below the 2 s after which a waiting client gives up on the daemon. */
-#define LEASE_PATIENCE (700 * MILLISECOND)
+#define LEASE_TIMEOUT (700 * MILLISECOND)
 
 static void answer_waiting(Server *server) {
     for (Peer *peer = TAILQ_FIRST(&server->waiting), *next; peer; peer = next) {
         next = TAILQ_NEXT(peer, in_waiting);
-        if (!peer->busy || request_is_ready(&peer->busy->tenant->request))
+        if (!peer->busy || request_is_ready(&peer->busy->client->request))
             peer_conclude(peer, dispatch_ready(peer));
     }
 }
@@ -44,9 +44,9 @@ static void revoke_stale_leases(Server *server) {
     Peer *peer;
 
     TAILQ_FOREACH (peer, &server->peers, link) {
-        Request *request = peer->busy ? &peer->busy->tenant->request : NULL;
+        CacheRequest *request = peer->busy ? &peer->busy->client->request : NULL;
 
-        if (request && !request->revoked && !peer->waiting && now - peer->active_at > LEASE_PATIENCE) {
+        if (request && !request->revoked && !peer->waiting && now - peer->active_at > LEASE_TIMEOUT) {
             request_revoke(request);
             server->revocations++;
         }
@@ -78,7 +78,7 @@ static uint64_t run_clocks(Server *server, uint64_t now) {
         server->tick_at = NEVER;
     }
     if (now >= server->save_at) {
-        dossiers_save_all();
+        model_states_save_all();
         tell_status(server);
         server->save_at = NEVER;
     } else if (server->save_at == NEVER && !TAILQ_EMPTY(&server->peers)) {
@@ -113,7 +113,7 @@ static void after_event(Server *server) {
     feed_subscribers(server);
     set_alarm(server, run_clocks(server, now));
     set_alarm(server, schedule_work(server));
-    /* Upkeep can leave a request with nothing to wait for. */
+    /* Compaction can leave a request with nothing to wait for. */
     answer_waiting(server);
     if (server->tick_at == NEVER &&
         (server->cache.short_of_room || sd_event_source_get_enabled(server->accepting, NULL) <= 0))
@@ -210,7 +210,7 @@ int server_start(Server *server) {
     if (r < 0)
         return r;
 
-    dossiers_keep_in(settings->state_directory);
+    model_states_keep_in(settings->state_directory);
     reader_init(&server->reader, server->loop, &server->cache, server->arena.memory.bytes, stats_time_read,
                 server);
     log_line(LOG_INFO, "listening on %s with an arena of %s", server->listener.path.text,
@@ -227,7 +227,7 @@ static void server_stop(Server *server) {
     listener_close(&server->listener);
     while (!TAILQ_EMPTY(&server->peers))
         peer_free(TAILQ_FIRST(&server->peers));
-    dossiers_save_all();
+    model_states_save_all();
     reader_deinit(&server->reader);
     workers_stop();
     models_remove_all(&server->cache);
@@ -236,8 +236,8 @@ static void server_stop(Server *server) {
     sd_event_unref(server->loop);
 }
 
-int server_turn(Server *server, uint64_t patience_microseconds) {
-    int r = sd_event_run(server->loop, patience_microseconds);
+int server_turn(Server *server, uint64_t timeout_microseconds) {
+    int r = sd_event_run(server->loop, timeout_microseconds);
 
     after_event(server);
     return r < 0 ? fail(-r, "the event loop failed: %s", strerror(-r)) : r;
@@ -269,17 +269,17 @@ int server_resize(Server *server, uint64_t budget) {
         budget = align_down(budget, HUGE_PAGE);
     if (budget < ARENA_SMALLEST)
         return fail(ERANGE, "the smallest arena is %s", size_format(ARENA_SMALLEST).text);
-    if (budget < cache->budget && cache->store.pinned_blocks > upkeep_pin_limit(cache, budget))
+    if (budget < cache->budget && cache->store.pinned_blocks > compaction_pin_limit(cache, budget))
         return fail(ENOSPC, "%s is pinned, and an arena of %s has room for %s of pins; unpin first",
                     size_format(cache->store.pinned_blocks).text, size_format(budget).text,
-                    size_format(upkeep_pin_limit(cache, budget)).text);
+                    size_format(compaction_pin_limit(cache, budget)).text);
 
     if (budget != cache->budget)
         log_line(LOG_INFO, "resizing the arena to %s", size_format(budget).text);
     cache->budget = budget;
     TAILQ_FOREACH (model, &cache->store.models, link) {
         pins_apply(cache, model);
-        model->errands[ERRAND_PRELOAD].cursor = 0;
+        model->background[BACKGROUND_PRELOAD].cursor = 0;
     }
     cache_settle(cache);
     tell_status(server);

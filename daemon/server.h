@@ -37,7 +37,7 @@ int server_run(const Origin *origin);
 
 /* The pieces of that. `origin` is set, and the rest zeroed. A turn returns 1 if it handled an event. */
 int server_start(Server *server);
-int server_turn(Server *server, uint64_t patience_microseconds);
+int server_turn(Server *server, uint64_t timeout_microseconds);
 
 /* These change nothing if they fail. */
 int server_resize(Server *server, uint64_t budget);

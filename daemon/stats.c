@@ -33,7 +33,7 @@ void stats_count(Peer *peer, Handle *handle, const Wire__Counters *increase) {
         add(&handle_record(handle)->counters, increase);
 }
 
-void stats_time_read(void *userdata, Payer payer, uint64_t read_ns, uint64_t disk_ns, bool failed) {
+void stats_time_read(void *userdata, ReadOwner owner, uint64_t read_ns, uint64_t disk_ns, bool failed) {
     Wire__Counters increase = {.read_ns = read_ns, .disk_ns = disk_ns};
     Server *server = userdata;
     const Model *model;
@@ -41,10 +41,10 @@ void stats_time_read(void *userdata, Payer payer, uint64_t read_ns, uint64_t dis
 
     add(&server->counters, &increase);
     TAILQ_FOREACH (peer, &server->peers, link)
-        if (peer->id == payer.peer)
+        if (peer->id == owner.peer)
             add(&peer->counters, &increase);
     TAILQ_FOREACH (model, &server->cache.store.models, link)
-        if (model_record(model)->id == payer.model) {
+        if (model_record(model)->id == owner.model) {
             add(&model_record(model)->counters, &increase);
             model_record(model)->failed_reads += failed;
         }
@@ -84,11 +84,11 @@ static Wire__ModelStats *describe_model(Wire__ModelStats *entry, const Model *mo
     entry->counters = &record->counters;
     entry->id = record->id;
     entry->pinned_bytes = pins_resident_bytes(model);
-    entry->pending_bytes = errands_pending_bytes(model);
-    entry->fingerprint = record->dossier->fingerprint;
+    entry->pending_bytes = background_pending_bytes(model);
+    entry->fingerprint = record->state->fingerprint;
     entry->failed_reads = record->failed_reads;
-    entry->saving = record->dossier->saving;
-    entry->save_error = record->dossier->save_error;
+    entry->saving = record->state->saving;
+    entry->save_error = record->state->save_error;
     return entry;
 }
 
@@ -97,7 +97,7 @@ static void describe_daemon(Wire__Stats *stats, Server *server) {
     stats->uptime_ns = now_ns() - server->started_at;
     stats->arena_bytes = server->cache.budget;
     stats->ceiling_bytes = server->arena.memory.size;
-    stats->pin_limit_bytes = upkeep_pin_limit(&server->cache, server->cache.budget);
+    stats->pin_limit_bytes = compaction_pin_limit(&server->cache, server->cache.budget);
     stats->has_io_uring = server->reader.ring_source != NULL;
     stats->resizing = schedule_is_shrinking(server);
     stats->state_dir = server->settings.state_directory;

@@ -8,4 +8,4 @@ void stats_count(Peer *peer, Handle *handle, const Wire__Counters *increase);
 
 int stats_answer(Peer *asker);
 /* A ReadTimed, of the Server. */
-void stats_time_read(void *userdata, Payer payer, uint64_t read_ns, uint64_t disk_ns, bool failed);
+void stats_time_read(void *userdata, ReadOwner owner, uint64_t read_ns, uint64_t disk_ns, bool failed);

@@ -28,31 +28,31 @@ static Model *add_model(Cache *cache, const Trace *trace, DirectoryEntry *direct
 }
 
 /* As a client does: it releases a wave only when no more can be read. */
-static void serve(Cache *cache, Request *request) {
+static void serve(Cache *cache, CacheRequest *request) {
     for (bool waiting = true; waiting;) {
         for (CacheRead read; cache_next_read(cache, HOLD_RESERVATION, &read);)
             cache_read_done(cache, &read, 0);
         waiting = false;
         for (uint32_t i = 0; i < request->n_items; i++)
-            if (request->items[i].listing->slice->state == SLICE_RESIDENT)
+            if (request->items[i].ref->slice->state == SLICE_RESIDENT)
                 request_advance(request, 0, &i, 1);
             else
                 waiting |= !request->items[i].released;
     }
 }
 
-static int64_t replay(Cache *cache, Tenant *tenant, const Trace *trace) {
+static int64_t replay(Cache *cache, CacheClient *client, const Trace *trace) {
     int64_t misses = 0;
 
     for (const TraceStep *s = trace->steps; s < trace->steps + trace->n_steps; s++) {
         Step step = {s->group,    1, trace->experts + s->first, &(uint32_t){0}, .n_experts = s->n_experts,
                      .n_parts = 1};
 
-        misses += (int64_t)tenant_count_absent(tenant, &step);
-        tenant_observe(cache, tenant, &step);
-        if (!request_begin(cache, tenant, &step))
+        misses += (int64_t)cache_client_count_absent(client, &step);
+        cache_client_observe(cache, client, &step);
+        if (!request_begin(cache, client, &step))
             return fail_no_memory();
-        serve(cache, &tenant->request);
+        serve(cache, &client->request);
     }
     return misses;
 }
@@ -67,10 +67,10 @@ int64_t policy_live_misses(const Trace *trace, size_t n_slots) {
     Model *model = directory && allocator_grow(&cache.store.allocator, cache.budget)
                        ? add_model(&cache, trace, directory)
                        : NULL;
-    Tenant *tenant = model ? tenant_new(model) : NULL;
-    int64_t misses = tenant ? replay(&cache, tenant, trace) : fail_no_memory();
-    if (tenant)
-        tenant_free(&cache, tenant);
+    CacheClient *client = model ? cache_client_new(model) : NULL;
+    int64_t misses = client ? replay(&cache, client, trace) : fail_no_memory();
+    if (client)
+        cache_client_free(&cache, client);
     if (model)
         store_remove_model(&cache.store, model);
     cache_deinit(&cache);

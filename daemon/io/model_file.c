@@ -8,22 +8,22 @@
 #include "base/error.h"
 #include "daemon/io/workers.h"
 
-Source *source_new(int fd) {
-    Source *source = malloc(sizeof(*source));
+ModelFile *model_file_new(int fd) {
+    ModelFile *source = malloc(sizeof(*source));
 
     if (source)
-        *source = (Source){.fd = fd, .n_refs = 1};
+        *source = (ModelFile){.fd = fd, .n_refs = 1};
     else
         workers_close(fd);
     return source;
 }
 
-Source *source_ref(Source *source) {
+ModelFile *model_file_ref(ModelFile *source) {
     source->n_refs++;
     return source;
 }
 
-void source_unref(Source *source) {
+void model_file_unref(ModelFile *source) {
     if (--source->n_refs)
         return;
     if (source->known)
@@ -32,7 +32,7 @@ void source_unref(Source *source) {
     free(source);
 }
 
-int source_inspect(Source *source) {
+int model_file_inspect(ModelFile *source) {
     int flags = fcntl(source->fd, F_GETFL);
 
     if (flags < 0 || (flags & O_PATH) || (flags & O_ACCMODE) != O_RDONLY)
@@ -43,7 +43,7 @@ int source_inspect(Source *source) {
     return r;
 }
 
-size_t source_peek(const Source *source, void *to, size_t length, uint64_t offset) {
+size_t model_file_peek(const ModelFile *source, void *to, size_t length, uint64_t offset) {
     ssize_t n = pread(source->fd, to, length, (off_t)offset);
 
     if (n < 0 && errno == EINVAL && source->direct) {

@@ -13,14 +13,14 @@ typedef struct {
     bool direct; /* bypasses the page cache */
     FileFacts facts;
     KnownFile *known; /* NULL until it has been inspected */
-} Source;
+} ModelFile;
 
 /* Takes `fd`, even on failure. */
-Source *source_new(int fd);
-Source *source_ref(Source *source);
-void source_unref(Source *source);
+ModelFile *model_file_new(int fd);
+ModelFile *model_file_ref(ModelFile *source);
+void model_file_unref(ModelFile *source);
 
 /* Checks that it is a readable regular file, and turns on O_DIRECT if it can. May stall. */
-int source_inspect(Source *source);
+int model_file_inspect(ModelFile *source);
 /* Reads what it can, with everything aligned to a page, before any Read uses the source. May stall. */
-size_t source_peek(const Source *source, void *to, size_t length, uint64_t offset);
+size_t model_file_peek(const ModelFile *source, void *to, size_t length, uint64_t offset);

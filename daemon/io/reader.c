@@ -59,14 +59,14 @@ static void finish(Read *read, int error) {
         (*(reader->ring_source ? &reader->uring_reads : &reader->pool_reads))++;
     }
     advance_clock(reader);
-    reader->timed(reader->userdata, read->payer, reader->changed_at - read->started_at,
+    reader->timed(reader->userdata, read->owner, reader->changed_at - read->started_at,
                   (uint64_t)((reader->ns_per_byte - read->ns_per_byte_before) * (double)read_length(read)),
                   error);
     cache_read_done(reader->cache, &read->order, error);
-    source_unref(read->source);
+    model_file_unref(read->source);
     read->source = NULL;
     reader->bytes_in_flight -= read_length(read);
-    reader->errand_bytes -= read->order.request_id ? 0 : read_length(read);
+    reader->background_bytes -= read->order.request_id ? 0 : read_length(read);
     reader->n_reads--;
 }
 
@@ -177,7 +177,7 @@ bool reader_has_room(const Reader *reader) {
            (reader->n_reads < MAX_READS && reader->bytes_in_flight < BYTES_IN_FLIGHT);
 }
 
-uint64_t reader_start(Reader *reader, const CacheRead *order, Source *source, Payer payer) {
+uint64_t reader_start(Reader *reader, const CacheRead *order, ModelFile *source, ReadOwner owner) {
     const Slice *slice = order->slice;
     Read *read = reader->reads;
 
@@ -187,18 +187,18 @@ uint64_t reader_start(Reader *reader, const CacheRead *order, Source *source, Pa
     *read = (Read){
         .reader = reader,
         .order = *order,
-        .source = source_ref(source),
+        .source = model_file_ref(source),
         .to = reader->arena + slice->block->offset,
         .from = align_down(slice->offset, READ_UNIT),
         .needed = slice->offset % READ_UNIT + slice->length,
         .job = {.run = read_on_worker, .done = worker_finished},
-        .payer = payer,
+        .owner = owner,
         .started_at = reader->changed_at,
         .ns_per_byte_before = reader->ns_per_byte,
     };
     reader->n_reads++;
     reader->bytes_in_flight += read_length(read);
-    reader->errand_bytes += order->request_id ? 0 : read_length(read);
+    reader->background_bytes += order->request_id ? 0 : read_length(read);
     issue(read);
     return read_length(read);
 }

@@ -16,21 +16,21 @@ typedef struct Reader Reader;
 /* Whose read it is, by id, since both may be gone when it ends. */
 typedef struct {
     uint64_t peer, model;
-} Payer;
+} ReadOwner;
 
 /* `disk_ns` is the read's share, by bytes, of the time during which it was in flight. */
-typedef void (*ReadTimed)(void *userdata, Payer payer, uint64_t read_ns, uint64_t disk_ns, bool failed);
+typedef void (*ReadTimed)(void *userdata, ReadOwner owner, uint64_t read_ns, uint64_t disk_ns, bool failed);
 
 typedef struct {
     Reader *reader;
     CacheRead order;
-    Source *source; /* NULL while this slot is free */
+    ModelFile *source; /* NULL while this slot is free */
     char *to;
     uint64_t from, needed, done; /* `from` is aligned; `needed` runs to the slice's last byte */
     bool direct;
     int64_t result;
     Job job;
-    Payer payer;
+    ReadOwner owner;
     uint64_t started_at;
     double ns_per_byte_before;
 } Read;
@@ -42,7 +42,7 @@ struct Reader {
     sd_event_source *ring_source; /* NULL without io_uring */
     Read reads[MAX_READS];
     size_t n_reads;
-    uint64_t bytes_in_flight, errand_bytes;
+    uint64_t bytes_in_flight, background_bytes;
     double ns_per_byte; /* a running sum, as of `changed_at` */
     uint64_t changed_at;
     ReadTimed timed;
@@ -56,5 +56,5 @@ void reader_deinit(Reader *reader);
 
 bool reader_has_room(const Reader *reader);
 /* Returns the bytes that it will read. They go to the kernel by the next reader_submit(). */
-uint64_t reader_start(Reader *reader, const CacheRead *order, Source *source, Payer payer);
+uint64_t reader_start(Reader *reader, const CacheRead *order, ModelFile *source, ReadOwner owner);
 void reader_submit(Reader *reader);

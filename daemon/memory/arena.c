@@ -56,14 +56,14 @@ static void start_release(Arena *arena, uint64_t kept) {
 int arena_init(Arena *arena, uint64_t size) {
     *arena = (Arena){0};
 
-    int r = shared_init(&arena->memory, "expertd-arena", size);
+    int r = sealed_memfd_init(&arena->memory, "expertd-arena", size);
     if (r == 0)
         madvise(arena->memory.bytes, size, MADV_HUGEPAGE);
     return r;
 }
 
 void arena_deinit(Arena *arena) {
-    shared_deinit(&arena->memory);
+    sealed_memfd_deinit(&arena->memory);
 }
 
 void arena_commit_more(Arena *arena, uint64_t budget, bool awaited) {

@@ -21,7 +21,7 @@ typedef struct {
 } Lane;
 
 struct Arena {
-    Shared memory;
+    SealedMemfd memory;
     uint64_t committed;
     uint64_t target; /* above `committed` while the lanes commit */
     bool releasing;

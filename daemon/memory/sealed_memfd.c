@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/system.h"
 
-static int seal_and_map(Shared *shared, int writable, const char *name, size_t size) {
+static int seal_and_map(SealedMemfd *shared, int writable, const char *name, size_t size) {
     /* Without the new mode, a client could reopen its descriptor for writing through /proc.
      * F_SEAL_FUTURE_WRITE would do that too, but would also keep the daemon from ever freeing pages. */
     if (ftruncate(writable, (off_t)size) < 0 || fchmod(writable, S_IRUSR) < 0 ||
@@ -25,11 +25,11 @@ static int seal_and_map(Shared *shared, int writable, const char *name, size_t s
         close(fd);
         return r;
     }
-    *shared = (Shared){.bytes = bytes, .size = size, .fd = fd};
+    *shared = (SealedMemfd){.bytes = bytes, .size = size, .fd = fd};
     return 0;
 }
 
-int shared_init(Shared *shared, const char *name, size_t size) {
+int sealed_memfd_init(SealedMemfd *shared, const char *name, size_t size) {
     int writable = memfd_create(name, MFD_CLOEXEC | MFD_ALLOW_SEALING);
 
     if (writable < 0)
@@ -40,7 +40,7 @@ int shared_init(Shared *shared, const char *name, size_t size) {
     return r;
 }
 
-void shared_deinit(Shared *shared) {
+void sealed_memfd_deinit(SealedMemfd *shared) {
     if (!shared->bytes)
         return;
     munmap(shared->bytes, shared->size);

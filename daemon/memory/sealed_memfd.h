@@ -7,7 +7,7 @@ typedef struct {
     char *bytes; /* NULL until made */
     size_t size;
     int fd; /* read-only, to hand out */
-} Shared;
+} SealedMemfd;
 
-int shared_init(Shared *shared, const char *name, size_t size);
-void shared_deinit(Shared *shared);
+int sealed_memfd_init(SealedMemfd *shared, const char *name, size_t size);
+void sealed_memfd_deinit(SealedMemfd *shared);

@@ -7,10 +7,10 @@
 #include "proto/bounds.h"
 #include "proto/expertd.pb-c.h"
 
-typedef struct Draft Draft;
-struct Draft {
+typedef struct CatalogUpload CatalogUpload;
+struct CatalogUpload {
     Catalog catalog;
-    Source **sources; /* catalog.n_files of them */
+    ModelFile **sources; /* catalog.n_files of them */
     size_t sources_capacity, groups_capacity, extents_capacity;
     char name[MAX_NAME_BYTES];
     bool passive;
@@ -18,15 +18,15 @@ struct Draft {
     bool checking;
     int result; /* of the check */
     char cause[256];
-    Dossier *dossier; /* as loaded by the check */
-    void (*checked)(Draft *draft, void *owner);
+    ModelState *state; /* as loaded by the check */
+    void (*checked)(CatalogUpload *upload, void *owner);
     void *owner;
     Job job;
 };
 
-/* If the check is running, the draft is freed when it ends, and `checked` is not called. */
-void draft_free(Draft *draft);
+/* If the check is running, the upload is freed when it ends, and `checked` is not called. */
+void upload_free(CatalogUpload *upload);
 
 /* Takes `fd`, which is negative if the piece has no file. */
-int draft_add(Draft *draft, const Wire__CatalogPiece *piece, int fd);
-void draft_check(Draft *draft, void (*checked)(Draft *draft, void *owner), void *owner);
+int upload_add(CatalogUpload *upload, const Wire__CatalogPiece *piece, int fd);
+void upload_check(CatalogUpload *upload, void (*checked)(CatalogUpload *upload, void *owner), void *owner);

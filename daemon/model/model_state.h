@@ -20,41 +20,41 @@ struct PinSet {
     bool pinned[]; /* by expert */
 };
 
-typedef enum { DOSSIER_PROFILE, DOSSIER_PINS, DOSSIER_FILES } DossierFile;
+typedef enum { STATE_PROFILE, STATE_PINS, N_STATE_FILES } StateFile;
 
-typedef struct Dossier Dossier;
-struct Dossier {
+typedef struct ModelState ModelState;
+struct ModelState {
     char fingerprint[FINGERPRINT_SIZE], name[MAX_NAME_BYTES];
     Group *groups;
     uint32_t n_groups, n_experts;
     uint64_t *hits, *misses, *tokens; /* by expert, expert and group */
     PinSet *pin_sets;
 
-    /* The rest is dossier_files.c's. */
-    LIST_ENTRY(Dossier) link;
+    /* The rest is model_state_files.c's. */
+    LIST_ENTRY(ModelState) link;
     size_t n_refs;
-    bool changed[DOSSIER_FILES];
-    bool off_limits[DOSSIER_FILES]; /* the file could not be read, and must not be lost */
+    bool changed[N_STATE_FILES];
+    bool off_limits[N_STATE_FILES]; /* the file could not be read, and must not be lost */
     bool saving, save_again;
     char save_error[320];
 };
 
 /* NULL when out of memory. */
-Dossier *dossier_new(const Catalog *catalog, const char *fingerprint, const char *name);
-void dossier_free(Dossier *dossier);
+ModelState *model_state_new(const Catalog *catalog, const char *fingerprint, const char *name);
+void model_state_free(ModelState *state);
 
 /* `expert` is numbered through the whole model. */
-static inline uint64_t dossier_uses(const Dossier *dossier, uint32_t expert) {
-    return dossier->hits[expert] + dossier->misses[expert];
+static inline uint64_t model_state_uses(const ModelState *state, uint32_t expert) {
+    return state->hits[expert] + state->misses[expert];
 }
 
 /* A view of the counts, for free(). NULL when out of memory. */
-Wire__Profile *dossier_profile(Dossier *dossier);
-int dossier_put_profile(Dossier *dossier, const Wire__Profile *profile);
+Wire__Profile *model_state_profile(ModelState *state);
+int model_state_put_profile(ModelState *state, const Wire__Profile *profile);
 
 /* The user's set, made if need be. NULL when out of memory. */
-PinSet *dossier_pin_set(Dossier *dossier, uid_t uid);
-bool dossier_pins(const Dossier *dossier, uint32_t expert);
+PinSet *model_state_pin_set(ModelState *state, uid_t uid);
+bool model_state_pins(const ModelState *state, uint32_t expert);
 /* The pins file's bytes, for free(). NULL when out of memory. */
-void *dossier_pack_pins(const Dossier *dossier, size_t *ret_size);
-int dossier_put_pins(Dossier *dossier, const Wire__Pins *pins);
+void *model_state_pack_pins(const ModelState *state, size_t *ret_size);
+int model_state_put_pins(ModelState *state, const Wire__Pins *pins);

@@ -14,33 +14,33 @@
 #define UNUSED_MODELS_KEPT 32
 
 static void record_free(ModelRecord *record) {
-    if (record->dossier)
-        dossier_unref(record->dossier);
-    shared_deinit(&record->directory);
+    if (record->state)
+        model_state_unref(record->state);
+    sealed_memfd_deinit(&record->directory);
     free(record);
 }
 
-static int model_add(Cache *cache, Draft *draft, Model **ret) {
+static int model_add(Cache *cache, CatalogUpload *upload, Model **ret) {
     static uint64_t last_id;
     ModelRecord *record = calloc(1, sizeof(*record));
 
     if (!record)
         return fail_no_memory();
     wire__counters__init(&record->counters);
-    memcpy(record->name, draft->name, sizeof(record->name));
+    memcpy(record->name, upload->name, sizeof(record->name));
 
-    int r = shared_init(&record->directory, "expertd-directory",
-                        draft->catalog.n_extents * sizeof(DirectoryEntry));
+    int r = sealed_memfd_init(&record->directory, "expertd-directory",
+                              upload->catalog.n_extents * sizeof(DirectoryEntry));
     Model *model =
-        r < 0 ? NULL : store_add_model(&cache->store, &draft->catalog, (void *)record->directory.bytes);
+        r < 0 ? NULL : store_add_model(&cache->store, &upload->catalog, (void *)record->directory.bytes);
     if (!model) {
         record_free(record);
         return r < 0 ? r : fail_no_memory();
     }
     model->userdata = record;
     record->id = ++last_id;
-    record->dossier = dossier_adopt(draft->dossier);
-    draft->dossier = NULL;
+    record->state = model_state_adopt(upload->state);
+    upload->state = NULL;
     log_model(LOG_INFO, record->name, "opened %s: %zu slices, %s", record->name, model->n_slices,
               size_format(model->bytes).text);
     *ret = model;
@@ -62,32 +62,32 @@ static void model_wake(Cache *cache, Model *model) {
     model_record(model)->warmed = false;
 }
 
-int handle_open(Cache *cache, Draft *draft, Peer *peer, Handle **ret) {
-    Model *model = store_find_model(&cache->store, &draft->catalog);
-    int r = model ? 0 : model_add(cache, draft, &model);
+int handle_open(Cache *cache, CatalogUpload *upload, Peer *peer, Handle **ret) {
+    Model *model = store_find_model(&cache->store, &upload->catalog);
+    int r = model ? 0 : model_add(cache, upload, &model);
 
     if (r < 0)
         return r;
 
     Handle *handle = malloc(sizeof(*handle));
-    Tenant *tenant = handle ? tenant_new(model) : NULL;
-    if (!tenant) {
+    CacheClient *client = handle ? cache_client_new(model) : NULL;
+    if (!client) {
         free(handle);
         return fail_no_memory();
     }
-    *handle = (Handle){.peer = peer, .tenant = tenant, .sources = draft->sources};
-    draft->sources = NULL;
-    tenant->userdata = handle;
+    *handle = (Handle){.peer = peer, .client = client, .sources = upload->sources};
+    upload->sources = NULL;
+    client->userdata = handle;
     if (!handle_record(handle)->n_handles++)
         model_wake(cache, model);
-    if (!draft->passive && !handle_record(handle)->warmed)
-        model_warm(cache, model, ERRAND_WARM, &(Wire__Done){0});
-    handle_record(handle)->warmed |= !draft->passive;
+    if (!upload->passive && !handle_record(handle)->warmed)
+        model_warm(cache, model, BACKGROUND_WARM, &(Wire__Done){0});
+    handle_record(handle)->warmed |= !upload->passive;
 
     for (size_t i = 0; i < model->n_files; i++)
         if (!handle->sources[i]->direct) {
-            log_model(LOG_WARNING, draft->name,
-                      "%s is on a file system without O_DIRECT; using buffered reads", draft->name);
+            log_model(LOG_WARNING, upload->name,
+                      "%s is on a file system without O_DIRECT; using buffered reads", upload->name);
             break;
         }
     *ret = handle;
@@ -95,15 +95,15 @@ int handle_open(Cache *cache, Draft *draft, Peer *peer, Handle **ret) {
 }
 
 void handle_close(Cache *cache, Handle *handle) {
-    Model *model = handle->tenant->model;
+    Model *model = handle->client->model;
 
     if (!--handle_record(handle)->n_handles) {
-        errands_cancel(model);
-        dossier_save(handle_record(handle)->dossier);
+        background_cancel(model);
+        model_state_save(handle_record(handle)->state);
     }
     for (size_t i = 0; i < model->n_files; i++)
-        source_unref(handle->sources[i]);
-    tenant_free(cache, handle->tenant);
+        model_file_unref(handle->sources[i]);
+    cache_client_free(cache, handle->client);
     free(handle->sources);
     free(handle);
 
@@ -113,24 +113,24 @@ void handle_close(Cache *cache, Handle *handle) {
 }
 
 void model_count_step(const Model *model, const Step *step) {
-    Dossier *dossier = model_record(model)->dossier;
+    ModelState *state = model_record(model)->state;
     const Group *group = &model->groups[step->group];
 
-    dossier->changed[DOSSIER_PROFILE] = true;
-    dossier->tokens[step->group] += step->n_tokens;
+    state->changed[STATE_PROFILE] = true;
+    state->tokens[step->group] += step->n_tokens;
     for (size_t i = 0; i < step->n_experts; i++) {
         bool hit = true;
 
         for (size_t p = 0; p < step->n_parts; p++)
-            hit &= model->listings[group_slice(group, step->parts[p], step->experts[i])].slice->state ==
+            hit &= model->refs[group_slice(group, step->parts[p], step->experts[i])].slice->state ==
                    SLICE_RESIDENT;
-        (hit ? dossier->hits : dossier->misses)[group->first_expert + step->experts[i]] +=
+        (hit ? state->hits : state->misses)[group->first_expert + step->experts[i]] +=
             step->uses ? MIN(step->uses[i], step->n_tokens) : 1;
     }
 }
 
 void model_suggest(const Cache *cache, Model *model, const float *shares) {
-    forecast_suggest(model->forecasts[0], shares, cache->store.now);
+    policy_suggest(model->policies[0], shares, cache->store.now);
     model->aged_at = -1;
 }
 
@@ -141,14 +141,14 @@ static int compare_by_share(const void *left, const void *right, void *userdata)
     return shares[a] != shares[b] ? (shares[a] < shares[b] ? 1 : -1) : (a > b) - (a < b);
 }
 
-void model_warm(Cache *cache, Model *model, ErrandKind kind, Wire__Done *done) {
-    const Dossier *dossier = model_record(model)->dossier;
-    float *shares = calloc(dossier->n_experts, sizeof(float));
-    uint32_t *order = calloc(dossier->n_experts, sizeof(uint32_t)), n = 0;
+void model_warm(Cache *cache, Model *model, BackgroundKind kind, Wire__Done *done) {
+    const ModelState *state = model_record(model)->state;
+    float *shares = calloc(state->n_experts, sizeof(float));
+    uint32_t *order = calloc(state->n_experts, sizeof(uint32_t)), n = 0;
 
-    for (uint32_t expert = 0; shares && order && expert < dossier->n_experts; expert++) {
-        uint64_t uses = dossier_uses(dossier, expert);
-        uint64_t tokens = dossier->tokens[model_expert_part(model, expert, 0)->group];
+    for (uint32_t expert = 0; shares && order && expert < state->n_experts; expert++) {
+        uint64_t uses = model_state_uses(state, expert);
+        uint64_t tokens = state->tokens[model_expert_part(model, expert, 0)->group];
 
         if (uses) {
             shares[expert] = (float)uses / (float)MAX(tokens, uses);
@@ -159,7 +159,7 @@ void model_warm(Cache *cache, Model *model, ErrandKind kind, Wire__Done *done) {
         qsort_r(order, n, sizeof(*order), compare_by_share, shares);
         model_suggest(cache, model, shares);
 
-        size_t n_fitting = errand_begin(cache, model, kind, order, n);
+        size_t n_fitting = background_begin(cache, model, kind, order, n);
         for (size_t i = 0; n_fitting != SIZE_MAX && i < n_fitting; i++)
             done_add_expert(done, model, order[i]);
     }
@@ -168,11 +168,11 @@ void model_warm(Cache *cache, Model *model, ErrandKind kind, Wire__Done *done) {
 }
 
 void done_add_expert(Wire__Done *done, const Model *model, uint32_t expert) {
-    const Listing *listing;
+    const SliceRef *ref;
 
     done->experts++;
-    for (uint32_t part = 0; (listing = model_expert_part(model, expert, part)); part++)
-        done->bytes += listing->slice->length;
+    for (uint32_t part = 0; (ref = model_expert_part(model, expert, part)); part++)
+        done->bytes += ref->slice->length;
 }
 
 static void model_remove(Cache *cache, Model *model) {
@@ -190,7 +190,7 @@ static bool is_superseded(const Cache *cache, const Model *model) {
     TAILQ_FOREACH (other, &cache->store.models, link) {
         const FileIdentity *theirs = &other->files[0]->identity;
         bool rewritten = theirs->id == file->id && theirs->version != file->version;
-        bool pins_moved = model_record(other)->dossier == model_record(model)->dossier && pins_any(model);
+        bool pins_moved = model_record(other)->state == model_record(model)->state && pins_any(model);
 
         if (model_record(other)->id > model_record(model)->id && (rewritten || pins_moved))
             return true;

@@ -12,19 +12,19 @@ typedef struct Peer Peer;
 typedef struct {
     uint64_t id;
     char name[MAX_NAME_BYTES];
-    Dossier *dossier;
-    Shared directory;
+    ModelState *state;
+    SealedMemfd directory;
     Wire__Counters counters;
     uint64_t failed_reads;
     size_t n_handles;
     bool warmed; /* since it last had no handle */
 } ModelRecord;
 
-/* A Tenant's userdata. */
+/* A CacheClient's userdata. */
 typedef struct {
     Peer *peer;
-    Tenant *tenant;
-    Source **sources;
+    CacheClient *client;
+    ModelFile **sources;
 } Handle;
 
 static inline ModelRecord *model_record(const Model *model) {
@@ -32,17 +32,17 @@ static inline ModelRecord *model_record(const Model *model) {
 }
 
 static inline ModelRecord *handle_record(const Handle *handle) {
-    return model_record(handle->tenant->model);
+    return model_record(handle->client->model);
 }
 
-/* Takes the sources and the dossier out of a draft that passed its check. */
-int handle_open(Cache *cache, Draft *draft, Peer *peer, Handle **ret);
+/* Takes the sources and the state out of a upload that passed its check. */
+int handle_open(Cache *cache, CatalogUpload *upload, Peer *peer, Handle **ret);
 void handle_close(Cache *cache, Handle *handle);
 
 /* Adds a routing decision to the model's profile. Call it before its slices are read. */
 void model_count_step(const Model *model, const Step *step);
 /* Reads as many of the profile's experts as fit, the most used first, and counts them in `done`. */
-void model_warm(Cache *cache, Model *model, ErrandKind kind, Wire__Done *done);
+void model_warm(Cache *cache, Model *model, BackgroundKind kind, Wire__Done *done);
 /* Tells the policy what share of the tokens may choose each expert. */
 void model_suggest(const Cache *cache, Model *model, const float *shares);
 void done_add_expert(Wire__Done *done, const Model *model, uint32_t expert);

@@ -14,71 +14,71 @@ static bool is_pinned(const Model *model, uint32_t expert) {
 }
 
 static uint64_t expert_blocks(const Model *model, uint32_t expert) {
-    const Listing *listing;
+    const SliceRef *ref;
     uint64_t bytes = 0;
 
-    for (uint32_t part = 0; (listing = model_expert_part(model, expert, part)); part++)
-        bytes += slice_block_size(listing->slice);
+    for (uint32_t part = 0; (ref = model_expert_part(model, expert, part)); part++)
+        bytes += slice_block_size(ref->slice);
     return bytes;
 }
 
 static void pin_expert(Cache *cache, Model *model, uint32_t expert, bool pinned) {
-    Listing *listing;
+    SliceRef *ref;
 
-    for (uint32_t part = 0; (listing = model_expert_part(model, expert, part)); part++)
-        store_pin(&cache->store, listing, pinned);
+    for (uint32_t part = 0; (ref = model_expert_part(model, expert, part)); part++)
+        store_pin(&cache->store, ref, pinned);
 }
 
 size_t pins_apply(Cache *cache, Model *model) {
-    const Dossier *dossier = model_record(model)->dossier;
-    uint64_t limit = upkeep_pin_limit(cache, cache->budget);
+    const ModelState *state = model_record(model)->state;
+    uint64_t limit = compaction_pin_limit(cache, cache->budget);
     size_t n_left_out = 0;
 
-    if (!dossier->pin_sets)
+    if (!state->pin_sets)
         return 0;
-    for (uint32_t expert = 0; expert < dossier->n_experts; expert++)
-        if (!dossier_pins(dossier, expert))
+    for (uint32_t expert = 0; expert < state->n_experts; expert++)
+        if (!model_state_pins(state, expert))
             pin_expert(cache, model, expert, false);
-    for (uint32_t expert = 0; expert < dossier->n_experts; expert++) {
-        if (!dossier_pins(dossier, expert) || is_pinned(model, expert))
+    for (uint32_t expert = 0; expert < state->n_experts; expert++) {
+        if (!model_state_pins(state, expert) || is_pinned(model, expert))
             continue;
         if (cache->store.pinned_blocks + expert_blocks(model, expert) <= limit)
             pin_expert(cache, model, expert, true);
         else
             n_left_out++;
     }
-    errand_fetch_pins(model);
+    background_fetch_pins(model);
     return n_left_out;
 }
 
-/* The model that was named goes first, in case copies of it share the dossier. */
+/* The model that was named goes first, in case copies of it share the state. */
 static void commit(Cache *cache, Model *named) {
-    Dossier *dossier = model_record(named)->dossier;
+    ModelState *state = model_record(named)->state;
     Model *model;
 
     pins_apply(cache, named);
     TAILQ_FOREACH (model, &cache->store.models, link)
-        if (model != named && model_record(model)->dossier == dossier)
+        if (model != named && model_record(model)->state == state)
             pins_apply(cache, model);
-    dossier->changed[DOSSIER_PINS] = true;
-    dossier_save(dossier);
+    state->changed[STATE_PINS] = true;
+    model_state_save(state);
 }
 
-/* What pins would take if the cache held all that the model's dossier wants. */
+/* What pins would take if the cache held all that the model's state wants. */
 static uint64_t blocks_wanted(const Cache *cache, const Model *model) {
-    const Dossier *dossier = model_record(model)->dossier;
+    const ModelState *state = model_record(model)->state;
     uint64_t added = 0, removed = 0;
 
-    for (uint32_t expert = 0; expert < dossier->n_experts; expert++)
-        if (dossier_pins(dossier, expert) != is_pinned(model, expert))
+    for (uint32_t expert = 0; expert < state->n_experts; expert++)
+        if (model_state_pins(state, expert) != is_pinned(model, expert))
             *(is_pinned(model, expert) ? &removed : &added) += expert_blocks(model, expert);
     return cache->store.pinned_blocks + added - MIN(removed, cache->store.pinned_blocks);
 }
 
 int pins_add(Cache *cache, Model *model, uid_t uid, const Wire__Pin *message, Wire__Done *ret) {
-    Dossier *dossier = model_record(model)->dossier;
-    PinSet *set = dossier_pin_set(dossier, uid);
-    bool *before = malloc(dossier->n_experts);
+    ModelState *state = model_record(model)->state;
+    PinSet *set = model_state_pin_set(state, uid);
+    bool *before = malloc(state->n_experts);
     char *path = strdup(message->path);
 
     if (!set || !before || !path) {
@@ -86,17 +86,17 @@ int pins_add(Cache *cache, Model *model, uid_t uid, const Wire__Pin *message, Wi
         free(path);
         return fail_no_memory();
     }
-    memcpy(before, set->pinned, dossier->n_experts);
+    memcpy(before, set->pinned, state->n_experts);
     if (message->replace)
-        memset(set->pinned, 0, dossier->n_experts);
+        memset(set->pinned, 0, state->n_experts);
     for (size_t i = 0; i < message->n_experts; i++) {
         set->pinned[message->experts[i]] = true;
         done_add_expert(ret, model, message->experts[i]);
     }
 
-    uint64_t wanted = blocks_wanted(cache, model), limit = upkeep_pin_limit(cache, cache->budget);
+    uint64_t wanted = blocks_wanted(cache, model), limit = compaction_pin_limit(cache, cache->budget);
     if (wanted > limit)
-        memcpy(set->pinned, before, dossier->n_experts);
+        memcpy(set->pinned, before, state->n_experts);
     free(before);
     free(wanted > limit ? path : set->path);
     if (wanted > limit)
@@ -112,14 +112,14 @@ int pins_add(Cache *cache, Model *model, uid_t uid, const Wire__Pin *message, Wi
 
 int pins_remove(Cache *cache, Model *model, uid_t uid, bool admin, const Wire__Pin *message,
                 Wire__Done *ret) {
-    Dossier *dossier = model_record(model)->dossier;
+    ModelState *state = model_record(model)->state;
     const PinSet *foreign = NULL;
 
-    for (uint32_t i = 0; i < (message->n_experts ? message->n_experts : dossier->n_experts); i++) {
+    for (uint32_t i = 0; i < (message->n_experts ? message->n_experts : state->n_experts); i++) {
         uint32_t expert = message->n_experts ? message->experts[i] : i;
         bool removed = false;
 
-        for (PinSet *set = dossier->pin_sets; set; set = set->next) {
+        for (PinSet *set = state->pin_sets; set; set = set->next) {
             if (set->pinned[expert] && !admin && set->uid != uid) {
                 foreign = set;
                 continue;
@@ -139,20 +139,20 @@ int pins_remove(Cache *cache, Model *model, uid_t uid, bool admin, const Wire__P
 }
 
 uint64_t pins_resident_bytes(const Model *model) {
-    size_t n_slices = model_record(model)->dossier->pin_sets ? model->n_slices : 0;
+    size_t n_slices = model_record(model)->state->pin_sets ? model->n_slices : 0;
     uint64_t bytes = 0;
 
-    for (const Listing *listing = model->listings; listing < model->listings + n_slices; listing++)
-        if (listing->pinned && listing->slice->state == SLICE_RESIDENT)
-            bytes += listing->slice->length;
+    for (const SliceRef *ref = model->refs; ref < model->refs + n_slices; ref++)
+        if (ref->pinned && ref->slice->state == SLICE_RESIDENT)
+            bytes += ref->slice->length;
     return bytes;
 }
 
 bool pins_any(const Model *model) {
-    const Dossier *dossier = model_record(model)->dossier;
+    const ModelState *state = model_record(model)->state;
 
-    for (uint32_t expert = 0; dossier->pin_sets && expert < dossier->n_experts; expert++)
-        if (dossier_pins(dossier, expert))
+    for (uint32_t expert = 0; state->pin_sets && expert < state->n_experts; expert++)
+        if (model_state_pins(state, expert))
             return true;
     return false;
 }

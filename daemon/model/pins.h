@@ -1,9 +1,9 @@
-/* Pins, by user. A dossier holds what is wanted; the cache pins as much of that as its limit allows. */
+/* Pins, by user. A state holds what is wanted; the cache pins as much of that as its limit allows. */
 #pragma once
 
 #include "daemon/model/models.h"
 
-/* Brings the cache in line with the dossier. Returns the number of experts that did not fit. */
+/* Brings the cache in line with the state. Returns the number of experts that did not fit. */
 size_t pins_apply(Cache *cache, Model *model);
 
 /* These change nothing if they fail. `message` has been checked. */

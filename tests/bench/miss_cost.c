@@ -22,19 +22,19 @@ static double nanoseconds_per_miss(uint64_t n_resident) {
     allocator_grow(&cache.store.allocator, cache.budget);
 
     Model *model = fixture_add_model(&cache, 1, GROUPS, EXPERTS, 3, SLICE_BYTES * 3 / 4, SLICE_BYTES / 2);
-    Tenant *tenant = tenant_new(model);
+    CacheClient *client = cache_client_new(model);
     for (uint32_t visit = 0; n_misses < MISSES_TIMED; visit++) {
         Step step = fixture_random_step(model, visit % GROUPS, TOP_K, experts, &seed);
 
         /* From when the arena is full and has been turned over once. */
         if (!start && cache.store.evictions > n_resident)
             start = now_ns();
-        n_misses += start ? tenant_count_absent(tenant, &step) : 0;
-        fixture_serve(&cache, tenant, &step);
+        n_misses += start ? cache_client_count_absent(client, &step) : 0;
+        fixture_serve(&cache, client, &step);
     }
 
     double cost = (double)(now_ns() - start) / (double)n_misses;
-    tenant_free(&cache, tenant);
+    cache_client_free(&cache, client);
     fixture_remove_model(&cache, model);
     cache_deinit(&cache);
     return cost;

@@ -121,7 +121,7 @@ static void fuzz_protocol(char *text) {
             peer->channel.in_fds[peer->channel.n_in_fds++] = dup(model);
         send(channel.fd, input + at, length, MSG_NOSIGNAL);
         run_until_idle(&server);
-        while (!TAILQ_EMPTY(&server.peers) && peer->draft && peer->draft->checking)
+        while (!TAILQ_EMPTY(&server.peers) && peer->upload && peer->upload->checking)
             server_turn(&server, UINT64_MAX);
     }
     channel_deinit(&channel);

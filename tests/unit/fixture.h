@@ -61,13 +61,13 @@ static inline Step fixture_random_step(const Model *model, uint32_t group, uint3
 }
 
 /* A whole request, with reads that finish at once. The arena must hold a stage of it. */
-static inline void fixture_serve(Cache *cache, Tenant *tenant, const Step *step) {
-    tenant_observe(cache, tenant, step);
-    request_begin(cache, tenant, step);
+static inline void fixture_serve(Cache *cache, CacheClient *client, const Step *step) {
+    cache_client_observe(cache, client, step);
+    request_begin(cache, client, step);
     for (size_t stage = 0; stage < step->n_parts; stage++) {
-        request_advance(&tenant->request, stage, NULL, 0);
+        request_advance(&client->request, stage, NULL, 0);
         for (CacheRead read; cache_next_read(cache, HOLD_RESERVATION, &read);)
             cache_read_done(cache, &read, 0);
     }
-    request_end(cache, tenant);
+    request_end(cache, client);
 }

@@ -20,7 +20,7 @@ typedef struct {
     Cache cache;
     uint64_t seed;
     Model *models[N_MODELS];
-    Tenant *clients[N_CLIENTS];
+    CacheClient *clients[N_CLIENTS];
     CacheRead reads[N_READS];
     size_t n_reads;
     uint64_t n_finished, n_checked, n_moves, n_shrinks;
@@ -41,11 +41,10 @@ static void stamp(World *w, const Slice *slice, uint64_t value) {
         w->arena[(slice->block->offset + at) / sizeof(uint64_t)] = value;
 }
 
-static void check_listing(World *w, const Listing *listing) {
-    const Slice *slice = listing->slice;
+static void check_ref(World *w, const SliceRef *ref) {
+    const Slice *slice = ref->slice;
     uint64_t generation, offset;
-    bool published = directory_look_up(&listing->model->directory[listing - listing->model->listings],
-                                       &generation, &offset);
+    bool published = directory_look_up(&ref->model->directory[ref - ref->model->refs], &generation, &offset);
 
     assert_int_equal(published, slice->state == SLICE_RESIDENT);
     for (uint64_t at = align_down(offset, READ_UNIT); published && at < offset + slice->length;
@@ -70,15 +69,15 @@ static void check_everything(World *w) {
     assert_true(store->pinned_blocks < w->cache.budget);
     for (size_t m = 0; m < N_MODELS; m++)
         for (size_t i = 0; w->models[m] && i < w->models[m]->n_slices; i++)
-            check_listing(w, &w->models[m]->listings[i]);
+            check_ref(w, &w->models[m]->refs[i]);
 }
 
 static void start_read(World *w) {
     CacheRead *read = &w->reads[w->n_reads];
     Hold least = pick(w, 2) ? HOLD_LEASE : HOLD_RESERVATION;
 
-    if (w->n_reads < N_READS &&
-        (cache_next_read(&w->cache, least, read) || errands_next_read(&w->cache, ERRAND_PRELOAD, read)))
+    if (w->n_reads < N_READS && (cache_next_read(&w->cache, least, read) ||
+                                 background_next_read(&w->cache, BACKGROUND_PRELOAD, read)))
         stamp(w, w->reads[w->n_reads++].slice, GARBAGE);
 }
 
@@ -94,20 +93,20 @@ static void finish_read(World *w, bool may_fail) {
 }
 
 /* Uses one slice, if one is there. */
-static void advance(World *w, Tenant *client) {
-    Request *request = &client->request;
+static void advance(World *w, CacheClient *client) {
+    CacheRequest *request = &client->request;
     bool stage_done = true;
 
     if (!request->id)
         return;
     request_advance(request, request->stage, NULL, 0);
     for (uint32_t i = 0; !request->error && i < request->stage_size; i++) {
-        const Item *item = &request->items[request->stage * request->stage_size + i];
+        const RequestItem *item = &request->items[request->stage * request->stage_size + i];
 
         stage_done &= item->released;
-        if (!item->released && item->listing->slice->state == SLICE_RESIDENT) {
+        if (!item->released && item->ref->slice->state == SLICE_RESIDENT) {
             assert_true(request_is_ready(request));
-            check_listing(w, item->listing);
+            check_ref(w, item->ref);
             request_advance(request, request->stage, &i, 1);
             return;
         }
@@ -122,24 +121,24 @@ static void advance(World *w, Tenant *client) {
     }
 }
 
-static void begin(World *w, Tenant *client) {
+static void begin(World *w, CacheClient *client) {
     uint32_t experts[EXPERTS];
     Step step = fixture_random_step(client->model, pick(w, client->model->n_groups), 1 + pick(w, EXPERTS),
                                     experts, &w->seed);
 
     step.n_tokens = pick(w, 4) ? 1 : 100;
-    tenant_observe(&w->cache, client, &step);
+    cache_client_observe(&w->cache, client, &step);
     assert_true(request_begin(&w->cache, client, &step));
 }
 
-static void upkeep(World *w) {
+static void compaction(World *w) {
     Allocator *allocator = &w->cache.store.allocator;
     bool too_large = allocator->capacity > w->cache.budget, scattered = w->cache.store.pins_scattered;
     uint64_t more = allocator->capacity + 16 * READ_UNIT;
 
     if (allocator->capacity < w->cache.budget)
         assert_true(allocator_grow(allocator, MIN(more, w->cache.budget)));
-    if (upkeep_step(&w->cache, (char *)w->arena) != UPKEEP_DONE)
+    if (compaction_step(&w->cache, (char *)w->arena) != COMPACTION_DONE)
         return;
     assert_true(allocator->capacity <= w->cache.budget);
     w->n_moves += scattered;
@@ -147,18 +146,18 @@ static void upkeep(World *w) {
 }
 
 static void toggle_pin(World *w, Model *model) {
-    Listing *listing = &model->listings[pick(w, model->n_slices)];
-    uint64_t wanted = w->cache.store.pinned_blocks + slice_block_size(listing->slice);
+    SliceRef *ref = &model->refs[pick(w, model->n_slices)];
+    uint64_t wanted = w->cache.store.pinned_blocks + slice_block_size(ref->slice);
 
-    store_pin(&w->cache.store, listing,
-              !listing->pinned && wanted <= upkeep_pin_limit(&w->cache, w->cache.budget));
-    errand_fetch_pins(model);
+    store_pin(&w->cache.store, ref,
+              !ref->pinned && wanted <= compaction_pin_limit(&w->cache, w->cache.budget));
+    background_fetch_pins(model);
 }
 
 static void resize(World *w) {
     uint64_t budget = (4 + pick(w, CEILING / READ_UNIT - 3)) * READ_UNIT;
 
-    if (w->cache.store.pinned_blocks <= upkeep_pin_limit(&w->cache, budget))
+    if (w->cache.store.pinned_blocks <= compaction_pin_limit(&w->cache, budget))
         w->cache.budget = budget;
     cache_settle(&w->cache);
 }
@@ -166,7 +165,7 @@ static void resize(World *w) {
 static void toggle_model(World *w, size_t m) {
     Model *model = w->models[m];
 
-    if (model && !LIST_EMPTY(&model->tenants))
+    if (model && !LIST_EMPTY(&model->clients))
         return;
     if (model)
         fixture_remove_model(&w->cache, model);
@@ -176,14 +175,14 @@ static void toggle_model(World *w, size_t m) {
                                              1000, 8000 * MIN(m, 2));
 }
 
-static void toggle_client(World *w, Tenant **client, Model *model) {
+static void toggle_client(World *w, CacheClient **client, Model *model) {
     if (*client)
-        tenant_free(&w->cache, *client);
-    *client = !*client && model ? tenant_new(model) : NULL;
+        cache_client_free(&w->cache, *client);
+    *client = !*client && model ? cache_client_new(model) : NULL;
 }
 
 static void operate(World *w) {
-    Tenant **client = &w->clients[pick(w, N_CLIENTS)];
+    CacheClient **client = &w->clients[pick(w, N_CLIENTS)];
     uint32_t m = pick(w, N_MODELS), dice = pick(w, 1000), expert = pick(w, EXPERTS);
 
     if (dice < 250)
@@ -193,13 +192,13 @@ static void operate(World *w) {
     else if (dice < 930 && *client)
         ((*client)->request.id && dice > 481 ? advance : begin)(w, *client);
     else if (dice < 980)
-        upkeep(w);
+        compaction(w);
     else if (dice < 984 && *client && (*client)->request.id)
         request_revoke(&(*client)->request);
     else if (dice < 990 && w->models[m])
         toggle_pin(w, w->models[m]);
     else if (dice < 992 && w->models[m])
-        assert_true(errand_begin(&w->cache, w->models[m], ERRAND_LOAD + dice % 2, &expert, 1) <= 1);
+        assert_true(background_begin(&w->cache, w->models[m], BACKGROUND_LOAD + dice % 2, &expert, 1) <= 1);
     else if (dice < 994)
         resize(w);
     else if (dice < 996)
@@ -208,12 +207,13 @@ static void operate(World *w) {
         toggle_client(w, client, w->models[m]);
 }
 
-/* With no new work, every request and errand must come to an end. */
+/* With no new work, every request and background must come to an end. */
 static void drain(World *w) {
     for (unsigned round = 0;
-         !TAILQ_EMPTY(&w->cache.turns) || w->n_reads || errands_wait(&w->cache, ERRAND_PRELOAD); round++) {
+         !TAILQ_EMPTY(&w->cache.turns) || w->n_reads || background_wait(&w->cache, BACKGROUND_PRELOAD);
+         round++) {
         assert_true(round < 5000);
-        upkeep(w);
+        compaction(w);
         start_read(w);
         finish_read(w, false);
         for (size_t c = 0; c < N_CLIENTS; c++)
@@ -222,9 +222,8 @@ static void drain(World *w) {
     }
     for (size_t m = 0; m < N_MODELS; m++)
         for (size_t i = 0; w->models[m] && i < w->models[m]->n_slices; i++)
-            assert_int_equal(w->models[m]->listings[i].slice->n_leases +
-                                 w->models[m]->listings[i].slice->n_reservations,
-                             0);
+            assert_int_equal(
+                w->models[m]->refs[i].slice->n_leases + w->models[m]->refs[i].slice->n_reservations, 0);
 }
 
 static void invariants_hold_through_a_million_operations(void **state) {
@@ -253,16 +252,16 @@ static void invariants_hold_through_a_million_operations(void **state) {
 }
 
 static double fill_after_use(Cache *cache, Model *model, uint64_t *seed) {
-    Tenant *tenant = tenant_new(model);
+    CacheClient *client = cache_client_new(model);
     uint32_t experts[6];
 
     for (uint32_t visit = 0; visit < 12 * model->n_groups; visit++) {
         Step step =
             fixture_random_step(model, visit % (uint32_t)model->n_groups, N_ELEMENTS(experts), experts, seed);
 
-        fixture_serve(cache, tenant, &step);
+        fixture_serve(cache, client, &step);
     }
-    tenant_free(cache, tenant);
+    cache_client_free(cache, client);
     return (double)cache->store.resident_bytes / (double)cache->budget;
 }
 
@@ -283,9 +282,9 @@ static void a_full_arena_is_nearly_all_experts(void **state) {
     assert_true(fill >= 0.94);
 
     for (size_t i = 0; cache.store.pinned_blocks < GIB / 8; i += 7)
-        if (models[0]->listings[i].slice->state == SLICE_RESIDENT)
-            store_pin(&cache.store, &models[0]->listings[i], true);
-    while (upkeep_step(&cache, arena) != UPKEEP_DONE)
+        if (models[0]->refs[i].slice->state == SLICE_RESIDENT)
+            store_pin(&cache.store, &models[0]->refs[i], true);
+    while (compaction_step(&cache, arena) != COMPACTION_DONE)
         continue;
     for (size_t turn = 1; turn <= 12; turn++) {
         fill = fill_after_use(&cache, models[turn % 3], &seed);
@@ -315,14 +314,14 @@ static void later_stages_can_be_held_back(void **state) {
     assert_true(allocator_grow(&cache.store.allocator, MIB));
 
     Model *model = fixture_add_model(&cache, 1, 1, EXPERTS, 3, 1000, 0);
-    Tenant *tenant = tenant_new(model);
+    CacheClient *client = cache_client_new(model);
     Step step = fixture_random_step(model, 0, N_ELEMENTS(experts), experts, &seed);
-    assert_true(request_begin(&cache, tenant, &step));
+    assert_true(request_begin(&cache, client, &step));
     assert_int_equal(count_reads(&cache, HOLD_LEASE), 4);
-    request_advance(&tenant->request, 1, NULL, 0);
+    request_advance(&client->request, 1, NULL, 0);
     assert_int_equal(count_reads(&cache, HOLD_LEASE), 4);
     assert_int_equal(count_reads(&cache, HOLD_RESERVATION), 4);
-    tenant_free(&cache, tenant);
+    cache_client_free(&cache, client);
     fixture_remove_model(&cache, model);
     cache_deinit(&cache);
 }
