@@ -30,7 +30,6 @@ libexpertd_llama = shared_library(
   'llama/crew.c', 'llama/decode.c', 'llama/dense.c', 'llama/ggml.c', 'llama/graph.c', 'llama/hooks_ggml.c',
   'llama/hooks_memory.c', 'llama/kernel.c', 'llama/loading.c', 'llama/notice.c', 'llama/prefill.c',
   'llama/product.c', 'llama/registry.c', 'llama/routing.c', 'llama/session.c', 'llama/symbols.c',
-  'llama/tally.c',
   dependencies: [client, dependency('dl')],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'llama/libexpertd-llama.map',
@@ -52,7 +51,7 @@ safetensors = declare_dependency(
 deepseek = declare_dependency(
   link_whole: static_library(
     'deepseek',
-    'formats/deepseek.c',
+    'mx/checkpoint.c',
     include_directories: 'lib/include',
     dependencies: safetensors,
     gnu_symbol_visibility: 'hidden',
@@ -67,24 +66,7 @@ libdir_from_bindir = run_command(
   check: true,
 ).stdout().strip()
 
-commands_need = [cache, client, config, deepseek, stored]
-commands = declare_dependency(
-  link_with: static_library(
-    'commands',
-    'ctl/checkpoint.c', 'ctl/child.c', 'ctl/command.c', 'ctl/doctor.c', 'ctl/heatmap.c', 'ctl/installation.c',
-    'ctl/json.c', 'ctl/launch.c', 'ctl/linkage.c', 'ctl/overview.c', 'ctl/plan.c', 'ctl/policies.c',
-    'ctl/profile.c', 'ctl/prometheus.c', 'ctl/recorder.c', 'ctl/remote.c', 'ctl/residency.c', 'ctl/restore.c',
-    'ctl/run.c', 'ctl/screen.c', 'ctl/selection.c', 'ctl/service.c', 'ctl/simulate.c', 'ctl/sizing.c',
-    'ctl/stats.c', 'ctl/table.c', 'ctl/target.c', 'ctl/top.c', 'ctl/trace.c', 'ctl/trace_file.c',
-    'ctl/verbs.c', 'llama/tally.c',
-    c_args: '-DLIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
-    dependencies: commands_need,
-  ),
-  dependencies: commands_need,
-)
-
+subdir('ctl')
 executable('expertctl', 'ctl/main.c', dependencies: commands, install: true)
-install_data('ctl/completion/expertctl', install_dir: get_option('datadir') / 'bash-completion/completions')
-install_data('ctl/completion/_expertctl', install_dir: get_option('datadir') / 'zsh/site-functions')
 
 subdir('mx')

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/ctl/sizing.h"
-#include "client/formats/deepseek.h"
+#include "client/mx/checkpoint.h"
 
 typedef struct {
     char name[256];

@@ -1,7 +1,7 @@
 /* Whether the preload library can get into a program, found out without running any of its code. */
 #pragma once
 
-#include "client/llama/tally.h"
+#include "proto/run_stats.h"
 
 typedef enum { LINKAGE_MISSING, LINKAGE_SCRIPT, LINKAGE_STATIC, LINKAGE_DYNAMIC } Linkage;
 

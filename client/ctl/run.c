@@ -57,11 +57,11 @@ static int prepare_for(Run *run, const Command *command, const GgufModel *model)
     if (r == 0)
         r = find_daemon(run, model, command->n_tokens);
     if (r == 0)
-        r = tally_create(&run->tally);
+        r = run_stats_create(&run->run_stats);
     if (r < 0)
         return r;
-    run->tally->strict = run->strict;
-    run->tally->arena_bytes = run->remote.arena_bytes;
+    run->run_stats->strict = run->strict;
+    run->run_stats->arena_bytes = run->remote.arena_bytes;
     return installation_set_preload();
 }
 
@@ -77,23 +77,23 @@ int run_prepare(Run *run) {
     return r;
 }
 
-static const char *why_nothing_was_paged(const Tally *tally) {
-    if (tally->mapped)
+static const char *why_nothing_was_paged(const RunStats *run_stats) {
+    if (run_stats->mapped)
         return "no expert was computed on the CPU";
-    if (tally->reached)
+    if (run_stats->reached)
         return "llama.cpp mapped no model with experts";
     return "the command ran no model through a dynamically linked llama.cpp";
 }
 
 int run_finish(Run *run) {
-    const Tally *tally = run->tally;
-    bool paged = tally && tally_paged_ops(tally);
+    const RunStats *run_stats = run->run_stats;
+    bool paged = run_stats && run_stats_paged_ops(run_stats);
 
     remote_close(&run->remote);
     if (paged)
-        say("%s", tally_summary(tally).text);
-    else if (tally && !tally->explained)
-        say("nothing was paged: %s", why_nothing_was_paged(tally));
+        say("%s", run_stats_summary(run_stats).text);
+    else if (run_stats && !run_stats->explained)
+        say("nothing was paged: %s", why_nothing_was_paged(run_stats));
 
     int status = child_exit_status(&run->child);
     return status == EXIT_SUCCESS && run->strict && !paged ? EXIT_FAILURE : status;

@@ -3,15 +3,15 @@
 
 #include "client/ctl/child.h"
 #include "client/ctl/remote.h"
-#include "client/llama/tally.h"
+#include "proto/run_stats.h"
 
 typedef struct {
     char **command;
     uint64_t arena_bytes; /* for a daemon that has to be started; 0 for the default */
     bool strict;
 
-    Remote remote; /* keeps an idle daemon from exiting */
-    Tally *tally;  /* NULL if the command runs untouched */
+    Remote remote;       /* keeps an idle daemon from exiting */
+    RunStats *run_stats; /* NULL if the command runs untouched */
     Child child;
 } Run;
 

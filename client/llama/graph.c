@@ -38,7 +38,7 @@ static const MappedTensor *paged_weights(const Tensor *node, const PagedModel *m
              !atomic_exchange(&copied_experts, true)) {
         notice("not paging %s: it was copied into private memory; load the model with mmap, the default",
                weights->name);
-        notice_tally()->explained = true;
+        notice_run_stats()->explained = true;
     }
     return NULL;
 }
@@ -164,7 +164,7 @@ int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
             most_products++;
         }
     if (!first)
-        return most_products && copied_experts && notice_tally()->strict && !notice_tally()->mapped
+        return most_products && copied_experts && notice_run_stats()->strict && !notice_run_stats()->mapped
                    ? STATUS_FAILED
                    : ggml->compute(backend, graph);
 

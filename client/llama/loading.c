@@ -23,7 +23,7 @@ static _Thread_local uint64_t expert_bytes;
 
 void loading_note_probe(const Ggml *ggml) {
     if (!prober)
-        notice_tally()->reached = true;
+        notice_run_stats()->reached = true;
     prober = ggml;
 }
 
@@ -39,7 +39,7 @@ void loading_note_experts(const Tensor *weights) {
 size_t loading_memory_to_fit(size_t physical) {
     uint64_t limit = expert_bytes ? memory_read("").total : 0;
 
-    return limit ? MIN(physical, limit) + expert_bytes - MIN(expert_bytes, notice_tally()->arena_bytes)
+    return limit ? MIN(physical, limit) + expert_bytes - MIN(expert_bytes, notice_run_stats()->arena_bytes)
                  : physical;
 }
 
@@ -71,7 +71,7 @@ static int complete(PagedModel *model) {
     if (r < 0)
         return r;
     registry_complete(model, catalog);
-    notice_tally()->mapped = true;
+    notice_run_stats()->mapped = true;
     first_experts[0] = '\0';
     return 0;
 }
@@ -124,12 +124,12 @@ LoadingVerdict loading_note_mapping(int fd, char *base) {
     if (r == -ENODATA && !hooked)
         return LOADING_UNTOUCHED;
 
-    Tally *tally = notice_tally();
+    RunStats *run_stats = notice_run_stats();
     /* Whoever typed `expertctl run` has a model that is too large to be read whole. */
     bool unhookable =
-        !hooked && tally->key && (prober || text_starts_with(program_invocation_short_name, "llama"));
-    bool refuse = r != -ENODATA && (tally->strict || unhookable);
+        !hooked && run_stats->key && (prober || text_starts_with(program_invocation_short_name, "llama"));
+    bool refuse = r != -ENODATA && (run_stats->strict || unhookable);
     notice(r == -ENODATA ? "%s" : refuse ? "refusing to load: %s" : "not paging: %s", error_text());
-    tally->explained = true;
+    run_stats->explained = true;
     return refuse ? LOADING_REFUSED : LOADING_UNTOUCHED;
 }

@@ -6,7 +6,7 @@
 
 #include "base/text.h"
 
-static Tally own, *tally;
+static RunStats own, *run_stats;
 static pid_t owner;
 
 void notice(const char *format, ...) {
@@ -17,22 +17,22 @@ void notice(const char *format, ...) {
     va_end(arguments);
 }
 
-static void choose_tally(void) {
-    tally = tally_inherit();
-    if (!tally) {
-        tally = &own;
+static void choose_run_stats(void) {
+    run_stats = run_stats_inherit();
+    if (!run_stats) {
+        run_stats = &own;
         owner = getpid();
     }
 }
 
-Tally *notice_tally(void) {
+RunStats *notice_run_stats(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-    pthread_once(&once, choose_tally);
-    return tally;
+    pthread_once(&once, choose_run_stats);
+    return run_stats;
 }
 
-__attribute__((destructor)) static void print_own_tally(void) {
-    if (tally == &own && owner == getpid() && tally_paged_ops(&own))
-        notice("%s", tally_summary(&own).text);
+__attribute__((destructor)) static void print_own_run_stats(void) {
+    if (run_stats == &own && owner == getpid() && run_stats_paged_ops(&own))
+        notice("%s", run_stats_summary(&own).text);
 }

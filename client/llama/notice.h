@@ -4,7 +4,8 @@
 #include <stdatomic.h>
 
 #include "base/macros.h"
-#include "client/llama/tally.h"
+#include "client/lib/include/expertd.h"
+#include "proto/run_stats.h"
 
 void notice(const char *format, ...) PRINTF_LIKE(1, 2);
 
@@ -16,4 +17,4 @@ void notice(const char *format, ...) PRINTF_LIKE(1, 2);
     } while (0)
 
 /* expertctl's, or else one of this process's own, which is printed when it exits. */
-Tally *notice_tally(void);
+RunStats *notice_run_stats(void);

@@ -6,14 +6,16 @@
 #include "base/error.h"
 #include "client/llama/notice.h"
 
-static void add_to_tally(Session *session) {
-    Tally *tally = notice_tally();
+_Static_assert((int)RUN_PREFILL_OPS == EXPERTD_PREFILL_OPS, "both list the same counters");
 
-    for (expertd_counter i = 0; i < TALLY_COUNTERS; i++) {
+static void add_to_run_stats(Session *session) {
+    RunStats *run_stats = notice_run_stats();
+
+    for (expertd_counter i = 0; i < N_RUN_COUNTERS; i++) {
         uint64_t count = expertd_get_counter(session->client, i);
 
-        tally->counters[i] += count - session->tallied[i];
-        session->tallied[i] = count;
+        run_stats->counters[i] += count - session->counted[i];
+        session->counted[i] = count;
     }
 }
 
@@ -22,7 +24,7 @@ static void session_free(Session *session) {
                             &session->results};
 
     expertd_close(session->model);
-    add_to_tally(session);
+    add_to_run_stats(session);
     expertd_disconnect(session->client);
     kernels_deinit(&session->kernels);
     routing_deinit(&session->routing);
@@ -88,6 +90,6 @@ int session_borrow(SessionPool *pool, Session **ret) {
 void session_give_back(SessionPool *pool, Session *session) {
     expertd_cancel(session->model);
     expertd_flush(session->client);
-    add_to_tally(session);
+    add_to_run_stats(session);
     push(pool, session);
 }

@@ -5,9 +5,10 @@
 #include <pthread.h>
 
 #include "base/array.h"
+#include "client/lib/include/expertd.h"
 #include "client/llama/kernel.h"
 #include "client/llama/routing.h"
-#include "client/llama/tally.h"
+#include "proto/run_stats.h"
 
 /* See dense.h. */
 typedef struct {
@@ -22,7 +23,7 @@ struct Session {
     Session *next;
     expertd_client *client;
     expertd_model *model;
-    uint64_t tallied[TALLY_COUNTERS];
+    uint64_t counted[N_RUN_COUNTERS];
 
     DenseWatch dense;
     Kernels kernels;
@@ -39,5 +40,5 @@ typedef struct {
 void session_pool_deinit(SessionPool *pool);
 
 int session_borrow(SessionPool *pool, Session **ret);
-/* Also reports the session's use to the daemon and the tally. */
+/* Also reports the session's use to the daemon and the RunStats. */
 void session_give_back(SessionPool *pool, Session *session);

@@ -4,9 +4,9 @@
 #include <errno.h>
 
 #include "base/error.h"
-#include "client/formats/deepseek.h"
 #include "client/mx/batch.h"
 #include "client/mx/call.h"
+#include "client/mx/checkpoint.h"
 
 /* One group's share of a call. A row is one token's use of one expert. */
 typedef struct {

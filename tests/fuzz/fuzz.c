@@ -10,7 +10,7 @@
 #include "client/ctl/command.h"
 #include "client/ctl/policies.h"
 #include "client/ctl/selection.h"
-#include "client/formats/deepseek.h"
+#include "client/mx/checkpoint.h"
 #include "daemon/server.h"
 #include "proto/stored.h"
 

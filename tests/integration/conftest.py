@@ -8,7 +8,7 @@ from pathlib import Path
 import harness
 import pytest
 
-from tools.generate import Spec, generate
+from tests.fixtures.generate import Spec, generate
 
 os.environ["UBSAN_OPTIONS"] = "halt_on_error=1:print_stacktrace=1"
 # Several processes share few cores here, and spinning ones would take turns by time slice.

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from harness import KIB, MIB, Server, eventually, prompt, status_kib
 
-from tests.bench.machine import drop_from_page_cache
+from bench.machine import drop_from_page_cache
 
 PROCESS_MADVISE, MADV_PAGEOUT = 440, 21
 

@@ -30,7 +30,7 @@ from harness import (
     summary,
 )
 
-from tools.generate import Spec, generate
+from tests.fixtures.generate import Spec, generate
 
 
 def with_faults(faults):

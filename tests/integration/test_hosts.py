@@ -32,7 +32,7 @@ from harness import (
 )
 from page_cache import cached_share, expert_ranges
 
-from tests.bench.machine import drop_from_page_cache
+from bench.machine import drop_from_page_cache
 
 EMBEDDER = BUILD / "tests/host"
 LIBRARIES = next((LLAMA.parent / "root/usr/lib").glob("*-linux-gnu"), LLAMA)

@@ -13,7 +13,7 @@ import pytest
 from harness import BUILD, TOP, eventually, finish, run, start
 from protocol import catalog, frame
 
-from tools import mx, traces
+from tests.fixtures import mx, traces
 
 SECONDS = int(os.environ.get("FUZZ_SECONDS", "5"))
 

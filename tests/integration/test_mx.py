@@ -10,8 +10,8 @@ import pytest
 import safetensors
 from harness import BUILD, MIB, finish, one_line, run, shared_file, start
 
-from tests.bench.mx_library import Kernel
-from tools import mx
+from bench.mx_library import Kernel
+from tests.fixtures import mx
 
 TOOL, MIXER = BUILD / "client/mx/expertd-mlp", BUILD / "tests/mixer"
 FP8 = mx.STORED_TYPES["F8_E4M3"]

@@ -24,9 +24,9 @@ from harness import (
     summary,
 )
 
-from tests.bench.replay import Replay
-from tools import traces
-from tools.generate import Spec, generate, replay_prompt
+from bench.replay import Replay
+from tests.fixtures import traces
+from tests.fixtures.generate import Spec, generate, replay_prompt
 
 TRACES = ["gpt-oss-20b", "granite-3b", "olmoe", "qwen1.5-moe", "qwen3-30b", "qwen3-30b-k6"]
 

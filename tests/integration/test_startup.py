@@ -7,8 +7,8 @@ import pytest
 from harness import DEPS, GIB, LLAMA, MIB, PRELOAD, Logits, prompt, run, same, summary
 from page_cache import cached_share, expert_ranges
 
-from tests.bench.machine import drop_from_page_cache
-from tools.generate import Spec, generate
+from bench.machine import drop_from_page_cache
+from tests.fixtures.generate import Spec, generate
 
 BUILDS = {"debian": LLAMA, "9222": DEPS / "llama-9222/bin", "6999": DEPS / "llama-6999/bin"}
 

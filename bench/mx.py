@@ -9,9 +9,9 @@ from collections.abc import Callable
 import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits  # type: ignore[import-untyped]
 
-from tests.bench import machine
-from tests.bench.mx_library import LAYOUTS, PATHS, SCHEDULES, Kernel
-from tools import mx
+from bench import machine
+from bench.mx_library import LAYOUTS, PATHS, SCHEDULES, Kernel
+from tests.fixtures import mx
 
 HIDDEN = 7168
 SHAPES = [(8192, 512), (512, 2048), (128, 18432), (1, 2048)]

@@ -14,7 +14,7 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.bench.machine import Cgroup, drop_from_page_cache, memory_limit
+from bench.machine import Cgroup, drop_from_page_cache, memory_limit
 
 EXPERTCTL = Path(os.environ.get("EXPERTD_BUILD", "build")) / "client/expertctl"
 

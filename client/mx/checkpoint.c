@@ -1,4 +1,4 @@
-#include "client/formats/deepseek.h"
+#include "client/mx/checkpoint.h"
 
 #include <ctype.h>
 #include <errno.h>

@@ -12,10 +12,10 @@ from pathlib import Path
 
 import numpy as np
 
-from tests.bench import machine, report
-from tests.bench.runs import Contender, RunFailed, Workload, measure
-from tools import traces
-from tools.generate import MIXED, Spec, generate, replay_prompt
+from bench import machine, report
+from bench.runs import Contender, RunFailed, Workload, measure
+from tests.fixtures import traces
+from tests.fixtures.generate import MIXED, Spec, generate, replay_prompt
 
 COMPLETION = str(Path(os.environ.get("LLAMA_BIN", "")) / "llama-completion")
 SPREAD_TOKENS = 1024

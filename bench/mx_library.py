@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tools.mx import Array, Matrix
+from tests.fixtures.mx import Array, Matrix
 
 PATHS = ["auto", "portable", "avx2", "avx512"]
 SCHEDULES = ["auto", "hoisted", "streamed"]

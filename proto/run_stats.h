@@ -4,32 +4,42 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stdint.h>
 
-#include "client/lib/include/expertd.h"
-
-#define TALLY_COUNTERS (EXPERTD_PREFILL_OPS + 1)
+/* These have the numbers of libexpertd's expertd_counter. */
+enum {
+    RUN_HITS,
+    RUN_MISSES,
+    RUN_BYTES_READ,
+    RUN_STALL_NS,
+    RUN_PRIVATE_READS,
+    RUN_RETRIES,
+    RUN_DECODE_OPS,
+    RUN_PREFILL_OPS,
+    N_RUN_COUNTERS
+};
 
 #define SHARED_BUILD_REMEDY "use a build with BUILD_SHARED_LIBS=ON, the default"
 
 typedef struct {
-    uint64_t key; /* 0 in a process's own tally */
+    uint64_t key; /* 0 in a process's own RunStats */
     uint64_t arena_bytes;
     bool strict; /* a model that cannot be paged must fail to load */
-    _Atomic uint64_t counters[TALLY_COUNTERS];
+    _Atomic uint64_t counters[N_RUN_COUNTERS];
     atomic_bool reached;   /* llama.cpp began to load a model through the hooks */
     atomic_bool mapped;    /* a model with experts was set up for paging */
     atomic_bool explained; /* a process has said why a model is not paged */
-} Tally;
+} RunStats;
 
-/* Names the new tally in the environment. */
-int tally_create(Tally **ret);
+/* Names the new RunStats in the environment. */
+int run_stats_create(RunStats **ret);
 /* NULL if the environment names none that can be opened. */
-Tally *tally_inherit(void);
+RunStats *run_stats_inherit(void);
 
-uint64_t tally_paged_ops(const Tally *tally);
+uint64_t run_stats_paged_ops(const RunStats *stats);
 
 typedef struct {
     char text[256];
-} TallyText;
+} RunStatsText;
 
-TallyText tally_summary(const Tally *tally);
+RunStatsText run_stats_summary(const RunStats *stats);

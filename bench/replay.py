@@ -11,8 +11,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from tests.bench.runs import EXPERTCTL
-from tools.traces import Trace
+from bench.runs import EXPERTCTL
+from tests.fixtures.traces import Trace
 
 BUILD = EXPERTCTL.parent.parent
 PARTS = 3

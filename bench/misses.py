@@ -11,9 +11,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.bench.replay import BUILD, PARTS, Replay, running_daemon
-from tests.bench.runs import EXPERTCTL
-from tools import traces
+from bench.replay import BUILD, PARTS, Replay, running_daemon
+from bench.runs import EXPERTCTL
+from tests.fixtures import traces
 
 SIZES = (1_000, 100_000)
 LAYERS, EXPERTS, TOP_K = 520, 256, 8

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from tests.bench.runs import Figures
+from bench.runs import Figures
 
 GIB = 1 << 30
 

@@ -8,9 +8,9 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from tests.bench.replay import BUILD, Replay, running_daemon
-from tests.bench.runs import EXPERTCTL
-from tools import traces
+from bench.replay import BUILD, Replay, running_daemon
+from bench.runs import EXPERTCTL
+from tests.fixtures import traces
 
 
 def misses(trace: traces.Trace, share: float, profiled: bool, pinned_share: float) -> int:

@@ -1,0 +1,82 @@
+#include "proto/run_stats.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/size.h"
+
+/* "KEY:PATH". A path under /proc, unlike an inherited descriptor, survives hosts that close theirs. */
+#define VARIABLE "EXPERTD_TALLY"
+#define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
+
+static RunStats *map(int fd) {
+    RunStats *stats = mmap(NULL, sizeof(RunStats), PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+
+    return stats == MAP_FAILED ? NULL : stats;
+}
+
+int run_stats_create(RunStats **ret) {
+    int fd = memfd_create("expertd-run-stats", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    bool sized = fd >= 0 && ftruncate(fd, sizeof(RunStats)) == 0 && fcntl(fd, F_ADD_SEALS, SEALS) == 0;
+    RunStats *stats = sized ? map(fd) : NULL;
+    char value[96];
+
+    if (!stats)
+        return fail_errno("cannot create shared memory");
+    stats->key = now_ns();
+    snprintf(value, sizeof(value), "%" PRIu64 ":/proc/%d/fd/%d", stats->key, (int)getpid(), fd);
+    *ret = stats;
+    return setenv(VARIABLE, value, true) < 0 ? fail_errno("cannot set " VARIABLE) : 0;
+}
+
+/* expertctl may be gone and its process id reused, so the path may lead to anything. */
+RunStats *run_stats_inherit(void) {
+    char *path = secure_getenv(VARIABLE);
+    uint64_t key = path ? strtoull(path, &path, 10) : 0;
+    struct stat status;
+
+    if (!path || *path++ != ':' || stat(path, &status) < 0 || !S_ISREG(status.st_mode) ||
+        status.st_size != sizeof(RunStats))
+        return NULL;
+
+    int fd = open(path, O_RDWR | O_CLOEXEC);
+    if (fd < 0)
+        return NULL;
+
+    RunStats *stats = (fcntl(fd, F_GET_SEALS) & (SEALS | INT32_MIN)) == SEALS ? map(fd) : NULL;
+    close(fd);
+    if (!stats || stats->key == key)
+        return stats;
+    munmap(stats, sizeof(RunStats));
+    return NULL;
+}
+
+uint64_t run_stats_paged_ops(const RunStats *stats) {
+    return stats->counters[RUN_DECODE_OPS] + stats->counters[RUN_PREFILL_OPS];
+}
+
+RunStatsText run_stats_summary(const RunStats *stats) {
+    const _Atomic uint64_t *n = stats->counters;
+    uint64_t lookups = n[RUN_HITS] + n[RUN_MISSES];
+    uint64_t hits_per_mille = lookups ? n[RUN_HITS] * 1000 / lookups : 0;
+    uint64_t stalled_ms = n[RUN_STALL_NS] / MILLISECOND;
+    RunStatsText summary;
+
+    /* Whole numbers, because the host may have set a locale. */
+    int length = snprintf(summary.text, sizeof(summary.text),
+                          "%" PRIu64 ".%" PRIu64 "%% hits, %s read, %" PRIu64 ".%02" PRIu64
+                          " s stalled, %" PRIu64 " decode and %" PRIu64 " prefill ops",
+                          hits_per_mille / 10, hits_per_mille % 10, size_format(n[RUN_BYTES_READ]).text,
+                          stalled_ms / 1000, stalled_ms % 1000 / 10, n[RUN_DECODE_OPS], n[RUN_PREFILL_OPS]);
+    if (n[RUN_PRIVATE_READS])
+        snprintf(summary.text + length, sizeof(summary.text) - (size_t)length,
+                 ", %" PRIu64 " slices read without the daemon", n[RUN_PRIVATE_READS]);
+    return summary;
+}
