@@ -85,6 +85,10 @@ static int admit(Peer *peer) {
     return r < 0 ? fail(-r, "cannot watch the connection") : 0;
 }
 
+static void close_on_worker(Channel *channel, int fd) {
+    workers_close(fd);
+}
+
 void peer_accept(Server *server, int fd) {
     Peer *peer = calloc(1, sizeof(*peer));
 
@@ -95,7 +99,7 @@ void peer_accept(Server *server, int fd) {
     peer->server = server;
     peer->id = ++server->last_peer_id;
     channel_init(&peer->channel, fd);
-    peer->channel.close_foreign = workers_close;
+    peer->channel.close_foreign = close_on_worker;
     wire__counters__init(&peer->counters);
     TAILQ_INSERT_TAIL(&server->peers, peer, link);
     peer_conclude(peer, admit(peer));

@@ -30,18 +30,22 @@ static bool make_room(ByteQueue *queue, size_t bytes) {
     return RESERVE(queue->bytes, queue->capacity, queue->end + bytes);
 }
 
+static void close_at_once(Channel *channel, int fd) {
+    close(fd);
+}
+
 void channel_init(Channel *channel, int fd) {
-    *channel = (Channel){.fd = fd, .out_fd = -1, .close_foreign = close};
+    *channel = (Channel){.fd = fd, .out_fd = -1, .close_foreign = close_at_once};
 }
 
 void channel_deinit(Channel *channel) {
     for (size_t i = 0; i < channel->n_in_fds; i++)
-        channel->close_foreign(channel->in_fds[i]);
+        channel->close_foreign(channel, channel->in_fds[i]);
     if (channel->out_fd >= 0)
         close(channel->out_fd);
     /* The socket's queue may hold more of the peer's descriptors. */
     if (channel->fd >= 0)
-        channel->close_foreign(channel->fd);
+        channel->close_foreign(channel, channel->fd);
     free(channel->in.bytes);
     free(channel->out.bytes);
     channel_init(channel, -1);
@@ -59,6 +63,14 @@ int channel_queue(Channel *channel, const ProtobufCMessage *message) {
     memcpy(out->bytes + out->end, &header, HEADER_BYTES);
     protobuf_c_message_pack(message, out->bytes + out->end + HEADER_BYTES);
     out->end += HEADER_BYTES + size;
+    return 0;
+}
+
+int channel_queue_copy(Channel *channel, const Channel *from) {
+    if (!make_room(&channel->out, channel_unsent(from)))
+        return fail_no_memory();
+    memcpy(channel->out.bytes + channel->out.end, from->out.bytes + from->out.start, channel_unsent(from));
+    channel->out.end += channel_unsent(from);
     return 0;
 }
 
@@ -119,7 +131,7 @@ static int keep_fds(Channel *channel, struct msghdr *header) {
             if (channel->n_in_fds < CHANNEL_MAX_FDS) {
                 channel->in_fds[channel->n_in_fds++] = fd;
             } else {
-                channel->close_foreign(fd);
+                channel->close_foreign(channel, fd);
                 r = fail(EPROTO, "descriptors arrived that no message announced");
             }
         }
@@ -144,6 +156,16 @@ int channel_fill(Channel *channel) {
         return socket_failure();
     in->end += (size_t)received;
     return keep_fds(channel, &header);
+}
+
+size_t channel_next_size(const Channel *channel) {
+    size_t received = channel->in.end - channel->in.start;
+    uint32_t size;
+
+    if (received < HEADER_BYTES)
+        return 0;
+    memcpy(&size, channel->in.bytes + channel->in.start, HEADER_BYTES);
+    return received - HEADER_BYTES < le32toh(size) ? 0 : le32toh(size);
 }
 
 int channel_next(Channel *channel, const ProtobufCMessageDescriptor *type, ProtobufCMessage **ret) {

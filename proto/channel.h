@@ -15,20 +15,24 @@ typedef struct {
     size_t start, end, capacity;
 } ByteQueue;
 
-typedef struct {
+typedef struct Channel Channel;
+struct Channel {
     int fd;
     ByteQueue in, out;
     int in_fds[CHANNEL_MAX_FDS]; /* received and not yet taken, oldest first */
     size_t n_in_fds;
-    int out_fd;                /* goes with the next bytes sent; -1 if none */
-    int (*close_foreign)(int); /* closes descriptors that came from the peer */
-} Channel;
+    int out_fd; /* goes with the next bytes sent; -1 if none */
+    /* This closes descriptors that came from the peer, which can stall. */
+    void (*close_foreign)(Channel *channel, int fd);
+};
 
 /* The channel owns `fd`. */
 void channel_init(Channel *channel, int fd);
 void channel_deinit(Channel *channel);
 
 int channel_queue(Channel *channel, const ProtobufCMessage *message);
+/* Queues a copy of what `from` has queued, so that a message can be packed once or on another thread. */
+int channel_queue_copy(Channel *channel, const Channel *from);
 /* Sends a duplicate of `fd` with the next bytes. -EBUSY while the previous one has not left. */
 int channel_attach(Channel *channel, int fd);
 /* 0 when everything has left, -EAGAIN when the socket is full. */
@@ -40,6 +44,8 @@ static inline size_t channel_unsent(const Channel *channel) {
 
 /* One read from the socket. -EAGAIN if it was empty, -ECONNRESET if the peer hung up. */
 int channel_fill(Channel *channel);
+/* The length of the next message, or 0 if it is not complete. */
+size_t channel_next_size(const Channel *channel);
 /* 1 and a message for protobuf_c_message_free_unpacked(), or 0 if none is complete. */
 int channel_next(Channel *channel, const ProtobufCMessageDescriptor *type, ProtobufCMessage **ret);
 /* The oldest descriptor received, now the caller's. */
