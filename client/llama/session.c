@@ -11,7 +11,7 @@ _Static_assert((int)RUN_PREFILL_OPS == EXPERTD_PREFILL_OPS, "both list the same 
 static void add_to_run_stats(Session *session) {
     RunStats *run_stats = notice_run_stats();
 
-    for (expertd_counter i = 0; i < N_RUN_COUNTERS; i++) {
+    for (expertd_counter i = 0; i <= EXPERTD_PREFILL_OPS; i++) {
         uint64_t count = expertd_get_counter(session->client, i);
 
         run_stats->counters[i] += count - session->counted[i];
