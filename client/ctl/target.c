@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -12,7 +13,6 @@
 #include "base/size.h"
 #include "client/ctl/launch.h"
 #include "client/ctl/verbs.h"
-#include "client/lib/client.h"
 #include "proto/stored.h"
 
 #define BAR_WIDTH 30
@@ -70,13 +70,12 @@ static int open_file(Target *target, const char *path, bool may_launch) {
         r = may_launch ? launch_or_connect(&target->remote, arena, &started) : remote_open(&target->remote);
     if (started)
         say("started a daemon for this user, with an arena of %s", size_format(arena).text);
-    target->file.catalog->passive = true;
     if (r == 0)
-        r = expertd_connect(NULL, 0, &target->client);
+        r = expertd_connect(NULL, EXPERTD_PASSIVE, &target->client);
     if (r == 0)
         r = expertd_open(target->client, target->file.catalog, &model);
     if (r == 0)
-        target->id = model->registration.id;
+        target->id = expertd_model_id(model);
     return r;
 }
 

@@ -26,7 +26,6 @@ typedef struct {
 struct expertd_catalog {
     atomic_uint n_refs;
     atomic_bool sealed;
-    bool passive; /* see CatalogPiece */
     char name[MAX_NAME_BYTES];
     CatalogFile *files;
     CatalogGroup *groups;

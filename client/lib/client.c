@@ -13,7 +13,7 @@ const char *expertd_error(void) {
 int expertd_connect(const char *socket_path, unsigned flags, expertd_client **ret) {
     if (!ret)
         return fail_null_argument();
-    if (flags & ~EXPERTD_OPTIONAL)
+    if (flags & ~(EXPERTD_OPTIONAL | EXPERTD_PASSIVE))
         return fail(EINVAL, "expertd_connect: unknown flags");
 
     expertd_client *client = calloc(1, sizeof(*client));
@@ -21,7 +21,7 @@ int expertd_connect(const char *socket_path, unsigned flags, expertd_client **re
         return fail_no_memory();
     client->optional = flags & EXPERTD_OPTIONAL;
 
-    int r = link_init(&client->link, socket_path);
+    int r = link_init(&client->link, socket_path, flags & EXPERTD_PASSIVE);
     if (r == 0)
         link_maintain(&client->link, LINK_PATIENCE);
     if (r == 0 && client->link.state != LINK_UP && !client->optional)
@@ -126,6 +126,14 @@ void expertd_close(expertd_model *model) {
     LIST_REMOVE(model, link);
     expertd_catalog_unref(model->catalog);
     free(model);
+}
+
+uint64_t expertd_model_id(const expertd_model *model) {
+    return model && model->registration.directory.bytes ? model->registration.id : 0;
+}
+
+uint64_t expertd_model_arena_growth(const expertd_model *model) {
+    return model ? MIN(model->client->link.arena_uncommitted, catalog_bytes(model->catalog)) : 0;
 }
 
 static uint64_t take_increase(expertd_client *client, expertd_counter counter) {

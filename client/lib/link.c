@@ -52,11 +52,11 @@ static void leave_if_forked(Link *link) {
     }
 }
 
-int link_init(Link *link, const char *socket_path) {
+int link_init(Link *link, const char *socket_path, bool passive) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
     pthread_once(&once, watch_forks);
-    *link = (Link){.socket_path = socket_path ? strdup(socket_path) : NULL};
+    *link = (Link){.socket_path = socket_path ? strdup(socket_path) : NULL, .passive = passive};
     channel_init(&link->channel, -1);
     return socket_path && !link->socket_path ? fail_no_memory() : 0;
 }
@@ -208,7 +208,7 @@ static int send_catalog(Link *link, const expertd_catalog *catalog) {
     for (size_t i = 0; r == 0 && i < catalog->n_extents; i += EXTENTS_PER_PIECE)
         r = send_extents(link, catalog->extents + i, MIN(EXTENTS_PER_PIECE, catalog->n_extents - i));
     last.last = true;
-    last.passive = catalog->passive;
+    last.passive = link->passive;
     last.name = (char *)catalog->name;
     return r < 0 ? r : send_piece(link, &last);
 }

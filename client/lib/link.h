@@ -19,6 +19,7 @@ typedef enum { LINK_DOWN, LINK_GREETING, LINK_UP, LINK_STALLED, LINK_BROKEN } Li
 
 typedef struct {
     char *socket_path; /* NULL to look in the usual places */
+    bool passive;      /* see EXPERTD_PASSIVE */
     LinkState state;
     Channel channel;
     Views views;
@@ -38,7 +39,7 @@ typedef struct {
     uint64_t id;
 } Registration;
 
-int link_init(Link *link, const char *socket_path);
+int link_init(Link *link, const char *socket_path, bool passive);
 void link_deinit(Link *link);
 
 /* Moves toward UP, waiting at most `patience`. No slice may be held. Makes no system call while UP. */

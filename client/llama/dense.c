@@ -1,11 +1,13 @@
 #include "client/llama/dense.h"
 
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
+#include "base/clock.h"
+#include "base/macros.h"
 #include "base/memory.h"
-#include "client/lib/client.h"
 #include "client/llama/registry.h"
 
 /* What cannot be evicted can end in the OOM killer, so this much must stay free of it. */
@@ -17,8 +19,7 @@ enum { UNSEEN, WATCHED, SETTLED };
 
 /* The memory that is neither in use nor promised to the arena. */
 static int64_t measure_spare(const Session *session) {
-    const Link *link = &session->client->link;
-    uint64_t to_come = MIN(link->arena_uncommitted, catalog_bytes(session->model->catalog));
+    uint64_t to_come = expertd_model_arena_growth(session->model);
 
     return (int64_t)memory_read("").available - (int64_t)(to_come + MARGIN);
 }

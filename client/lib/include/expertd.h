@@ -79,6 +79,8 @@ typedef struct expertd_model expertd_model;
 
 /* Let expertd_connect() and expertd_open() succeed without a daemon. */
 #define EXPERTD_OPTIONAL 1U
+/* The client opens models to manage them, not to run them, so the daemon does not warm the arena for them. */
+#define EXPERTD_PASSIVE 2U
 
 /* With `socket_path` NULL: $EXPERTD_SOCKET if it is set, else the system's daemon, else the user's. */
 int expertd_connect(const char *socket_path, unsigned flags, expertd_client **ret);
@@ -92,6 +94,12 @@ void expertd_on_notice(expertd_client *client, void (*handler)(const char *text,
 int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model **ret);
 /* Accepts NULL. */
 void expertd_close(expertd_model *model);
+
+/* The id that `expertctl models` shows, or 0 while no daemon has the model. */
+uint64_t expertd_model_id(const expertd_model *model);
+/* How much more memory the arena may come to take for this model, as of when the client connected. An engine
+ * that sizes its own buffers from free memory should leave this much. */
+uint64_t expertd_model_arena_growth(const expertd_model *model);
 
 /* Requests. A client has one at a time. */
 
