@@ -2,7 +2,7 @@
 client = declare_dependency(
   link_whole: static_library(
     'client',
-    'lib/catalog.c', 'lib/client.c', 'lib/link.c', 'lib/request.c', 'lib/views.c',
+    'lib/catalog.c', 'lib/client.c', 'lib/connection.c', 'lib/request.c', 'lib/mappings.c',
     'formats/gguf.c', 'formats/gguf_model.c',
     dependencies: proto,
     gnu_symbol_visibility: 'hidden',
@@ -27,9 +27,9 @@ pkgconfig.generate(
 
 libexpertd_llama = shared_library(
   'expertd-llama',
-  'llama/crew.c', 'llama/decode.c', 'llama/dense.c', 'llama/ggml.c', 'llama/graph.c', 'llama/hooks_ggml.c',
+  'llama/rounds.c', 'llama/decode.c', 'llama/dense.c', 'llama/ggml.c', 'llama/graph.c', 'llama/hooks_ggml.c',
   'llama/hooks_memory.c', 'llama/kernel.c', 'llama/loading.c', 'llama/notice.c', 'llama/prefill.c',
-  'llama/product.c', 'llama/registry.c', 'llama/routing.c', 'llama/session.c', 'llama/symbols.c',
+  'llama/matmul.c', 'llama/registry.c', 'llama/routing.c', 'llama/session.c', 'llama/symbols.c',
   dependencies: [client, dependency('dl')],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'llama/libexpertd-llama.map',

@@ -19,7 +19,7 @@
 #define INDEX "model.safetensors.index.json"
 #define ONLY_SHARD "model.safetensors"
 
-ShapeText shape_text(const Shape *shape) {
+ShapeText shape_text(const TensorShape *shape) {
     ShapeText result = {"["};
     size_t length = 1;
 
@@ -185,8 +185,8 @@ const char *safetensors_metadata(const SafetensorsFile *file, const char *key) {
         json_object_object_get(json_object_object_get(file->header, "__metadata__"), key));
 }
 
-int safetensors_expect(const SafetensorsFile *file, const char *name, const char *type, const Shape *shape,
-                       const void **ret) {
+int safetensors_expect(const SafetensorsFile *file, const char *name, const char *type,
+                       const TensorShape *shape, const void **ret) {
     const SafeTensor *tensor = safetensors_find(file, name);
 
     if (!tensor)

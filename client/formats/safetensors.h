@@ -9,18 +9,18 @@
 typedef struct {
     size_t n_dims;
     uint64_t dims[MOST_DIMS];
-} Shape;
+} TensorShape;
 
 typedef struct {
     char text[24 * MOST_DIMS];
 } ShapeText;
 
 /* "[2, 3]" */
-ShapeText shape_text(const Shape *shape);
+ShapeText shape_text(const TensorShape *shape);
 
 typedef struct {
     const char *name, *type;
-    Shape shape;
+    TensorShape shape;
     uint64_t offset, size; /* in the file */
 } SafeTensor;
 
@@ -42,8 +42,8 @@ void safetensors_close(SafetensorsFile *file);
 const SafeTensor *safetensors_find(const SafetensorsFile *file, const char *name);
 const char *safetensors_metadata(const SafetensorsFile *file, const char *key);
 /* The data of a tensor that must have this type and shape. */
-int safetensors_expect(const SafetensorsFile *file, const char *name, const char *type, const Shape *shape,
-                       const void **ret);
+int safetensors_expect(const SafetensorsFile *file, const char *name, const char *type,
+                       const TensorShape *shape, const void **ret);
 
 typedef struct {
     char *folder;

@@ -21,11 +21,11 @@ int expertd_connect(const char *socket_path, unsigned flags, expertd_client **re
         return fail_no_memory();
     client->optional = flags & EXPERTD_OPTIONAL;
 
-    int r = link_init(&client->link, socket_path, flags & EXPERTD_PASSIVE);
+    int r = connection_init(&client->connection, socket_path, flags & EXPERTD_PASSIVE);
     if (r == 0)
-        link_maintain(&client->link, LINK_PATIENCE);
-    if (r == 0 && client->link.state != LINK_UP && !client->optional)
-        r = link_failure(&client->link);
+        connection_maintain(&client->connection, ANSWER_TIMEOUT);
+    if (r == 0 && client->connection.state != CONNECTION_UP && !client->optional)
+        r = connection_failure(&client->connection);
     if (r < 0) {
         expertd_disconnect(client);
         return r;
@@ -38,10 +38,10 @@ void expertd_disconnect(expertd_client *client) {
     if (!client)
         return;
     for (expertd_model *model = LIST_FIRST(&client->models), *next; model; model = next) {
-        next = LIST_NEXT(model, link);
+        next = LIST_NEXT(model, in_list);
         expertd_close(model);
     }
-    link_deinit(&client->link);
+    connection_deinit(&client->connection);
     request_deinit(&client->request);
     free(client);
 }
@@ -67,20 +67,21 @@ void client_warn(expertd_client *client, const char *cause) {
 }
 
 static int model_register(expertd_model *model) {
-    Link *link = &model->client->link;
-    int r = link->state == LINK_UP ? link_register(link, model->catalog, &model->registration)
-                                   : link_failure(link);
+    Connection *connection = &model->client->connection;
+    int r = connection->state == CONNECTION_UP
+                ? connection_register(connection, model->catalog, &model->registration)
+                : connection_failure(connection);
 
-    if (r < 0 && link->state == LINK_UP)
-        model->refused_on = link->serial;
+    if (r < 0 && connection->state == CONNECTION_UP)
+        model->refused_on = connection->serial;
     return r;
 }
 
 bool model_prepare(expertd_model *model) {
-    Link *link = &model->client->link;
+    Connection *connection = &model->client->connection;
 
-    link_maintain(link, 0);
-    if (link->state != LINK_UP || model->refused_on == link->serial)
+    connection_maintain(connection, 0);
+    if (connection->state != CONNECTION_UP || model->refused_on == connection->serial)
         return false;
     if (model->registration.directory.bytes || model_register(model) == 0)
         return true;
@@ -103,9 +104,9 @@ int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model
     }
     model->client = client;
     model->catalog = catalog;
-    LIST_INSERT_HEAD(&client->models, model, link);
+    LIST_INSERT_HEAD(&client->models, model, in_list);
 
-    link_maintain(&client->link, client->optional ? 0 : LINK_PATIENCE);
+    connection_maintain(&client->connection, client->optional ? 0 : ANSWER_TIMEOUT);
     r = model_register(model);
     if (r < 0 && !client->optional) {
         expertd_close(model);
@@ -122,8 +123,8 @@ void expertd_close(expertd_model *model) {
         return;
     expertd_cancel(model);
     expertd_flush(model->client);
-    link_unregister(&model->client->link, &model->registration, !model->client->request.model);
-    LIST_REMOVE(model, link);
+    connection_unregister(&model->client->connection, &model->registration, !model->client->request.model);
+    LIST_REMOVE(model, in_list);
     expertd_catalog_unref(model->catalog);
     free(model);
 }
@@ -133,7 +134,7 @@ uint64_t expertd_model_id(const expertd_model *model) {
 }
 
 uint64_t expertd_model_arena_growth(const expertd_model *model) {
-    return model ? MIN(model->client->link.arena_uncommitted, catalog_bytes(model->catalog)) : 0;
+    return model ? MIN(model->client->connection.arena_uncommitted, catalog_bytes(model->catalog)) : 0;
 }
 
 static uint64_t take_increase(expertd_client *client, expertd_counter counter) {
@@ -148,7 +149,7 @@ void expertd_flush(expertd_client *client) {
 
     if (!client)
         return;
-    if (link_takes_news(&client->link) &&
+    if (connection_takes_news(&client->connection) &&
         memcmp(client->counters, client->reported, sizeof(client->counters)) != 0) {
         report.stall_ns = take_increase(client, EXPERTD_STALL_NS);
         report.private_reads = take_increase(client, EXPERTD_PRIVATE_READS);
@@ -156,16 +157,17 @@ void expertd_flush(expertd_client *client) {
         report.decode_ops = take_increase(client, EXPERTD_DECODE_OPS);
         report.prefill_ops = take_increase(client, EXPERTD_PREFILL_OPS);
         memcpy(client->reported, client->counters, sizeof(client->counters));
-        link_queue(&client->link, TO_DAEMON(REPORT, report, &report));
+        connection_queue(&client->connection, TO_DAEMON(REPORT, report, &report));
     }
-    link_flush(&client->link);
+    connection_flush(&client->connection);
 }
 
 uint64_t expertd_get_counter(const expertd_client *client, expertd_counter counter) {
     if (!client || (unsigned)counter >= N_COUNTERS)
         return 0;
     if (counter == EXPERTD_BYTES_READ)
-        return client->counters[counter] + client->link.bytes_read_before + client->link.bytes_read;
+        return client->counters[counter] + client->connection.bytes_read_before +
+               client->connection.bytes_read;
     return client->counters[counter];
 }
 

@@ -1,23 +1,23 @@
 #pragma once
 
-#include "client/lib/link.h"
+#include "client/lib/connection.h"
 #include "client/lib/request.h"
 
 #define N_COUNTERS (EXPERTD_PREFILL_OPS + 1)
 
 struct expertd_model {
     expertd_client *client;
-    LIST_ENTRY(expertd_model) link;
+    LIST_ENTRY(expertd_model) in_list;
     expertd_catalog *catalog;
     Registration registration;
     unsigned refused_on; /* the serial of the connection on which the daemon refused it */
 };
 
 struct expertd_client {
-    Link link;
+    Connection connection;
     bool optional;
     LIST_HEAD(, expertd_model) models;
-    Request request;
+    ActiveRequest request;
 
     uint64_t counters[N_COUNTERS], reported[N_COUNTERS];
 

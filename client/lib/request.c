@@ -18,18 +18,18 @@
 #define BYTES_PER_PROGRESS (4 * MIB)
 #define UNSENT_USAGE (64 * KIB)
 
-void request_deinit(Request *request) {
+void request_deinit(ActiveRequest *request) {
     free(request->numbers);
-    free(request->items);
+    free(request->wanted);
     free(request->buffer);
 }
 
-static uint32_t slice_number(const Request *request, uint32_t stage, uint32_t index) {
+static uint32_t slice_number(const ActiveRequest *request, uint32_t stage, uint32_t index) {
     return catalog_slice(&request->model->catalog->groups[request->group], request->parts[stage],
                          request->experts[index]);
 }
 
-static const expertd_extent *slice_extent(const Request *request, uint32_t stage, uint32_t index) {
+static const expertd_extent *slice_extent(const ActiveRequest *request, uint32_t stage, uint32_t index) {
     return &request->model->catalog->extents[slice_number(request, stage, index)];
 }
 
@@ -38,7 +38,7 @@ static const DirectoryEntry *directory_of(const expertd_model *model) {
 }
 
 /* The slice's bytes in the mapping of a file that lives in RAM, or NULL. */
-static const char *in_ram(const Request *request, uint32_t stage, uint32_t index) {
+static const char *in_ram(const ActiveRequest *request, uint32_t stage, uint32_t index) {
     const expertd_extent *extent = slice_extent(request, stage, index);
     const char *memory = request->model->catalog->files[extent->file].memory;
 
@@ -46,7 +46,7 @@ static const char *in_ram(const Request *request, uint32_t stage, uint32_t index
 }
 
 /* Reading a mapping past the end of its file would kill the process. */
-static int check_mapped_slices(const Request *request) {
+static int check_mapped_slices(const ActiveRequest *request) {
     const expertd_catalog *catalog = request->model->catalog;
     uint32_t inspected = UINT32_MAX;
     struct stat status = {0};
@@ -68,9 +68,10 @@ static int check_mapped_slices(const Request *request) {
 }
 
 /* The slice's bytes in the arena, or NULL. */
-static const char *look_up(const Request *request, uint32_t stage, uint32_t index, uint64_t *generation) {
+static const char *look_up(const ActiveRequest *request, uint32_t stage, uint32_t index,
+                           uint64_t *generation) {
     const DirectoryEntry *directory = directory_of(request->model);
-    const View *arena = &request->model->client->link.views.arena;
+    const Mapping *arena = &request->model->client->connection.mappings.arena;
     uint64_t offset;
 
     if (!directory ||
@@ -81,7 +82,7 @@ static const char *look_up(const Request *request, uint32_t stage, uint32_t inde
     return (const char *)arena->bytes + offset;
 }
 
-static void queue_step(Request *request, bool is_request, bool repeated) {
+static void queue_step(ActiveRequest *request, bool is_request, bool repeated) {
     Wire__Step step = WIRE__STEP__INIT;
 
     step.handle = request->model->registration.handle;
@@ -95,42 +96,42 @@ static void queue_step(Request *request, bool is_request, bool repeated) {
     step.uses = request->uses;
     step.request = request->sent = is_request;
     step.repeated = repeated;
-    link_queue(&request->model->client->link, TO_DAEMON(STEP, step, &step));
+    connection_queue(&request->model->client->connection, TO_DAEMON(STEP, step, &step));
 }
 
-static void queue_progress(Request *request, bool wait) {
+static void queue_progress(ActiveRequest *request, bool wait) {
     Wire__Progress progress = WIRE__PROGRESS__INIT;
 
     progress.stage = request->stage;
     progress.n_released = request->n_released;
     progress.released = request->released;
     progress.wait = wait;
-    link_queue(&request->model->client->link, TO_DAEMON(PROGRESS, progress, &progress));
+    connection_queue(&request->model->client->connection, TO_DAEMON(PROGRESS, progress, &progress));
     request->n_released = 0;
     request->untold_bytes = 0;
 }
 
-static void begin_stage(Request *request, uint32_t stage) {
+static void begin_stage(ActiveRequest *request, uint32_t stage) {
     request->stage = stage;
     request->n_held = request->n_done = request->n_released = 0;
     request->leased = false;
-    memset(request->items, 0, request->n_experts * sizeof(Item));
+    memset(request->wanted, 0, request->n_experts * sizeof(WantedSlice));
 }
 
 /* A small request's end travels with the next message, which spares the daemon a wake-up per layer. */
 static void request_end(expertd_client *client) {
     Wire__Finish finish = WIRE__FINISH__INIT;
-    Request *request = &client->request;
+    ActiveRequest *request = &client->request;
 
     if (request->model && request->sent) {
-        link_queue(&client->link, TO_DAEMON(FINISH, finish, &finish));
+        connection_queue(&client->connection, TO_DAEMON(FINISH, finish, &finish));
         if (request->large)
-            link_flush(&client->link);
+            connection_flush(&client->connection);
     }
     request->model = NULL;
 }
 
-static int request_fill(Request *request, expertd_model *model, const expertd_request *asked) {
+static int request_fill(ActiveRequest *request, expertd_model *model, const expertd_request *asked) {
     if (asked->group >= model->catalog->n_groups)
         return fail(EINVAL, "%s has no group %u", model->catalog->name, asked->group);
 
@@ -141,7 +142,7 @@ static int request_fill(Request *request, expertd_model *model, const expertd_re
     if (asked->parts && !indices_are_distinct(asked->parts, asked->n_parts, group->n_parts))
         return fail(EINVAL, "a request needs distinct parts below %u", group->n_parts);
     if (!RESERVE(request->numbers, request->numbers_capacity, 3 * n) ||
-        !RESERVE(request->items, request->items_capacity, n))
+        !RESERVE(request->wanted, request->wanted_capacity, n))
         return fail_no_memory();
 
     request->model = model;
@@ -169,7 +170,7 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
         return fail_null_argument();
 
     expertd_client *client = model->client;
-    Request *request = &client->request;
+    ActiveRequest *request = &client->request;
     request_end(client);
     request->unserved = !model_prepare(model);
 
@@ -185,18 +186,19 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
         }
     client->counters[EXPERTD_MISSES] += misses;
     client->counters[EXPERTD_HITS] += (uint64_t)request->n_parts * request->n_experts - misses;
-    request->large = bytes > MIN(LARGE_REQUEST, client->link.views.arena.size / 16);
+    request->large = bytes > MIN(LARGE_REQUEST, client->connection.mappings.arena.size / 16);
 
-    if (!request->unserved && (misses || link_takes_news(&client->link))) {
+    if (!request->unserved && (misses || connection_takes_news(&client->connection))) {
         queue_step(request, misses, false);
-        if (misses || channel_unsent(&client->link.channel) > UNSENT_USAGE)
-            link_flush(&client->link);
+        if (misses || channel_unsent(&client->connection.channel) > UNSENT_USAGE)
+            connection_flush(&client->connection);
     }
     return 0;
 }
 
-static int hand_out(Request *request, uint32_t index, ItemState state, const void *data, expertd_slice *ret) {
-    request->items[index].state = state;
+static int hand_out(ActiveRequest *request, uint32_t index, WantedState state, const void *data,
+                    expertd_slice *ret) {
+    request->wanted[index].state = state;
     request->n_held++;
     *ret = (expertd_slice){
         .data = data,
@@ -223,14 +225,14 @@ static int read_exactly(const expertd_catalog *catalog, const expertd_extent *ex
     return 0;
 }
 
-static int read_privately(Request *request, uint32_t index, expertd_slice *ret) {
+static int read_privately(ActiveRequest *request, uint32_t index, expertd_slice *ret) {
     expertd_client *client = request->model->client;
     const expertd_extent *extent = slice_extent(request, request->stage, index);
     size_t size = align_up(extent->length, PRIVATE_ALIGNMENT) + PRIVATE_ALIGNMENT;
     uint64_t start = now_ns();
 
-    client_warn(client,
-                client->link.state != LINK_UP ? client->link.cause : "the daemon did not supply a slice");
+    client_warn(client, client->connection.state != CONNECTION_UP ? client->connection.cause
+                                                                  : "the daemon did not supply a slice");
     if (size > request->buffer_size) {
         free(request->buffer);
         request->buffer = aligned_alloc(PRIVATE_ALIGNMENT, size);
@@ -246,17 +248,17 @@ static int read_privately(Request *request, uint32_t index, expertd_slice *ret) 
     client->counters[EXPERTD_PRIVATE_READS]++;
     client->counters[EXPERTD_BYTES_READ] += extent->length;
     client->counters[EXPERTD_STALL_NS] += now_ns() - start;
-    return hand_out(request, index, ITEM_HELD_PRIVATELY, data, ret);
+    return hand_out(request, index, WANTED_HELD_PRIVATELY, data, ret);
 }
 
-static void await_daemon(Request *request) {
+static void await_daemon(ActiveRequest *request) {
     expertd_client *client = request->model->client;
     uint64_t start = now_ns();
 
     if (!request->sent)
         queue_step(request, true, true);
     queue_progress(request, true);
-    request->leased = link_await_ready(&client->link) == 0;
+    request->leased = connection_await_ready(&client->connection) == 0;
     request->unserved = !request->leased;
     if (request->unserved)
         client_warn(client, error_text());
@@ -264,20 +266,20 @@ static void await_daemon(Request *request) {
 }
 
 /* 1 with a resident slice, or 0. Then `ret_stuck` names a slice that only the file can supply, if any. */
-static int take_resident(Request *request, expertd_slice *ret, uint32_t *ret_stuck) {
+static int take_resident(ActiveRequest *request, expertd_slice *ret, uint32_t *ret_stuck) {
     *ret_stuck = UINT32_MAX;
     for (uint32_t i = 0; i < request->n_experts; i++) {
-        Item *item = &request->items[i];
-        bool hopeless = item->failures >= FAILURES_BEFORE_PRIVATE;
+        WantedSlice *wanted = &request->wanted[i];
+        bool hopeless = wanted->failures >= FAILURES_BEFORE_PRIVATE;
 
-        if (item->state != ITEM_PENDING)
+        if (wanted->state != WANTED_PENDING)
             continue;
         if (in_ram(request, request->stage, i))
-            return hand_out(request, i, ITEM_HELD_PRIVATELY, in_ram(request, request->stage, i), ret);
-        if (!hopeless && (!item->failures || request->leased)) {
-            const char *data = look_up(request, request->stage, i, &item->generation);
+            return hand_out(request, i, WANTED_HELD_PRIVATELY, in_ram(request, request->stage, i), ret);
+        if (!hopeless && (!wanted->failures || request->leased)) {
+            const char *data = look_up(request, request->stage, i, &wanted->generation);
             if (data)
-                return hand_out(request, i, ITEM_HELD, data, ret);
+                return hand_out(request, i, WANTED_HELD, data, ret);
         }
         if (hopeless || request->unserved)
             *ret_stuck = MIN(*ret_stuck, i);
@@ -289,7 +291,7 @@ int expertd_wait(expertd_model *model, expertd_slice *ret) {
     if (!model || !ret)
         return fail_null_argument();
 
-    Request *request = &model->client->request;
+    ActiveRequest *request = &model->client->request;
     if (request->model != model)
         return fail(EINVAL, "expertd_wait: the model has no request");
     if (request->n_done == request->n_experts) {
@@ -302,7 +304,7 @@ int expertd_wait(expertd_model *model, expertd_slice *ret) {
     if (request->sent && request->large && !request->unserved &&
         request->untold_bytes >= BYTES_PER_PROGRESS) {
         queue_progress(request, false);
-        link_flush(&model->client->link);
+        connection_flush(&model->client->connection);
     }
 
     for (unsigned answers = 0;; answers++) {
@@ -323,23 +325,24 @@ int expertd_release(expertd_model *model, const expertd_slice *slice) {
     if (!model || !slice)
         return fail_null_argument();
 
-    Request *request = &model->client->request;
+    ActiveRequest *request = &model->client->request;
     bool current = request->model == model && slice->index < request->n_experts &&
                    slice->part == request->parts[request->stage];
-    Item *item = current ? &request->items[slice->index] : NULL;
-    if (!item || (item->state != ITEM_HELD && item->state != ITEM_HELD_PRIVATELY))
+    WantedSlice *wanted = current ? &request->wanted[slice->index] : NULL;
+    if (!wanted || (wanted->state != WANTED_HELD && wanted->state != WANTED_HELD_PRIVATELY))
         return fail(EINVAL, "expertd_release: the slice is not held");
 
     uint32_t number = slice_number(request, request->stage, slice->index);
     request->n_held--;
-    if (item->state == ITEM_HELD && !directory_unchanged(&directory_of(model)[number], item->generation)) {
-        item->state = ITEM_PENDING;
-        item->failures++;
+    if (wanted->state == WANTED_HELD &&
+        !directory_unchanged(&directory_of(model)[number], wanted->generation)) {
+        wanted->state = WANTED_PENDING;
+        wanted->failures++;
         request->leased = false;
         model->client->counters[EXPERTD_RETRIES]++;
         return fail(ESTALE, "the slice was overwritten while it was in use");
     }
-    item->state = ITEM_DONE;
+    wanted->state = WANTED_DONE;
     request->n_done++;
     request->released[request->n_released++] = slice->index;
     request->untold_bytes += slice->size;

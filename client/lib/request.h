@@ -6,13 +6,13 @@
 
 #include "client/lib/catalog.h"
 
-typedef enum { ITEM_PENDING, ITEM_HELD, ITEM_HELD_PRIVATELY, ITEM_DONE } ItemState;
+typedef enum { WANTED_PENDING, WANTED_HELD, WANTED_HELD_PRIVATELY, WANTED_DONE } WantedState;
 
 typedef struct {
-    ItemState state;
+    WantedState state;
     unsigned failures;
     uint64_t generation;
-} Item;
+} WantedSlice;
 
 typedef struct {
     expertd_model *model; /* NULL when there is no request */
@@ -21,7 +21,7 @@ typedef struct {
     uint32_t *experts, *uses, n_experts; /* `uses` is NULL if none were given */
 
     uint32_t stage;
-    Item *items; /* of this stage, by expert */
+    WantedSlice *wanted; /* of this stage, by expert */
     uint32_t n_held, n_done;
     uint32_t *released, n_released; /* of this stage, and not yet told to the daemon */
     uint64_t untold_bytes;
@@ -33,7 +33,7 @@ typedef struct {
 
     uint32_t *numbers; /* backs experts, uses and released */
     char *buffer;      /* for the one private slice */
-    size_t numbers_capacity, items_capacity, buffer_size;
-} Request;
+    size_t numbers_capacity, wanted_capacity, buffer_size;
+} ActiveRequest;
 
-void request_deinit(Request *request);
+void request_deinit(ActiveRequest *request);

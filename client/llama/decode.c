@@ -3,8 +3,8 @@
 #include "base/error.h"
 
 /* The rest of the graph still runs, and some ops assert on NaN. */
-static uint32_t give_up(Product *product) {
-    const Tensor *node = product->node;
+static uint32_t give_up(PagedMatmul *matmul) {
+    const Tensor *node = matmul->node;
 
     for (int64_t token = 0; token < node->ne[2]; token++)
         for (int64_t slot = 0; slot < node->ne[1]; slot++)
@@ -14,54 +14,54 @@ static uint32_t give_up(Product *product) {
 }
 
 static uint32_t plan_round(void *job) {
-    Product *product = job;
-    Call *call = product->call;
+    PagedMatmul *matmul = job;
+    GraphRun *run = matmul->run;
 
-    if (product->state == PRODUCT_ATTACHED) {
-        int n_conversions = product_begin(product);
+    if (matmul->state == MATMUL_ATTACHED) {
+        int n_conversions = matmul_begin(matmul);
 
-        if (n_conversions >= 0 && call->session->routing.most_rows > product->kernel.most_dot_rows) {
+        if (n_conversions >= 0 && run->session->routing.most_rows > matmul->kernel.most_dot_rows) {
             error_describe("a top-k routing chose one expert twice for a token");
-            call_fail(call);
+            graph_run_fail(run);
         }
-        if (call->failed)
-            return give_up(product);
-        expertd_count_op(call->session->client, EXPERTD_DECODE_OPS);
-        product->state = PRODUCT_CONVERTING;
+        if (run->failed)
+            return give_up(matmul);
+        expertd_count_op(run->session->client, EXPERTD_DECODE_OPS);
+        matmul->state = MATMUL_CONVERTING;
         if (n_conversions)
             return (uint32_t)n_conversions;
     }
-    product->state = PRODUCT_MULTIPLYING;
-    if (product_next_wave(product, SIZE_MAX, UINT32_MAX))
-        return call->n_held * product->pieces_per_slice;
-    return call->failed ? give_up(product) : 0;
+    matmul->state = MATMUL_MULTIPLYING;
+    if (matmul_next_wave(matmul, SIZE_MAX, UINT32_MAX))
+        return run->n_held * matmul->pieces_per_slice;
+    return run->failed ? give_up(matmul) : 0;
 }
 
 static void do_piece(void *job, uint32_t piece) {
-    const Product *product = job;
+    const PagedMatmul *matmul = job;
 
-    if (product->state == PRODUCT_CONVERTING)
-        product_convert(product, piece);
+    if (matmul->state == MATMUL_CONVERTING)
+        matmul_convert(matmul, piece);
     else
-        product_dot_piece(product, &product->call->held[piece / product->pieces_per_slice],
-                          piece % product->pieces_per_slice);
+        matmul_dot_piece(matmul, &matmul->run->held[piece / matmul->pieces_per_slice],
+                         piece % matmul->pieces_per_slice);
 }
 
 static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) {
-    static const CrewWork work = {plan_round, do_piece};
+    static const RoundsWork work = {plan_round, do_piece};
 
-    crew_join(&((Product *)job)->crew, &work, job);
+    rounds_join(&((PagedMatmul *)job)->rounds, &work, job);
 }
 
-void decode_attach(Product *product) {
-    product->state = PRODUCT_ATTACHED;
-    ggml_make_custom(product->call->runner.ggml, product->node, on_every_thread, product);
+void decode_attach(PagedMatmul *matmul) {
+    matmul->state = MATMUL_ATTACHED;
+    ggml_make_custom(matmul->run->runner.ggml, matmul->node, on_every_thread, matmul);
 }
 
-void decode_detach(Product *product) {
-    if (product->state == PRODUCT_IDLE)
+void decode_detach(PagedMatmul *matmul) {
+    if (matmul->state == MATMUL_IDLE)
         return;
     /* Only nodes without parameters have a dot kernel. */
-    product->node->op = product->call->runner.ggml->op_mul_mat_id;
-    memset(product->node->op_params, 0, sizeof(product->node->op_params));
+    matmul->node->op = matmul->run->runner.ggml->op_mul_mat_id;
+    memset(matmul->node->op_params, 0, sizeof(matmul->node->op_params));
 }

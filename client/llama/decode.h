@@ -2,8 +2,8 @@
  * threads share the rows of whichever slices are resident while the others load. */
 #pragma once
 
-#include "client/llama/product.h"
+#include "client/llama/matmul.h"
 
-void decode_attach(Product *product);
+void decode_attach(PagedMatmul *matmul);
 /* Restores the node, if it was attached. */
-void decode_detach(Product *product);
+void decode_detach(PagedMatmul *matmul);

@@ -43,36 +43,36 @@ static const MappedTensor *paged_weights(const Tensor *node, const PagedModel *m
     return NULL;
 }
 
-static bool shares_routing(const Product *opener, const Product *product) {
-    if (opener->group != product->group || opener->node->src[2] != product->node->src[2])
+static bool shares_routing(const PagedMatmul *opener, const PagedMatmul *matmul) {
+    if (opener->group != matmul->group || opener->node->src[2] != matmul->node->src[2])
         return false;
-    for (; opener < product; opener++)
-        if (opener->part == product->part)
+    for (; opener < matmul; opener++)
+        if (opener->part == matmul->part)
             return false;
     return true;
 }
 
-/* `products` has room for every MUL_MAT_ID. */
-static size_t list_products(Call *call, const PagedModel *model, Product *products) {
-    const Graph *graph = call->runner.graph;
-    Product *product = products, *opener = NULL;
+/* `matmuls` has room for every MUL_MAT_ID. */
+static size_t list_matmuls(GraphRun *run, const PagedModel *model, PagedMatmul *matmuls) {
+    const Graph *graph = run->runner.graph;
+    PagedMatmul *matmul = matmuls, *opener = NULL;
 
     for (int i = 0; i < graph->n_nodes; i++) {
         Tensor *node = graph->nodes[i];
         const MappedTensor *mapped =
-            multiplies_experts(call->runner.ggml, node) ? paged_weights(node, model) : NULL;
+            multiplies_experts(run->runner.ggml, node) ? paged_weights(node, model) : NULL;
 
         if (!mapped)
             continue;
-        *product = (Product){
-            .call = call, .node = node, .position = i, .group = mapped->group, .part = mapped->part};
-        product->kernel = kernels_get(&call->session->kernels, &call->runner, node);
-        if (!opener || !shares_routing(opener, product))
-            opener = product;
+        *matmul = (PagedMatmul){
+            .run = run, .node = node, .position = i, .group = mapped->group, .part = mapped->part};
+        matmul->kernel = kernels_get(&run->session->kernels, &run->runner, node);
+        if (!opener || !shares_routing(opener, matmul))
+            opener = matmul;
         opener->n_opens++;
-        product++;
+        matmul++;
     }
-    return (size_t)(product - products);
+    return (size_t)(matmul - matmuls);
 }
 
 /* A bound on the rows of any one expert, before the router has run. */
@@ -84,94 +84,94 @@ static int64_t most_rows_possible(const Ggml *ggml, const Tensor *ids) {
 }
 
 typedef struct {
-    Call *call;
+    GraphRun *run;
     int next; /* the first node that has not run */
     int status;
-} Progress;
+} GraphCursor;
 
-static bool run_until(Progress *progress, int position) {
-    Call *call = progress->call;
+static bool run_until(GraphCursor *cursor, int position) {
+    GraphRun *run = cursor->run;
 
-    if (progress->status == STATUS_SUCCESS && !call->failed)
-        progress->status =
-            runner_run(&call->runner, call->runner.graph->nodes + progress->next, position - progress->next);
-    progress->next = position;
-    return progress->status == STATUS_SUCCESS && !call->failed;
+    if (cursor->status == STATUS_SUCCESS && !run->failed)
+        cursor->status =
+            runner_run(&run->runner, run->runner.graph->nodes + cursor->next, position - cursor->next);
+    cursor->next = position;
+    return cursor->status == STATUS_SUCCESS && !run->failed;
 }
 
 /* The graph is cut only where the path depends on the routing, or is prefill. */
-static int compute_products(Call *call, Product *products, size_t n_products) {
-    const Routing *routing = &call->session->routing;
-    Progress progress = {.call = call};
+static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls) {
+    const Routing *routing = &run->session->routing;
+    GraphCursor cursor = {.run = run};
     bool routed = false;
 
-    for (Product *product = products; product < products + n_products; product++) {
-        const Tensor *ids = product->node->src[2];
-        uint32_t limit = product->kernel.most_dot_rows;
+    for (PagedMatmul *matmul = matmuls; matmul < matmuls + n_matmuls; matmul++) {
+        const Tensor *ids = matmul->node->src[2];
+        uint32_t limit = matmul->kernel.most_dot_rows;
 
-        routed &= !product->n_opens;
-        if (!routed && most_rows_possible(call->runner.ggml, ids) > limit) {
-            if (!run_until(&progress, product->position) || !product_request(product))
+        routed &= !matmul->n_opens;
+        if (!routed && most_rows_possible(run->runner.ggml, ids) > limit) {
+            if (!run_until(&cursor, matmul->position) || !matmul_request(matmul))
                 break;
             routed = true;
         }
         if (!routed || (routing->n_tokens <= limit && routing->most_rows <= limit)) {
-            decode_attach(product);
+            decode_attach(matmul);
             continue;
         }
-        if (!run_until(&progress, product->position))
+        if (!run_until(&cursor, matmul->position))
             break;
-        progress.status = prefill_compute(product);
-        progress.next++;
+        cursor.status = prefill_compute(matmul);
+        cursor.next++;
     }
-    run_until(&progress, call->runner.graph->n_nodes);
-    for (size_t i = 0; i < n_products; i++)
-        decode_detach(&products[i]);
-    return progress.status;
+    run_until(&cursor, run->runner.graph->n_nodes);
+    for (size_t i = 0; i < n_matmuls; i++)
+        decode_detach(&matmuls[i]);
+    return cursor.status;
 }
 
-static int compute_paged(Call *call, PagedModel *model, size_t most_products) {
+static int compute_paged(GraphRun *run, PagedModel *model, size_t most_matmuls) {
     /* Before as well as after, since reading the mapping of a truncated file would be fatal. */
     if (expertd_catalog_check(model->sessions.catalog) < 0 ||
-        session_borrow(&model->sessions, &call->session) < 0) {
-        call_fail(call);
+        session_borrow(&model->sessions, &run->session) < 0) {
+        graph_run_fail(run);
         return STATUS_FAILED;
     }
 
-    dense_keep(call->runner.ggml, call->runner.graph, call->session);
+    dense_keep(run->runner.ggml, run->runner.graph, run->session);
 
-    Product *products = scratch_reserve(&call->session->nodes, most_products * sizeof(Product));
+    PagedMatmul *matmuls = scratch_reserve(&run->session->nodes, most_matmuls * sizeof(PagedMatmul));
     int status = STATUS_FAILED;
-    if (products) {
-        status = compute_products(call, products, list_products(call, model, products));
+    if (matmuls) {
+        status = compute_matmuls(run, matmuls, list_matmuls(run, model, matmuls));
     } else {
         error_describe("out of memory");
-        call_fail(call);
+        graph_run_fail(run);
     }
-    session_give_back(&model->sessions, call->session);
+    session_give_back(&model->sessions, run->session);
     if (expertd_catalog_check(model->sessions.catalog) < 0)
-        call_fail(call);
+        graph_run_fail(run);
     return status;
 }
 
 int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
     const MappedTensor *first = NULL;
-    size_t most_products = 0;
+    size_t most_matmuls = 0;
 
     for (int i = 0; i < graph->n_nodes; i++)
         if (multiplies_experts(ggml, graph->nodes[i])) {
             first = first ? first : paged_weights(graph->nodes[i], NULL);
-            most_products++;
+            most_matmuls++;
         }
     if (!first)
-        return most_products && copied_experts && notice_run_stats()->strict && !notice_run_stats()->mapped
+        return most_matmuls && copied_experts && notice_run_stats()->strict && !notice_run_stats()->mapped
                    ? STATUS_FAILED
                    : ggml->compute(backend, graph);
 
-    Call call = {.runner = {ggml, backend, graph}};
-    int status = compute_paged(&call, first->model, most_products);
-    if (!call.failed)
+    GraphRun run = {.runner = {ggml, backend, graph}};
+    int status = compute_paged(&run, first->model, most_matmuls);
+    if (!run.failed)
         return status;
-    notice("%s", call.cause);
+    notice("%s", run.cause);
     return STATUS_FAILED;
 }

@@ -10,10 +10,10 @@
 
 typedef struct {
     int64_t weight_type, input_type, ne0, ne1;
-} Shape;
+} MatmulShape;
 
 struct KnownKernel {
-    Shape shape;
+    MatmulShape shape;
     Kernel kernel;
 };
 
@@ -126,7 +126,7 @@ static Kernel discover(const Runner *runner, const Tensor *node) {
 Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node) {
     static const int32_t no_params[N_ELEMENTS(node->op_params)];
     const Tensor *weights = node->src[0];
-    Shape shape = {weights->type, node->src[1]->type, weights->ne[0], weights->ne[1]};
+    MatmulShape shape = {weights->type, node->src[1]->type, weights->ne[0], weights->ne[1]};
 
     if (memcmp(node->op_params, no_params, sizeof(no_params)) != 0)
         return without_short_cuts(node);

@@ -19,7 +19,7 @@ typedef struct {
 } Loop;
 
 struct Wave {
-    Product *product;
+    PagedMatmul *matmul;
     Tensor *nodes[WAVE_SLICES + 2];
     int n_nodes;
     Loop before, after;
@@ -43,7 +43,7 @@ static void run_loop(Tensor *node, int thread, int n_threads, void *userdata) {
 }
 
 static void add_loop(Wave *wave, Loop *loop, void (*do_piece)(const Wave *, uint32_t), uint32_t n_pieces) {
-    const Ggml *ggml = wave->product->call->runner.ggml;
+    const Ggml *ggml = wave->matmul->run->runner.ggml;
 
     if (!n_pieces)
         return;
@@ -52,15 +52,15 @@ static void add_loop(Wave *wave, Loop *loop, void (*do_piece)(const Wave *, uint
     wave->nodes[wave->n_nodes++] = &loop->node;
 }
 
-static int run(Wave *wave) {
+static int run_wave(Wave *wave) {
     int n_nodes = wave->n_nodes;
 
     wave->n_nodes = 0;
-    return runner_run(&wave->product->call->runner, wave->nodes, n_nodes);
+    return runner_run(&wave->matmul->run->runner, wave->nodes, n_nodes);
 }
 
 static void convert(const Wave *wave, uint32_t piece) {
-    product_convert(wave->product, piece);
+    matmul_convert(wave->matmul, piece);
 }
 
 static uint32_t count_row_pieces(const Wave *wave) {
@@ -68,47 +68,47 @@ static uint32_t count_row_pieces(const Wave *wave) {
 }
 
 static void gather(const Wave *wave, uint32_t piece) {
-    size_t size = wave->product->input_size;
+    size_t size = wave->matmul->input_size;
 
     for (uint32_t i = piece * ROWS_PER_PIECE; i < MIN((piece + 1) * ROWS_PER_PIECE, wave->n_rows); i++)
-        memcpy(wave->gathered + i * size, product_input(wave->product, wave->rows[i]), size);
+        memcpy(wave->gathered + i * size, matmul_input(wave->matmul, wave->rows[i]), size);
 }
 
 static void scatter(const Wave *wave, uint32_t piece) {
-    size_t length = (size_t)wave->product->node->ne[0];
+    size_t length = (size_t)wave->matmul->node->ne[0];
 
     for (uint32_t i = piece * ROWS_PER_PIECE; i < MIN((piece + 1) * ROWS_PER_PIECE, wave->n_rows); i++)
-        memcpy(product_output(wave->product, wave->rows[i]), wave->results + i * length,
+        memcpy(matmul_output(wave->matmul, wave->rows[i]), wave->results + i * length,
                length * sizeof(float));
 }
 
 static void scatter_or_dot(const Wave *wave, uint32_t piece) {
-    uint32_t n_scatters = count_row_pieces(wave), per_slice = wave->product->pieces_per_slice;
+    uint32_t n_scatters = count_row_pieces(wave), per_slice = wave->matmul->pieces_per_slice;
 
     if (piece < n_scatters)
         scatter(wave, piece);
     else
-        product_dot_piece(wave->product, wave->light[(piece - n_scatters) / per_slice],
-                          (piece - n_scatters) % per_slice);
+        matmul_dot_piece(wave->matmul, wave->light[(piece - n_scatters) / per_slice],
+                         (piece - n_scatters) % per_slice);
 }
 
 static void plan(Wave *wave) {
-    const Product *product = wave->product;
-    const Call *call = product->call;
-    const Routing *routing = &call->session->routing;
+    const PagedMatmul *matmul = wave->matmul;
+    const GraphRun *run = matmul->run;
+    const Routing *routing = &run->session->routing;
     uint32_t n_ops = 0;
 
     wave->n_light = wave->n_rows = 0;
-    for (const expertd_slice *slice = call->held; slice < call->held + call->n_held; slice++) {
+    for (const expertd_slice *slice = run->held; slice < run->held + run->n_held; slice++) {
         uint32_t n_rows = routing->n_rows[slice->index];
 
-        if (n_rows <= product->kernel.most_dot_rows) {
+        if (n_rows <= matmul->kernel.most_dot_rows) {
             wave->light[wave->n_light++] = slice;
             continue;
         }
-        one_expert_init(&wave->ops[n_ops++], call->runner.ggml, product->node, slice->data,
-                        product->kernel.input_type, wave->gathered + wave->n_rows * product->input_size,
-                        n_rows, wave->results + wave->n_rows * (size_t)product->node->ne[0]);
+        one_expert_init(&wave->ops[n_ops++], run->runner.ggml, matmul->node, slice->data,
+                        matmul->kernel.input_type, wave->gathered + wave->n_rows * matmul->input_size, n_rows,
+                        wave->results + wave->n_rows * (size_t)matmul->node->ne[0]);
         memcpy(wave->rows + wave->n_rows, routing->rows + routing->first_row[slice->index],
                n_rows * sizeof(uint32_t));
         wave->n_rows += n_rows;
@@ -117,44 +117,44 @@ static void plan(Wave *wave) {
     for (uint32_t i = 0; i < n_ops; i++)
         wave->nodes[wave->n_nodes++] = &wave->ops[i].node;
     add_loop(wave, &wave->after, scatter_or_dot,
-             count_row_pieces(wave) + wave->n_light * product->pieces_per_slice);
+             count_row_pieces(wave) + wave->n_light * matmul->pieces_per_slice);
 }
 
-static Wave *wave_prepare(Product *product) {
-    Session *session = product->call->session;
+static Wave *wave_prepare(PagedMatmul *matmul) {
+    Session *session = matmul->run->session;
     size_t most_rows = WAVE_ROWS + session->routing.most_rows;
     Wave *wave = scratch_reserve(&session->wave, sizeof(Wave) + most_rows * sizeof(uint32_t));
 
     if (!wave)
         return NULL;
-    wave->product = product;
+    wave->matmul = matmul;
     wave->n_nodes = 0;
-    wave->gathered = scratch_reserve(&session->gathered, most_rows * product->input_size);
+    wave->gathered = scratch_reserve(&session->gathered, most_rows * matmul->input_size);
     wave->results =
-        scratch_reserve(&session->results, most_rows * (size_t)product->node->ne[0] * sizeof(float));
+        scratch_reserve(&session->results, most_rows * (size_t)matmul->node->ne[0] * sizeof(float));
     return wave->gathered && wave->results ? wave : NULL;
 }
 
-int prefill_compute(Product *product) {
-    Call *call = product->call;
-    int n_conversions = product_begin(product);
+int prefill_compute(PagedMatmul *matmul) {
+    GraphRun *run = matmul->run;
+    int n_conversions = matmul_begin(matmul);
 
     if (n_conversions < 0)
         return STATUS_FAILED;
 
-    Wave *wave = wave_prepare(product);
+    Wave *wave = wave_prepare(matmul);
     if (!wave) {
         error_describe("out of memory");
-        call_fail(call);
+        graph_run_fail(run);
         return STATUS_FAILED;
     }
-    expertd_count_op(call->session->client, EXPERTD_PREFILL_OPS);
+    expertd_count_op(run->session->client, EXPERTD_PREFILL_OPS);
     add_loop(wave, &wave->before, convert, (uint32_t)n_conversions);
 
-    int status = run(wave);
-    while (status == STATUS_SUCCESS && product_next_wave(product, WAVE_BYTES, WAVE_ROWS)) {
+    int status = run_wave(wave);
+    while (status == STATUS_SUCCESS && matmul_next_wave(matmul, WAVE_BYTES, WAVE_ROWS)) {
         plan(wave);
-        status = run(wave);
+        status = run_wave(wave);
     }
-    return call->failed ? STATUS_FAILED : status;
+    return run->failed ? STATUS_FAILED : status;
 }

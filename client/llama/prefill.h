@@ -3,7 +3,7 @@
  * the daemon reads the next wave. */
 #pragma once
 
-#include "client/llama/product.h"
+#include "client/llama/matmul.h"
 
 /* Returns ggml's status. */
-int prefill_compute(Product *product);
+int prefill_compute(PagedMatmul *matmul);

@@ -5,9 +5,9 @@
 
 #include "base/error.h"
 
-typedef struct Mapping Mapping;
-struct Mapping {
-    Mapping *next;
+typedef struct MappedShard MappedShard;
+struct MappedShard {
+    MappedShard *next;
     PagedModel *model;
     char *base;
     uint32_t shard;
@@ -16,7 +16,7 @@ struct Mapping {
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
-static Mapping *mappings;
+static MappedShard *mappings;
 static atomic_uint n_mappings;
 
 static void lock(void) {
@@ -36,7 +36,7 @@ bool registry_is_empty(void) {
 }
 
 /* The first tensor that ends after `address`. */
-static MappedTensor *first_after(Mapping *mapping, const char *address) {
+static MappedTensor *first_after(MappedShard *mapping, const char *address) {
     size_t low = 0, high = mapping->n_tensors;
 
     while (low < high) {
@@ -50,18 +50,18 @@ static MappedTensor *first_after(Mapping *mapping, const char *address) {
     return mapping->tensors + low;
 }
 
-static bool starts_before(const Mapping *mapping, const MappedTensor *tensor, const char *end) {
+static bool starts_before(const MappedShard *mapping, const MappedTensor *tensor, const char *end) {
     return tensor < mapping->tensors + mapping->n_tensors && tensor->start < end;
 }
 
 int registry_add(PagedModel *model, char *base) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     const GgufFile *shard = &model->file.shards[model->file.n_shards - 1];
-    Mapping *mapping = calloc(1, sizeof(Mapping) + (shard->n_tensors + 1) * sizeof(MappedTensor));
+    MappedShard *mapping = calloc(1, sizeof(MappedShard) + (shard->n_tensors + 1) * sizeof(MappedTensor));
 
     if (!mapping)
         return fail_no_memory();
-    *mapping = (Mapping){.model = model, .base = base, .shard = (uint32_t)model->file.n_shards - 1};
+    *mapping = (MappedShard){.model = model, .base = base, .shard = (uint32_t)model->file.n_shards - 1};
     for (const GgufTensor *tensor = shard->tensors; tensor < shard->tensors + shard->n_tensors; tensor++)
         if (tensor->size)
             mapping->tensors[mapping->n_tensors++] = (MappedTensor){
@@ -86,7 +86,7 @@ int registry_add(PagedModel *model, char *base) {
     return 0;
 }
 
-static void number_tensors(Mapping *mapping, const expertd_catalog *catalog) {
+static void number_tensors(MappedShard *mapping, const expertd_catalog *catalog) {
     for (uint32_t group = 0; group < expertd_catalog_n_groups(catalog); group++)
         for (uint32_t part = 0; part < expertd_catalog_n_parts(catalog, group); part++) {
             const expertd_extent *first = expertd_catalog_extents(catalog, group, part);
@@ -102,7 +102,7 @@ static void number_tensors(Mapping *mapping, const expertd_catalog *catalog) {
 
 void registry_complete(PagedModel *model, expertd_catalog *catalog) {
     lock();
-    for (Mapping *mapping = mappings; mapping; mapping = mapping->next)
+    for (MappedShard *mapping = mappings; mapping; mapping = mapping->next)
         if (mapping->model == model)
             number_tensors(mapping, catalog);
     model->sessions.catalog = catalog;
@@ -113,14 +113,14 @@ PagedModel *registry_loading(void) {
     PagedModel *model = NULL;
 
     lock();
-    for (const Mapping *mapping = mappings; mapping && !model; mapping = mapping->next)
+    for (const MappedShard *mapping = mappings; mapping && !model; mapping = mapping->next)
         if (mapping->model->file.n_shards && pthread_equal(mapping->model->loader, pthread_self()))
             model = mapping->model;
     unlock();
     return model;
 }
 
-static void mapping_free(Mapping *mapping) {
+static void mapping_free(MappedShard *mapping) {
     if (mapping->model) {
         gguf_model_close(&mapping->model->file);
         session_pool_deinit(&mapping->model->sessions);
@@ -130,12 +130,12 @@ static void mapping_free(Mapping *mapping) {
 }
 
 void registry_forget(const char *start, size_t size) {
-    Mapping *dead = NULL;
+    MappedShard *dead = NULL;
 
     if (registry_is_empty())
         return;
     lock();
-    for (Mapping **place = &mappings, *mapping; (mapping = *place);) {
+    for (MappedShard **place = &mappings, *mapping; (mapping = *place);) {
         for (MappedTensor *t = first_after(mapping, start); starts_before(mapping, t, start + size); t++) {
             mapping->n_mapped -= t->mapped;
             t->mapped = false;
@@ -152,7 +152,7 @@ void registry_forget(const char *start, size_t size) {
             mapping->model = NULL;
     }
     unlock();
-    for (Mapping *next; dead; dead = next) {
+    for (MappedShard *next; dead; dead = next) {
         next = dead->next;
         mapping_free(dead);
     }
@@ -162,7 +162,7 @@ MappedTensor *registry_find(const void *address) {
     MappedTensor *found = NULL;
 
     lock();
-    for (Mapping *mapping = mappings; mapping && !found; mapping = mapping->next) {
+    for (MappedShard *mapping = mappings; mapping && !found; mapping = mapping->next) {
         MappedTensor *tensor = first_after(mapping, address);
 
         if (starts_before(mapping, tensor, (const char *)address + 1) && tensor->start == address &&
@@ -179,7 +179,7 @@ bool registry_first_experts(char **start, char **end) {
     if (registry_is_empty())
         return false;
     lock();
-    for (Mapping *mapping = mappings; mapping; mapping = mapping->next)
+    for (MappedShard *mapping = mappings; mapping; mapping = mapping->next)
         for (const MappedTensor *t = first_after(mapping, *start);
              starts_before(mapping, t, first ? first->start : *end); t++)
             if (t->experts && t->mapped)

@@ -33,7 +33,7 @@ Team team_new(expertd_mx_engine *engine, size_t most_tokens, Workspace *workspac
     return team;
 }
 
-Batch batch_of(const Path *path, size_t n_tokens, bool by_dots) {
+Batch batch_of(const VectorPath *path, size_t n_tokens, bool by_dots) {
     if (by_dots)
         return (Batch){n_tokens, n_tokens, 1};
     return (Batch){n_tokens, align_up(n_tokens, path->lanes), PANEL_VECTORS * path->lanes};
@@ -59,9 +59,9 @@ typedef struct {
     const Input *input;
     const Output *output;
     expertd_mx_activation activation;
-} Job;
+} BatchStep;
 
-static void run(PieceFunction function, const Job *job, size_t n_pieces) {
+static void run(PieceFunction function, const BatchStep *job, size_t n_pieces) {
     if (!job->team->alone)
         engine_share(job->team->engine, function, job, n_pieces);
     for (size_t piece = 0; job->team->alone && piece < n_pieces; piece++)
@@ -69,7 +69,7 @@ static void run(PieceFunction function, const Job *job, size_t n_pieces) {
 }
 
 static void load_piece(const void *argument, size_t piece, unsigned thread) {
-    const Job *job = argument;
+    const BatchStep *job = argument;
     size_t hidden = job->input->hidden, per_panel = hidden / LOAD_PIECE;
     Panel panel = panel_at(job->batch, piece / per_panel);
 
@@ -78,7 +78,8 @@ static void load_piece(const void *argument, size_t piece, unsigned thread) {
 }
 
 void batch_load(const Team *team, const Batch *batch, const Input *input) {
-    run(load_piece, &(Job){team, batch, .input = input}, count_panels(batch) * (input->hidden / LOAD_PIECE));
+    run(load_piece, &(BatchStep){team, batch, .input = input},
+        count_panels(batch) * (input->hidden / LOAD_PIECE));
 }
 
 /* As wide as leaves a block and its results in the L2 cache, and every thread an equal share of pieces. */
@@ -122,9 +123,9 @@ static Ahead weights_ahead(const Matrix *matrix, size_t k, size_t n, size_t coun
 }
 
 /* Outputs `n` onward of every panel, to results[panel][n_kept][width] from place `at`. */
-static void multiply_columns(const Job *job, size_t n, float *results, size_t n_kept, size_t at,
+static void multiply_columns(const BatchStep *job, size_t n, float *results, size_t n_kept, size_t at,
                              float *decoded) {
-    const Path *path = job->team->engine->path;
+    const VectorPath *path = job->team->engine->path;
     const Matrix *matrix = job->matrix;
     size_t count = job->block_width, depth = matrix->n_inputs, n_panels = count_panels(job->batch);
     size_t n_steps = count / path->step_outputs;
@@ -157,7 +158,7 @@ static float *scratch_of(const Team *team, unsigned thread) {
 }
 
 static void project_piece(const void *argument, size_t piece, unsigned thread) {
-    const Job *job = argument;
+    const BatchStep *job = argument;
     size_t n = piece * job->block_width;
 
     multiply_columns(job, n, job->results, job->matrix->n_outputs, n, scratch_of(job->team, thread));
@@ -166,11 +167,12 @@ static void project_piece(const void *argument, size_t piece, unsigned thread) {
 void batch_project(const Team *team, const Batch *batch, const Matrix *matrix, float *results) {
     size_t width = choose_block_width(team, batch, matrix);
 
-    run(project_piece, &(Job){team, batch, matrix, width, batch->inputs, results}, matrix->n_outputs / width);
+    run(project_piece, &(BatchStep){team, batch, matrix, width, batch->inputs, results},
+        matrix->n_outputs / width);
 }
 
 static void finish_piece(const void *argument, size_t piece, unsigned thread) {
-    const Job *job = argument;
+    const BatchStep *job = argument;
     size_t count = job->block_width, n = piece * count;
     float *decoded = scratch_of(job->team, thread), *results = decoded + WIDEST_BLOCK * BLOCK_DEPTH;
 
@@ -185,7 +187,7 @@ static void finish_piece(const void *argument, size_t piece, unsigned thread) {
 void batch_finish(const Team *team, const Batch *batch, const Matrix *down, const Output *output) {
     size_t width = choose_block_width(team, batch, down);
 
-    run(finish_piece, &(Job){team, batch, down, width, batch->middle, .output = output},
+    run(finish_piece, &(BatchStep){team, batch, down, width, batch->middle, .output = output},
         down->n_outputs / width);
 }
 
@@ -205,7 +207,7 @@ static float activate(float g, expertd_mx_activation activation) {
 }
 
 static void activate_piece(const void *argument, size_t piece, unsigned thread) {
-    const Job *job = argument;
+    const BatchStep *job = argument;
     size_t size = job->matrix->n_outputs, per_panel = size / NEURON_TILE,
            first = piece % per_panel * NEURON_TILE;
     Panel panel = panel_at(job->batch, piece / per_panel);
@@ -229,12 +231,12 @@ static void activate_piece(const void *argument, size_t piece, unsigned thread) 
 
 void batch_activate(const Team *team, const Batch *batch, const Matrix *like,
                     expertd_mx_activation activation) {
-    run(activate_piece, &(Job){team, batch, like, .activation = activation},
+    run(activate_piece, &(BatchStep){team, batch, like, .activation = activation},
         count_panels(batch) * (like->n_outputs / NEURON_TILE));
 }
 
 static void hoist_piece(const void *argument, size_t piece, unsigned thread) {
-    const Job *job = argument;
+    const BatchStep *job = argument;
     size_t per_column = job->matrix->n_inputs / BLOCK_DEPTH;
 
     job->team->engine->path->decode(job->matrix, piece % per_column * BLOCK_DEPTH,
@@ -243,7 +245,7 @@ static void hoist_piece(const void *argument, size_t piece, unsigned thread) {
 }
 
 void matrix_hoist(const Team *team, Matrix *matrix, float *to) {
-    run(hoist_piece, &(Job){team, .matrix = matrix, .results = to},
+    run(hoist_piece, &(BatchStep){team, .matrix = matrix, .results = to},
         matrix->n_inputs / BLOCK_DEPTH * (matrix->n_outputs / WIDEST_BLOCK));
     matrix->hoisted = to;
 }

@@ -31,9 +31,9 @@ typedef struct {
 } Batch;
 
 /* Without its buffers. `by_dots` must be the same for all batches that are to round alike. */
-Batch batch_of(const Path *path, size_t n_tokens, bool by_dots);
+Batch batch_of(const VectorPath *path, size_t n_tokens, bool by_dots);
 
-static inline bool path_prefers_dots(const Path *path, size_t n_tokens) {
+static inline bool path_prefers_dots(const VectorPath *path, size_t n_tokens) {
     return n_tokens <= path->lanes / 4;
 }
 

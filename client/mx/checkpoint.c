@@ -101,7 +101,7 @@ static int check_member(const expertd_mx_checkpoint *checkpoint, const Member *m
     bool is_scale = member->part < DEEPSEEK_MATRICES,
          down = member->part % DEEPSEEK_MATRICES == DEEPSEEK_DOWN;
     size_t unit = is_scale ? SCALE_BLOCK : 1, hidden = checkpoint->hidden;
-    Shape shape = {2, {(down ? hidden : intermediate) / unit, (down ? intermediate : hidden) / unit}};
+    TensorShape shape = {2, {(down ? hidden : intermediate) / unit, (down ? intermediate : hidden) / unit}};
     const void *data;
 
     return safetensors_expect(&checkpoint->shards.files[member->file], member->tensor->name,

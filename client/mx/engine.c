@@ -73,7 +73,7 @@ void engine_share(expertd_mx_engine *engine, PieceFunction function, const void 
     await(engine, is_idle, 0);
 }
 
-static const Path *find_path(expertd_mx_path wanted) {
+static const VectorPath *find_path(expertd_mx_path wanted) {
     bool any = wanted == EXPERTD_MX_BEST_PATH;
 
 #ifdef __x86_64__

@@ -8,7 +8,7 @@
 typedef void (*PieceFunction)(const void *job, size_t piece, unsigned thread);
 
 struct expertd_mx_engine {
-    const Path *path;
+    const VectorPath *path;
     expertd_mx_schedule schedule;
     size_t l2_bytes, l3_bytes;
     unsigned n_threads; /* the caller is thread 0 */

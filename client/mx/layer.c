@@ -18,7 +18,7 @@ typedef struct {
     uint8_t *scales;
     float *inputs, *projections;
     Team team;
-} Run;
+} GroupRun;
 
 typedef struct {
     expertd_mx_engine *engine;
@@ -31,11 +31,11 @@ static size_t scale_bytes(const expertd_mx_checkpoint *checkpoint, const Deepsee
     return checkpoint->hidden / SCALE_BLOCK * (group->intermediate / SCALE_BLOCK) * sizeof(float);
 }
 
-static Run lay_out(const Layer *layer, const DeepseekGroup *group, size_t n_tokens, size_t top_k,
-                   Workspace *workspace) {
+static GroupRun lay_out(const Layer *layer, const DeepseekGroup *group, size_t n_tokens, size_t top_k,
+                        Workspace *workspace) {
     size_t lanes = layer->engine->path->lanes, n_rows = n_tokens * top_k,
            n_chosen = MIN(n_rows, group->n_experts);
-    Run run = {.group = group, .team = team_new(layer->engine, n_tokens, workspace)};
+    GroupRun run = {.group = group, .team = team_new(layer->engine, n_tokens, workspace)};
 
     run.experts = workspace_take(workspace, n_chosen * sizeof(uint32_t));
     run.n_rows = workspace_take(workspace, n_chosen * sizeof(uint32_t));
@@ -52,8 +52,8 @@ static Run lay_out(const Layer *layer, const DeepseekGroup *group, size_t n_toke
 }
 
 /* With `choices` NULL, every token goes to expert 0. */
-static void sort_rows(Run *run, const uint32_t *choices, size_t n_tokens, size_t top_k) {
-    const Path *path = run->team.engine->path;
+static void sort_rows(GroupRun *run, const uint32_t *choices, size_t n_tokens, size_t top_k) {
+    const VectorPath *path = run->team.engine->path;
     float *next = run->projections;
     uint32_t n_sorted = 0;
 
@@ -81,7 +81,7 @@ static void sort_rows(Run *run, const uint32_t *choices, size_t n_tokens, size_t
     }
 }
 
-static void use_slice(const Layer *layer, const Run *run, const expertd_slice *slice, Output output) {
+static void use_slice(const Layer *layer, const GroupRun *run, const expertd_slice *slice, Output output) {
     size_t hidden = layer->checkpoint->hidden, size = scale_bytes(layer->checkpoint, run->group),
            first_row = 0;
     size_t which = slice->part % DEEPSEEK_MATRICES;
@@ -107,7 +107,7 @@ static void use_slice(const Layer *layer, const Run *run, const expertd_slice *s
     }
 }
 
-static int run_from_arena(const Layer *layer, const Run *run, Output output) {
+static int run_from_arena(const Layer *layer, const GroupRun *run, Output output) {
     expertd_request request = {run->group->number, run->n_experts, run->experts,
                                .n_tokens = (uint32_t)layer->call->n_tokens, .uses = run->n_rows};
     int r = expertd_acquire(layer->model, &request);
@@ -131,7 +131,7 @@ static int run_from_arena(const Layer *layer, const Run *run, Output output) {
     return r;
 }
 
-static int run_from_files(const Layer *layer, const Run *run, Output output) {
+static int run_from_files(const Layer *layer, const GroupRun *run, Output output) {
     for (uint32_t part = 0; part < DEEPSEEK_PARTS; part++)
         for (uint32_t i = 0; i < run->n_experts; i++) {
             const expertd_extent *extent = &expertd_catalog_extents(
@@ -148,7 +148,7 @@ static int run_from_files(const Layer *layer, const Run *run, Output output) {
 static int run_group(const Layer *layer, const DeepseekGroup *group, const expertd_mx_routing *routing,
                      Workspace workspace, Output output) {
     size_t top_k = routing ? routing->top_k : 1;
-    Run run = lay_out(layer, group, layer->call->n_tokens, top_k, &workspace);
+    GroupRun run = lay_out(layer, group, layer->call->n_tokens, top_k, &workspace);
 
     sort_rows(&run, routing ? routing->experts : NULL, layer->call->n_tokens, top_k);
     return layer->model ? run_from_arena(layer, &run, output) : run_from_files(layer, &run, output);

@@ -20,7 +20,7 @@ typedef struct {
     float *decoded;
     float *buffers; /* a batch's, for each thread if hoisted */
     size_t buffer_floats;
-} Plan;
+} MlpPlan;
 
 /* Hoisting pays when each thread has a full tile of its own, and the decoded weights mostly stay cached. */
 static bool should_hoist(const expertd_mx_engine *engine, size_t n_tokens, size_t n_weights) {
@@ -30,10 +30,10 @@ static bool should_hoist(const expertd_mx_engine *engine, size_t n_tokens, size_
            n_weights * sizeof(float) <= 2 * engine->l3_bytes;
 }
 
-static Plan make_plan(expertd_mx_engine *engine, size_t n_tokens, size_t hidden, size_t intermediate,
-                      Workspace *workspace) {
+static MlpPlan make_plan(expertd_mx_engine *engine, size_t n_tokens, size_t hidden, size_t intermediate,
+                         Workspace *workspace) {
     size_t n_weights = N_MATRICES * hidden * intermediate, panel = PANEL_VECTORS * engine->path->lanes;
-    Plan plan = {
+    MlpPlan plan = {
         .hidden = hidden, .intermediate = intermediate, .by_dots = path_prefers_dots(engine->path, n_tokens)};
 
     plan.hoisted = !plan.by_dots && should_hoist(engine, n_tokens, n_weights);
@@ -70,7 +70,7 @@ static size_t type_bytes(expertd_mx_type type) {
 }
 
 static void run_tile(const void *job, size_t tile, unsigned thread) {
-    const Plan *plan = job;
+    const MlpPlan *plan = job;
     size_t first = tile * plan->tile_tokens;
     Team team = plan->team;
     Batch batch =
@@ -132,7 +132,7 @@ int expertd_mx_mlp(expertd_mx_engine *engine, const expertd_mx_weights *weights,
         return r;
 
     Workspace workspace = workspace_over(call->workspace);
-    Plan plan = make_plan(engine, call->n_tokens, hidden, intermediate, &workspace);
+    MlpPlan plan = make_plan(engine, call->n_tokens, hidden, intermediate, &workspace);
     plan.call = call;
     r = describe_matrices(weights, plan.matrices);
     if (r < 0)

@@ -57,6 +57,6 @@ typedef struct {
     void (*dot)(const Matrix *matrix, size_t n, size_t count, const float *inputs, float *results);
     /* results[count][width] are outputs `n` onward. */
     void (*store)(const Output *output, Panel panel, size_t n, size_t count, const float *results);
-} Path;
+} VectorPath;
 
-extern const Path path_portable, path_avx2, path_avx512;
+extern const VectorPath path_portable, path_avx2, path_avx512;

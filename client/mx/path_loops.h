@@ -1,6 +1,6 @@
-/* The body of a Path. Its file has defined LANES, STEP (the outputs that one step of multiply() keeps in
- * registers), NAME, widen_bytes(), repeat_quad(), and expand(), which gives two vectors of elements divided
- * by 256.
+/* The body of a VectorPath. Its file has defined LANES, STEP (the outputs that one step of multiply() keeps
+ * in registers), NAME, widen_bytes(), repeat_quad(), and expand(), which gives two vectors of elements
+ * divided by 256.
  *
  * A decoded block is [n / STEP][k / QUAD][STEP][QUAD], so that a step reads it in order. */
 #pragma once
@@ -282,4 +282,4 @@ static void store(const Output *output, Panel panel, size_t n, size_t count, con
         }
 }
 
-const Path NAME = {LANES, STEP, load, decode, multiply, dot, store};
+const VectorPath NAME = {LANES, STEP, load, decode, multiply, dot, store};

@@ -42,9 +42,11 @@ static int find_matrix(const SafetensorsFile *file, const char *name, const expe
                        expertd_mx_matrix *ret) {
     uint64_t h = sizes->hidden, i = sizes->intermediate;
     bool down = strcmp(name, "down") == 0;
-    Shape elements = down ? (Shape){4, {128, i / 512, h, 4}} : (Shape){6, {128, h / 512, i / 512, 4, 128, 4}};
-    Shape native = down ? (Shape){3, {16, i / 512, h}} : (Shape){5, {16, h / 512, i / 512, 4, 128}};
-    Shape compact = {2, {(down ? i : h) / 128, (down ? h : i) / 128}};
+    TensorShape elements =
+        down ? (TensorShape){4, {128, i / 512, h, 4}} : (TensorShape){6, {128, h / 512, i / 512, 4, 128, 4}};
+    TensorShape native =
+        down ? (TensorShape){3, {16, i / 512, h}} : (TensorShape){5, {16, h / 512, i / 512, 4, 128}};
+    TensorShape compact = {2, {(down ? i : h) / 128, (down ? h : i) / 128}};
     char weight[32], scale[32];
 
     snprintf(weight, sizeof(weight), "%s_weight", name);
@@ -78,7 +80,8 @@ static int find_weights(const SafetensorsFile *file, expertd_mx_weights *ret) {
 }
 
 /* `ret_shape` is the output's. */
-static int find_call(const SafetensorsFile *file, size_t hidden, expertd_mx_call *ret, Shape *ret_shape) {
+static int find_call(const SafetensorsFile *file, size_t hidden, expertd_mx_call *ret,
+                     TensorShape *ret_shape) {
     const SafeTensor *input = safetensors_find(file, "hidden"),
                      *routed = safetensors_find(file, "routed_output");
     int activation = choose("activation", safetensors_metadata(file, "activation"),
@@ -97,7 +100,7 @@ static int find_call(const SafetensorsFile *file, size_t hidden, expertd_mx_call
     const uint64_t *dims = input->shape.dims;
     *ret = (expertd_mx_call){
         .n_tokens = dims[0] * dims[1], .row_bytes = dims[2], .activation = activation, .output_type = type};
-    *ret_shape = (Shape){3, {dims[0], dims[1], hidden}};
+    *ret_shape = (TensorShape){3, {dims[0], dims[1], hidden}};
     for (expertd_mx_type t = 0; routed && t < N_ELEMENTS(type_names); t++)
         if (strcmp(routed->type, type_names[t]) == 0)
             ret->routed_type = t;
@@ -108,7 +111,8 @@ static int find_call(const SafetensorsFile *file, size_t hidden, expertd_mx_call
                                                  ret_shape, &ret->routed);
 }
 
-static int write_output(const char *path, const expertd_mx_call *call, const Shape *shape, size_t size) {
+static int write_output(const char *path, const expertd_mx_call *call, const TensorShape *shape,
+                        size_t size) {
     char header[512];
     int length = snprintf(header, sizeof(header),
                           "{\"output\":{\"dtype\":\"%s\",\"shape\":%s,\"data_offsets\":[0,%zu]}}%8s",
@@ -122,7 +126,7 @@ static int write_output(const char *path, const expertd_mx_call *call, const Sha
 static int run_case(expertd_mx_engine *engine, const SafetensorsFile *file, const char *output_path) {
     expertd_mx_weights weights = {0};
     expertd_mx_call call = {0};
-    Shape shape;
+    TensorShape shape;
     int r = find_weights(file, &weights);
 
     if (r == 0)

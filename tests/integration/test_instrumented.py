@@ -96,16 +96,16 @@ def test_fuzzing(daemon, daemons, model, scratch, target):
 def test_the_clients_threads_under_thread_sanitizer(daemon, model, scratch):
     folder = build(
         "threads",
-        ["tests/test_crew", "tests/test_mx", "tests/verifier"],
+        ["tests/test_rounds", "tests/test_mx", "tests/verifier"],
         "-Db_sanitize=thread",
         env={"CC": "clang"},
     )
     unrandomised = ["setarch", "-R"]
-    for name in "test_crew", "test_mx":
+    for name in "test_rounds", "test_mx":
         run(*unrandomised, folder / "tests" / name)
 
     # The watcher thread blanks the arena under a reader on purpose; generations catch that.
-    (scratch / "known").write_text("race:view_blank\n")
+    (scratch / "known").write_text("race:mapping_blank\n")
     env = daemon.start("1M").env | {"TSAN_OPTIONS": f"suppressions={scratch / 'known'}"}
     client = start(*unrandomised, folder / "tests/verifier", model, "--seconds", 3, env=env)
     eventually(lambda: daemon.stats()["reads"] > 100)

@@ -11,26 +11,26 @@
 #include <stddef.h>
 #include <sys/queue.h>
 
-typedef struct View View;
-struct View {
+typedef struct Mapping Mapping;
+struct Mapping {
     void *bytes; /* NULL while unmapped */
     size_t size;
-    LIST_ENTRY(View) link;
+    LIST_ENTRY(Mapping) in_list;
 };
 
 typedef struct {
-    View arena;
-    LIST_HEAD(, View) directories;
+    Mapping arena;
+    LIST_HEAD(, Mapping) directories;
     pthread_mutex_t lock; /* between the owner and the watcher */
     pthread_t watcher;
     int socket;
     atomic_bool hung_up;
-} Views;
+} Mappings;
 
 /* These two close `fd`. */
-int views_open(Views *views, int socket, int fd, size_t size);
-int views_add(Views *views, View *directory, int fd, size_t size);
-void views_remove(Views *views, View *directory);
+int mappings_open(Mappings *mappings, int socket, int fd, size_t size);
+int mappings_add(Mappings *mappings, Mapping *directory, int fd, size_t size);
+void mappings_remove(Mappings *mappings, Mapping *directory);
 
 /* Hangs up the socket, unless it is `inherited`: then it, and the watcher, are the parent process's. */
-void views_close(Views *views, bool inherited);
+void mappings_close(Mappings *mappings, bool inherited);

@@ -2,7 +2,7 @@
 #include <stdbool.h>
 #include <unistd.h>
 
-#include "client/llama/crew.h"
+#include "client/llama/rounds.h"
 #include "tests/unit/unit.h"
 
 #define ROUNDS 400
@@ -10,14 +10,14 @@
 
 /* Plain memory, so that ThreadSanitizer sees any missing order between rounds. */
 typedef struct {
-    Crew crew;
+    Rounds rounds;
     uint64_t seed;
     uint32_t n_rounds, n_pieces, n_faults;
     uint32_t times_done[MOST_PIECES];
-} Job;
+} Exercise;
 
 static uint32_t plan_round(void *userdata) {
-    Job *job = userdata;
+    Exercise *job = userdata;
 
     for (uint32_t i = 0; i < MOST_PIECES; i++) {
         job->n_faults += job->times_done[i] != (i < job->n_pieces);
@@ -31,11 +31,11 @@ static uint32_t plan_round(void *userdata) {
 }
 
 static void do_piece(void *job, uint32_t piece) {
-    ((Job *)job)->times_done[piece]++;
+    ((Exercise *)job)->times_done[piece]++;
 }
 
 static void *join(void *job) {
-    crew_join(&((Job *)job)->crew, &(CrewWork){plan_round, do_piece}, job);
+    rounds_join(&((Exercise *)job)->rounds, &(RoundsWork){plan_round, do_piece}, job);
     return NULL;
 }
 
@@ -43,7 +43,7 @@ static void each_piece_is_done_once_before_the_next_round(void **state) {
     pthread_t threads[8];
 
     for (size_t n_threads = 1; n_threads <= N_ELEMENTS(threads); n_threads *= 2) {
-        Job job = {.seed = n_threads};
+        Exercise job = {.seed = n_threads};
 
         for (size_t i = 0; i < n_threads; i++)
             assert_int_equal(pthread_create(&threads[i], NULL, join, &job), 0);

@@ -13,12 +13,12 @@ typedef struct {
     _Atomic uint32_t claimed, done, n_sleepers;
     uint32_t round_start;
     atomic_bool started;
-} Crew;
+} Rounds;
 
 typedef struct {
     uint32_t (*plan_round)(void *job); /* returns the number of pieces, or 0 at the end */
     void (*do_piece)(void *job, uint32_t piece);
-} CrewWork;
+} RoundsWork;
 
 /* Returns when all the work is done. */
-void crew_join(Crew *crew, const CrewWork *work, void *job);
+void rounds_join(Rounds *rounds, const RoundsWork *work, void *job);

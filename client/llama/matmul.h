@@ -1,0 +1,71 @@
+/* One paged MUL_MAT_ID, and the steps of its computation that both paths share.
+ * Every piece writes only its own outputs and reads none, so it can be done again after a stale slice. */
+#pragma once
+
+#include "client/llama/rounds.h"
+#include "client/llama/session.h"
+
+#define WAVE_SLICES 32
+
+/* One graph's computation. */
+typedef struct {
+    Runner runner;
+    Session *session;
+    bool failed;
+    char cause[512];
+
+    /* The input that session->converted holds. Gate and up share it. */
+    const Tensor *converted_from;
+    int converted_type;
+
+    /* The wave: slices that are held now. */
+    expertd_slice held[WAVE_SLICES];
+    uint32_t n_held;
+} GraphRun;
+
+typedef struct {
+    GraphRun *run;
+    Tensor *node;
+    int position; /* in the graph */
+    uint32_t group, part;
+    uint32_t n_opens; /* how many matmuls, from this one on, share its routing; 0 once that is requested */
+    Kernel kernel;
+
+    /* Set by matmul_begin(). */
+    const char *inputs;
+    size_t input_size, slot_stride, token_stride;
+    uint32_t piece_outputs, pieces_per_slice;
+
+    /* For the decode path. */
+    Rounds rounds;
+    enum { MATMUL_IDLE, MATMUL_ATTACHED, MATMUL_CONVERTING, MATMUL_MULTIPLYING } state;
+} PagedMatmul;
+
+/* Records the first failure of the run, from any thread's error_text(). Returns false. */
+bool graph_run_fail(GraphRun *run);
+
+/* Reads the routing and asks for the slices, unless an earlier matmul has. The ids must be computed. */
+bool matmul_request(PagedMatmul *matmul);
+/* Also requests. Returns how many rows matmul_convert() must then do, or -1. */
+int matmul_begin(PagedMatmul *matmul);
+void matmul_convert(const PagedMatmul *matmul, uint32_t input_row);
+
+/* Releases the last wave and takes the next, of about `most_bytes` of weights and `most_rows` at most.
+ * False when the matmul is done or has failed. */
+bool matmul_next_wave(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows);
+
+/* Computes some outputs for all of the slice's rows, of which there are at most kernel.most_dot_rows. */
+void matmul_dot_piece(const PagedMatmul *matmul, const expertd_slice *slice, uint32_t piece);
+
+static inline const char *matmul_input(const PagedMatmul *matmul, uint32_t row) {
+    uint32_t n_used = matmul->run->session->routing.n_used;
+
+    return matmul->inputs + row / n_used * matmul->token_stride + row % n_used * matmul->slot_stride;
+}
+
+static inline float *matmul_output(const PagedMatmul *matmul, uint32_t row) {
+    uint32_t n_used = matmul->run->session->routing.n_used;
+    const Tensor *node = matmul->node;
+
+    return (float *)((char *)node->data + row / n_used * node->nb[2] + row % n_used * node->nb[1]);
+}
