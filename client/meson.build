@@ -27,9 +27,11 @@ pkgconfig.generate(
 
 libexpertd_llama = shared_library(
   'expertd-llama',
-  'llama/rounds.c', 'llama/decode.c', 'llama/dense.c', 'llama/ggml.c', 'llama/graph.c', 'llama/hooks_ggml.c',
-  'llama/hooks_memory.c', 'llama/kernel.c', 'llama/loading.c', 'llama/notice.c', 'llama/prefill.c',
-  'llama/matmul.c', 'llama/registry.c', 'llama/routing.c', 'llama/session.c', 'llama/symbols.c',
+  'llama/ggml.c', 'llama/notice.c', 'llama/symbols.c',
+  'llama/attach/graph.c', 'llama/attach/hooks_ggml.c', 'llama/attach/hooks_memory.c',
+  'llama/load/dense.c', 'llama/load/loading.c', 'llama/load/registry.c',
+  'llama/compute/decode.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/prefill.c',
+  'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c',
   dependencies: [client, dependency('dl')],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'llama/libexpertd-llama.map',

@@ -42,7 +42,9 @@ void expertd_disconnect(expertd_client *client) {
         expertd_close(model);
     }
     connection_deinit(&client->connection);
-    request_deinit(&client->request);
+    free(client->request.numbers);
+    free(client->request.wanted);
+    free(client->request.buffer);
     free(client);
 }
 
@@ -116,6 +118,24 @@ int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model
         client_warn(client, error_text());
     *ret = model;
     return 0;
+}
+
+/* A small request's end travels with the next message, which spares the daemon a wake-up per layer. */
+void client_end_request(expertd_client *client) {
+    Wire__Finish finish = WIRE__FINISH__INIT;
+    ActiveRequest *request = &client->request;
+
+    if (request->model && request->sent) {
+        connection_queue(&client->connection, TO_DAEMON(FINISH, finish, &finish));
+        if (request->large)
+            connection_flush(&client->connection);
+    }
+    request->model = NULL;
+}
+
+void expertd_cancel(expertd_model *model) {
+    if (model && model->client->request.model == model)
+        client_end_request(model->client);
 }
 
 void expertd_close(expertd_model *model) {

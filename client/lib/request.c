@@ -1,5 +1,7 @@
-#include "client/lib/request.h"
-
+/* A client's one request, a stage (one part of every expert) at a time.
+ *
+ * A slice is first tried straight from the directory, with no lease. If it is found overwritten, it is tried
+ * again only once the daemon has confirmed the lease. After a second failure it is read from the file. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -17,12 +19,6 @@
 #define LARGE_REQUEST (32 * MIB)
 #define BYTES_PER_PROGRESS (4 * MIB)
 #define UNSENT_USAGE (64 * KIB)
-
-void request_deinit(ActiveRequest *request) {
-    free(request->numbers);
-    free(request->wanted);
-    free(request->buffer);
-}
 
 static uint32_t slice_number(const ActiveRequest *request, uint32_t stage, uint32_t index) {
     return catalog_slice(&request->model->catalog->groups[request->group], request->parts[stage],
@@ -118,19 +114,6 @@ static void begin_stage(ActiveRequest *request, uint32_t stage) {
     memset(request->wanted, 0, request->n_experts * sizeof(WantedSlice));
 }
 
-/* A small request's end travels with the next message, which spares the daemon a wake-up per layer. */
-static void request_end(expertd_client *client) {
-    Wire__Finish finish = WIRE__FINISH__INIT;
-    ActiveRequest *request = &client->request;
-
-    if (request->model && request->sent) {
-        connection_queue(&client->connection, TO_DAEMON(FINISH, finish, &finish));
-        if (request->large)
-            connection_flush(&client->connection);
-    }
-    request->model = NULL;
-}
-
 static int request_fill(ActiveRequest *request, expertd_model *model, const expertd_request *asked) {
     if (asked->group >= model->catalog->n_groups)
         return fail(EINVAL, "%s has no group %u", model->catalog->name, asked->group);
@@ -171,7 +154,7 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
 
     expertd_client *client = model->client;
     ActiveRequest *request = &client->request;
-    request_end(client);
+    client_end_request(client);
     request->unserved = !model_prepare(model);
 
     int r = request_fill(request, model, asked);
@@ -298,7 +281,7 @@ int expertd_wait(expertd_model *model, expertd_slice *ret) {
         if (request->stage + 1 < request->n_parts)
             begin_stage(request, request->stage + 1);
         else
-            request_end(model->client);
+            client_end_request(model->client);
         return 0;
     }
     if (request->sent && request->large && !request->unserved &&
@@ -347,9 +330,4 @@ int expertd_release(expertd_model *model, const expertd_slice *slice) {
     request->released[request->n_released++] = slice->index;
     request->untold_bytes += slice->size;
     return 0;
-}
-
-void expertd_cancel(expertd_model *model) {
-    if (model && model->client->request.model == model)
-        request_end(model->client);
 }

@@ -2,7 +2,7 @@
 #include <stdbool.h>
 #include <unistd.h>
 
-#include "client/llama/rounds.h"
+#include "client/llama/compute/rounds.h"
 #include "tests/unit/unit.h"
 
 #define ROUNDS 400

@@ -2,7 +2,7 @@
  * threads share the rows of whichever slices are resident while the others load. */
 #pragma once
 
-#include "client/llama/matmul.h"
+#include "client/llama/compute/matmul.h"
 
 void decode_attach(PagedMatmul *matmul);
 /* Restores the node, if it was attached. */

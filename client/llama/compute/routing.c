@@ -1,4 +1,4 @@
-#include "client/llama/routing.h"
+#include "client/llama/compute/routing.h"
 
 #include <errno.h>
 #include <string.h>

@@ -3,7 +3,7 @@
  * the daemon reads the next wave. */
 #pragma once
 
-#include "client/llama/matmul.h"
+#include "client/llama/compute/matmul.h"
 
 /* Returns ggml's status. */
 int prefill_compute(PagedMatmul *matmul);

@@ -1,4 +1,4 @@
-#include "client/llama/kernel.h"
+#include "client/llama/compute/kernel.h"
 
 #include <stdlib.h>
 

@@ -1,4 +1,4 @@
-#include "client/llama/decode.h"
+#include "client/llama/compute/decode.h"
 
 #include "base/error.h"
 

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "client/formats/gguf_model.h"
-#include "client/llama/session.h"
+#include "client/llama/compute/session.h"
 
 typedef struct {
     GgufModel file; /* until the last shard is mapped */

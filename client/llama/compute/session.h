@@ -6,8 +6,8 @@
 
 #include "base/array.h"
 #include "client/lib/include/expertd.h"
-#include "client/llama/kernel.h"
-#include "client/llama/routing.h"
+#include "client/llama/compute/kernel.h"
+#include "client/llama/compute/routing.h"
 #include "proto/run_stats.h"
 
 /* See dense.h. */

@@ -2,8 +2,8 @@
  * Every piece writes only its own outputs and reads none, so it can be done again after a stale slice. */
 #pragma once
 
-#include "client/llama/rounds.h"
-#include "client/llama/session.h"
+#include "client/llama/compute/rounds.h"
+#include "client/llama/compute/session.h"
 
 #define WAVE_SLICES 32
 

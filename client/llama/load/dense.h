@@ -5,8 +5,8 @@
  * anonymous copies. Embedding tables, and the originals of repacked weights, stay evictable. */
 #pragma once
 
+#include "client/llama/compute/session.h"
 #include "client/llama/ggml.h"
-#include "client/llama/session.h"
 
 /* Before each run of a graph that has paged experts. */
 void dense_keep(const Ggml *ggml, const Graph *graph, Session *session);

@@ -2,7 +2,7 @@
  * ggml picks its kernel by type, CPU and number of rows, so this is tried out rather than assumed. */
 #pragma once
 
-#include "client/llama/runner.h"
+#include "client/llama/compute/runner.h"
 
 /* From 8 rows an expert, recent builds use a tiled kernel that is faster and rounds differently. */
 #define MOST_DOT_ROWS 7

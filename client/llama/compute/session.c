@@ -1,4 +1,4 @@
-#include "client/llama/session.h"
+#include "client/llama/compute/session.h"
 
 #include <errno.h>
 #include <stdlib.h>

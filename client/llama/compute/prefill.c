@@ -1,4 +1,4 @@
-#include "client/llama/prefill.h"
+#include "client/llama/compute/prefill.h"
 
 #include "base/error.h"
 

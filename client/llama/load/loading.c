@@ -1,4 +1,4 @@
-#include "client/llama/loading.h"
+#include "client/llama/load/loading.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -14,8 +14,8 @@
 #include "base/memory.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "client/llama/load/registry.h"
 #include "client/llama/notice.h"
-#include "client/llama/registry.h"
 
 static _Thread_local const Ggml *prober;
 static _Thread_local char first_experts[sizeof(((Tensor *)0)->name)];

@@ -1,8 +1,8 @@
 /* Stands in for the few functions of ggml and llama.cpp through which paging attaches. */
 #include "base/macros.h"
-#include "client/llama/graph.h"
-#include "client/llama/loading.h"
-#include "client/llama/registry.h"
+#include "client/llama/attach/graph.h"
+#include "client/llama/load/loading.h"
+#include "client/llama/load/registry.h"
 #include "client/llama/symbols.h"
 
 #define CALLER __builtin_return_address(0)

@@ -1,4 +1,4 @@
-#include "client/llama/matmul.h"
+#include "client/llama/compute/matmul.h"
 
 #include <errno.h>
 

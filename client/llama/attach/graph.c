@@ -1,11 +1,11 @@
-#include "client/llama/graph.h"
+#include "client/llama/attach/graph.h"
 
 #include "base/error.h"
-#include "client/llama/decode.h"
-#include "client/llama/dense.h"
+#include "client/llama/compute/decode.h"
+#include "client/llama/compute/prefill.h"
+#include "client/llama/load/dense.h"
+#include "client/llama/load/registry.h"
 #include "client/llama/notice.h"
-#include "client/llama/prefill.h"
-#include "client/llama/registry.h"
 
 static atomic_bool copied_experts;
 

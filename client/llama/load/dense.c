@@ -1,4 +1,4 @@
-#include "client/llama/dense.h"
+#include "client/llama/load/dense.h"
 
 #include <string.h>
 #include <sys/mman.h>
@@ -8,7 +8,7 @@
 #include "base/clock.h"
 #include "base/macros.h"
 #include "base/memory.h"
-#include "client/llama/registry.h"
+#include "client/llama/load/registry.h"
 
 /* What cannot be evicted can end in the OOM killer, so this much must stay free of it. */
 #define MARGIN (96 * MIB)

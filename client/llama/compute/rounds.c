@@ -1,4 +1,4 @@
-#include "client/llama/rounds.h"
+#include "client/llama/compute/rounds.h"
 
 #include <limits.h>
 #include <linux/futex.h>
