@@ -2,7 +2,7 @@
 #include <string.h>
 
 #include "base/macros.h"
-#include "client/ctl/verbs.h"
+#include "client/ctl/verbs/verbs.h"
 
 static const struct {
     const char *name;

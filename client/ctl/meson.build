@@ -1,13 +1,18 @@
+# Each folder includes only those after it: verbs, model, trace, launch, remote, output.
 commands_need = [cache, client, config, deepseek, stored]
 commands = declare_dependency(
   link_with: static_library(
     'commands',
-    'checkpoint.c', 'child.c', 'command.c', 'doctor.c', 'heatmap.c', 'installation.c',
-    'json.c', 'launch.c', 'linkage.c', 'overview.c', 'plan.c', 'policies.c',
-    'profile.c', 'prometheus.c', 'recorder.c', 'remote.c', 'residency.c', 'restore.c',
-    'run.c', 'screen.c', 'selection.c', 'service.c', 'simulate.c', 'sizing.c',
-    'stats.c', 'table.c', 'target.c', 'top.c', 'trace.c', 'trace_file.c',
-    'verbs.c',
+    'launch/autostart.c', 'launch/child.c', 'launch/command.c', 'launch/installation.c', 'launch/linkage.c',
+    'launch/paged_command.c', 'launch/sizing.c',
+    'model/checkpoint.c', 'model/selection.c', 'model/target.c',
+    'output/heatmap.c', 'output/json.c', 'output/overview.c', 'output/prometheus.c', 'output/say.c',
+    'output/screen.c', 'output/table.c',
+    'remote/lookup.c', 'remote/remote.c',
+    'trace/policies.c', 'trace/recorder.c', 'trace/trace_file.c',
+    'verbs/doctor.c', 'verbs/plan.c', 'verbs/profile.c', 'verbs/residency.c', 'verbs/restore.c',
+    'verbs/run.c', 'verbs/service.c', 'verbs/simulate.c', 'verbs/stats.c', 'verbs/top.c', 'verbs/trace.c',
+    'verbs/verbs.c',
     c_args: '-DLIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
     dependencies: commands_need,
   ),

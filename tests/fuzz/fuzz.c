@@ -7,9 +7,9 @@
 
 #include "base/size.h"
 #include "base/system.h"
-#include "client/ctl/command.h"
-#include "client/ctl/policies.h"
-#include "client/ctl/selection.h"
+#include "client/ctl/launch/command.h"
+#include "client/ctl/model/selection.h"
+#include "client/ctl/trace/policies.h"
 #include "client/mx/checkpoint.h"
 #include "daemon/server.h"
 #include "proto/stored.h"

@@ -1,9 +1,0 @@
-/* Starts a daemon for this user when none is running. Later runs share it, and it exits when idle. */
-#pragma once
-
-#include <stdbool.h>
-
-#include "client/ctl/remote.h"
-
-/* Opens `remote`. `ret_started` tells whether the daemon is one that this call started. */
-int launch_or_connect(Remote *remote, uint64_t arena_bytes, bool *ret_started);

@@ -1,0 +1,179 @@
+#include "client/ctl/launch/autostart.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <spawn.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/socket.h>
+#include <sys/stat.h>
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/text.h"
+#include "client/ctl/launch/installation.h"
+#include "proto/address.h"
+
+#define IDLE_SECONDS "60"
+#define START_TIMEOUT (10 * SECOND)
+#define POLL_MICROSECONDS 2000
+/* After losing a race for the socket, to a daemon that is starting or one that is leaving. */
+#define RACE_PAUSE (100 * MILLISECOND)
+#define MOST_STARTS 5
+#define LARGEST_LOG MIB
+
+typedef struct {
+    const char *socket;
+    char arena[24];
+    int log;
+    pid_t pid; /* 0 unless it is running */
+} Autostart;
+
+static int open_log(Autostart *autostart) {
+    char path[sizeof(SocketPath) + sizeof(".log")];
+    struct sockaddr_un address;
+    int r = address_fill(autostart->socket, &address);
+
+    if (r == 0)
+        r = address_make_directory(autostart->socket);
+    if (r < 0)
+        return r;
+    snprintf(path, sizeof(path), "%s.log", autostart->socket);
+    autostart->log = open(path, O_RDWR | O_APPEND | O_CREAT | O_CLOEXEC | O_NOFOLLOW, 0600);
+    if (autostart->log < 0 ||
+        (lseek(autostart->log, 0, SEEK_END) > (off_t)LARGEST_LOG && ftruncate(autostart->log, 0) < 0))
+        return fail_errno("cannot start a daemon at %s", autostart->socket);
+    return 0;
+}
+
+/* Where the user unit keeps it too. Without one, the daemon only forgets its profiles. */
+static bool find_state_directory(char ret[PATH_MAX]) {
+    const char *base = getenv("XDG_STATE_HOME"), *home = getenv("HOME");
+    struct stat status;
+
+    if (base && base[0] == '/')
+        snprintf(ret, PATH_MAX, "%s/expertd", base);
+    /* sudo may have kept another user's $HOME. */
+    else if (home && home[0] == '/' && stat(home, &status) == 0 && status.st_uid == geteuid())
+        snprintf(ret, PATH_MAX, "%s/.local/state/expertd", home);
+    else
+        return false;
+    return directory_make(ret) == 0;
+}
+
+static int spawn(Autostart *autostart) {
+    char program[PATH_MAX], state[PATH_MAX];
+    char *argv[] = {program,
+                    "--socket",
+                    (char *)autostart->socket,
+                    "--arena",
+                    autostart->arena,
+                    "--exit-idle",
+                    IDLE_SECONDS,
+                    find_state_directory(state) ? "--state-dir" : NULL,
+                    state,
+                    NULL};
+    posix_spawn_file_actions_t files;
+    posix_spawnattr_t attributes;
+    int r = installation_daemon(program);
+
+    if (r < 0)
+        return r;
+    /* It must hold none of the caller's pipes open, nor get the terminal's signals. */
+    posix_spawn_file_actions_init(&files);
+    posix_spawn_file_actions_adddup2(&files, autostart->log, STDERR_FILENO);
+    posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
+    posix_spawn_file_actions_addopen(&files, STDOUT_FILENO, "/dev/null", O_WRONLY, 0);
+    posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
+    posix_spawn_file_actions_addchdir_np(&files, "/");
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+    r = posix_spawn(&autostart->pid, program, &files, &attributes, argv, environ);
+    posix_spawnattr_destroy(&attributes);
+    posix_spawn_file_actions_destroy(&files);
+    return r ? fail(r, "cannot start %s: %s", program, strerror(r)) : 0;
+}
+
+static int fail_with_last_log_line(const Autostart *autostart) {
+    char tail[512];
+    off_t size = lseek(autostart->log, 0, SEEK_END);
+    ssize_t n = pread(autostart->log, tail, sizeof(tail) - 1, MAX(size - (off_t)sizeof(tail) + 1, 0));
+
+    tail[MAX(n - 1, 0)] = '\0';
+
+    const char *line = strrchr(tail, '\n') ? strrchr(tail, '\n') + 1 : tail;
+    if (text_starts_with(line, "expertd: "))
+        line += strlen("expertd: ");
+    return fail(EIO, "cannot start a daemon: %s", *line ? line : "it exited without a word");
+}
+
+static bool no_daemon_listens(int result) {
+    return address_is_vacant(result) || result == -ECONNRESET;
+}
+
+static int start_and_connect(Autostart *autostart, Remote *remote) {
+    uint64_t deadline = now_ns() + START_TIMEOUT, start_at = 0;
+    int n_starts = 0;
+
+    for (;;) {
+        if (autostart->pid && waitpid(autostart->pid, NULL, WNOHANG) != 0) {
+            autostart->pid = 0;
+            start_at = now_ns() + RACE_PAUSE;
+        }
+
+        int r = remote_open(remote);
+        if (!no_daemon_listens(r) || now_ns() > deadline)
+            return r;
+        remote_close(remote);
+        if (!autostart->pid && now_ns() >= start_at) {
+            r = n_starts++ < MOST_STARTS ? spawn(autostart) : fail_with_last_log_line(autostart);
+            if (r < 0)
+                return r;
+        }
+        usleep(POLL_MICROSECONDS);
+    }
+}
+
+static pid_t daemon_pid(const Remote *remote) {
+    struct ucred peer = {0};
+    socklen_t size = sizeof(peer);
+
+    getsockopt(remote->channel.fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    return peer.pid;
+}
+
+/* The daemon and the command may both change directory. */
+static int make_socket_absolute(void) {
+    const char *path = address_from_environment();
+    char absolute[PATH_MAX];
+    int r = path ? path_make_absolute(path, absolute) : 0;
+
+    return r == 0 && path && setenv("EXPERTD_SOCKET", absolute, true) < 0 ? fail_no_memory() : r;
+}
+
+int autostart_or_connect(Remote *remote, uint64_t arena_bytes, bool *ret_started) {
+    SocketPath own = address_of_user_daemon();
+    Autostart autostart = {.log = -1};
+
+    channel_init(&remote->channel, -1);
+    *ret_started = false;
+
+    int r = make_socket_absolute();
+    if (r < 0 || !no_daemon_listens(r = remote_open(remote)))
+        return r;
+    remote_close(remote);
+    autostart.socket = address_from_environment() ? address_from_environment() : own.text;
+    snprintf(autostart.arena, sizeof(autostart.arena), "%" PRIu64, arena_bytes);
+    r = open_log(&autostart);
+    if (r == 0)
+        r = start_and_connect(&autostart, remote);
+    if (autostart.log >= 0)
+        close(autostart.log);
+    *ret_started = r == 0 && autostart.pid && daemon_pid(remote) == autostart.pid;
+    return r;
+}

@@ -1,0 +1,9 @@
+/* Starts a daemon for this user when none is running. Later runs share it, and it exits when idle. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "client/ctl/remote/remote.h"
+
+/* Opens `remote`. `ret_started` tells whether the daemon is one that this call started. */
+int autostart_or_connect(Remote *remote, uint64_t arena_bytes, bool *ret_started);

@@ -1,0 +1,53 @@
+#include "client/ctl/launch/installation.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+
+static int find(const char *name, const char *installed, const char *built, char ret[PATH_MAX]) {
+    const char *places[] = {installed, built};
+    char own[PATH_MAX], path[2 * PATH_MAX];
+
+    if (!realpath("/proc/self/exe", own))
+        return fail_errno("cannot tell where expertctl is installed");
+    *strrchr(own, '/') = '\0';
+    for (size_t i = 0; i < N_ELEMENTS(places); i++) {
+        snprintf(path, sizeof(path), "%s/%s/%s", own, places[i], name);
+        if (realpath(path, ret))
+            return 0;
+    }
+    return fail(ENOENT, "%s is missing from %s/%s; install expertd again", name, own, installed);
+}
+
+int installation_daemon(char ret[PATH_MAX]) {
+    return find("expertd", ".", "../daemon", ret);
+}
+
+int installation_set_preload(void) {
+    const char *others = getenv("LD_PRELOAD");
+    char library[PATH_MAX], *value = NULL;
+    int r = find("libexpertd-llama.so", LIBDIR_FROM_BINDIR, ".", library);
+
+    if (r < 0)
+        return r;
+    /* The dynamic loader splits the variable at these, and has no way to quote. */
+    if (strpbrk(library, " :$")) {
+        int fd = open(library, O_RDONLY | O_CLOEXEC);
+
+        if (fd < 0)
+            return fail_errno("cannot open %s", library);
+        snprintf(library, sizeof(library), "/proc/%d/fd/%d", (int)getpid(), fd);
+    }
+    /* Last, because sanitizers insist on being first. */
+    if (asprintf(&value, "%s%s%s", others ? others : "", others ? ":" : "", library) < 0)
+        return fail_no_memory();
+    r = setenv("LD_PRELOAD", value, true) < 0 ? fail_no_memory() : 0;
+    free(value);
+    return r;
+}

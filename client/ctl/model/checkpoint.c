@@ -1,0 +1,55 @@
+#include "client/ctl/model/checkpoint.h"
+
+#include <sys/stat.h>
+
+#include "base/text.h"
+
+static int open_safetensors(Checkpoint *model, const char *path) {
+    int r = expertd_mx_checkpoint_open(path, &model->deepseek);
+
+    if (r < 0)
+        return r;
+    text_copy_plain(model->name, sizeof(model->name), model->deepseek->name);
+    model->top_k = model->deepseek->top_k;
+    model->dense_bytes = model->deepseek->other_bytes;
+    model->catalog = model->deepseek->catalog;
+    return 0;
+}
+
+int checkpoint_open(Checkpoint *model, const char *path) {
+    struct stat status;
+
+    *model = (Checkpoint){0};
+    if (text_ends_with(path, ".safetensors") || text_ends_with(path, ".json") ||
+        (stat(path, &status) == 0 && S_ISDIR(status.st_mode)))
+        return open_safetensors(model, path);
+
+    int r = gguf_model_open(&model->gguf, path);
+    if (r < 0)
+        return r;
+    text_copy_plain(model->name, sizeof(model->name), model->gguf.name);
+    model->top_k = (uint32_t)model->gguf.shards[0].values[GGUF_EXPERTS_USED];
+    model->dense_bytes = gguf_model_bytes(&model->gguf, false);
+    return gguf_model_catalog(&model->gguf, &model->catalog);
+}
+
+void checkpoint_close(Checkpoint *model) {
+    if (!model->deepseek)
+        expertd_catalog_unref(model->catalog);
+    expertd_mx_checkpoint_close(model->deepseek);
+    gguf_model_close(&model->gguf);
+}
+
+uint64_t checkpoint_expert_bytes(const Checkpoint *model, uint32_t group, uint32_t expert) {
+    uint64_t bytes = 0;
+
+    for (uint32_t part = 0; part < expertd_catalog_n_parts(model->catalog, group); part++)
+        bytes += expertd_catalog_extents(model->catalog, group, part)[expert].length;
+    return bytes;
+}
+
+Sizing checkpoint_sizing(const Checkpoint *model, uint64_t n_tokens, uint64_t memory) {
+    if (model->gguf.n_shards)
+        return sizing_for_gguf(&model->gguf, n_tokens, memory);
+    return sizing_for(model->dense_bytes, 0, false, memory);
+}

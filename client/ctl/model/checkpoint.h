@@ -1,0 +1,21 @@
+/* A model that the user named, in any format that expertctl reads. */
+#pragma once
+
+#include "client/ctl/launch/sizing.h"
+#include "client/mx/checkpoint.h"
+
+typedef struct {
+    char name[256];
+    expertd_catalog *catalog;
+    uint32_t top_k; /* 0 if it is not known */
+    uint64_t dense_bytes;
+    GgufModel gguf;
+    expertd_mx_checkpoint *deepseek; /* owns the catalog, if the model is one */
+} Checkpoint;
+
+/* checkpoint_close() is needed after a failure too. */
+int checkpoint_open(Checkpoint *model, const char *path);
+void checkpoint_close(Checkpoint *model);
+
+uint64_t checkpoint_expert_bytes(const Checkpoint *model, uint32_t group, uint32_t expert);
+Sizing checkpoint_sizing(const Checkpoint *model, uint64_t n_tokens, uint64_t memory);

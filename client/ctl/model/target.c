@@ -1,0 +1,147 @@
+#include "client/ctl/model/target.h"
+
+#include <errno.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/size.h"
+#include "client/ctl/launch/autostart.h"
+#include "client/ctl/output/say.h"
+#include "client/ctl/remote/lookup.h"
+#include "proto/stored.h"
+
+#define BAR_WIDTH 30
+#define LONGEST_PAUSE_MICROSECONDS 100000U
+
+static int open_by_name(Target *target, const char *name) {
+    Wire__ToClient *answer = NULL;
+    int r = remote_open(&target->remote);
+
+    if (r == 0)
+        r = remote_stats(&target->remote, &answer);
+    if (r == 0)
+        r = stats_find_named(answer->stats, name, &target->id);
+    wire__to_client__free_unpacked(answer, NULL);
+    return r;
+}
+
+static int open_file(Target *target, const char *path, bool may_launch) {
+    expertd_model *model = NULL;
+    bool started = false;
+    int r = checkpoint_open(&target->file, path);
+
+    if (r < 0)
+        return r;
+    /* Links stay: shards are found by name, and a download cache's links lead to blobs with other names. */
+    r = path_make_absolute(path, target->path);
+
+    uint64_t arena = checkpoint_sizing(&target->file, 0, memory_read("").available).arena;
+    if (r == 0)
+        r = may_launch ? autostart_or_connect(&target->remote, arena, &started)
+                       : remote_open(&target->remote);
+    if (started)
+        say("started a daemon for this user, with an arena of %s", size_format(arena).text);
+    if (r == 0)
+        r = expertd_connect(NULL, EXPERTD_PASSIVE, &target->client);
+    if (r == 0)
+        r = expertd_open(target->client, target->file.catalog, &model);
+    if (r == 0)
+        target->id = expertd_model_id(model);
+    return r;
+}
+
+int target_open(Target *target, const char *model, TargetKind kind) {
+    Wire__GetUsage question = WIRE__GET_USAGE__INIT;
+
+    *target = (Target){0};
+    channel_init(&target->remote.channel, -1);
+
+    bool by_name = kind == TARGET_FILE_OR_NAME && !strchr(model, '/') && access(model, F_OK) < 0;
+    int r = by_name ? open_by_name(target, model) : open_file(target, model, kind == TARGET_FILE);
+    question.model = target->id;
+    if (r == 0)
+        r = remote_ask(&target->remote, TO_DAEMON(GET_USAGE, get_usage, &question),
+                       WIRE__TO_CLIENT__BODY_USAGE, &target->answer);
+    if (r == 0 && !(target->profile = target->answer->usage->profile))
+        r = fail(EPROTO, "the daemon sent no profile");
+    return r;
+}
+
+void target_close(Target *target) {
+    wire__to_client__free_unpacked(target->answer, NULL);
+    expertd_disconnect(target->client);
+    checkpoint_close(&target->file);
+    remote_close(&target->remote);
+}
+
+static void draw_bar(const char *activity, uint64_t done, uint64_t bytes) {
+    fprintf(stderr, "\r%s [", activity);
+    for (uint64_t i = 0; i < BAR_WIDTH; i++)
+        fputc(i * bytes < done * BAR_WIDTH ? '#' : '-', stderr);
+    fprintf(stderr, "] %s of %s\033[K", size_format(done).text, size_format(bytes).text);
+}
+
+/* 1 when nothing is left. */
+static int check_progress(Target *target, bool awaits_reads, bool saved, uint64_t *ret_pending) {
+    Wire__ToClient *answer = NULL;
+    int r = remote_stats(&target->remote, &answer);
+
+    if (r < 0)
+        return r;
+
+    const Wire__ModelStats *model = stats_find_model(answer->stats, target->id);
+    *ret_pending = model && awaits_reads ? model->pending_bytes : 0;
+    r = !*ret_pending && !(saved && model && model->saving);
+    if (r && model && awaits_reads && model->failed_reads > target->answer->usage->failed_reads)
+        r = fail(EIO, "some of %s could not be read; see the daemon's log", model->name);
+    else if (r && saved && model && *model->save_error)
+        r = fail(EIO, "done, but it will not survive a restart: %s", model->save_error);
+    else if (r && saved && awaits_reads && !*answer->stats->state_dir)
+        say("this will not survive a restart, as the daemon has no --state-dir");
+    wire__to_client__free_unpacked(answer, NULL);
+    return r;
+}
+
+int target_settle(Target *target, const char *activity, uint64_t bytes, bool saved) {
+    bool on_terminal = isatty(STDERR_FILENO) && bytes;
+    uint64_t pending = 0;
+    int r;
+
+    for (unsigned pause = 1000; (r = check_progress(target, bytes, saved, &pending)) == 0;
+         pause = MIN(2 * pause, LONGEST_PAUSE_MICROSECONDS)) {
+        if (on_terminal)
+            draw_bar(activity, bytes - MIN(bytes, pending), bytes);
+        usleep(pause);
+    }
+    if (on_terminal)
+        fputs("\r\033[K", stderr);
+    return MIN(r, 0);
+}
+
+int target_read_profile(const Target *target, const char *path, Wire__Profile **ret) {
+    ProtobufCMessage *message = NULL;
+    int r = stored_read(&stored_profile, path, &message);
+
+    if (r < 0)
+        return r;
+
+    Wire__Profile *profile = (Wire__Profile *)message;
+    const Wire__Profile *own = target->profile;
+    bool fits = strcmp(profile->fingerprint, own->fingerprint) == 0 && profile->n_groups == own->n_groups;
+    for (size_t g = 0; fits && g < own->n_groups; g++)
+        fits = profile->groups[g]->n_hits == own->groups[g]->n_hits &&
+               profile->groups[g]->n_misses == own->groups[g]->n_hits;
+    if (fits) {
+        *ret = profile;
+        return 0;
+    }
+    r = fail(EINVAL, "%s is a profile of %s (%.8s), not of %s (%.8s)", path, profile->name,
+             profile->fingerprint, own->name, own->fingerprint);
+    wire__profile__free_unpacked(profile, NULL);
+    return r;
+}

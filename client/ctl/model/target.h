@@ -1,0 +1,34 @@
+/* The model that a command is about, as the daemon knows it. The user names a file, or, where nothing need be
+ * read from it, a model that `expertctl models` lists. */
+#pragma once
+
+#include <limits.h>
+
+#include "client/ctl/model/checkpoint.h"
+#include "client/ctl/remote/remote.h"
+
+typedef struct {
+    Remote remote;
+    Checkpoint file; /* its catalog is NULL if the model was given by name */
+    char path[PATH_MAX];
+    expertd_client *client; /* lends the daemon the model's files */
+    uint64_t id;
+    Wire__ToClient *answer;
+    const Wire__Profile *profile; /* the daemon's, which also gives the name and the groups */
+} Target;
+
+typedef enum {
+    TARGET_FILE_OR_NAME,
+    TARGET_FILE, /* also starts a daemon for this user, if there is none */
+} TargetKind;
+
+/* target_close() is needed after a failure too. */
+int target_open(Target *target, const char *model, TargetKind kind);
+void target_close(Target *target);
+
+/* Waits, with a progress bar on a terminal, until the daemon has read `bytes` and, if `saved`, has stored
+ * the model's pins and profile. */
+int target_settle(Target *target, const char *activity, uint64_t bytes, bool saved);
+
+/* Reads a profile file, and refuses one of another model. For wire__profile__free_unpacked(). */
+int target_read_profile(const Target *target, const char *path, Wire__Profile **ret);

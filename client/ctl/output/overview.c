@@ -1,0 +1,92 @@
+#include "client/ctl/output/overview.h"
+
+#include <inttypes.h>
+#include <pwd.h>
+
+#include "base/clock.h"
+#include "base/size.h"
+#include "client/ctl/output/table.h"
+
+#define COUNTER_HEADINGS ">HITS\t>READ\t>DISK/S\t>LATENCY\t>STALLED\t>DECODE\t>PREFILL"
+
+static Figure hit_rate(const Wire__Counters *n) {
+    return figure_share((double)n->hits, (double)(n->hits + n->misses));
+}
+
+/* While reads were under way. */
+static SizeText throughput(const Wire__Counters *n) {
+    return size_format(n->disk_ns ? (uint64_t)((double)n->bytes_read * SECOND / (double)n->disk_ns) : 0);
+}
+
+static Figure latency(const Wire__Counters *n) {
+    return figure_duration(n->reads ? n->read_ns / n->reads : 0);
+}
+
+void overview_totals(FILE *to, const Wire__Stats *stats) {
+    const Wire__Counters *n = stats->counters;
+
+    print_field(to, "Daemon", "process %u, up %s", stats->pid, figure_duration(stats->uptime_ns).text);
+    print_field(to, "Arena", "%s of %s in use, %s pinned", size_format(stats->resident_bytes).text,
+                size_format(stats->arena_bytes).text, size_format(stats->pinned_bytes).text);
+    print_field(to, "Hits", "%s of %" PRIu64 " slices, %" PRIu64 " evictions", hit_rate(n).text,
+                n->hits + n->misses, stats->evictions);
+    print_field(to, "Read", "%s at %s/s, %s a read", size_format(n->bytes_read).text, throughput(n).text,
+                latency(n).text);
+    print_field(to, "Stalled", "%s", figure_duration(n->stall_ns).text);
+    print_field(to, "Ops", "%" PRIu64 " decode, %" PRIu64 " prefill", n->decode_ops, n->prefill_ops);
+    if (stats->pool_reads || stats->buffered_reads || stats->failed_reads || n->private_reads)
+        print_field(to, "Fallback",
+                    "%s%" PRIu64 " reads without io_uring, %" PRIu64 " buffered, %" PRIu64
+                    " by clients, %" PRIu64 " failed%s",
+                    style(STYLE_WARNING), stats->pool_reads, stats->buffered_reads, n->private_reads,
+                    stats->failed_reads, style(STYLE_PLAIN));
+}
+
+static void add_counters(Table *table, const Wire__Counters *n) {
+    table_add(table, "%s", hit_rate(n).text);
+    table_add(table, "%s", size_format(n->bytes_read).text);
+    table_add(table, "%s", throughput(n).text);
+    table_add(table, "%s", latency(n).text);
+    table_add(table, "%s", figure_duration(n->stall_ns).text);
+    table_add(table, "%" PRIu64, n->decode_ops);
+    table_add(table, "%" PRIu64, n->prefill_ops);
+}
+
+int overview_models(FILE *to, const Wire__Stats *stats) {
+    Table table;
+
+    table_init(&table, ">ID\tMODEL\t>EXPERTS\t>RESIDENT\t>PINNED\t>CLIENTS\t" COUNTER_HEADINGS);
+    for (size_t i = 0; i < stats->n_models; i++) {
+        const Wire__ModelStats *model = stats->models[i];
+
+        table_add(&table, "%" PRIu64, model->id);
+        table_add(&table, "%s", model->name);
+        table_add(&table, "%s", size_format(model->expert_bytes).text);
+        table_add(&table, "%s", size_format(model->resident_bytes).text);
+        table_add(&table, "%s", size_format(model->pinned_bytes).text);
+        table_add(&table, "%u", model->clients);
+        add_counters(&table, model->counters);
+    }
+    return table_print(&table, to);
+}
+
+int overview_clients(FILE *to, const Wire__Stats *stats) {
+    Table table;
+
+    table_init(&table, ">PID\tUSER\tPROGRAM\t" COUNTER_HEADINGS "\tMODEL");
+    for (size_t i = 0; i < stats->n_clients; i++) {
+        const Wire__ClientStats *client = stats->clients[i];
+        const struct passwd *user = getpwuid(client->uid);
+
+        table_add(&table, "%u", client->pid);
+        if (user)
+            table_add(&table, "%s", user->pw_name);
+        else
+            table_add(&table, "%u", client->uid);
+        table_add(&table, "%s", client->program);
+        add_counters(&table, client->counters);
+        table_add(&table, "%s%s", client->n_models ? client->models[0] : "-",
+                  client->n_models > 1 ? ", ..." : "");
+    }
+    return table_print(&table, to);
+}

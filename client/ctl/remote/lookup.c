@@ -1,0 +1,33 @@
+#include "client/ctl/remote/lookup.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/error.h"
+
+const Wire__ModelStats *stats_find_model(const Wire__Stats *stats, uint64_t id) {
+    for (size_t i = 0; i < stats->n_models; i++)
+        if (stats->models[i]->id == id)
+            return stats->models[i];
+    return NULL;
+}
+
+int stats_find_named(const Wire__Stats *stats, const char *name, uint64_t *ret_id) {
+    size_t n_found = 0;
+
+    for (size_t i = 0; i < stats->n_models; i++) {
+        char id[24];
+
+        snprintf(id, sizeof(id), "%" PRIu64, stats->models[i]->id);
+        if (strcmp(name, stats->models[i]->name) == 0 || strcmp(name, id) == 0) {
+            *ret_id = stats->models[i]->id;
+            n_found++;
+        }
+    }
+    if (n_found > 1)
+        return fail(ENOTUNIQ, "several models are called %s; give a path, or an id from `expertctl models`",
+                    name);
+    return n_found ? 0 : fail(ENOENT, "%s is neither a file nor a model that the daemon has", name);
+}

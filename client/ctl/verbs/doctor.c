@@ -1,0 +1,210 @@
+#include <errno.h>
+#include <fcntl.h>
+#include <linux/io_uring.h>
+#include <stdarg.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/socket.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/size.h"
+#include "base/system.h"
+#include "base/text.h"
+#include "client/ctl/launch/command.h"
+#include "client/ctl/launch/linkage.h"
+#include "client/ctl/model/checkpoint.h"
+#include "client/ctl/output/json.h"
+#include "client/ctl/output/table.h"
+#include "client/ctl/remote/remote.h"
+#include "client/ctl/verbs/verbs.h"
+#include "proto/address.h"
+
+static const char usage[] =
+    "Usage: expertctl doctor [--json] [-- COMMAND...]\n"
+    "\n"
+    "Check the daemon and this machine and, given a llama.cpp command, whether it would be\n"
+    "paged. The command is not run. The status is 1 if something would fail.\n";
+
+typedef enum { FINE, SLOWER, BROKEN } Verdict;
+
+static struct {
+    json_object *findings; /* NULL to print them */
+    bool broken;
+} doctor;
+
+static void PRINTF_LIKE(4, 5)
+    find(const char *check, Verdict verdict, const char *remedy, const char *format, ...) {
+    static const char *const words[] = {"ok", "warning", "failed"};
+    static const Style styles[] = {STYLE_GOOD, STYLE_WARNING, STYLE_BAD};
+    va_list arguments;
+
+    va_start(arguments, format);
+    PlainLine line = text_format_plain(format, arguments);
+    va_end(arguments);
+
+    doctor.broken |= verdict == BROKEN;
+    if (doctor.findings) {
+        json_object *finding = json_object_new_object();
+
+        json_add_text(finding, "check", check);
+        json_add_text(finding, "status", words[verdict]);
+        json_add_text(finding, "detail", line.text);
+        json_add_text(finding, "remedy", verdict == FINE ? "" : remedy);
+        json_object_array_add(doctor.findings, finding);
+        return;
+    }
+    printf("%s%-8s%s%-13s%s\n", style(styles[verdict]), words[verdict], style(STYLE_PLAIN), check, line.text);
+    if (verdict != FINE)
+        printf("%21s-> %s\n", "", remedy);
+}
+
+/* The statistics, or NULL. */
+static Wire__ToClient *check_daemon(void) {
+    const char *socket = address_from_environment() ? address_from_environment() : SYSTEM_SOCKET;
+    Wire__ToClient *answer = NULL;
+    Remote remote;
+    int r = remote_open(&remote);
+
+    if (r == 0)
+        r = remote_stats(&remote, &answer);
+    if (r == 0)
+        find("daemon", FINE, "", "process %u, with an arena of %s", answer->stats->pid,
+             size_format(answer->stats->arena_bytes).text);
+    else if (address_is_vacant(r))
+        find("daemon", SLOWER,
+             "`expertctl run` will start one for you; `systemctl start expertd` starts the shared one", "%s",
+             error_text());
+    else
+        find("daemon", BROKEN, "check $EXPERTD_SOCKET and `systemctl status expertd`", "%s", error_text());
+    remote_close(&remote);
+
+    if (access(socket, W_OK) < 0 && errno == EACCES)
+        find("permissions", r == 0 ? SLOWER : BROKEN, "sudo usermod -aG expertd $USER, then log in again",
+             "you may not use %s", socket);
+    else
+        find("permissions", FINE, "", "nothing keeps you from %s", r == 0 ? "the daemon" : socket);
+    return answer;
+}
+
+static void check_io_uring(const Wire__Stats *stats) {
+    const char *remedy =
+        "set sysctl kernel.io_uring_disabled=0, or allow it in the container's seccomp profile";
+    struct io_uring_params parameters = {0};
+    int fd = stats ? -1 : (int)syscall(SYS_io_uring_setup, 1, &parameters);
+
+    if (stats ? stats->has_io_uring : fd >= 0)
+        find("io_uring", FINE, "", stats ? "the daemon uses it" : "available");
+    else
+        find("io_uring", SLOWER, remedy, "denied, so a pool of threads reads instead");
+    if (fd >= 0)
+        close(fd);
+}
+
+static void check_huge_pages(void) {
+    int fd = memfd_create("expertd-doctor", MFD_CLOEXEC);
+    char *page = fd >= 0 && ftruncate(fd, HUGE_PAGE) == 0
+                     ? map_huge_aligned(fd, HUGE_PAGE, PROT_READ | PROT_WRITE)
+                     : NULL;
+
+    if (page)
+        *page = 1;
+    if (page && madvise(page, HUGE_PAGE, MADV_COLLAPSE) == 0)
+        find("huge pages", FINE, "", "available for the arena");
+    else
+        find("huge pages", SLOWER,
+             "use Linux 6.1 or later, or write 'advise' to /sys/kernel/mm/transparent_hugepage/shmem_enabled",
+             "MADV_COLLAPSE failed (%s), so the arena may have small pages", strerror(errno));
+    if (page)
+        munmap(page, HUGE_PAGE);
+    if (fd >= 0)
+        close(fd);
+}
+
+static void check_direct_reads(const char *model, const Wire__Stats *stats) {
+    const char *remedy = "keep models on a local ext4, xfs, btrfs or f2fs file system";
+    _Alignas(4096) char page[4096];
+    int fd = model ? open(model, O_RDONLY | O_DIRECT | O_CLOEXEC) : -1;
+
+    if (model && (fd < 0 || read(fd, page, sizeof(page)) < 0))
+        find("O_DIRECT", SLOWER, remedy, "refused for %s (%s), so reads are buffered", model,
+             strerror(errno));
+    else if (!model && stats && stats->buffered_reads)
+        find("O_DIRECT", SLOWER, remedy, "the daemon has had to use buffered reads");
+    else
+        find("O_DIRECT", FINE, "",
+             model ? "works for the model" : "no refusal so far; give a command to try its model");
+    if (fd >= 0)
+        close(fd);
+}
+
+static void check_program(const char *program) {
+    Linkage linkage = linkage_of(program);
+    int hooked = linkage == LINKAGE_DYNAMIC ? linkage_is_hooked(program) : 0;
+
+    if (linkage == LINKAGE_MISSING)
+        find("llama.cpp", BROKEN, "install it, or give its path", "there is no program %s", program);
+    else if (hooked < 0)
+        find("llama.cpp", BROKEN, "install expertd again", "%s", error_text());
+    else if (hooked)
+        find("llama.cpp", FINE, "", "%s will be paged", program);
+    else if (linkage == LINKAGE_SCRIPT || !text_starts_with(path_last_component(program), "llama"))
+        find("llama.cpp", SLOWER, "`expertctl run --strict` fails unless it is paged",
+             "%s may load llama.cpp later, which cannot be told from here", program);
+    else
+        find("llama.cpp", BROKEN, SHARED_BUILD_REMEDY,
+             "%s cannot be hooked: ggml is linked statically or with -Bsymbolic", program);
+}
+
+static bool check_model(const char *path) {
+    Checkpoint model;
+    int r = checkpoint_open(&model, path);
+
+    if (r == 0)
+        find("model", FINE, "", "%s has experts in %u groups", model.name,
+             expertd_catalog_n_groups(model.catalog));
+    else
+        find("model", r == -ENODATA ? SLOWER : BROKEN,
+             r == -ENODATA ? "run it without expertd" : "check the path, or download it again", "%s",
+             error_text());
+    checkpoint_close(&model);
+    return r == 0;
+}
+
+static unsigned n_changes;
+
+static void find_change(const char *what, const char *change) {
+    find("flags", SLOWER, "leave it out", "under `expertctl run`, %s %s", what, change);
+    n_changes++;
+}
+
+/* Returns the model's path, if it is a good one. */
+static const char *check_command(char **argv) {
+    Command command = command_inspect(argv);
+
+    check_program(command.program ? command.program : argv[0]);
+    if (command_neutralise(&command, argv, find_change) < 0)
+        find("flags", BROKEN, "leave it out", "%s", error_text());
+    else if (!n_changes)
+        find("flags", FINE, "", "none defeats paging");
+    return command.model && check_model(command.model) ? command.model : NULL;
+}
+
+int verb_doctor(int argc, char **argv) {
+    enum { JSON, HELP };
+    Option options[] = {{"json"}, {"help"}};
+    int first = options_parse_leading(argc, argv, options, N_ELEMENTS(options));
+    int status = check_usage(first, &options[HELP], usage);
+
+    if (status != KEEP_GOING)
+        return status;
+    doctor.findings = options[JSON].value ? json_object_new_array() : NULL;
+
+    Wire__ToClient *answer = check_daemon();
+    check_io_uring(answer ? answer->stats : NULL);
+    check_huge_pages();
+    check_direct_reads(first < argc ? check_command(argv + first) : NULL, answer ? answer->stats : NULL);
+    wire__to_client__free_unpacked(answer, NULL);
+    return conclude(doctor.findings ? json_print(doctor.findings) : 0) | doctor.broken;
+}

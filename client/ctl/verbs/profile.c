@@ -1,0 +1,199 @@
+#include <errno.h>
+#include <inttypes.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/text.h"
+#include "client/ctl/model/target.h"
+#include "client/ctl/output/json.h"
+#include "client/ctl/output/table.h"
+#include "client/ctl/verbs/verbs.h"
+#include "proto/stored.h"
+
+static const char usage[] =
+    "Usage: expertctl profile save MODEL FILE  write the daemon's profile of MODEL to FILE\n"
+    "       expertctl profile load MODEL FILE  replace it with FILE, and warm the arena\n"
+    "       expertctl profile show MODEL|FILE  show how unevenly each layer is used\n"
+    "\n"
+    "  --top N  show the share of each layer's N most used experts (default: 8)\n"
+    "  --json   for programs\n";
+
+typedef struct {
+    double hits, uses;
+    double gini; /* 0 when all experts are used alike, near 1 when one takes everything */
+    double top_uses;
+} Skew;
+
+static int compare_descending(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+
+    return (a < b) - (a > b);
+}
+
+static int measure(const Wire__GroupProfile *group, uint64_t top, Skew *ret) {
+    size_t n = MIN(group->n_hits, group->n_misses);
+    double *uses = calloc(n + 1, sizeof(double)), differences = 0;
+
+    if (!uses)
+        return fail_no_memory();
+    *ret = (Skew){0};
+    for (size_t e = 0; e < n; e++) {
+        uses[e] = (double)group->hits[e] + (double)group->misses[e];
+        ret->hits += (double)group->hits[e];
+        ret->uses += uses[e];
+    }
+    qsort(uses, n, sizeof(*uses), compare_descending);
+    for (size_t rank = 0; rank < n; rank++) {
+        differences += uses[rank] * ((double)n - 1 - 2 * (double)rank);
+        ret->top_uses += rank < top ? uses[rank] : 0;
+    }
+    ret->gini = ret->uses > 0 ? differences / ((double)n * ret->uses) : 0;
+    free(uses);
+    return 0;
+}
+
+static int show_json(const Wire__Profile *profile, uint64_t top) {
+    json_object *object = json_from_message(&profile->base);
+    Skew skew;
+    int r = 0;
+
+    json_add_count(object, "top", top);
+    for (size_t g = 0; g < profile->n_groups && (r = measure(profile->groups[g], top, &skew)) == 0; g++) {
+        json_object *group = json_object_array_get_idx(json_object_object_get(object, "groups"), g);
+
+        json_add_real(group, "gini", skew.gini);
+        json_add_real(group, "top_share", skew.uses > 0 ? skew.top_uses / skew.uses : 0);
+    }
+    return json_print(object) < 0 ? -ENOMEM : r;
+}
+
+static int show_table(const Wire__Profile *profile, uint64_t top) {
+    char headings[96], name[256];
+    Table table;
+    Skew skew;
+    int r = 0;
+
+    text_copy_plain(name, sizeof(name), profile->name);
+    printf("Profile of %s\n\n", name);
+    snprintf(headings, sizeof(headings), ">LAYER\t>EXPERTS\t>TOKENS\t>HITS\t>GINI\t>TOP %" PRIu64, top);
+    table_init(&table, headings);
+    for (size_t g = 0; g < profile->n_groups && (r = measure(profile->groups[g], top, &skew)) == 0; g++) {
+        table_add(&table, "%u", profile->groups[g]->layer);
+        table_add(&table, "%zu", profile->groups[g]->n_hits);
+        table_add(&table, "%" PRIu64, profile->groups[g]->tokens);
+        table_add(&table, "%s", figure_share(skew.hits, skew.uses).text);
+        table_add(&table, "%.3f", skew.gini);
+        table_add(&table, "%s", figure_share(skew.top_uses, skew.uses).text);
+    }
+    return table_print(&table, stdout) < 0 ? -ENOMEM : r;
+}
+
+static bool is_profile_file(const char *path) {
+    FILE *file = text_ends_with(path, ".profile") ? NULL : fopen(path, "re");
+    char start[sizeof("expertd-")] = "";
+
+    if (!file)
+        return text_ends_with(path, ".profile");
+
+    bool is_stored = fgets(start, sizeof(start), file) && strcmp(start, "expertd-") == 0;
+    fclose(file);
+    return is_stored;
+}
+
+static int show(const char *what, uint64_t top, bool json) {
+    int (*print)(const Wire__Profile *, uint64_t) = json ? show_json : show_table;
+    ProtobufCMessage *message = NULL;
+    Target target;
+    int r;
+
+    if (is_profile_file(what)) {
+        r = stored_read(&stored_profile, what, &message);
+        if (r < 0)
+            return r;
+        r = print((Wire__Profile *)message, top);
+        protobuf_c_message_free_unpacked(message, NULL);
+        return r;
+    }
+    r = target_open(&target, what, TARGET_FILE_OR_NAME);
+    if (r == 0)
+        r = print(target.profile, top);
+    target_close(&target);
+    return r;
+}
+
+static bool starts_like_profile(char *start) {
+    return text_starts_with(start, "expertd-profile ");
+}
+
+static int save(const Target *target, const char *path) {
+    struct iovec contents;
+    /* MODEL and FILE are easily swapped. */
+    int r = file_check_replaceable(path, "profile", starts_like_profile);
+
+    if (r < 0)
+        return r;
+    contents.iov_base = stored_pack(&stored_profile, &target->profile->base, &contents.iov_len);
+    r = contents.iov_base ? file_replace(path, &contents, 1) : fail_no_memory();
+    free(contents.iov_base);
+    return r;
+}
+
+static int load(Target *target, const char *path) {
+    Wire__PutProfile message = WIRE__PUT_PROFILE__INIT;
+    Wire__ToClient *answer = NULL;
+    int r = target_read_profile(target, path, &message.profile);
+
+    message.model = target->id;
+    if (r == 0)
+        r = remote_ask(&target->remote, TO_DAEMON(PUT_PROFILE, put_profile, &message),
+                       WIRE__TO_CLIENT__BODY_DONE, &answer);
+    if (r == 0)
+        r = target_settle(target, "Warming", answer->done->bytes, true);
+    wire__to_client__free_unpacked(answer, NULL);
+    wire__profile__free_unpacked(message.profile, NULL);
+    return r;
+}
+
+static int transfer(bool saving, const char *model, const char *path, bool json) {
+    Target target;
+    int r = target_open(&target, model, saving ? TARGET_FILE_OR_NAME : TARGET_FILE);
+
+    if (r == 0)
+        r = saving ? save(&target, path) : load(&target, path);
+    if (r == 0 && json) {
+        json_object *object = json_object_new_object();
+
+        json_add_text(object, "model", target.profile->name);
+        json_add_text(object, "fingerprint", target.profile->fingerprint);
+        r = json_print(object);
+    } else if (r == 0) {
+        printf("%s the profile of %s.\n", saving ? "Saved" : "Loaded", target.profile->name);
+    }
+    target_close(&target);
+    return r;
+}
+
+int verb_profile(int argc, char **argv) {
+    enum { TOP, JSON, HELP };
+    Option options[] = {{"top", true}, {"json"}, {"help"}};
+    int first = options_parse_all(argc, argv, options, N_ELEMENTS(options), ANY_OPERANDS);
+    const char *action = first >= 0 && first < argc ? argv[first] : "";
+    bool showing = strcmp(action, "show") == 0, saving = strcmp(action, "save") == 0;
+    uint64_t top = 8;
+
+    if (first >= 0 && !options[HELP].value) {
+        if (!(showing || saving || strcmp(action, "load") == 0) || argc - first != (showing ? 2 : 3))
+            first = fail(EINVAL, "expected save MODEL FILE, load MODEL FILE or show MODEL|FILE");
+        else if (options[TOP].value && !showing)
+            first = fail(EINVAL, "--top is for show");
+        else if (option_count(&options[TOP], 1, UINT32_MAX, &top) < 0)
+            first = -EINVAL;
+    }
+
+    int status = check_usage(first, &options[HELP], usage);
+    if (status != KEEP_GOING)
+        return status;
+    return conclude(showing ? show(argv[first + 1], top, options[JSON].value)
+                            : transfer(saving, argv[first + 1], argv[first + 2], options[JSON].value));
+}

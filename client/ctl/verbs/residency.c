@@ -1,0 +1,144 @@
+#include "client/ctl/verbs/residency.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+
+#include "base/error.h"
+#include "base/size.h"
+#include "base/text.h"
+#include "client/ctl/verbs/verbs.h"
+
+#define CHOICES                                                                                              \
+    "\n"                                                                                                     \
+    "  --layers LIST   in these layers; a LIST is like 0,3,8-11\n"                                           \
+    "  --experts LIST  these experts of each layer\n"                                                        \
+    "  --all           every expert\n"                                                                       \
+    "  --size SIZE     the hottest, up to SIZE or a percentage of the arena\n"                               \
+    "  --profile FILE  the hottest by this profile, not the daemon's (default size: " DEFAULT_HOTTEST ")\n"  \
+    "  --json          for programs\n"
+
+static const struct {
+    const char *activity, *outcome, *usage;
+} changes[] = {
+    [CHANGE_PIN] = {"Pinning", "Pinned",
+                    "Usage: expertctl pin MODEL [OPTIONS...]\n\n"
+                    "Keep experts in the arena until they are unpinned, across restarts too.\n"
+                    "By default, the hottest, up to " DEFAULT_HOTTEST " of the arena.\n" CHOICES},
+    [CHANGE_UNPIN] =
+        {"", "Unpinned",
+         "Usage: expertctl unpin MODEL [OPTIONS...]\n\n"
+         "Let pinned experts be evicted again; by default, all. MODEL is a file or a name.\n" CHOICES},
+    [CHANGE_LOAD] =
+        {"Loading", "Loaded",
+         "Usage: expertctl load MODEL [OPTIONS...]\n\n"
+         "Read experts into the arena now, the hottest first; by default, all that fit.\n" CHOICES},
+    [CHANGE_EVICT] =
+        {"", "Evicted",
+         "Usage: expertctl evict MODEL [OPTIONS...]\n\n"
+         "Drop experts that are not pinned or in use; by default, all. MODEL is a file or a name.\n" CHOICES},
+    [CHANGE_REPIN] = {"Pinning", "Pinned"},
+};
+
+static int ask(Target *target, ResidencyChange change, const Selection *chosen, Wire__ToClient **ret) {
+    Wire__Pin pin = WIRE__PIN__INIT;
+    Wire__Load load = WIRE__LOAD__INIT;
+    Wire__Evict evict = WIRE__EVICT__INIT;
+
+    pin.model = load.model = evict.model = target->id;
+    pin.experts = load.experts = evict.experts = chosen->experts;
+    pin.n_experts = load.n_experts = evict.n_experts = chosen->n_experts;
+    pin.remove = change == CHANGE_UNPIN;
+    pin.replace = change == CHANGE_REPIN;
+    pin.path = target->path;
+    return remote_ask(&target->remote,
+                      change == CHANGE_LOAD    ? TO_DAEMON(LOAD, load, &load)
+                      : change == CHANGE_EVICT ? TO_DAEMON(EVICT, evict, &evict)
+                                               : TO_DAEMON(PIN, pin, &pin),
+                      WIRE__TO_CLIENT__BODY_DONE, ret);
+}
+
+static void report(const Target *target, ResidencyChange change, size_t n_asked, const Wire__Done *done,
+                   json_object *results) {
+    char name[256];
+
+    text_copy_plain(name, sizeof(name), target->profile->name);
+    if (results) {
+        json_object *result = json_from_message(&done->base);
+
+        json_add_text(result, "model", name);
+        json_object_array_add(results, result);
+        return;
+    }
+    printf("%s %" PRIu64 " experts of %s, %s", changes[change].outcome, done->experts, name,
+           size_format(done->bytes).text);
+    if (change == CHANGE_LOAD && done->experts < n_asked)
+        printf("; the other %" PRIu64 " do not fit", n_asked - done->experts);
+    puts(".");
+}
+
+int residency_change(Target *target, ResidencyChange change, const Criteria *criteria, json_object *results) {
+    Wire__ToClient *answer = NULL;
+    Selection chosen = {0};
+    int r = selection_make(target, criteria, &chosen);
+
+    if (r == 0)
+        r = ask(target, change, &chosen, &answer);
+    if (r == 0)
+        r = target_settle(target, changes[change].activity,
+                          *changes[change].activity ? answer->done->bytes : 0,
+                          change != CHANGE_LOAD && change != CHANGE_EVICT);
+    if (r == 0)
+        report(target, change, chosen.n_experts, answer->done, results);
+    wire__to_client__free_unpacked(answer, NULL);
+    free(chosen.experts);
+    return r;
+}
+
+static int verb(int argc, char **argv, ResidencyChange change) {
+    enum { LAYERS, EXPERTS, PROFILE, SIZE, ALL, JSON, HELP };
+    Option options[] = {{"layers", true}, {"experts", true}, {"profile", true}, {"size", true},
+                        {"all"},          {"json"},          {"help"}};
+    int first = options_parse_all(argc, argv, options, N_ELEMENTS(options), 1);
+    Criteria criteria = {options[LAYERS].value, options[EXPERTS].value, options[PROFILE].value,
+                         options[SIZE].value};
+    bool narrowed = criteria.layers || criteria.experts || criteria.profile || criteria.size;
+    Target target;
+
+    if (first >= 0 && options[ALL].value && narrowed)
+        first = fail(EINVAL, "--all cannot go with another choice of experts");
+    if (first >= 0 && criteria_check(&criteria) < 0)
+        first = -EINVAL;
+    if (!criteria.size && (criteria.profile || (change == CHANGE_PIN && !narrowed && !options[ALL].value)))
+        criteria.size = DEFAULT_HOTTEST;
+
+    int status = check_usage(first, &options[HELP], changes[change].usage);
+    if (status != KEEP_GOING)
+        return status;
+
+    json_object *results = options[JSON].value ? json_object_new_array() : NULL;
+    int r = target_open(&target, argv[first], *changes[change].activity ? TARGET_FILE : TARGET_FILE_OR_NAME);
+    if (r == 0)
+        r = residency_change(&target, change, &criteria, results);
+    if (r == 0 && results)
+        r = json_print(json_object_get(json_object_array_get_idx(results, 0)));
+    json_object_put(results);
+    target_close(&target);
+    return conclude(r);
+}
+
+int verb_pin(int argc, char **argv) {
+    return verb(argc, argv, CHANGE_PIN);
+}
+
+int verb_unpin(int argc, char **argv) {
+    return verb(argc, argv, CHANGE_UNPIN);
+}
+
+int verb_load(int argc, char **argv) {
+    return verb(argc, argv, CHANGE_LOAD);
+}
+
+int verb_evict(int argc, char **argv) {
+    return verb(argc, argv, CHANGE_EVICT);
+}

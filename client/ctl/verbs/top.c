@@ -1,0 +1,181 @@
+#include <errno.h>
+#include <locale.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/size.h"
+#include "client/ctl/output/heatmap.h"
+#include "client/ctl/output/json.h"
+#include "client/ctl/output/screen.h"
+#include "client/ctl/output/table.h"
+#include "client/ctl/remote/lookup.h"
+#include "client/ctl/remote/remote.h"
+#include "client/ctl/verbs/verbs.h"
+
+#define INTERVAL_MILLISECONDS 1000
+#define HEADER_LINES 4
+#define MOST_CLIENT_LINES 4
+
+static const char usage[] = "Usage: expertctl top [--model NAME] [--json]\n"
+                            "\n"
+                            "Watch the arena: rates, clients, and a map of one model's experts.\n"
+                            "n shows the next model, q quits. Into a pipe, or with --json, it prints once.\n";
+
+typedef struct {
+    Remote remote;
+    const char *wanted;
+    uint64_t model;
+    Wire__ToClient *stats, *earlier, *usage;
+} Top;
+
+/* The model with the next id, going round. At first, the busiest. */
+static uint64_t choose_model(const Wire__Stats *stats, uint64_t current, bool next) {
+    const Wire__ModelStats *best = NULL;
+
+    if (!next && stats_find_model(stats, current))
+        return current;
+    for (size_t i = 0; i < stats->n_models; i++) {
+        const Wire__ModelStats *model = stats->models[i];
+
+        if (!best ||
+            (next ? model->id - current - 1 < best->id - current - 1 : model->clients > best->clients))
+            best = model;
+    }
+    return best ? best->id : 0;
+}
+
+static int sample(Top *top, bool next) {
+    Wire__GetUsage question = WIRE__GET_USAGE__INIT;
+
+    wire__to_client__free_unpacked(top->earlier, NULL);
+    wire__to_client__free_unpacked(top->usage, NULL);
+    top->earlier = top->stats;
+    top->stats = top->usage = NULL;
+
+    int r = top->remote.channel.fd < 0 ? remote_open(&top->remote) : 0;
+    if (r == 0)
+        r = remote_stats(&top->remote, &top->stats);
+    if (r == 0 && top->wanted)
+        r = stats_find_named(top->stats->stats, top->wanted, &top->model);
+    top->wanted = NULL;
+    if (r < 0) {
+        remote_close(&top->remote);
+        return r;
+    }
+    question.model = top->model = choose_model(top->stats->stats, top->model, next);
+    /* If the model has just gone, there is no map this once. */
+    if (top->model)
+        remote_ask(&top->remote, TO_DAEMON(GET_USAGE, get_usage, &question), WIRE__TO_CLIENT__BODY_USAGE,
+                   &top->usage);
+    return 0;
+}
+
+static void draw_rates(FILE *to, const Wire__Stats *now, const Wire__Stats *before) {
+    const Wire__Counters *n = now->counters, *b = before ? before->counters : &(Wire__Counters){0};
+    double elapsed = (double)(now->uptime_ns - (before ? before->uptime_ns : 0)) + 1;
+    double hits = (double)(n->hits - b->hits), lookups = hits + (double)(n->misses - b->misses);
+
+    print_field(to, "Arena", "%s of %s in use, %s pinned; up %s", size_format(now->resident_bytes).text,
+                size_format(now->arena_bytes).text, size_format(now->pinned_bytes).text,
+                figure_duration(now->uptime_ns).text);
+    print_field(to, before ? "Now" : "Overall", "%s hits, %s/s read, %s a read, stalled %s",
+                figure_share(hits, lookups).text,
+                size_format((uint64_t)((double)(n->bytes_read - b->bytes_read) * SECOND / elapsed)).text,
+                figure_duration((n->read_ns - b->read_ns) / MAX(n->reads - b->reads, 1)).text,
+                figure_share((double)(n->stall_ns - b->stall_ns), elapsed).text);
+}
+
+static unsigned draw_clients(FILE *to, const Wire__Stats *stats, unsigned most_lines) {
+    unsigned n_shown = (unsigned)MIN(stats->n_clients, most_lines);
+
+    for (unsigned i = 0; i < n_shown; i++) {
+        const Wire__ClientStats *client = stats->clients[i];
+        const Wire__Counters *n = client->counters;
+
+        if (i + 1 == n_shown && stats->n_clients > n_shown)
+            print_field(to, "Clients", "%zu more", stats->n_clients - i);
+        else
+            print_field(to, "Client", "%u %s, %s hits, %s read, %s stalled", client->pid, client->program,
+                        figure_share((double)n->hits, (double)(n->hits + n->misses)).text,
+                        size_format(n->bytes_read).text, figure_duration(n->stall_ns).text);
+    }
+    return n_shown;
+}
+
+static void draw(FILE *to, const Top *top, const Screen *screen) {
+    const Wire__Stats *stats = top->stats->stats, *before = top->earlier ? top->earlier->stats : NULL;
+    const Wire__ModelStats *model = stats_find_model(stats, top->model);
+
+    draw_rates(to, stats,
+               before && before->pid == stats->pid && before->uptime_ns < stats->uptime_ns ? before : NULL);
+
+    unsigned used = HEADER_LINES + draw_clients(to, stats, MIN(screen->height / 6, MOST_CLIENT_LINES));
+    if (!model || !top->usage) {
+        print_field(to, "Model", "none");
+        return;
+    }
+    print_field(to, "Model", "%s, %s of %s resident", model->name,
+                figure_share((double)model->resident_bytes, (double)model->expert_bytes).text,
+                size_format(model->expert_bytes).text);
+    fputc('\n', to);
+    heatmap_draw(to, top->usage->usage, screen->width, screen->height - MIN(used, screen->height));
+}
+
+static int show(const Top *top, const Screen *screen) {
+    char *text = NULL;
+    size_t size;
+    FILE *frame = open_memstream(&text, &size);
+
+    if (!frame)
+        return fail_no_memory();
+    if (top->stats)
+        draw(frame, top, screen);
+    else
+        fprintf(frame, "Waiting for the daemon: %s\n", error_text());
+    if (fclose(frame) == 0)
+        screen_show(screen, text);
+    free(text);
+    return 0;
+}
+
+static int watch(Top *top) {
+    Screen screen;
+    int r, key;
+
+    /* Only for the choice of glyphs: numbers keep the C locale. */
+    setlocale(LC_CTYPE, "");
+    screen_open(&screen);
+    while ((r = show(top, &screen)) == 0 && screen.live &&
+           (key = screen_wait(&screen, INTERVAL_MILLISECONDS)) != 'q')
+        sample(top, key == 'n');
+    screen_close(&screen);
+    return r;
+}
+
+static int print_json(const Top *top) {
+    json_object *object = json_from_message(&top->stats->stats->base);
+
+    json_object_object_add(object, "map", top->usage ? json_from_message(&top->usage->usage->base) : NULL);
+    return json_print(object);
+}
+
+int verb_top(int argc, char **argv) {
+    enum { MODEL, JSON, HELP };
+    Option options[] = {{"model", true}, {"json"}, {"help"}};
+    int status =
+        check_usage(options_parse_all(argc, argv, options, N_ELEMENTS(options), 0), &options[HELP], usage);
+    Top top = {.wanted = options[MODEL].value};
+
+    if (status != KEEP_GOING)
+        return status;
+    channel_init(&top.remote.channel, -1);
+
+    int r = sample(&top, false);
+    if (r == 0)
+        r = options[JSON].value ? print_json(&top) : watch(&top);
+    wire__to_client__free_unpacked(top.stats, NULL);
+    wire__to_client__free_unpacked(top.earlier, NULL);
+    wire__to_client__free_unpacked(top.usage, NULL);
+    remote_close(&top.remote);
+    return conclude(r);
+}

@@ -1,0 +1,219 @@
+#include <errno.h>
+#include <fcntl.h>
+#include <inttypes.h>
+#include <poll.h>
+#include <sys/signalfd.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/size.h"
+#include "client/ctl/launch/paged_command.h"
+#include "client/ctl/output/json.h"
+#include "client/ctl/trace/recorder.h"
+#include "client/ctl/trace/trace_file.h"
+#include "client/ctl/verbs/verbs.h"
+
+static const char usage[] =
+    "Usage: expertctl trace [OPTIONS...] [-- COMMAND...]\n"
+    "\n"
+    "Record which experts one client chooses for each decoded token, for `simulate`.\n"
+    "With a command, run it as `run` does. Without, record until Ctrl-C.\n"
+    "\n"
+    "  --output FILE  where to write (default: standard output, unless there is a command)\n"
+    "  --pid PID      that client, or one below it (default: the first that routes)\n"
+    "  --tokens N     stop recording after this many\n"
+    "  --arena SIZE   as for `run`\n"
+    "  --json         print the number of tokens recorded; needs --output\n";
+
+typedef struct {
+    PagedCommand run; /* its command is NULL if there is none */
+    Recorder recorder;
+    Replacement output; /* its path is NULL for standard output */
+} Tracing;
+
+/* 1 at the answer that drain() asks for. */
+static int take_message(Tracing *tracing, uint64_t deadline) {
+    ProtobufCMessage *received = NULL;
+    int r = channel_await(&tracing->run.remote.channel, deadline, &wire__to_client__descriptor, &received);
+    const Wire__ToClient *message = (Wire__ToClient *)received;
+
+    if (r < 0)
+        return r;
+    if (message->body_case == WIRE__TO_CLIENT__BODY_ROUTED)
+        r = recorder_take(&tracing->recorder, message->routed);
+    else if (message->body_case == WIRE__TO_CLIENT__BODY_REFUSAL)
+        r = exchange_failure(message->refusal->code, message->refusal->cause);
+    else
+        r = 1;
+    protobuf_c_message_free_unpacked(received, NULL);
+    return r;
+}
+
+static int take_what_has_come(Tracing *tracing) {
+    int r = 0;
+
+    while (r >= 0 && !tracing->recorder.full)
+        r = take_message(tracing, 0);
+    return r == -ETIMEDOUT ? 0 : MIN(r, 0);
+}
+
+/* The daemon may not have read all that a client said before it exited, so it is asked until it is silent. */
+static int drain(Tracing *tracing) {
+    Wire__GetStats question = WIRE__GET_STATS__INIT;
+    int r = 0;
+
+    for (int quiet = 0; r >= 0 && quiet < 3 && !tracing->recorder.full; quiet++) {
+        r = channel_queue(&tracing->run.remote.channel, &TO_DAEMON(GET_STATS, get_stats, &question)->base);
+        while (r == 0 && (r = take_message(tracing, now_ns() + 10 * SECOND)) == 0)
+            quiet = 0;
+    }
+    return MIN(r, 0);
+}
+
+static int watch_endings(void) {
+    struct sigaction hangup;
+    sigset_t endings;
+
+    sigemptyset(&endings);
+    sigaddset(&endings, SIGINT);
+    sigaddset(&endings, SIGTERM);
+    /* A signal that is blocked arrives even if nohup has it ignored. */
+    if (sigaction(SIGHUP, NULL, &hangup) == 0 && hangup.sa_handler != SIG_IGN)
+        sigaddset(&endings, SIGHUP);
+    sigprocmask(SIG_BLOCK, &endings, NULL);
+    return signalfd(-1, &endings, SFD_CLOEXEC);
+}
+
+/* A command runs to its end even if the recording stops. */
+static int record(Tracing *tracing, int signals) {
+    PagedCommand *run = &tracing->run;
+    struct pollfd sources[] = {{signals, POLLIN}, {run->remote.channel.fd, POLLIN}};
+    int r = 0;
+
+    for (bool ended = false; !ended;) {
+        if (sources[1].fd >= 0 && ((r = take_what_has_come(tracing)) < 0 || tracing->recorder.full)) {
+            remote_close(&run->remote);
+            sources[1].fd = -1;
+            if (!run->command)
+                break;
+        }
+        ended = poll(sources, N_ELEMENTS(sources), -1) > 0 && sources[0].revents &&
+                (!run->command || child_poll(&run->child));
+    }
+    return sources[1].fd < 0 ? r : run->command ? drain(tracing) : take_what_has_come(tracing);
+}
+
+static int subscribe(Tracing *tracing) {
+    Wire__Subscribe question = WIRE__SUBSCRIBE__INIT;
+    Wire__ToClient *answer = NULL;
+    PagedCommand *run = &tracing->run;
+    int r = run->command ? paged_command_prepare(run) : remote_open(&run->remote);
+
+    if (r == 0)
+        r = remote_ask(&run->remote, TO_DAEMON(SUBSCRIBE, subscribe, &question), WIRE__TO_CLIENT__BODY_DONE,
+                       &answer);
+    wire__to_client__free_unpacked(answer, NULL);
+    return r;
+}
+
+static int open_output(Tracing *tracing, const char *path) {
+    int r = file_check_replaceable(path, "trace", trace_has_header);
+
+    if (r == 0)
+        r = replacement_open(&tracing->output, path);
+    if (r == 0 && !(tracing->recorder.to = fdopen(fcntl(tracing->output.fd, F_DUPFD_CLOEXEC, 0), "w")))
+        r = fail_errno("cannot write %s", path);
+    return r;
+}
+
+/* `recorded` is how the recording ended. One that was cut short is kept only if it replaces nothing. */
+static int finish_output(Tracing *tracing, int recorded) {
+    const Recorder *recorder = &tracing->recorder;
+    const char *path = tracing->output.path;
+
+    if (recorded < 0 && (!recorder->layers || tracing->output.has_old_contents))
+        return recorded;
+    if (fflush(recorder->to) != 0 || ferror(recorder->to))
+        return fail_errno("cannot write %s", path ? path : "the trace");
+    if (!recorder->n_tokens)
+        return fail(ENODATA, "no token was decoded by itself, so there is no trace");
+
+    /* The command may have made a file of that name meanwhile. */
+    int r =
+        path && tracing->output.temporary[0] ? file_check_replaceable(path, "trace", trace_has_header) : 0;
+    if (r == 0 && path)
+        r = replacement_commit(&tracing->output);
+    return r < 0 ? r : recorded;
+}
+
+static int sum_up(const Recorder *recorder, bool json) {
+    if (!json) {
+        say("recorded %" PRIu64 " tokens", recorder->n_tokens);
+        return 0;
+    }
+
+    json_object *object = json_object_new_object();
+    json_add_count(object, "tokens", recorder->n_tokens);
+    return json_print(object);
+}
+
+static int trace(Tracing *tracing, const char *path, bool json) {
+    Recorder *recorder = &tracing->recorder;
+    PagedCommand *run = &tracing->run;
+    int signals = -1;
+
+    channel_init(&run->remote.channel, -1);
+    tracing->output.fd = -1;
+    recorder->to = path ? NULL : stdout;
+
+    int r = path ? open_output(tracing, path) : 0;
+    if (r == 0)
+        r = subscribe(tracing);
+    if (r == 0 && run->command) {
+        r = child_start(&run->child, run->command);
+        recorder->ancestor = getpid();
+        signals = run->child.signals;
+    } else if (r == 0) {
+        signals = watch_endings();
+        say("recording; Ctrl-C stops");
+    }
+
+    bool running = r == 0 && run->command;
+    if (r == 0)
+        r = finish_output(tracing, record(tracing, signals));
+
+    int status = conclude(r < 0 ? r : sum_up(recorder, json));
+    if (path && recorder->to)
+        fclose(recorder->to);
+    replacement_close(&tracing->output);
+    recorder_deinit(recorder);
+    remote_close(&run->remote);
+
+    int of_command = running ? paged_command_finish(run) : EXIT_SUCCESS;
+    return of_command ? of_command : status;
+}
+
+int verb_trace(int argc, char **argv) {
+    enum { OUTPUT, PID, TOKENS, ARENA, JSON, HELP };
+    Option options[] = {{"output", true}, {"pid", true}, {"tokens", true},
+                        {"arena", true},  {"json"},      {"help"}};
+    int first = options_parse_leading(argc, argv, options, N_ELEMENTS(options));
+    Tracing tracing = {.run = {.command = first >= 0 && first < argc ? argv + first : NULL, .strict = true}};
+    uint64_t pid = 0;
+
+    if (first >= 0 &&
+        (option_count(&options[PID], 1, INT32_MAX, &pid) < 0 ||
+         option_count(&options[TOKENS], 1, INT64_MAX, &tracing.recorder.most_tokens) < 0 ||
+         (options[ARENA].value && size_parse_arena(options[ARENA].value, &tracing.run.arena_bytes) < 0)))
+        first = -EINVAL;
+    else if (first >= 0 && !options[OUTPUT].value && (tracing.run.command || options[JSON].value))
+        first = fail(EINVAL, "with a command or --json, give --output FILE");
+    else if (first >= 0 && (tracing.run.command ? options[PID].value : options[ARENA].value))
+        first = fail(EINVAL, "--arena goes with a command, and --pid without one");
+    tracing.recorder.ancestor = (pid_t)pid;
+
+    int status = check_usage(first, &options[HELP], usage);
+    return status != KEEP_GOING ? status : trace(&tracing, options[OUTPUT].value, options[JSON].value);
+}
