@@ -297,3 +297,10 @@ int path_make_absolute(const char *path, char ret[PATH_MAX]) {
         return fail(ENAMETOOLONG, "the path of %s is too long", path);
     return 0;
 }
+
+void fd_reserve_standard(void) {
+    /* open() returns the lowest free number. */
+    for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
+        if (fcntl(fd, F_GETFD) < 0 && open("/", O_PATH | O_CLOEXEC) < 0)
+            return;
+}

@@ -41,3 +41,7 @@ int file_replace(const char *path, const struct iovec *pieces, size_t n_pieces);
 int directory_make(const char *path);
 /* Without following links. */
 int path_make_absolute(const char *path, char ret[PATH_MAX]);
+
+/* Fills those of descriptors 0, 1 and 2 that are closed, so that no file or socket gets one of these numbers
+ * and with it the program's output. Reads and writes still fail on them, and exec() closes them again. */
+void fd_reserve_standard(void);

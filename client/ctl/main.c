@@ -1,6 +1,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "base/file.h"
 #include "base/macros.h"
 #include "client/ctl/verbs/verbs.h"
 
@@ -48,6 +49,7 @@ int main(int argc, char **argv) {
     int at = find_verb(argc, argv);
     const char *first = argc > 1 ? argv[1] : "";
 
+    fd_reserve_standard();
     if (strcmp(first, "--version") == 0) {
         puts("expertctl " EXPERTD_VERSION);
         return conclude(0);

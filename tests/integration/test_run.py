@@ -93,6 +93,34 @@ def test_status_streams_and_signals_pass_through(daemon):
     finish(process, 9)
 
 
+def closing(*numbers):
+    return ["sh", "-c", 'exec "$@" ' + " ".join(f"{number}>&-" for number in numbers), "sh"]
+
+
+@pytest.mark.parametrize("closed", [[0], [1], [2], [0, 1, 2]], ids=str)
+def test_closed_streams_stay_closed_and_hold_nothing_of_ours(daemon, scratch, closed):
+    """The command reports its own open streams, and what expertctl has under those numbers."""
+    script = """own=; for n in 0 1 2; do [ -e /proc/$$/fd/$n ] && own=$own$n; done
+        parents=$(readlink /proc/$PPID/fd/[012]); echo "=$own" $parents >"$0" """
+    command = [EXPERTCTL, "run", "--arena", "1M", "--", "sh", "-c", script, scratch / "report"]
+    run(*closing(*closed), *command, env=daemon.env | HOST)
+    own, *parents = (scratch / "report").read_text().split()
+    assert own == "=" + "".join(str(n) for n in range(3) if n not in closed)
+    assert [parents[n] for n in closed] == ["/"] * len(closed)
+    assert daemon.stats()["arena_bytes"] == MIB
+
+
+def test_messages_do_not_go_into_a_trace_when_standard_error_is_closed(daemon, model, scratch):
+    decode = [LLAMA / "llama-completion", "-m", model, "-p", "ab", "-n", 3, "--ignore-eos", "-no-cnv"]
+    # The daemon is running already, so expertctl says that --arena has no effect.
+    command = [EXPERTCTL, "trace", "--arena", "1M", "--output", scratch / "trace", "--"]
+    quiet = ["sh", "-c", 'exec "$@" 2>/dev/null', "sh"]
+    run(*closing(2), *command, *quiet, *decode, env=daemon.start("4M").env | HOST)
+    assert "expertctl" not in (scratch / "trace").read_text()
+    assert daemon.json("simulate", scratch / "trace", "--slots", 9)["misses"] > 0
+    one_line(run(*closing(1), EXPERTCTL, "stats", env=daemon.env, status=1), "cannot write the output")
+
+
 def test_the_command_dies_with_expertctl(daemon):
     process = daemon.start("1M").launch("sh", "-c", "echo $$; exec sleep 100")
     pid = int(process.stdout.readline())

@@ -141,7 +141,8 @@ static int read_through_xz(int fd, const char *path, char **ret) {
 }
 
 int trace_read(Trace *trace, const char *path) {
-    int fd = strcmp(path, "-") == 0 ? dup(STDIN_FILENO) : open(path, O_RDONLY | O_CLOEXEC);
+    int fd =
+        strcmp(path, "-") == 0 ? fcntl(STDIN_FILENO, F_DUPFD_CLOEXEC, 0) : open(path, O_RDONLY | O_CLOEXEC);
     char *text = NULL;
 
     *trace = (Trace){0};
