@@ -8,8 +8,10 @@ import shutil
 import signal
 from pathlib import Path
 
+import harness
 import numpy as np
 import pytest
+from filesystems import loop_device, mounted, require_root
 from harness import (
     EXPERTCTL,
     EXPERTD,
@@ -298,6 +300,51 @@ def test_doctor(daemon, model, scratch):
     assert findings(LLAMA / "llama-server", "--no-mmap")["flags"] == "warning"
     assert findings(LLAMA / "llama-server", "-m", scratch / "absent.gguf", status=1)["model"] == "failed"
     assert findings(shutil.copy("/bin/true", scratch / "llama-cli"), status=1)["llama.cpp"] == "failed"
+
+
+def diagnosis(daemon, model, check, status=0):
+    result = daemon.ctl("doctor", "--json", "--", LLAMA / "llama-server", "-m", model, status=status)
+    [finding] = [finding for finding in json.loads(result.stdout) if finding["check"] == check]
+    return finding
+
+
+def test_doctor_names_a_fuse_mount_that_keeps_the_daemon_out(daemon, model, scratch, monkeypatch):
+    require_root()
+    if not Path("/dev/fuse").exists():
+        pytest.skip("this kernel has no FUSE")
+    monkeypatch.setattr(harness, "EXPERTD", shutil.copy(EXPERTD, scratch))
+    shutil.chown(daemon.folder, "nobody")
+    daemon.start("2M", wrapper=["setpriv", "--reuid=nobody", "--regid=nogroup", "--clear-groups"])
+
+    with mounted(model.parent, scratch / "private", "-t", "fuse.bindfs", "-o", "no-allow-other") as folder:
+        finding = diagnosis(daemon, folder / model.name, "model", status=1)
+        assert "FUSE mount that the daemon's user may not read" in finding["detail"]
+        assert "allow_other" in finding["remedy"]
+    with mounted(model.parent, scratch / "shared", "-t", "fuse.bindfs", "-o", "allow_other") as folder:
+        assert diagnosis(daemon, folder / model.name, "model")["status"] == "ok"
+
+
+@pytest.mark.parametrize(
+    ("kind", "option", "cause"),
+    [("btrfs", "compress-force=zstd", "compressed"), ("ext4", "data=journal", "cannot read it directly")],
+)
+def test_doctor_names_direct_reads_that_fill_the_page_cache(daemon, model, scratch, kind, option, cause):
+    if kind not in Path("/proc/filesystems").read_text().split():
+        pytest.skip(f"this kernel has no {kind}")
+    # Random weights would be stored as they are.
+    contents = bytearray(model.read_bytes())
+    contents[len(contents) // 2 :] = bytes(len(contents) - len(contents) // 2)
+    run("truncate", "--size=256M", scratch / "image")
+    run(f"mkfs.{kind}", "-q", scratch / "image")
+    findings = []
+    with loop_device(scratch / "image") as device:
+        for i, options in enumerate(["defaults", option]):
+            with mounted(device, scratch / "mount", "-o", options) as folder:
+                (folder / f"{i}.gguf").write_bytes(contents)
+                findings.append(diagnosis(daemon, folder / f"{i}.gguf", "O_DIRECT"))
+    assert [finding["status"] for finding in findings] == ["ok", "warning"]
+    assert "page cache" in findings[1]["detail"]
+    assert cause in findings[1]["detail"]
 
 
 def test_hostile_names_stay_plain_text_and_metrics_pass_promtool(daemon, model, scratch):

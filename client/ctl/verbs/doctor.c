@@ -15,6 +15,7 @@
 #include "client/ctl/launch/command.h"
 #include "client/ctl/launch/linkage.h"
 #include "client/ctl/model/checkpoint.h"
+#include "client/ctl/model/storage.h"
 #include "client/ctl/output/json.h"
 #include "client/ctl/output/table.h"
 #include "client/ctl/remote/remote.h"
@@ -60,7 +61,7 @@ static void PRINTF_LIKE(4, 5)
         printf("%21s-> %s\n", "", remedy);
 }
 
-/* The statistics, or NULL. */
+/* Returns the daemon's statistics, or NULL if no daemon answers. */
 static Wire__ToClient *check_daemon(void) {
     const char *socket = address_from_environment() ? address_from_environment() : SYSTEM_SOCKET;
     Wire__ToClient *answer = NULL;
@@ -122,21 +123,44 @@ static void check_huge_pages(void) {
         close(fd);
 }
 
-static void check_direct_reads(const char *model, const Wire__Stats *stats) {
-    const char *remedy = "keep models on a local ext4, xfs, btrfs or f2fs file system";
-    _Alignas(4096) char page[4096];
-    int fd = model ? open(model, O_RDONLY | O_DIRECT | O_CLOEXEC) : -1;
+#define DIRECT_REMEDY "keep models on a local ext4, xfs, btrfs or f2fs file system"
 
-    if (model && (fd < 0 || read(fd, page, sizeof(page)) < 0))
-        find("O_DIRECT", SLOWER, remedy, "refused for %s (%s), so reads are buffered", model,
-             strerror(errno));
-    else if (!model && stats && stats->buffered_reads)
-        find("O_DIRECT", SLOWER, remedy, "the daemon has had to use buffered reads");
+static void check_direct_reads_so_far(const Wire__Stats *stats) {
+    if (stats && stats->buffered_reads)
+        find("O_DIRECT", SLOWER, DIRECT_REMEDY, "the daemon has had to use buffered reads");
     else
-        find("O_DIRECT", FINE, "",
-             model ? "works for the model" : "no refusal so far; give a command to try its model");
-    if (fd >= 0)
-        close(fd);
+        find("O_DIRECT", FINE, "", "no refusal so far; give a command to try its model");
+}
+
+/* Returns 0 or a negative errno. */
+static int try_direct_read(int file) {
+    _Alignas(4096) char page[4096];
+    int fd = fd_reopen_read_only(file);
+
+    if (fd < 0)
+        return fd;
+
+    int r = fcntl(fd, F_SETFL, O_DIRECT) < 0 || read(fd, page, sizeof(page)) < 0 ? -errno : 0;
+    close(fd);
+    return r;
+}
+
+static void check_direct_reads(const GgufModel *model, const char *path) {
+    for (const GgufFile *shard = model->shards; shard < model->shards + model->n_shards; shard++) {
+        int r = try_direct_read(shard->fd);
+        const char *reason = r == 0 ? storage_why_buffered(shard) : NULL;
+
+        if (r < 0)
+            find("O_DIRECT", SLOWER, DIRECT_REMEDY, "refused for %s (%s), so reads are buffered", path,
+                 strerror(-r));
+        else if (reason)
+            find("O_DIRECT", SLOWER,
+                 "copy it to a folder without compression (btrfs: chattr +m), data journalling or fs-verity",
+                 "reads of %s go through the page cache, because %s", path, reason);
+        if (r < 0 || reason)
+            return;
+    }
+    find("O_DIRECT", FINE, "", "works for the model");
 }
 
 static void check_program(const char *program) {
@@ -157,19 +181,41 @@ static void check_program(const char *program) {
              "%s cannot be hooked: ggml is linked statically or with -Bsymbolic", program);
 }
 
-static bool check_model(const char *path) {
-    Checkpoint model;
-    int r = checkpoint_open(&model, path);
+/* A file system can refuse the daemon a file that this user has opened, so only the daemon can tell. */
+static int try_in_daemon(expertd_catalog *catalog) {
+    expertd_client *client = NULL;
+    expertd_model *model = NULL;
+    int r = expertd_connect(NULL, EXPERTD_PASSIVE, &client);
 
     if (r == 0)
-        find("model", FINE, "", "%s has experts in %u groups", model.name,
-             expertd_catalog_n_groups(model.catalog));
+        r = expertd_open(client, catalog, &model);
+    if (r < 0)
+        error_describe("the daemon cannot use it: %s", error_text());
+    expertd_disconnect(client);
+    return r;
+}
+
+/* Returns whether the model could be opened here. */
+static bool check_model(Checkpoint *model, const char *path, bool has_daemon) {
+    int opened = checkpoint_open(model, path);
+    int r = opened == 0 && has_daemon ? try_in_daemon(model->catalog) : opened;
+
+    if (r == 0)
+        find("model", FINE, "", "%s has experts in %u groups", model->name,
+             expertd_catalog_n_groups(model->catalog));
+    else if (r == -EACCES && storage_is_fuse(path))
+        find("model", BROKEN,
+             "mount it with -o allow_other (set user_allow_other in /etc/fuse.conf first), or use a daemon "
+             "of the user who mounted it",
+             "%s is on a FUSE mount that %s may not read; without allow_other, only the mount's owner may",
+             path, opened == 0 ? "the daemon's user" : "you");
+    else if (opened == 0)
+        find("model", BROKEN, "see the daemon's log", "%s", error_text());
+    else if (r == -ENODATA)
+        find("model", SLOWER, "run it without expertd", "%s", error_text());
     else
-        find("model", r == -ENODATA ? SLOWER : BROKEN,
-             r == -ENODATA ? "run it without expertd" : "check the path, or download it again", "%s",
-             error_text());
-    checkpoint_close(&model);
-    return r == 0;
+        find("model", BROKEN, "check the path, or download it again", "%s", error_text());
+    return opened == 0;
 }
 
 static unsigned n_changes;
@@ -179,7 +225,7 @@ static void find_change(const char *what, const char *change) {
     n_changes++;
 }
 
-/* Returns the model's path, if it is a good one. */
+/* Returns the path of the command's model, or NULL if it names none. */
 static const char *check_command(char **argv) {
     Command command = command_inspect(argv);
 
@@ -188,7 +234,7 @@ static const char *check_command(char **argv) {
         find("flags", BROKEN, "leave it out", "%s", error_text());
     else if (!n_changes)
         find("flags", FINE, "", "none defeats paging");
-    return command.model && check_model(command.model) ? command.model : NULL;
+    return command.model;
 }
 
 int verb_doctor(int argc, char **argv) {
@@ -202,9 +248,17 @@ int verb_doctor(int argc, char **argv) {
     doctor.findings = options[JSON].value ? json_object_new_array() : NULL;
 
     Wire__ToClient *answer = check_daemon();
-    check_io_uring(answer ? answer->stats : NULL);
+    const Wire__Stats *stats = answer ? answer->stats : NULL;
+    check_io_uring(stats);
     check_huge_pages();
-    check_direct_reads(first < argc ? check_command(argv + first) : NULL, answer ? answer->stats : NULL);
+
+    const char *path = first < argc ? check_command(argv + first) : NULL;
+    Checkpoint model = {0};
+    if (path && check_model(&model, path, stats) && model.gguf.n_shards)
+        check_direct_reads(&model.gguf, path);
+    else
+        check_direct_reads_so_far(stats);
+    checkpoint_close(&model);
     wire__to_client__free_unpacked(answer, NULL);
     return conclude(doctor.findings ? json_print(doctor.findings) : 0) | doctor.broken;
 }
