@@ -5,7 +5,7 @@ commands = declare_dependency(
     'commands',
     'launch/autostart.c', 'launch/child.c', 'launch/command.c', 'launch/installation.c', 'launch/linkage.c',
     'launch/paged_command.c', 'launch/sizing.c',
-    'model/checkpoint.c', 'model/selection.c', 'model/storage.c', 'model/target.c',
+    'model/absent_pins.c', 'model/checkpoint.c', 'model/selection.c', 'model/storage.c', 'model/target.c',
     'output/heatmap.c', 'output/json.c', 'output/overview.c', 'output/prometheus.c', 'output/say.c',
     'output/screen.c', 'output/table.c',
     'remote/lookup.c', 'remote/remote.c',

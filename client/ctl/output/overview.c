@@ -13,7 +13,7 @@ static Figure hit_rate(const Wire__Counters *n) {
     return figure_share((double)n->hits, (double)(n->hits + n->misses));
 }
 
-/* While reads were under way. */
+/* Idle time is left out, so this is the speed of the disk while it was reading. */
 static SizeText throughput(const Wire__Counters *n) {
     return size_format(n->disk_ns ? (uint64_t)((double)n->bytes_read * SECOND / (double)n->disk_ns) : 0);
 }
@@ -34,6 +34,10 @@ void overview_totals(FILE *to, const Wire__Stats *stats) {
                 latency(n).text);
     print_field(to, "Stalled", "%s", figure_duration(n->stall_ns).text);
     print_field(to, "Ops", "%" PRIu64 " decode, %" PRIu64 " prefill", n->decode_ops, n->prefill_ops);
+    /* Older daemons do not measure this. */
+    if (stats->longest_turn_ns)
+        print_field(to, "Loop", "%s of CPU in its longest turn",
+                    figure_duration(stats->longest_turn_ns).text);
     if (stats->pool_reads || stats->buffered_reads || stats->failed_reads || n->private_reads)
         print_field(to, "Fallback",
                     "%s%" PRIu64 " reads without io_uring, %" PRIu64 " buffered, %" PRIu64
@@ -70,19 +74,55 @@ int overview_models(FILE *to, const Wire__Stats *stats) {
     return table_print(&table, to);
 }
 
+static void add_user(Table *table, uid_t uid) {
+    const struct passwd *user = getpwuid(uid);
+
+    if (user)
+        table_add(table, "%s", user->pw_name);
+    else
+        table_add(table, "%u", uid);
+}
+
+int overview_absent_pins(FILE *to, const Wire__Stats *stats) {
+    Table table;
+
+    table_init(&table, "PINNED, NOT LOADED\t>EXPERTS\tUSER\tPATH");
+    for (size_t i = 0; i < stats->n_absent_pins; i++) {
+        const Wire__AbsentPins *pins = stats->absent_pins[i];
+
+        table_add(&table, "%s", pins->name);
+        table_add(&table, "%" PRIu64, pins->experts);
+        add_user(&table, pins->uid);
+        table_add(&table, "%s", *pins->path ? pins->path : "-");
+    }
+    return table_print(&table, to);
+}
+
+int overview_devices(FILE *to, const Wire__Stats *stats) {
+    Table table;
+
+    table_init(&table, "DEVICE\t>READ\t>DISK/S\t>IN FLIGHT\t>WINDOW");
+    for (size_t i = 0; i < stats->n_devices; i++) {
+        const Wire__DeviceStats *device = stats->devices[i];
+
+        table_add(&table, "%s", device->name);
+        table_add(&table, "%s", size_format(device->bytes_read).text);
+        table_add(&table, "%s", size_format(device->bandwidth).text);
+        table_add(&table, "%s", size_format(device->in_flight_bytes).text);
+        table_add(&table, "%s", size_format(device->window_bytes).text);
+    }
+    return table_print(&table, to);
+}
+
 int overview_clients(FILE *to, const Wire__Stats *stats) {
     Table table;
 
     table_init(&table, ">PID\tUSER\tPROGRAM\t" COUNTER_HEADINGS "\tMODEL");
     for (size_t i = 0; i < stats->n_clients; i++) {
         const Wire__ClientStats *client = stats->clients[i];
-        const struct passwd *user = getpwuid(client->uid);
 
         table_add(&table, "%u", client->pid);
-        if (user)
-            table_add(&table, "%s", user->pw_name);
-        else
-            table_add(&table, "%u", client->uid);
+        add_user(&table, client->uid);
         table_add(&table, "%s", client->program);
         add_counters(&table, client->counters);
         table_add(&table, "%s%s", client->n_models ? client->models[0] : "-",

@@ -8,3 +8,5 @@
 void overview_totals(FILE *to, const Wire__Stats *stats);
 int overview_models(FILE *to, const Wire__Stats *stats);
 int overview_clients(FILE *to, const Wire__Stats *stats);
+int overview_absent_pins(FILE *to, const Wire__Stats *stats);
+int overview_devices(FILE *to, const Wire__Stats *stats);

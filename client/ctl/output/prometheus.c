@@ -41,6 +41,17 @@ static const Metric of_daemon[] = {
     {"pool_reads_total", offsetof(Wire__Stats, pool_reads), "Direct reads by threads."},
     {"buffered_reads_total", offsetof(Wire__Stats, buffered_reads), "Reads through the page cache."},
     {"failed_reads_total", offsetof(Wire__Stats, failed_reads), "Reads that failed."},
+    {"compacted_bytes_total", offsetof(Wire__Stats, compacted_bytes),
+     "Pinned weights moved within the arena."},
+    {"longest_turn_seconds", offsetof(Wire__Stats, longest_turn_ns),
+     "Most CPU time of one turn of the event loop."},
+};
+
+static const Metric of_device[] = {
+    {"read_bytes_total", offsetof(Wire__DeviceStats, bytes_read), "Bytes read from the device."},
+    {"bandwidth_bytes_per_second", offsetof(Wire__DeviceStats, bandwidth), "Its recent speed while busy."},
+    {"in_flight_bytes", offsetof(Wire__DeviceStats, in_flight_bytes), "Its reads under way."},
+    {"window_bytes", offsetof(Wire__DeviceStats, window_bytes), "The limit on its reads under way."},
 };
 
 static const Metric of_model[] = {
@@ -102,9 +113,21 @@ static void print_by_client(const Wire__Stats *stats, const Metric *metric) {
     }
 }
 
+static void print_by_device(const Wire__Stats *stats, const Metric *metric) {
+    print_heading("device_", metric);
+    for (size_t i = 0; i < stats->n_devices; i++) {
+        printf("expertd_device_%s{", metric->name);
+        print_label("device", stats->devices[i]->name);
+        putchar('}');
+        print_value(metric, stats->devices[i]);
+    }
+}
+
 void prometheus_print(const Wire__Stats *stats) {
     for (size_t i = 0; i < N_ELEMENTS(of_daemon); i++)
         print_total(&of_daemon[i], stats);
+    for (size_t i = 0; i < N_ELEMENTS(of_device); i++)
+        print_by_device(stats, &of_device[i]);
     for (size_t i = 0; i < N_ELEMENTS(of_model); i++)
         print_by_model(stats, &of_model[i], false);
     for (size_t i = 0; i < N_ELEMENTS(counters); i++) {

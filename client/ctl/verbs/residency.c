@@ -3,10 +3,12 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <string.h>
 
 #include "base/error.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "client/ctl/model/absent_pins.h"
 #include "client/ctl/verbs/verbs.h"
 
 #define CHOICES                                                                                              \
@@ -28,7 +30,8 @@ static const struct {
     [CHANGE_UNPIN] =
         {"", "Unpinned",
          "Usage: expertctl unpin MODEL [OPTIONS...]\n\n"
-         "Let pinned experts be evicted again; by default, all. MODEL is a file or a name.\n" CHOICES},
+         "Let pinned experts be evicted again; by default, all. MODEL is a file or a name.\n"
+         "For a model that has been deleted, give the path or name that `expertctl models` shows.\n" CHOICES},
     [CHANGE_LOAD] =
         {"Loading", "Loaded",
          "Usage: expertctl load MODEL [OPTIONS...]\n\n"
@@ -95,6 +98,88 @@ int residency_change(Target *target, ResidencyChange change, const Criteria *cri
     return r;
 }
 
+/* Adds to the first of `results` if there is one, so that --json still prints one object. */
+static void report_absent(const Wire__AbsentPins *pins, const Wire__Done *done, json_object *results) {
+    char name[256];
+
+    text_copy_plain(name, sizeof(name), pins->name);
+    if (!results) {
+        printf("Unpinned %" PRIu64 " experts of %s, which is not loaded.\n", done->experts, name);
+    } else if (json_object_array_length(results)) {
+        json_object_int_inc(json_object_object_get(json_object_array_get_idx(results, 0), "experts"),
+                            (int64_t)done->experts);
+    } else {
+        json_object *result = json_from_message(&done->base);
+
+        json_add_text(result, "model", name);
+        json_object_array_add(results, result);
+    }
+}
+
+/* Returns 1 after removing pins that the daemon has stored for `model` without holding it, and 0 if it has
+ * none. Without the model, the daemon cannot tell layers apart, so `narrowed` is an error. */
+static int unpin_absent(const char *model, bool narrowed, json_object *results) {
+    Wire__ToClient *stats = NULL, *answer = NULL;
+    const Wire__AbsentPins *pins = NULL;
+    Remote remote;
+    int r = remote_open(&remote);
+
+    if (r == 0)
+        r = remote_stats(&remote, &stats);
+    if (r == 0)
+        r = absent_pins_find(stats->stats, model, &pins);
+    if (pins && narrowed)
+        r = fail(EINVAL, "%s is not loaded, so its pins can only be removed all at once", pins->name);
+    else if (pins && (r = absent_pins_remove(&remote, pins, &answer)) == 0)
+        report_absent(pins, answer->done, results);
+    wire__to_client__free_unpacked(answer, NULL);
+    wire__to_client__free_unpacked(stats, NULL);
+    remote_close(&remote);
+    return r < 0 ? r : pins != NULL;
+}
+
+/* `failure` is why `model` could not be opened. It stands unless the daemon has pins under that name. */
+static int unpin_unopened(const char *model, int failure, bool narrowed, json_object *results) {
+    char cause[1024];
+
+    snprintf(cause, sizeof(cause), "%s", error_text());
+
+    int r = unpin_absent(model, narrowed, results);
+    if (r != 0)
+        return MIN(r, 0);
+    return fail(-failure, "%s%s", cause,
+                failure == -ENOENT && strchr(model, '/')
+                    ? "; if it has been deleted, give the name that `expertctl models` shows"
+                    : "");
+}
+
+static int unpin(const char *model, const Criteria *criteria, bool narrowed, json_object *results) {
+    Target target;
+    int r = target_open(&target, model, TARGET_FILE_OR_NAME);
+
+    if (r == 0) {
+        r = residency_change(&target, CHANGE_UNPIN, criteria, results);
+        /* An earlier model at this path may have left pins. Those of other users are no failure here. */
+        if (r == 0 && *target.path && !narrowed && (r = unpin_absent(target.path, false, results)) == -EPERM)
+            r = 0;
+    } else if (r != -ENOTUNIQ && r != -ETIMEDOUT) {
+        r = unpin_unopened(model, r, narrowed, results);
+    }
+    target_close(&target);
+    return MIN(r, 0);
+}
+
+static int change_model(const char *model, ResidencyChange change, const Criteria *criteria,
+                        json_object *results) {
+    Target target;
+    int r = target_open(&target, model, change == CHANGE_EVICT ? TARGET_FILE_OR_NAME : TARGET_FILE);
+
+    if (r == 0)
+        r = residency_change(&target, change, criteria, results);
+    target_close(&target);
+    return r;
+}
+
 static int verb(int argc, char **argv, ResidencyChange change) {
     enum { LAYERS, EXPERTS, PROFILE, SIZE, ALL, JSON, HELP };
     Option options[] = {{"layers", true}, {"experts", true}, {"profile", true}, {"size", true},
@@ -103,7 +188,6 @@ static int verb(int argc, char **argv, ResidencyChange change) {
     Criteria criteria = {options[LAYERS].value, options[EXPERTS].value, options[PROFILE].value,
                          options[SIZE].value};
     bool narrowed = criteria.layers || criteria.experts || criteria.profile || criteria.size;
-    Target target;
 
     if (first >= 0 && options[ALL].value && narrowed)
         first = fail(EINVAL, "--all cannot go with another choice of experts");
@@ -117,13 +201,11 @@ static int verb(int argc, char **argv, ResidencyChange change) {
         return status;
 
     json_object *results = options[JSON].value ? json_object_new_array() : NULL;
-    int r = target_open(&target, argv[first], *changes[change].activity ? TARGET_FILE : TARGET_FILE_OR_NAME);
-    if (r == 0)
-        r = residency_change(&target, change, &criteria, results);
+    int r = change == CHANGE_UNPIN ? unpin(argv[first], &criteria, narrowed, results)
+                                   : change_model(argv[first], change, &criteria, results);
     if (r == 0 && results)
         r = json_print(json_object_get(json_object_array_get_idx(results, 0)));
     json_object_put(results);
-    target_close(&target);
     return conclude(r);
 }
 

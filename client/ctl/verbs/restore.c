@@ -107,13 +107,18 @@ static void restore_entry(Restore *restore, const ConfiguredModel *entry) {
     target_close(&target);
 }
 
-/* Counts an expert once for each user who pinned it. */
-static uint64_t bytes_pinned(const Target *target, const Wire__Pins *pins) {
+/* One pins file covers all model files with one fingerprint, such as a model and its fine-tunes. */
+static bool are_on_same_file(const Wire__UserPins *a, const Wire__UserPins *b) {
+    return a->device == b->device && a->inode == b->inode;
+}
+
+/* Counts an expert once for each user who pinned it on the same file as `user`. */
+static uint64_t bytes_pinned(const Target *target, const Wire__Pins *pins, const Wire__UserPins *user) {
     const expertd_catalog *catalog = target->file.catalog;
     uint64_t bytes = 0;
 
     for (size_t u = 0; u < pins->n_users; u++)
-        for (size_t i = 0; i < pins->users[u]->n_experts; i++) {
+        for (size_t i = 0; are_on_same_file(pins->users[u], user) && i < pins->users[u]->n_experts; i++) {
             uint32_t group = 0, expert = pins->users[u]->experts[i];
 
             while (group < expertd_catalog_n_groups(catalog) &&
@@ -124,26 +129,39 @@ static uint64_t bytes_pinned(const Target *target, const Wire__Pins *pins) {
     return bytes;
 }
 
-/* Opening the model is enough: the daemon knows it by its fingerprint. */
-static int reopen(const Restore *restore, const Wire__Pins *pins, const char *path) {
+/* The daemon applies a model's stored pins as soon as any client opens it. */
+static int reopen(const Restore *restore, const Wire__Pins *pins, const Wire__UserPins *user) {
     Target target;
-    int r = target_open(&target, path, TARGET_FILE);
+    int r = target_open(&target, user->path, TARGET_FILE);
+    uint64_t bytes = r == 0 ? bytes_pinned(&target, pins, user) : 0;
 
     if (r == 0 && strcmp(target.profile->fingerprint, pins->fingerprint) != 0)
-        r = fail(ESTALE, "%s has changed", path);
+        r = fail(ESTALE, "%s has changed", user->path);
     if (r == 0)
-        r = target_settle(&target, "Restoring", bytes_pinned(&target, pins), false);
+        r = target_settle(&target, "Restoring", bytes, false);
     if (r == 0 && !restore->results)
         printf("Restored the pins of %s.\n", target.file.name);
     if (r == 0 && restore->results) {
         json_object *result = json_object_new_object();
 
         json_add_text(result, "model", target.file.name);
-        json_add_count(result, "bytes", bytes_pinned(&target, pins));
+        json_add_count(result, "bytes", bytes);
         json_object_array_add(restore->results, result);
     }
     target_close(&target);
     return r;
+}
+
+/* Users may know one file by different paths. Tries each, from that of user number `first` on. */
+static void restore_file(const Restore *restore, const Wire__Pins *pins, size_t first) {
+    const char *path = pins->users[first]->path;
+
+    for (size_t u = first; u < pins->n_users; u++)
+        if (are_on_same_file(pins->users[u], pins->users[first]) &&
+            reopen(restore, pins, pins->users[u]) == 0)
+            return;
+    say("the pins of %s wait until a client opens it, or `expertctl unpin` removes them: %s",
+        *path ? path_last_component(path) : pins->name, error_text());
 }
 
 static void restore_pins(Restore *restore, const char *file) {
@@ -154,10 +172,14 @@ static void restore_pins(Restore *restore, const char *file) {
     note(restore, r);
     if (r < 0)
         return;
-    for (size_t u = 0; u < pins->n_users && (r = reopen(restore, pins, pins->users[u]->path)) < 0;)
-        u++;
-    if (r < 0)
-        say("the pins of %s wait until a client opens it: %s", pins->name, error_text());
+    for (size_t u = 0; u < pins->n_users; u++) {
+        size_t first = 0;
+
+        while (!are_on_same_file(pins->users[first], pins->users[u]))
+            first++;
+        if (first == u)
+            restore_file(restore, pins, u);
+    }
     protobuf_c_message_free_unpacked(message, NULL);
 }
 

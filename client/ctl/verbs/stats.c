@@ -10,25 +10,37 @@
 
 enum { JSON, HELP, PROMETHEUS, N_OPTIONS };
 
-static int print_everything(FILE *to, const Wire__Stats *stats) {
-    int r = 0;
+typedef int (*StatsPrinter)(FILE *to, const Wire__Stats *stats);
 
+/* Prints a table after a blank line, unless it has no rows. */
+static int print_section(FILE *to, const Wire__Stats *stats, size_t n_rows, StatsPrinter print) {
+    if (!n_rows)
+        return 0;
+    fputc('\n', to);
+    return print(to, stats);
+}
+
+static int print_models(FILE *to, const Wire__Stats *stats) {
+    int r = overview_models(to, stats);
+
+    return r < 0 ? r : print_section(to, stats, stats->n_absent_pins, overview_absent_pins);
+}
+
+static int print_everything(FILE *to, const Wire__Stats *stats) {
     overview_totals(to, stats);
-    if (stats->n_models) {
-        fputc('\n', to);
-        r = overview_models(to, stats);
-    }
-    if (r == 0 && stats->n_clients) {
-        fputc('\n', to);
-        r = overview_clients(to, stats);
-    }
-    return r;
+
+    int r = print_section(to, stats, stats->n_devices, overview_devices);
+    if (r == 0)
+        r = print_section(to, stats, stats->n_models, overview_models);
+    if (r == 0)
+        r = print_section(to, stats, stats->n_absent_pins, overview_absent_pins);
+    return r < 0 ? r : print_section(to, stats, stats->n_clients, overview_clients);
 }
 
 typedef struct {
     const char *usage;
-    const char *json_key; /* NULL for the whole */
-    int (*print)(FILE *to, const Wire__Stats *stats);
+    const char *json_key; /* the member that --json prints; NULL for all */
+    StatsPrinter print;
 } StatsView;
 
 static int print_json(const Wire__Stats *stats, const char *key) {
@@ -39,16 +51,16 @@ static int print_json(const Wire__Stats *stats, const char *key) {
     return r;
 }
 
-static int show(int argc, char **argv, const StatsView *report) {
+static int show(int argc, char **argv, const StatsView *view) {
     Option options[N_OPTIONS] = {{"json"}, {"help"}, {"prometheus"}};
-    int r = options_parse_all(argc, argv, options, report->json_key ? PROMETHEUS : N_OPTIONS, 0);
+    int r = options_parse_all(argc, argv, options, view->json_key ? PROMETHEUS : N_OPTIONS, 0);
     Wire__ToClient *answer = NULL;
     Remote remote;
 
     if (options[JSON].value && options[PROMETHEUS].value)
         r = fail(EINVAL, "choose one of --json and --prometheus");
 
-    int status = check_usage(r, &options[HELP], report->usage);
+    int status = check_usage(r, &options[HELP], view->usage);
     if (status != KEEP_GOING)
         return status;
     r = remote_open(&remote);
@@ -57,26 +69,27 @@ static int show(int argc, char **argv, const StatsView *report) {
     if (r == 0 && options[PROMETHEUS].value)
         prometheus_print(answer->stats);
     else if (r == 0)
-        r = options[JSON].value ? print_json(answer->stats, report->json_key)
-                                : report->print(stdout, answer->stats);
+        r = options[JSON].value ? print_json(answer->stats, view->json_key)
+                                : view->print(stdout, answer->stats);
     wire__to_client__free_unpacked(answer, NULL);
     remote_close(&remote);
     return conclude(r);
 }
 
 int verb_stats(int argc, char **argv) {
-    return show(
-        argc, argv,
-        &(StatsView){"Usage: expertctl stats [--json | --prometheus]\n\n"
-                     "Show the arena, its models and its clients. Totals are since the daemon started.\n",
-                     NULL, print_everything});
+    return show(argc, argv,
+                &(StatsView){
+                    "Usage: expertctl stats [--json | --prometheus]\n\n"
+                    "Show the arena, its devices, models and clients. Totals are since the daemon started.\n",
+                    NULL, print_everything});
 }
 
 int verb_models(int argc, char **argv) {
     return show(argc, argv,
                 &(StatsView){"Usage: expertctl models [--json]\n\n"
-                             "List the models that are in use or have experts in the arena.\n",
-                             "models", overview_models});
+                             "List the models that are in use or have experts in the arena, and then\n"
+                             "the pins of models that are not loaded (in `stats --json`: absent_pins).\n",
+                             "models", print_models});
 }
 
 int verb_clients(int argc, char **argv) {
