@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/file.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
@@ -17,19 +18,24 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "client/ctl/launch/installation.h"
+#include "client/ctl/output/say.h"
 #include "proto/address.h"
 
 #define IDLE_SECONDS "60"
 #define START_TIMEOUT (10 * SECOND)
 #define POLL_MICROSECONDS 2000
-/* After losing a race for the socket, to a daemon that is starting or one that is leaving. */
+/* A start can fail because another daemon is just starting or exiting, so it is tried again after this. */
 #define RACE_PAUSE (100 * MILLISECOND)
 #define MOST_STARTS 5
+/* An exiting daemon holds the state directory until it has saved its files. */
+#define STATE_LOCK_TIMEOUT (2 * SECOND)
 #define LARGEST_LOG MIB
 
 typedef struct {
     const char *socket;
     char arena[24];
+    char state[PATH_MAX]; /* empty if the user has no state directory */
+    bool state_is_taken;  /* by another daemon, so this one must run without it */
     int log;
     pid_t pid; /* 0 unless it is running */
 } Autostart;
@@ -51,7 +57,7 @@ static int open_log(Autostart *autostart) {
     return 0;
 }
 
-/* Where the user unit keeps it too. Without one, the daemon only forgets its profiles. */
+/* The user's systemd unit has the same one. Without it, the daemon works but stores no pins or profiles. */
 static bool find_state_directory(char ret[PATH_MAX]) {
     const char *base = getenv("XDG_STATE_HOME"), *home = getenv("HOME");
     struct stat status;
@@ -66,8 +72,18 @@ static bool find_state_directory(char ret[PATH_MAX]) {
     return directory_make(ret) == 0;
 }
 
+/* A daemon holds flock() on its state directory, so that two never overwrite each other's pins. */
+static bool is_locked(const char *directory) {
+    int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    bool locked = fd >= 0 && flock(fd, LOCK_SH | LOCK_NB) < 0 && errno == EWOULDBLOCK;
+
+    if (fd >= 0)
+        close(fd);
+    return locked;
+}
+
 static int spawn(Autostart *autostart) {
-    char program[PATH_MAX], state[PATH_MAX];
+    char program[PATH_MAX];
     char *argv[] = {program,
                     "--socket",
                     (char *)autostart->socket,
@@ -75,8 +91,8 @@ static int spawn(Autostart *autostart) {
                     autostart->arena,
                     "--exit-idle",
                     IDLE_SECONDS,
-                    find_state_directory(state) ? "--state-dir" : NULL,
-                    state,
+                    *autostart->state && !autostart->state_is_taken ? "--state-dir" : NULL,
+                    autostart->state,
                     NULL};
     posix_spawn_file_actions_t files;
     posix_spawnattr_t attributes;
@@ -117,7 +133,7 @@ static bool no_daemon_listens(int result) {
 }
 
 static int start_and_connect(Autostart *autostart, Remote *remote) {
-    uint64_t deadline = now_ns() + START_TIMEOUT, start_at = 0;
+    uint64_t began = now_ns(), start_at = 0;
     int n_starts = 0;
 
     for (;;) {
@@ -127,9 +143,15 @@ static int start_and_connect(Autostart *autostart, Remote *remote) {
         }
 
         int r = remote_open(remote);
-        if (!no_daemon_listens(r) || now_ns() > deadline)
+        if (!no_daemon_listens(r) || now_ns() > began + START_TIMEOUT)
             return r;
         remote_close(remote);
+        if (!autostart->pid && now_ns() >= start_at) {
+            /* Only after a failed start, since the probe itself can make a starting daemon fail. */
+            autostart->state_is_taken = n_starts && is_locked(autostart->state);
+            if (autostart->state_is_taken && now_ns() < began + STATE_LOCK_TIMEOUT)
+                start_at = now_ns() + RACE_PAUSE;
+        }
         if (!autostart->pid && now_ns() >= start_at) {
             r = n_starts++ < MOST_STARTS ? spawn(autostart) : fail_with_last_log_line(autostart);
             if (r < 0)
@@ -169,11 +191,16 @@ int autostart_or_connect(Remote *remote, uint64_t arena_bytes, bool *ret_started
     remote_close(remote);
     autostart.socket = address_from_environment() ? address_from_environment() : own.text;
     snprintf(autostart.arena, sizeof(autostart.arena), "%" PRIu64, arena_bytes);
+    if (!find_state_directory(autostart.state))
+        *autostart.state = '\0';
     r = open_log(&autostart);
     if (r == 0)
         r = start_and_connect(&autostart, remote);
     if (autostart.log >= 0)
         close(autostart.log);
     *ret_started = r == 0 && autostart.pid && daemon_pid(remote) == autostart.pid;
+    if (*ret_started && autostart.state_is_taken)
+        say("another daemon is using %s, so the one started at %s keeps no pins or profiles", autostart.state,
+            autostart.socket);
     return r;
 }
