@@ -7,10 +7,10 @@
 
 /* Opens a regular file for reading, without hanging on a FIFO. */
 int file_open_regular(const char *path, size_t *ret_size);
-/* The bytes, for free(), are followed by a zero. -EFBIG above `limit`. */
+/* The caller frees the bytes, which are followed by a zero. Fails with -EFBIG above `limit`. */
 int file_read_whole(const char *path, size_t limit, char **ret, size_t *ret_size);
 
-/* UTF-8 without a byte order mark, for free(), from a file in that or in UTF-16 with a mark. */
+/* Reads UTF-8, or UTF-16 with a byte order mark. Gives UTF-8 without a mark, which the caller frees. */
 int fd_read_text(int fd, const char *name, size_t limit, char **ret);
 
 /* Fails if `path` is read-only, or holds something that is not a `kind`. A missing or empty file, a pipe and
@@ -34,12 +34,12 @@ int replacement_open(Replacement *replacement, const char *path);
 int replacement_commit(Replacement *replacement);
 void replacement_close(Replacement *replacement);
 
-/* A whole replacement in one call. */
+/* Opens, writes and commits a replacement in one call. */
 int file_replace(const char *path, const struct iovec *pieces, size_t n_pieces);
 
-/* Like mkdir -p, for the owner only. */
+/* Works like mkdir -p. Only the owner may use the new directories. */
 int directory_make(const char *path);
-/* Without following links. */
+/* Puts the working directory before a relative path. Symbolic links are not resolved. */
 int path_make_absolute(const char *path, char ret[PATH_MAX]);
 
 /* Fills those of descriptors 0, 1 and 2 that are closed, so that no file or socket gets one of these numbers

@@ -100,7 +100,7 @@ static int spawn(Autostart *autostart) {
 
     if (r < 0)
         return r;
-    /* It must hold none of the caller's pipes open, nor get the terminal's signals. */
+    /* The daemon must not hold the caller's pipes open or get the terminal's signals. */
     posix_spawn_file_actions_init(&files);
     posix_spawn_file_actions_adddup2(&files, autostart->log, STDERR_FILENO);
     posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
@@ -147,7 +147,7 @@ static int start_and_connect(Autostart *autostart, Remote *remote) {
             return r;
         remote_close(remote);
         if (!autostart->pid && now_ns() >= start_at) {
-            /* Only after a failed start, since the probe itself can make a starting daemon fail. */
+            /* The lock is probed only after a failed start, since a probe can make a starting daemon fail. */
             autostart->state_is_taken = n_starts && is_locked(autostart->state);
             if (autostart->state_is_taken && now_ns() < began + STATE_LOCK_TIMEOUT)
                 start_at = now_ns() + RACE_PAUSE;
@@ -169,7 +169,7 @@ static pid_t daemon_pid(const Remote *remote) {
     return peer.pid;
 }
 
-/* The daemon and the command may both change directory. */
+/* A relative path would break, because the daemon and the command may both change directory. */
 static int make_socket_absolute(void) {
     const char *path = address_from_environment();
     char absolute[PATH_MAX];

@@ -58,7 +58,7 @@ bool child_poll(Child *child) {
     /* A terminal's signal has already reached the whole process group. */
     if (info.ssi_signo != SIGCHLD && (info.ssi_code != SI_KERNEL || info.ssi_signo == SIGHUP))
         kill(child->pid, (int)info.ssi_signo);
-    /* Any process, since a daemon that was started from here may also have ended. */
+    /* Every child is reaped, since a daemon that was started from here may also have ended. */
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
         if (pid == child->pid) {
             child->status = WIFSIGNALED(status) ? STATUS_SIGNALLED + WTERMSIG(status) : WEXITSTATUS(status);

@@ -15,8 +15,8 @@ typedef struct {
 
 /* On failure, `status` is what a shell would give. */
 int child_start(Child *child, char **command);
-/* Blocks for one signal and handles it. True once the command has ended. */
+/* Waits for one signal and handles it. Returns true once the command has ended. */
 bool child_poll(Child *child);
-/* The exit status. After a Ctrl-C that killed the command, dies the same way, so that a shell's loop stops.
- */
+/* Returns the command's exit status. If Ctrl-C killed the command, this process dies of the same signal, so
+ * that a shell's loop stops. */
 int child_exit_status(const Child *child);

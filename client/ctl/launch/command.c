@@ -25,7 +25,7 @@ static bool is_one_of(const char *word, const char *names) {
     return false;
 }
 
-/* So that a prompt that looks like a flag is left alone. */
+/* The values of these flags are skipped, so that a prompt that looks like a flag is left alone. */
 static bool takes_free_text(const char *flag) {
     return is_one_of(flag, "-p --prompt -sys --system-prompt -r --reverse-prompt --in-prefix --in-suffix");
 }
@@ -106,7 +106,8 @@ static void remove_word(char **word) {
         word[0] = word[1];
 }
 
-/* The value that `flag` should have in place of `value`, or NULL. llama-bench's switches take 0 or 1. */
+/* Returns the value that `flag` needs for paging, or NULL if `value` will do. llama-bench's switches take 0
+ * or 1. */
 static const char *better_value(const char *flag, const char *value) {
     if (is_one_of(flag, "-lm --load-mode"))
         return paged_load_mode(value);

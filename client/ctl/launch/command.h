@@ -5,15 +5,15 @@
 #include <stdint.h>
 
 typedef struct {
-    const char *program; /* llama.cpp's, which may follow a wrapper such as taskset; NULL if none is seen */
+    const char *program; /* the llama.cpp program, perhaps after a wrapper such as taskset; or NULL */
     const char *model;   /* NULL if it is not a local file, or not known */
     bool other_models;
-    uint64_t n_tokens; /* of context; 0 if llama.cpp chooses */
+    uint64_t n_tokens; /* the size of the context; 0 if llama.cpp chooses */
 } Command;
 
 Command command_inspect(char **argv);
 
-/* Takes out what would copy the model into private memory, from `argv` and the environment, and calls `tell`
- * for each change. Fails for what can only be refused. */
+/* Removes the flags and variables that would copy the model into private memory, and calls `tell` for each
+ * change. Fails on a flag that can be neither kept nor dropped. */
 int command_neutralise(const Command *command, char **argv,
                        void (*tell)(const char *what, const char *change));

@@ -36,7 +36,7 @@ int installation_set_preload(void) {
 
     if (r < 0)
         return r;
-    /* The dynamic loader splits the variable at these, and has no way to quote. */
+    /* The dynamic loader splits or expands the variable at these characters, and has no quoting. */
     if (strpbrk(library, " :$")) {
         int fd = open(library, O_RDONLY | O_CLOEXEC);
 
@@ -44,7 +44,7 @@ int installation_set_preload(void) {
             return fail_errno("cannot open %s", library);
         snprintf(library, sizeof(library), "/proc/%d/fd/%d", (int)getpid(), fd);
     }
-    /* Last, because sanitizers insist on being first. */
+    /* The library goes last, because a sanitizer's runtime must be loaded first. */
     if (asprintf(&value, "%s%s%s", others ? others : "", others ? ":" : "", library) < 0)
         return fail_no_memory();
     r = setenv("LD_PRELOAD", value, true) < 0 ? fail_no_memory() : 0;

@@ -53,8 +53,8 @@ Linkage linkage_of(const char *program) {
     return linkage;
 }
 
-/* As ldd -r does, but with the loader's account of each symbol. It looks for libraries as the program would.
- */
+/* Has the dynamic loader resolve the symbols without running the program, as ldd -r does, and print each
+ * binding to `output`. */
 static int spawn_loader(const char *program, int output, pid_t *ret) {
     static const char *const settings[][2] = {
         {"LD_TRACE_LOADED_OBJECTS", "1"}, {"LD_WARN", "1"}, {"LD_BIND_NOW", "1"}, {"LD_DEBUG", "bindings"}};
@@ -85,7 +85,7 @@ int linkage_is_hooked(const char *program) {
     int r = spawn_loader(program, ends[1], &pid);
     FILE *account = fdopen(ends[0], "r");
     close(ends[1]);
-    /* "binding file A [0] to B [0]: normal symbol `NAME'", where a library that calls it binds to another. */
+    /* The loader prints lines like "binding file A [0] to B [0]: normal symbol `NAME'". */
     while (account && getline(&line, &capacity, account) > 0) {
         const char *to = strstr(line, "`ggml_backend_graph_compute_async'") ? strstr(line, "] to ") : NULL;
 

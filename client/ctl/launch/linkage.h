@@ -1,4 +1,4 @@
-/* Whether the preload library can get into a program, found out without running any of its code. */
+/* Finds out whether the preload library can hook a program, without running any of the program's code. */
 #pragma once
 
 #include "proto/run_stats.h"

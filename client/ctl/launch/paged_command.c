@@ -19,7 +19,7 @@ static int find_daemon(PagedCommand *paged, const GgufModel *model, uint64_t n_t
     bool started;
     int r = autostart_or_connect(&paged->remote, arena, &started);
 
-    /* The command can do without it, and will say so. */
+    /* The daemon is stalled. The command then reads its experts itself, and says so. */
     if (r == -ETIMEDOUT)
         return 0;
     if (r == 0 && paged->arena_bytes && !started)

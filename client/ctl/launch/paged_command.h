@@ -1,4 +1,4 @@
-/* A command that runs with the preload library, for `run` and for the commands that watch one. */
+/* A command that runs with the preload library, under `run` or `trace`. */
 #pragma once
 
 #include "client/ctl/launch/child.h"
@@ -17,5 +17,5 @@ typedef struct {
 
 /* Checks the command, finds or starts a daemon, and sets up the environment. */
 int paged_command_prepare(PagedCommand *paged);
-/* Once the child has ended: says how it went, and returns the exit status. */
+/* Call this after the child has ended. Prints the summary, and returns the exit status. */
 int paged_command_finish(PagedCommand *paged);

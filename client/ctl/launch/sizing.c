@@ -2,8 +2,8 @@
 
 #include "base/macros.h"
 
-/* For llama.cpp's code and compute buffers, and the daemon. A cache that takes the last of the memory is
- * slower than a smaller one. */
+/* The margin is for llama.cpp's code and compute buffers, and for the daemon. An arena that takes the last of
+ * the memory is slower than a smaller one. */
 #define LEAST_MARGIN (256 * MIB)
 #define LEAST_ARENA (64 * MIB)
 

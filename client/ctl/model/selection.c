@@ -23,7 +23,7 @@ static bool take_number(const char **text, unsigned long *ret) {
     return true;
 }
 
-/* Moves *list past the range and its comma. False at the end, or at a mistake. */
+/* Moves *list past one range and its comma. Returns false at the end or on a syntax error. */
 static bool take_range(const char **list, NumberRange *ret) {
     const char *text = *list;
 
@@ -90,7 +90,7 @@ static int check_against_model(const Wire__Profile *model, const Criteria *crite
 
 typedef struct {
     uint32_t number, group, expert;
-    double share; /* of its group's tokens */
+    double share; /* the share of its group's tokens that chose it */
 } RankedExpert;
 
 static int compare_candidates(const void *left, const void *right) {

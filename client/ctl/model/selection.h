@@ -1,4 +1,4 @@
-/* Which of a model's experts a command means. */
+/* Turns --layers, --experts, --size and --profile into a list of experts. */
 #pragma once
 
 #include "client/ctl/model/target.h"
@@ -7,7 +7,7 @@
 typedef struct {
     const char *layers, *experts; /* lists like 0,3,8-11 */
     const char *profile;          /* a file to rank by, in place of the daemon's profile */
-    const char *size;             /* of the hottest to take; a percentage is of the arena */
+    const char *size;             /* take the hottest up to this size, or share of the arena */
 } Criteria;
 
 typedef struct {
@@ -17,5 +17,5 @@ typedef struct {
 
 /* Checks the forms of the lists and the size. */
 int criteria_check(const Criteria *criteria);
-/* `ret` is zeroed by the caller, and to be freed after a failure too. */
+/* The caller zeroes `ret` first, and frees its list after a failure too. */
 int selection_make(const Target *target, const Criteria *criteria, Selection *ret);

@@ -37,7 +37,8 @@ static int open_file(Target *target, const char *path, bool may_launch) {
 
     if (r < 0)
         return r;
-    /* Links stay: shards are found by name, and a download cache's links lead to blobs with other names. */
+    /* Symbolic links are not resolved: shards are found by name, and a download cache's links lead to blobs
+     * with other names. */
     r = path_make_absolute(path, target->path);
 
     uint64_t arena = checkpoint_sizing(&target->file, 0, memory_read("").available).arena;
@@ -86,7 +87,7 @@ static void draw_bar(const char *activity, uint64_t done, uint64_t bytes) {
     fprintf(stderr, "] %s of %s\033[K", size_format(done).text, size_format(bytes).text);
 }
 
-/* 1 when nothing is left. */
+/* Returns 1 when the reads and the save have finished, and 0 while they go on. */
 static int check_progress(Target *target, bool awaits_reads, bool saved, uint64_t *ret_pending) {
     Wire__ToClient *answer = NULL;
     int r = remote_stats(&target->remote, &answer);

@@ -11,10 +11,10 @@ typedef struct {
     Remote remote;
     Checkpoint file; /* its catalog is NULL if the model was given by name */
     char path[PATH_MAX];
-    expertd_client *client; /* lends the daemon the model's files */
+    expertd_client *client; /* passes the model's files to the daemon and keeps them open */
     uint64_t id;
     Wire__ToClient *answer;
-    const Wire__Profile *profile; /* the daemon's, which also gives the name and the groups */
+    const Wire__Profile *profile; /* points into `answer`; also gives the name and the groups */
 } Target;
 
 typedef enum {
@@ -30,5 +30,5 @@ void target_close(Target *target);
  * the model's pins and profile. */
 int target_settle(Target *target, const char *activity, uint64_t bytes, bool saved);
 
-/* Reads a profile file, and refuses one of another model. For wire__profile__free_unpacked(). */
+/* Reads a profile file, and refuses another model's. Free `ret` with wire__profile__free_unpacked(). */
 int target_read_profile(const Target *target, const char *path, Wire__Profile **ret);

@@ -1,4 +1,4 @@
-/* The daemon's statistics, for people. */
+/* Prints the daemon's statistics as text and tables. */
 #pragma once
 
 #include <stdio.h>

@@ -2,5 +2,5 @@
 
 #include "proto/expertd.pb-c.h"
 
-/* In Prometheus's text format, on standard output. */
+/* Prints the statistics on standard output, in Prometheus's text format. */
 void prometheus_print(const Wire__Stats *stats);

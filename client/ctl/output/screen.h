@@ -1,4 +1,4 @@
-/* A whole terminal, for `top`: it is put back as it was on leaving, on a signal, and across Ctrl-Z. */
+/* Takes over the terminal for `top`, and restores it on exit, on a signal and on Ctrl-Z. */
 #pragma once
 
 #include <stdbool.h>

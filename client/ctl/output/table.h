@@ -10,12 +10,12 @@
 
 typedef enum { STYLE_PLAIN, STYLE_HEADING, STYLE_WEAK, STYLE_GOOD, STYLE_WARNING, STYLE_BAD } Style;
 
-/* On a terminal, unless $NO_COLOR or $TERM says otherwise. */
+/* Colour is used on a terminal, unless $NO_COLOR or $TERM says otherwise. */
 bool colour_wanted(void);
-/* The escape code, or "". */
+/* Returns the escape code, or "" if colour is not wanted. */
 const char *style(Style style);
 
-/* Columns on a terminal, of UTF-8 text. */
+/* Returns how many columns of a terminal the UTF-8 text takes. */
 size_t text_width(const char *text);
 
 typedef struct {
@@ -25,21 +25,21 @@ typedef struct {
     bool incomplete;
 } Table;
 
-/* `headings` are separated by tabs. One that starts with '>' is of a column aligned to the right. */
+/* `headings` are separated by tabs. A leading '>' aligns that column to the right. */
 void table_init(Table *table, const char *headings);
 /* Fills rows from left to right. */
 void table_add(Table *table, const char *format, ...) PRINTF_LIKE(2, 3);
-/* Prints and frees. */
+/* Prints the table and frees it. */
 int table_print(Table *table, FILE *to);
 
-/* "   Label: text" */
+/* Prints a line like "   Label: text". */
 void print_field(FILE *to, const char *label, const char *format, ...) PRINTF_LIKE(3, 4);
 
 typedef struct {
     char text[24];
 } Figure;
 
-/* "12.3%", or "-" of nothing. */
+/* Gives "12.3%", or "-" if `whole` is 0. */
 Figure figure_share(double part, double whole);
-/* "850 us", "1.2 s", "3.5 h" */
+/* Gives "850 us", "1.2 s" or "3.5 h". */
 Figure figure_duration(uint64_t nanoseconds);

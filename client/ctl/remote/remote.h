@@ -1,4 +1,4 @@
-/* expertctl's connection to the daemon, as an observer. */
+/* expertctl's connection to the daemon. It gets no arena, and is not listed among the clients. */
 #pragma once
 
 #include "proto/exchange.h"
@@ -12,7 +12,7 @@ typedef struct {
 int remote_open(Remote *remote);
 void remote_close(Remote *remote);
 
-/* The answer is for wire__to_client__free_unpacked(). */
+/* Free the answer with wire__to_client__free_unpacked(). */
 int remote_ask(Remote *remote, const Wire__ToDaemon *question, Wire__ToClient__BodyCase kind,
                Wire__ToClient **ret);
 int remote_stats(Remote *remote, Wire__ToClient **ret);

@@ -1,11 +1,11 @@
-/* Misses of a trace in a cache of `n_slots` experts that starts empty. In each, a step's own experts are not
- * evicted until it has used them. All return -ENOMEM when out of memory. */
+/* Each function counts a trace's misses in a cache of `n_slots` experts that starts empty, or returns
+ * -ENOMEM. A step's own experts are not evicted until it has used them. */
 #pragma once
 
 #include "client/ctl/trace/trace_file.h"
 
-/* With the code that the daemon runs. */
+/* This runs the same cache code as the daemon. */
 int64_t policy_live_misses(const Trace *trace, size_t n_slots);
 int64_t policy_lru_misses(const Trace *trace, size_t n_slots);
-/* Evicts what is needed furthest ahead, as only one who knows the future can. */
+/* This evicts the expert whose next use is furthest ahead, which gives the fewest misses possible. */
 int64_t policy_optimal_misses(const Trace *trace, size_t n_slots);

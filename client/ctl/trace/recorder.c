@@ -17,7 +17,7 @@ static pid_t parent_of(pid_t pid) {
     if (!file)
         return 0;
 
-    /* "pid (name) S ppid" */
+    /* The line starts with "pid (name) S ppid". */
     const char *after_name = fgets(line, sizeof(line), file) ? strrchr(line, ')') : NULL;
     fclose(file);
     return after_name && strlen(after_name) > strlen(") S ")
@@ -43,7 +43,7 @@ static int write_header(Recorder *recorder, const Wire__Profile *model, size_t t
         n_experts = MAX(n_experts, model->groups[g]->n_hits);
         distinct &= !g || model->groups[g]->layer > model->groups[g - 1]->layer;
     }
-    /* Where a layer routes twice, the groups' numbers stand in. */
+    /* If some layer has two groups, the trace numbers groups instead of layers. */
     for (uint32_t g = 0; g < model->n_groups; g++)
         recorder->layers[g] = distinct ? model->groups[g]->layer : g;
 
@@ -54,7 +54,8 @@ static int write_header(Recorder *recorder, const Wire__Profile *model, size_t t
     return 0;
 }
 
-/* On a connection of its own, since the subscribed one may have routing in front of the answer. */
+/* Writes the header. It asks for the model on a new connection, because the subscribed one may have routing
+ * messages queued in front of the answer. */
 static int begin(Recorder *recorder, const Wire__Routed *routed) {
     Wire__GetUsage question = WIRE__GET_USAGE__INIT;
     Wire__ToClient *answer = NULL;
@@ -77,13 +78,14 @@ int recorder_take(Recorder *recorder, const Wire__Routed *routed) {
     if (!recorder->client && (!recorder->ancestor || descends_from((pid_t)routed->pid, recorder->ancestor))) {
         recorder->client = routed->client;
         recorder->model = routed->model;
-        /* It may have been met in the middle of a token, which is then left out like a batch. */
+        /* The recording may have begun in the middle of a token, which is then left out like a batch. */
         recorder->in_batch = true;
     }
     if (routed->client != recorder->client || routed->model != recorder->model)
         return 0;
 
-    /* A prompt's last layer routes only the tokens whose logits are wanted, often one. */
+    /* A pass counts as a batch by its first layer, because a prompt's last layer routes only the tokens whose
+     * logits are wanted, which is often one. */
     if (routed->group <= recorder->last_group) {
         recorder->in_batch = routed->n_tokens > 1;
         recorder->full = recorder->most_tokens && recorder->n_tokens == recorder->most_tokens;

@@ -1,4 +1,4 @@
-/* Writes one client's routing as a trace: the first that passes the filter. */
+/* Writes the routing of one client as a trace. It follows the first client that `ancestor` admits. */
 #pragma once
 
 #include <stdio.h>
@@ -8,7 +8,7 @@
 
 typedef struct {
     FILE *to;
-    pid_t ancestor;       /* of the client, or the client itself; 0 for any */
+    pid_t ancestor;       /* the client is this process or a descendant; 0 for any */
     uint64_t most_tokens; /* 0 for no limit */
 
     uint64_t client, model; /* 0 until one is chosen */

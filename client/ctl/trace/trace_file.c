@@ -37,7 +37,7 @@ bool trace_has_header(char *text) {
 static int parse_comment(Trace *trace, const char *line) {
     const char *key = "experts=", *found = NULL;
 
-    /* The last one, since the model's name comes first and may be anything. */
+    /* The last match counts, since the model's name comes first and may contain the key. */
     for (const char *at = line; (at = strcasestr(at, key)); at++)
         found = at;
     if (!found || trace->n_experts)

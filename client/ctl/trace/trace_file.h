@@ -14,7 +14,7 @@
 typedef struct {
     uint32_t group; /* the layers that occur, numbered in ascending order */
     uint32_t n_experts;
-    size_t first; /* in the trace's `experts` */
+    size_t first; /* the index of its first expert in the trace's `experts` */
 } TraceStep;
 
 typedef struct {

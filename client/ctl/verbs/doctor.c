@@ -31,7 +31,7 @@ static const char usage[] =
 typedef enum { FINE, SLOWER, BROKEN } Verdict;
 
 static struct {
-    json_object *findings; /* NULL to print them */
+    json_object *findings; /* collects them for --json; NULL to print each at once */
     bool broken;
 } doctor;
 

@@ -1,4 +1,4 @@
-/* pin, unpin, load and evict: one change to what the arena holds of a model. */
+/* pin, unpin, load and evict each make one change to what the arena holds of a model. */
 #pragma once
 
 #include "client/ctl/model/selection.h"

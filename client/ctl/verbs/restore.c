@@ -1,5 +1,5 @@
-/* The daemon opens no model by itself, so after it starts, this lends it the files of those that are pinned
- * or configured. */
+/* The daemon never opens a model by its path. After it starts, `restore` opens the pinned and the configured
+ * models and passes their files to it. */
 #include <dirent.h>
 #include <errno.h>
 #include <stdio.h>

@@ -1,4 +1,4 @@
-/* resize and reload. */
+/* The verbs resize and reload, which change the daemon as a whole. */
 #include <errno.h>
 #include <stdio.h>
 #include <unistd.h>
@@ -13,7 +13,7 @@
 
 enum { JSON, HELP, N_OPTIONS };
 
-/* Returns once the memory has been given back. */
+/* Waits until the arena has reached its new size, and prints that. */
 static int await_arena(Remote *remote, bool json) {
     Wire__ToClient *answer = NULL;
     int r;

@@ -28,7 +28,8 @@ typedef struct {
     Wire__ToClient *stats, *earlier, *usage;
 } Top;
 
-/* The model with the next id, going round. At first, the busiest. */
+/* With `next`, returns the model with the next id, wrapping round. Otherwise stays with `current` if it
+ * exists, or takes the model with the most clients. */
 static uint64_t choose_model(const Wire__Stats *stats, uint64_t current, bool next) {
     const Wire__ModelStats *best = NULL;
 
@@ -63,7 +64,7 @@ static int sample(Top *top, bool next) {
         return r;
     }
     question.model = top->model = choose_model(top->stats->stats, top->model, next);
-    /* If the model has just gone, there is no map this once. */
+    /* If the model has just gone, this frame has no map. */
     if (top->model)
         remote_ask(&top->remote, TO_DAEMON(GET_USAGE, get_usage, &question), WIRE__TO_CLIENT__BODY_USAGE,
                    &top->usage);
@@ -142,7 +143,7 @@ static int watch(Top *top) {
     Screen screen;
     int r, key;
 
-    /* Only for the choice of glyphs: numbers keep the C locale. */
+    /* The locale only chooses the glyphs. Numbers keep the C locale. */
     setlocale(LC_CTYPE, "");
     screen_open(&screen);
     while ((r = show(top, &screen)) == 0 && screen.live &&

@@ -33,7 +33,7 @@ typedef struct {
     Replacement output; /* its path is NULL for standard output */
 } Tracing;
 
-/* 1 at the answer that drain() asks for. */
+/* Records one message. Returns 1 if it was the answer that drain() asks for. */
 static int take_message(Tracing *tracing, uint64_t deadline) {
     ProtobufCMessage *received = NULL;
     int r = channel_await(&tracing->run.remote.channel, deadline, &wire__to_client__descriptor, &received);

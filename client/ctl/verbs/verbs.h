@@ -29,5 +29,5 @@ int conclude(int result);
 
 #define KEEP_GOING (-1)
 
-/* Given what an options_parse_*() returned: KEEP_GOING, or the exit status after an error or --help. */
+/* Takes the result of options_parse_*(). Returns KEEP_GOING, or the exit status after an error or --help. */
 int check_usage(int parsed, const Option *help, const char *usage);
