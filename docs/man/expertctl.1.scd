@@ -11,33 +11,45 @@ expertctl - run llama.cpp through expertd, and look after the daemon
 # COMMANDS
 
 Every command has *--help*, and all but *run* have *--json*. A _MODEL_ is a GGUF
-file, any shard of one, or a folder of safetensors. Where nothing need be read
-from it, a name or id from *expertctl models* will do.
+file, any shard of one, or a folder of safetensors. *unpin*, *evict*,
+*profile save* and *profile show* also accept a name or id from *expertctl models*.
 
 *run* [*--arena* _SIZE_] [*--strict*] *--* _COMMAND_...
 	Runs llama.cpp with its experts paged, and passes on its exit status. With no
 	daemon, starts one for this user, which exits after a minute without clients
-	or pins. *--strict* fails if nothing is paged.
+	or pins. If another daemon is using the user's state directory, the new one
+	runs without it, and *run* says so. *--strict* fails if nothing is paged.
 
 *stats* [*--prometheus*], *models*, *clients*
-	Hit rate, bytes read, disk throughput, read latency, time stalled and ops by
-	path: in all, by model and by client.
+	Show the hit rate, bytes read, disk throughput, read latency, time stalled and
+	operations, in total, by model and by client. *stats* also shows each device
+	that holds an open model, and the longest turn of the daemon's event loop.
+	*stats* and *models* list the pins of models that are not loaded; in JSON these
+	are the _absent_pins_ of *stats*.
 
 *top* [*--model* _NAME_]
-	A live view, with maps of residency and heat. *n* shows the next model, *q*
-	quits.
+	Shows a live view, with maps of which experts are resident and which are used
+	most. *n* shows the next model, and *q* quits.
 
 *plan* _MODEL_ [*--memory* _SIZE_] [*--context* _N_]
-	Dense and expert bytes, one token's working set, and the suggested arena.
+	Shows the sizes of the dense weights and the experts, how much one token needs,
+	and a suggested arena. It needs no daemon.
 
 *doctor* [*--* _COMMAND_...]
 	Checks the daemon, permissions, io_uring, O_DIRECT and huge pages, and
-	whether the command would be paged. Gives a remedy for each fault.
+	whether the command would be paged. It has a running daemon open the command's
+	model, which finds a FUSE mount without *allow_other*. It warns if direct reads
+	of the model would go through the page cache, as on compressed btrfs. Each
+	fault comes with a remedy.
 
 *pin* _MODEL_ [_CHOICE_], *unpin* _MODEL_ [_CHOICE_]
 	A pin lasts until it is removed, across restarts. Pins may take seven eighths
 	of the arena. By default *pin* takes the hottest experts, up to 25% of the
 	arena, and *unpin* takes all of yours.
+
+	Pins belong to a user and a file, so a model and its fine-tune each have their
+	own. If the file has been deleted or replaced, give *unpin* the path or name
+	that *models* shows. Such pins can only be removed all at once.
 
 *load* _MODEL_ [_CHOICE_], *evict* _MODEL_ [_CHOICE_]
 	Read experts now, the hottest first, or drop them. By default, all.
@@ -51,7 +63,8 @@ from it, a name or id from *expertctl models* will do.
 	Change the arena while clients run, or read the configuration again.
 
 *restore* [*--config* _FILE_]
-	Reads stored pins back without waiting for a client. In _FILE_, each
+	Reads stored pins back without waiting for a client. The pins of a file that
+	cannot be opened are kept, with a notice. In _FILE_, each
 	*Model=*_PATH_ starts an entry, with *Layers=* and *Experts=* to narrow it,
 	*Pin=* yes, no or the _SIZE_ of the hottest, and *Load=* yes (the default) or
 	no. Taking an entry out does not unpin it. expertd-restore.service runs this
@@ -87,6 +100,10 @@ Pipes and devices are written to directly.
 
 EXPERTD_SOCKET
 	The daemon to use. Otherwise the system's is tried, then the user's.
+
+XDG_STATE_HOME
+	A daemon that *expertctl* starts keeps pins and profiles in
+	$XDG_STATE_HOME/expertd, or else in ~/.local/state/expertd.
 
 NO_COLOR
 	Turns colour off.
