@@ -8,6 +8,7 @@ from pathlib import Path
 import harness
 import pytest
 
+from tests.fixtures.devices import Unavailable
 from tests.fixtures.generate import Spec, generate
 
 os.environ["UBSAN_OPTIONS"] = "halt_on_error=1:print_stacktrace=1"
@@ -27,6 +28,18 @@ def pytest_collection_modifyitems(items):
     items[:] = [item for group in cases.values() for item in group[:: max(len(group) // 4, 1)]]
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_setup():
+    """A test skips if it needs a device that cannot be made here."""
+    try:
+        return (yield)
+    except Unavailable as error:
+        pytest.skip(str(error))
+
+
+pytest_runtest_call = pytest_runtest_setup
+
+
 @pytest.fixture
 def daemons():
     """Makes sockets of their own, with no daemon on them yet."""
@@ -44,6 +57,13 @@ def daemons():
 @pytest.fixture
 def daemon(daemons):
     return daemons()
+
+
+@pytest.fixture
+def faults():
+    """Makes the environment of a daemon that has some of the faults of tests/hosts/faults.c."""
+    library = str(harness.BUILD / "tests/libfaults.so")
+    return lambda names: {"LD_PRELOAD": library, "FAULTS": names, "ASAN_OPTIONS": "verify_asan_link_order=0"}
 
 
 @pytest.fixture(autouse=True)

@@ -1,52 +1,21 @@
 """File systems in images, on loop devices of the tests' own."""
 
 import contextlib
-import fcntl
 import os
 import subprocess
 from pathlib import Path
 
 import pytest
-from harness import eventually, run
+from harness import run
+
+from tests.fixtures.devices import loop_device, mounted
 
 FIXED_TIME = "1700000000"
-LOOP_CTL_REMOVE = 0x4C81
 
 
 def require_root():
     if os.getuid() or not Path("/dev/loop-control").exists():
         pytest.skip("only root can mount an image")
-
-
-def remove_loop_device(index):
-    with open("/dev/loop-control", "rb") as control, contextlib.suppress(OSError):
-        fcntl.ioctl(control, LOOP_CTL_REMOVE, index)
-    return not Path(f"/sys/block/loop{index}").exists()
-
-
-@contextlib.contextmanager
-def loop_device(image, *flags, number=0):
-    """Each process has fixed numbers, so that images mounted in turn get the same device number."""
-    require_root()
-    index = 1000 + os.getpid() % 10000 * 4 + number
-    device = Path(f"/dev/loop{index}")
-    run("losetup", *flags, device, image)
-    try:
-        yield device
-    finally:
-        run("losetup", "--detach", device)
-        eventually(lambda: remove_loop_device(index))
-
-
-@contextlib.contextmanager
-def mounted(source, folder, *flags):
-    """Unmounting is tried until it works, since the daemon closes a file just after its client has gone."""
-    folder.mkdir(exist_ok=True)
-    run("mount", *flags, source, folder)
-    try:
-        yield folder
-    finally:
-        eventually(lambda: run("umount", folder, status=None).returncode == 0)
 
 
 def make_image(kind, folder, image):
