@@ -155,7 +155,7 @@ static void check_direct_reads(const GgufModel *model, const char *path) {
                  strerror(-r));
         else if (reason)
             find("O_DIRECT", SLOWER,
-                 "copy it to a folder without compression (btrfs: chattr +m), data journalling or fs-verity",
+                 "copy it to a folder without compression (btrfs: chattr +C), data journalling or fs-verity",
                  "reads of %s go through the page cache, because %s", path, reason);
         if (r < 0 || reason)
             return;
