@@ -6,6 +6,9 @@
 
 #include "base/error.h"
 
+/* The daemon reads a little of a model before it answers a catalog, and the disk may be busy or asleep. */
+#define OPEN_TIMEOUT (10 * SECOND)
+
 const char *expertd_error(void) {
     return error_text();
 }
@@ -68,28 +71,22 @@ void client_warn(expertd_client *client, const char *cause) {
         fprintf(stderr, "expertd: %s\n", text);
 }
 
-static int model_register(expertd_model *model) {
-    Connection *connection = &model->client->connection;
-    int r = connection->state == CONNECTION_UP
-                ? connection_register(connection, model->catalog, &model->registration)
-                : connection_failure(connection);
-
-    if (r < 0 && connection->state == CONNECTION_UP)
-        model->refused_on = connection->serial;
-    return r;
-}
-
 bool model_prepare(expertd_model *model) {
     Connection *connection = &model->client->connection;
+    Registration *registration = &model->registration;
 
     connection_maintain(connection, 0);
-    if (connection->state != CONNECTION_UP || model->refused_on == connection->serial)
+    if (connection->state != CONNECTION_UP)
         return false;
-    if (model->registration.directory.bytes || model_register(model) == 0)
+    if (registration->directory.bytes)
         return true;
-    if (catalog_bytes(model->catalog))
+    if (registration->refused_on == connection->serial || connection->awaits_model)
+        return false;
+
+    int r = connection_register(connection, model->catalog, registration, ANSWER_TIMEOUT);
+    if (r < 0 && catalog_bytes(model->catalog))
         client_warn(model->client, error_text());
-    return false;
+    return r == 0;
 }
 
 int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model **ret) {
@@ -109,7 +106,7 @@ int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model
     LIST_INSERT_HEAD(&client->models, model, in_list);
 
     connection_maintain(&client->connection, client->optional ? 0 : ANSWER_TIMEOUT);
-    r = model_register(model);
+    r = connection_register(&client->connection, catalog, &model->registration, OPEN_TIMEOUT);
     if (r < 0 && !client->optional) {
         expertd_close(model);
         return r;

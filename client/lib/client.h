@@ -1,3 +1,4 @@
+/* A client, its models, and the state of its one request, which request.c carries out. */
 #pragma once
 
 #include "client/lib/connection.h"
@@ -8,29 +9,31 @@ typedef enum { WANTED_PENDING, WANTED_HELD, WANTED_HELD_PRIVATELY, WANTED_DONE }
 
 typedef struct {
     WantedState state;
-    unsigned failures;
-    uint64_t generation;
+    uint64_t generation;      /* The directory's, when the slice was handed out. */
+    bool under_lease;         /* The daemon had confirmed the leases by then. */
+    bool was_stale;           /* It was overwritten in use, so it now waits for a lease. */
+    unsigned leased_failures; /* How often that happened in spite of a lease. */
 } WantedSlice;
 
 typedef struct {
-    expertd_model *model; /* NULL when there is no request */
+    expertd_model *model; /* NULL when there is no request. */
     uint32_t group, n_tokens;
     uint32_t parts[MAX_PARTS], n_parts;
-    uint32_t *experts, *uses, n_experts; /* `uses` is NULL if none were given */
+    uint32_t *experts, *uses, n_experts; /* `uses` is NULL if none were given. */
 
-    uint32_t stage;
-    WantedSlice *wanted; /* of this stage, by expert */
+    uint32_t stage;      /* The index in `parts` of the part in use. */
+    WantedSlice *wanted; /* This stage's slices, one for each expert. */
     uint32_t n_held, n_done;
-    uint32_t *released, n_released; /* of this stage, and not yet told to the daemon */
+    uint32_t *released, n_released; /* This stage's releases that the daemon has not been told of. */
     uint64_t untold_bytes;
 
-    bool sent;     /* the daemon has the request */
-    bool large;    /* so it should hear of releases without delay */
-    bool leased;   /* it has confirmed this stage's leases */
-    bool unserved; /* it cannot help with this request */
+    bool sent;     /* The daemon has the request. */
+    bool large;    /* It takes enough room that the daemon should hear of releases without delay. */
+    bool leased;   /* The daemon has confirmed this stage's leases. */
+    bool unserved; /* The daemon cannot help, so missing slices are read from the file. */
 
-    uint32_t *numbers; /* backs experts, uses and released */
-    char *buffer;      /* for the one private slice */
+    uint32_t *numbers; /* The memory behind `experts`, `uses` and `released`. */
+    char *buffer;      /* It holds the one slice that was read privately. */
     size_t numbers_capacity, wanted_capacity, buffer_size;
 } ActiveRequest;
 
@@ -39,7 +42,6 @@ struct expertd_model {
     LIST_ENTRY(expertd_model) in_list;
     expertd_catalog *catalog;
     Registration registration;
-    unsigned refused_on; /* the serial of the connection on which the daemon refused it */
 };
 
 struct expertd_client {

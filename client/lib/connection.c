@@ -10,8 +10,10 @@
 #include "proto/directory.h"
 #include "proto/exchange.h"
 
-#define RETRY_INTERVAL (250 * MILLISECOND)
-#define CATALOG_TIMEOUT (10 * SECOND)
+#define FIRST_RETRY_INTERVAL (250 * MILLISECOND)
+#define LONGEST_RETRY_INTERVAL (2 * SECOND)
+#define FIRST_PAUSE (2 * ANSWER_TIMEOUT)
+#define LONGEST_PAUSE (64 * SECOND)
 #define EXTENTS_PER_PIECE 1024
 
 /* Counted rather than asked for with getpid(), which would be a system call on the hit path. */
@@ -36,11 +38,27 @@ int connection_failure(const Connection *connection) {
     return fail(connection->error, "%s", connection->cause);
 }
 
+static bool is_open(const Connection *connection) {
+    return connection->state == CONNECTION_UP || connection->state == CONNECTION_STALLED;
+}
+
+/* A single stall costs no pause. Each one that follows soon after doubles it, so that waiting for a daemon
+ * that keeps stalling takes an ever smaller share of the time. */
+static void note_stall(Connection *connection) {
+    uint64_t now = now_ns();
+    bool repeated = connection->paused_until && now < connection->paused_until + LONGEST_PAUSE;
+
+    connection->pause = repeated ? MIN(MAX(2 * connection->pause, FIRST_PAUSE), LONGEST_PAUSE) : 0;
+    connection->paused_until = now + connection->pause;
+}
+
 static void drop(Connection *connection) {
     mappings_close(&connection->mappings, connection->forks != process_forks);
     channel_deinit(&connection->channel);
     connection->bytes_read_before += connection->bytes_read;
     connection->bytes_read = 0;
+    connection->awaits_ready = connection->awaits_model = false;
+    connection->opening = NULL;
     connection->state = CONNECTION_DOWN;
 }
 
@@ -71,7 +89,11 @@ static void start_connection(Connection *connection) {
 
     connection->serial++;
     connection->forks = process_forks;
-    connection->retry_at = now_ns() + RETRY_INTERVAL;
+    /* A daemon that accepts connections but never opens a model is tried less and less often. */
+    connection->retry_interval =
+        r < 0 ? FIRST_RETRY_INTERVAL
+              : MIN(MAX(2 * connection->retry_interval, FIRST_RETRY_INTERVAL), LONGEST_RETRY_INTERVAL);
+    connection->retry_at = now_ns() + connection->retry_interval;
     connection->state = CONNECTION_GREETING;
     if (r < 0)
         degrade(connection, CONNECTION_BROKEN, r);
@@ -96,18 +118,73 @@ static void finish_greeting(Connection *connection, uint64_t deadline) {
         degrade(connection, CONNECTION_BROKEN, r);
 }
 
-static int receive_ready(Connection *connection, uint64_t deadline) {
-    Wire__ToClient *answer = NULL;
-    int r = exchange_receive(&connection->channel, deadline, WIRE__TO_CLIENT__BODY_READY, &answer);
+static void queue_close(Connection *connection, uint32_t handle) {
+    Wire__CloseModel message = WIRE__CLOSE_MODEL__INIT;
 
-    if (r < 0)
-        return degrade(connection, r == -ETIMEDOUT ? CONNECTION_STALLED : CONNECTION_BROKEN, r);
-    connection->state = CONNECTION_UP;
-    connection->bytes_read = answer->ready->bytes_read;
-    if (answer->ready->code)
-        r = exchange_failure(answer->ready->code, answer->ready->cause);
-    wire__to_client__free_unpacked(answer, NULL);
+    message.handle = handle;
+    connection_queue(connection, TO_DAEMON(CLOSE_MODEL, close_model, &message));
+}
+
+static int take_model(Connection *connection, const Wire__ModelOpened *opened) {
+    Registration *registration = connection->opening;
+    int fd = channel_take_fd(&connection->channel);
+
+    if (fd < 0)
+        return fd;
+    connection->retry_interval = 0;
+    if (!registration) {
+        close(fd);
+        queue_close(connection, opened->handle);
+        return 0;
+    }
+    registration->handle = opened->handle;
+    registration->id = opened->model;
+    return mappings_add(&connection->mappings, &registration->directory, fd,
+                        connection->opening_slices * sizeof(DirectoryEntry));
+}
+
+/* A Ready's outcome goes to `ret_ready`, as connection_await_ready() returns it. */
+static int take_answer(Connection *connection, const Wire__ToClient *answer, int *ret_ready) {
+    bool refused = answer->body_case == WIRE__TO_CLIENT__BODY_REFUSAL;
+    int r = refused ? exchange_failure(answer->refusal->code, answer->refusal->cause) : 0;
+
+    if (connection->awaits_ready && answer->body_case == WIRE__TO_CLIENT__BODY_READY) {
+        const Wire__Ready *ready = answer->ready;
+
+        connection->awaits_ready = false;
+        connection->bytes_read = ready->bytes_read;
+        *ret_ready = ready->code ? exchange_failure(ready->code, ready->cause) : !ready->pending;
+        return 0;
+    }
+    if (!connection->awaits_model || !(refused || answer->body_case == WIRE__TO_CLIENT__BODY_MODEL_OPENED))
+        return refused ? r : fail(EPROTO, "the daemon's answer does not fit the question");
+
+    if (refused && connection->opening) {
+        connection->opening->refused_on = connection->serial;
+        connection->opening->refusal = r;
+    }
+    r = refused ? 0 : take_model(connection, answer->model_opened);
+    connection->awaits_model = false;
+    connection->opening = NULL;
     return r;
+}
+
+/* Takes answers until `*awaited`, one of the connection's two flags, is clear. Any failure but a timeout
+ * breaks the connection. */
+static int receive(Connection *connection, const bool *awaited, uint64_t deadline, int *ret_ready) {
+    while (*awaited) {
+        ProtobufCMessage *answer = NULL;
+        int r = channel_await(&connection->channel, deadline, &wire__to_client__descriptor, &answer);
+
+        if (r == -ETIMEDOUT)
+            return r;
+        if (r == 0)
+            r = take_answer(connection, (Wire__ToClient *)answer, ret_ready);
+        protobuf_c_message_free_unpacked(answer, NULL);
+        if (r < 0)
+            return degrade(connection, CONNECTION_BROKEN, r);
+    }
+    return 0;
 }
 
 void connection_maintain(Connection *connection, uint64_t timeout) {
@@ -123,22 +200,24 @@ void connection_maintain(Connection *connection, uint64_t timeout) {
     }
     if (connection->state == CONNECTION_GREETING)
         finish_greeting(connection, now_ns() + timeout);
-    else if (connection->state == CONNECTION_STALLED)
-        receive_ready(connection, 0);
+    if (is_open(connection))
+        receive(connection, &connection->awaits_ready, 0, &(int){0});
+    if (is_open(connection))
+        receive(connection, &connection->awaits_model, 0, &(int){0});
+    if (connection->state == CONNECTION_STALLED && !connection->awaits_ready &&
+        now_ns() >= connection->paused_until)
+        connection->state = CONNECTION_UP;
 }
 
 void connection_queue(Connection *connection, const Wire__ToDaemon *message) {
-    int r = connection->state == CONNECTION_UP || connection->state == CONNECTION_STALLED
-                ? channel_queue(&connection->channel, &message->base)
-                : 0;
+    int r = is_open(connection) ? channel_queue(&connection->channel, &message->base) : 0;
 
     if (r < 0)
         degrade(connection, CONNECTION_BROKEN, r);
 }
 
 void connection_flush(Connection *connection) {
-    bool may_speak = (connection->state == CONNECTION_UP || connection->state == CONNECTION_STALLED) &&
-                     connection->forks == process_forks;
+    bool may_speak = is_open(connection) && connection->forks == process_forks;
     int r = may_speak ? channel_flush(&connection->channel) : 0;
 
     if (r < 0 && r != -EAGAIN)
@@ -146,8 +225,18 @@ void connection_flush(Connection *connection) {
 }
 
 int connection_await_ready(Connection *connection) {
-    return connection->state == CONNECTION_UP ? receive_ready(connection, now_ns() + ANSWER_TIMEOUT)
-                                              : connection_failure(connection);
+    int ready = 0;
+
+    if (connection->state != CONNECTION_UP)
+        return connection_failure(connection);
+    connection->awaits_ready = true;
+
+    int r = receive(connection, &connection->awaits_ready, now_ns() + ANSWER_TIMEOUT, &ready);
+    if (r < 0 && connection->state == CONNECTION_UP) {
+        note_stall(connection);
+        degrade(connection, CONNECTION_STALLED, r);
+    }
+    return r < 0 ? r : ready;
 }
 
 static int send_piece(Connection *connection, Wire__CatalogPiece *piece) {
@@ -215,34 +304,46 @@ static int send_catalog(Connection *connection, const expertd_catalog *catalog) 
     return r < 0 ? r : send_piece(connection, &last);
 }
 
-int connection_register(Connection *connection, const expertd_catalog *catalog, Registration *registration) {
-    Wire__ToClient *answer = NULL;
-    int r = send_catalog(connection, catalog);
+static int await_model(Connection *connection, const expertd_catalog *catalog, uint64_t deadline) {
+    int r = receive(connection, &connection->awaits_model, deadline, &(int){0});
+
+    return r < 0 && connection->state == CONNECTION_UP
+               ? fail(ETIMEDOUT, "the daemon has not opened %s yet", catalog->name)
+               : r;
+}
+
+int connection_register(Connection *connection, const expertd_catalog *catalog, Registration *registration,
+                        uint64_t timeout) {
+    uint64_t deadline = now_ns() + timeout;
+    /* The daemon takes one catalog at a time, so another model's must be answered first. */
+    int r = connection->state == CONNECTION_UP ? await_model(connection, catalog, deadline)
+                                               : connection_failure(connection);
 
     if (r < 0)
-        return degrade(connection, CONNECTION_BROKEN, r);
-    r = exchange_receive(&connection->channel, now_ns() + CATALOG_TIMEOUT, WIRE__TO_CLIENT__BODY_MODEL_OPENED,
-                         &answer);
-    if (r == -ETIMEDOUT || r == -ECONNRESET || r == -EPROTO)
-        return degrade(connection, CONNECTION_BROKEN, r);
+        return r;
+    r = send_catalog(connection, catalog);
+    if (r == -ETIMEDOUT) {
+        note_stall(connection);
+        connection->retry_at = MAX(connection->retry_at, connection->paused_until);
+    }
     if (r < 0)
-        return fail(-r, "the daemon refused %s: %s", catalog->name, error_text());
+        return degrade(connection, CONNECTION_BROKEN, r);
 
-    registration->handle = answer->model_opened->handle;
-    registration->id = answer->model_opened->model;
-    wire__to_client__free_unpacked(answer, NULL);
-    r = channel_take_fd(&connection->channel);
-    if (r >= 0)
-        r = mappings_add(&connection->mappings, &registration->directory, r,
-                         catalog->n_extents * sizeof(DirectoryEntry));
-    return r < 0 ? degrade(connection, CONNECTION_BROKEN, r) : 0;
+    connection->awaits_model = true;
+    connection->opening = registration;
+    connection->opening_slices = catalog->n_extents;
+    r = await_model(connection, catalog, deadline);
+    if (r == 0 && registration->refused_on == connection->serial)
+        r = fail(-registration->refusal, "the daemon refused %s: %s", catalog->name, error_text());
+    return r;
 }
 
 void connection_unregister(Connection *connection, Registration *registration, bool idle) {
-    Wire__CloseModel message = WIRE__CLOSE_MODEL__INIT;
     Wire__Progress progress = WIRE__PROGRESS__INIT;
 
     leave_if_forked(connection);
+    if (connection->opening == registration)
+        connection->opening = NULL;
     if (!registration->directory.bytes)
         return;
     mappings_remove(&connection->mappings, &registration->directory);
@@ -252,7 +353,6 @@ void connection_unregister(Connection *connection, Registration *registration, b
         connection_queue(connection, TO_DAEMON(PROGRESS, progress, &progress));
         connection_await_ready(connection);
     }
-    message.handle = registration->handle;
-    connection_queue(connection, TO_DAEMON(CLOSE_MODEL, close_model, &message));
+    queue_close(connection, registration->handle);
     connection_flush(connection);
 }

@@ -1,9 +1,12 @@
 /* A client's connection to the daemon, which may come and go.
  *
- *     DOWN --connect--> GREETING --Welcome--> UP <--late answer / timeout--> STALLED
+ *     DOWN --connect--> GREETING --Welcome--> UP --timeout--> STALLED --late answer, and a pause--> UP
  *
  * A failure in any state leads to BROKEN. Only connection_maintain() goes on from there to DOWN, because that
- * unmaps the arena, which must wait until no slice is held. */
+ * unmaps the arena, which must wait until no slice is held.
+ *
+ * At most two answers are outstanding: a Ready, and the answer to a catalog. One that comes after its timeout
+ * is still taken, so a slow daemon is never a reason to connect again. */
 #pragma once
 
 #include "base/clock.h"
@@ -12,7 +15,7 @@
 #include "proto/channel.h"
 #include "proto/messages.h"
 
-/* How long the daemon may keep a client waiting. */
+/* How long the daemon may be silent while a client waits. It speaks each second while its reads progress. */
 #define ANSWER_TIMEOUT (2 * SECOND)
 
 typedef enum {
@@ -23,32 +26,42 @@ typedef enum {
     CONNECTION_BROKEN
 } ConnectionState;
 
-typedef struct {
-    char *socket_path; /* NULL to look in the usual places */
-    bool passive;      /* see EXPERTD_PASSIVE */
-    ConnectionState state;
-    Channel channel;
-    Mappings mappings;
-    unsigned serial; /* of the current connection */
-    unsigned forks;  /* the process's count when it was made */
-    uint64_t retry_at;
-    int error; /* why it is not UP */
-    char cause[512];
-    uint64_t arena_uncommitted;             /* when the connection was made */
-    uint64_t bytes_read, bytes_read_before; /* by the daemon: on this connection, and on earlier ones */
-} Connection;
-
 /* A model as the daemon knows it. */
 typedef struct {
-    Mapping directory; /* mapped while the model is registered on the current connection */
+    Mapping directory; /* It is mapped while the model is registered on the current connection. */
     uint32_t handle;
     uint64_t id;
+    unsigned refused_on; /* The serial of the connection on which the daemon refused the model. */
+    int refusal;         /* The negative errno that it gave. */
 } Registration;
+
+typedef struct {
+    char *socket_path; /* NULL to look in the usual places. */
+    bool passive;      /* See EXPERTD_PASSIVE. */
+    ConnectionState state;
+    int error; /* This and `cause` say why the state is not UP. */
+    char cause[512];
+    Channel channel;
+    Mappings mappings;
+    unsigned serial; /* It counts the attempts to connect. */
+    unsigned forks;  /* The process's count of forks at the last attempt. */
+
+    bool awaits_ready, awaits_model;
+    Registration *opening; /* The awaited model, or NULL if it was closed before the answer came. */
+    size_t opening_slices;
+
+    uint64_t retry_at, retry_interval; /* These pace the attempts to connect. */
+    uint64_t paused_until, pause;      /* These keep the client from asking a daemon that often stalls. */
+
+    uint64_t arena_uncommitted;             /* As the Welcome gave it. */
+    uint64_t bytes_read, bytes_read_before; /* By the daemon, on this connection and on earlier ones. */
+} Connection;
 
 int connection_init(Connection *connection, const char *socket_path, bool passive);
 void connection_deinit(Connection *connection);
 
-/* Moves toward UP, waiting at most `timeout`. No slice may be held. Makes no system call while UP. */
+/* Moves toward UP, waiting at most `timeout`, and takes late answers. No slice may be held. It makes no
+ * system call while the state is UP and no answer is outstanding. */
 void connection_maintain(Connection *connection, uint64_t timeout);
 
 /* Why the connection is not UP, as a failure. */
@@ -59,13 +72,16 @@ static inline bool connection_takes_news(const Connection *connection) {
     return connection->state == CONNECTION_UP && channel_unsent(&connection->channel) < MIB;
 }
 
-int connection_register(Connection *connection, const expertd_catalog *catalog, Registration *registration);
-/* `idle` if the client has no request, on any model. */
+/* After -ETIMEDOUT the answer may still come, and connection_maintain() then completes the registration. */
+int connection_register(Connection *connection, const expertd_catalog *catalog, Registration *registration,
+                        uint64_t timeout);
+/* `idle` says that the client has no request, on any model. */
 void connection_unregister(Connection *connection, Registration *registration, bool idle);
 
 /* These never block, and their failure shows in the state. */
 void connection_queue(Connection *connection, const Wire__ToDaemon *message);
 void connection_flush(Connection *connection);
 
-/* Sends the queue, which ends with a waiting Progress, and waits for the Ready. */
+/* Sends the queue, which ends with a waiting Progress, and waits for the Ready. Returns 1 if the daemon has
+ * leased a slice, or 0 if it is still reading and should be asked again. */
 int connection_await_ready(Connection *connection);

@@ -1,7 +1,7 @@
 /* A client's one request, a stage (one part of every expert) at a time.
  *
  * A slice is first tried straight from the directory, with no lease. If it is found overwritten, it is tried
- * again only once the daemon has confirmed the lease. After a second failure it is read from the file. */
+ * again only once the daemon has confirmed the lease. If leases keep failing, it is read from the file. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdlib.h>
@@ -13,8 +13,10 @@
 #include "client/lib/client.h"
 #include "proto/directory.h"
 
-#define FAILURES_BEFORE_PRIVATE 2
-#define FRUITLESS_ANSWERS 3
+/* A lease fails only if the daemon revokes it from a client that is slow, so these limits are seldom reached.
+ * They guarantee progress for a client that is always too slow. */
+#define FAILURES_BEFORE_PRIVATE 8
+#define FRUITLESS_ANSWERS 8
 #define PRIVATE_ALIGNMENT 4096
 #define LARGE_REQUEST (32 * MIB)
 #define BYTES_PER_PROGRESS (4 * MIB)
@@ -182,6 +184,7 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
 static int hand_out(ActiveRequest *request, uint32_t index, WantedState state, const void *data,
                     expertd_slice *ret) {
     request->wanted[index].state = state;
+    request->wanted[index].under_lease = request->leased;
     request->n_held++;
     *ret = (expertd_slice){
         .data = data,
@@ -241,25 +244,27 @@ static void await_daemon(ActiveRequest *request) {
     if (!request->sent)
         queue_step(request, true, true);
     queue_progress(request, true);
-    request->leased = connection_await_ready(&client->connection) == 0;
-    request->unserved = !request->leased;
+
+    int r = connection_await_ready(&client->connection);
+    request->leased = r > 0;
+    request->unserved = r < 0;
     if (request->unserved)
         client_warn(client, error_text());
     client->counters[EXPERTD_STALL_NS] += now_ns() - start;
 }
 
-/* 1 with a resident slice, or 0. Then `ret_stuck` names a slice that only the file can supply, if any. */
+/* Returns 1 with a resident slice. Otherwise `ret_stuck` names one that only the file can supply, if any. */
 static int take_resident(ActiveRequest *request, expertd_slice *ret, uint32_t *ret_stuck) {
     *ret_stuck = UINT32_MAX;
     for (uint32_t i = 0; i < request->n_experts; i++) {
         WantedSlice *wanted = &request->wanted[i];
-        bool hopeless = wanted->failures >= FAILURES_BEFORE_PRIVATE;
+        bool hopeless = wanted->leased_failures >= FAILURES_BEFORE_PRIVATE;
 
         if (wanted->state != WANTED_PENDING)
             continue;
         if (in_ram(request, request->stage, i))
             return hand_out(request, i, WANTED_HELD_PRIVATELY, in_ram(request, request->stage, i), ret);
-        if (!hopeless && (!wanted->failures || request->leased)) {
+        if (!hopeless && (!wanted->was_stale || request->leased)) {
             const char *data = look_up(request, request->stage, i, &wanted->generation);
             if (data)
                 return hand_out(request, i, WANTED_HELD, data, ret);
@@ -290,7 +295,8 @@ int expertd_wait(expertd_model *model, expertd_slice *ret) {
         connection_flush(&model->client->connection);
     }
 
-    for (unsigned answers = 0;; answers++) {
+    /* An answer that only reports progress confirms no lease, and does not count. */
+    for (unsigned answers = 0;; answers += request->leased) {
         uint32_t stuck;
 
         request->unserved |= answers > FRUITLESS_ANSWERS;
@@ -320,7 +326,8 @@ int expertd_release(expertd_model *model, const expertd_slice *slice) {
     if (wanted->state == WANTED_HELD &&
         !directory_unchanged(&directory_of(model)[number], wanted->generation)) {
         wanted->state = WANTED_PENDING;
-        wanted->failures++;
+        wanted->was_stale = true;
+        wanted->leased_failures += wanted->under_lease;
         request->leased = false;
         model->client->counters[EXPERTD_RETRIES]++;
         return fail(ESTALE, "the slice was overwritten while it was in use");

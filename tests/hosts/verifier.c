@@ -22,21 +22,37 @@
 #define MOST_EXPERTS 1024
 #define EXIT_WRONG_BYTES 3
 
-enum { LAYOUT, STEPS, SECONDS, SCRIPT, SEED, TOP_K, STOP_HOLDING, LINGER, UNCHECKED, STAY, N_OPTIONS };
+enum {
+    LAYOUT,
+    STEPS,
+    SECONDS,
+    SCRIPT,
+    SEED,
+    TOP_K,
+    STOP_HOLDING,
+    STOPS,
+    LINGER,
+    UNCHECKED,
+    STAY,
+    ECHO,
+    N_OPTIONS
+};
 
 static Option options[N_OPTIONS] = {
     {"layout", true}, {"steps", true}, {"seconds", true}, {"script", true},
     {"seed", true},   {"top-k", true}, {"stop-holding"}, /* stop itself while it holds its first slice */
+    {"stops", true},                                     /* do that for each of its first N slices */
     {"linger", true}, /* microseconds between taking a slice and reading it */
     {"unchecked"},    /* compare nothing, so as to leave the page cache alone */
     {"stay"},         /* at the end, stay connected until standard input closes */
+    {"echo"},         /* print the counters after each line of the script */
 };
 
 static expertd_catalog *catalog;
 static expertd_client *client;
 static expertd_model *model;
 static int file;
-static uint64_t n_accepted, n_steps;
+static uint64_t n_accepted, n_steps, n_taken;
 
 static int check(int result) {
     if (result < 0) {
@@ -87,9 +103,8 @@ static void perform(const expertd_request *request) {
     check(expertd_acquire(model, request));
     for (uint32_t part = 0; part < expertd_catalog_n_parts(catalog, request->group); part++)
         while (check(expertd_wait(model, &slice))) {
-            if (options[STOP_HOLDING].value)
+            if (n_taken++ < number(STOPS, options[STOP_HOLDING].value != NULL))
                 raise(SIGSTOP);
-            options[STOP_HOLDING].value = NULL;
             if (options[LINGER].value)
                 usleep((useconds_t)number(LINGER, 0));
 
@@ -109,6 +124,17 @@ static void perform(const expertd_request *request) {
     n_steps++;
 }
 
+static void print_counters(void) {
+    static const char *const names[] = {"hits",     "misses",        "bytes_read",
+                                        "stall_ns", "private_reads", "retries"};
+
+    printf("{\"accepted\": %" PRIu64 ", \"steps\": %" PRIu64, n_accepted, n_steps);
+    for (expertd_counter i = EXPERTD_HITS; i <= EXPERTD_RETRIES; i++)
+        printf(", \"%s\": %" PRIu64, names[i], expertd_get_counter(client, i));
+    puts("}");
+    fflush(stdout);
+}
+
 static void follow_script(FILE *script) {
     uint32_t experts[MOST_EXPERTS];
     char line[8 * MOST_EXPERTS], *at;
@@ -120,6 +146,8 @@ static void follow_script(FILE *script) {
         while (*at == ' ' && request.n_experts < MOST_EXPERTS)
             experts[request.n_experts++] = (uint32_t)strtoul(at, &at, 10);
         perform(&request);
+        if (options[ECHO].value)
+            print_counters();
     }
     fclose(script);
 }
@@ -139,17 +167,6 @@ static void improvise(void) {
                 experts[request.n_experts++] = expert;
         perform(&request);
     }
-}
-
-static void print_counters(void) {
-    static const char *const names[] = {"hits",     "misses",        "bytes_read",
-                                        "stall_ns", "private_reads", "retries"};
-
-    printf("{\"accepted\": %" PRIu64 ", \"steps\": %" PRIu64, n_accepted, n_steps);
-    for (expertd_counter i = EXPERTD_HITS; i <= EXPERTD_RETRIES; i++)
-        printf(", \"%s\": %" PRIu64, names[i], expertd_get_counter(client, i));
-    puts("}");
-    fflush(stdout);
 }
 
 int main(int argc, char **argv) {

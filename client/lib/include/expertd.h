@@ -13,7 +13,7 @@
  * and expertd_flush() once per token. Slices that are resident cost no system call.
  *
  * Once a model is open, the daemon only adds speed: if it dies or stalls, slices are read from the file, and
- * the library goes back to the daemon when it answers.
+ * the library goes back to the daemon when it answers. A slow disk is not a stall.
  *
  * A file that lives in RAM, as on tmpfs, is not copied to the arena. Its slices come from a mapping and count
  * as hits. Each request for them costs an fstat(), and the file must not be truncated during a request.

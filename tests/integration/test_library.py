@@ -1,0 +1,58 @@
+"""libexpertd as an engine uses it."""
+
+import itertools
+import json
+import signal
+
+import pytest
+from harness import eventually, finish, process_state
+
+
+class Engine:
+    """A verifier that makes one request at a time."""
+
+    def __init__(self, daemon, path):
+        self.process = daemon.start_verifier(path, "--script", "/dev/stdin", "--echo", stdin=-1)
+        self.unused = itertools.cycle(itertools.product(range(3), range(64)))
+        self.private_reads = 0
+
+    def ask(self, group, expert):
+        """Returns how many of the expert's slices the library had to read itself."""
+        print(1, group, expert, file=self.process.stdin, flush=True)
+        before = self.private_reads
+        self.private_reads = json.loads(self.process.stdout.readline())["private_reads"]
+        return self.private_reads - before
+
+    def miss(self):
+        return self.ask(*next(self.unused))
+
+
+@pytest.mark.parametrize(
+    ("overwrites", "private_reads"), [(3, 0), pytest.param(8, 1, marks=pytest.mark.plain_build)]
+)
+def test_an_overwritten_slice_is_asked_for_again(daemon, model, scratch, overwrites, private_reads):
+    """A client that is always too slow must still finish, so in the end it reads the slice itself."""
+    (scratch / "script").write_text("1 0 0\n")
+    layout = ["--layout", "1,64,1,40000"]
+    daemon.start("64K")
+    sleeper = daemon.start_verifier(model, *layout, "--script", scratch / "script", "--stops", overwrites)
+    for _ in range(overwrites):
+        eventually(lambda: process_state(sleeper.pid) in "TZ")
+        daemon.verify(model, *layout, "--steps", 1, "--top-k", 8)
+        sleeper.send_signal(signal.SIGCONT)
+    counts = json.loads(finish(sleeper).stdout)
+    assert (counts["retries"], counts["private_reads"]) == (overwrites, private_reads)
+
+
+@pytest.mark.plain_build
+def test_a_daemon_that_keeps_stalling_is_left_alone_for_a_while(daemon, model):
+    engine = Engine(daemon.start("256K"), model)
+    for _ in range(2):
+        eventually(lambda: engine.miss() == 0)
+        daemon.process.send_signal(signal.SIGSTOP)
+        assert engine.miss() == 3
+        daemon.process.send_signal(signal.SIGCONT)
+        assert daemon.answers()
+    assert engine.miss() == 3
+    eventually(lambda: engine.miss() == 0)
+    finish(engine.process)
