@@ -10,11 +10,33 @@
 
 #include "base/error.h"
 
+int fd_above_stdio(int fd) {
+    if (fd < 0 || fd > STDERR_FILENO)
+        return fd;
+
+    int moved = fcntl(fd, F_DUPFD_CLOEXEC, STDERR_FILENO + 1), code = errno;
+    close(fd);
+    errno = code;
+    return moved;
+}
+
+const char *fd_path(int fd, char buffer[PATH_MAX]) {
+    char link[32];
+
+    snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
+    ssize_t length = readlink(link, buffer, PATH_MAX - 1);
+    if (length > 0)
+        buffer[length] = '\0';
+    else
+        snprintf(buffer, PATH_MAX, "descriptor %d", fd);
+    return buffer;
+}
+
 int fd_reopen_read_only(int fd) {
     char path[32];
 
     snprintf(path, sizeof(path), "/proc/self/fd/%d", fd);
-    int reopened = open(path, O_RDONLY | O_CLOEXEC);
+    int reopened = fd_above_stdio(open(path, O_RDONLY | O_CLOEXEC));
     return reopened < 0 ? fail_errno("cannot reopen %s", path) : reopened;
 }
 

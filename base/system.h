@@ -1,6 +1,7 @@
 /* Small wrappers of system calls that the daemon and its clients both need. */
 #pragma once
 
+#include <limits.h>
 #include <pthread.h>
 #include <stddef.h>
 #include <sys/mman.h>
@@ -8,6 +9,13 @@
 #ifndef MADV_COLLAPSE
 #define MADV_COLLAPSE 25 /* Linux 6.1 */
 #endif
+
+/* Moves `fd` away from 0, 1 and 2, which are free if the program was started with a standard stream closed.
+ * Its output would then go into our file. Returns -1 with errno set on failure, and passes -1 on. */
+int fd_above_stdio(int fd);
+
+/* Returns `buffer` with the file's path, or with a description if the path is unknown. */
+const char *fd_path(int fd, char buffer[PATH_MAX]);
 
 /* A new open file description of the same file, read-only: unlike dup(), it shares no flags. */
 int fd_reopen_read_only(int fd);

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/system.h"
 
 const char *address_from_environment(void) {
     const char *path = secure_getenv("EXPERTD_SOCKET");
@@ -67,7 +68,7 @@ static int connect_to(const char *path) {
     if (r < 0)
         return r;
 
-    int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    int fd = fd_above_stdio(socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0));
     if (fd < 0)
         return fail_errno("cannot create a socket");
     if (connect(fd, (struct sockaddr *)&address, sizeof(address)) == 0)

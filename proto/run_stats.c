@@ -11,6 +11,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/size.h"
+#include "base/system.h"
 
 /* "KEY:PATH". A path under /proc, unlike an inherited descriptor, survives hosts that close theirs. */
 #define VARIABLE "EXPERTD_TALLY"
@@ -23,7 +24,7 @@ static RunStats *map(int fd) {
 }
 
 int run_stats_create(RunStats **ret) {
-    int fd = memfd_create("expertd-run-stats", MFD_CLOEXEC | MFD_ALLOW_SEALING);
+    int fd = fd_above_stdio(memfd_create("expertd-run-stats", MFD_CLOEXEC | MFD_ALLOW_SEALING));
     bool sized = fd >= 0 && ftruncate(fd, sizeof(RunStats)) == 0 && fcntl(fd, F_ADD_SEALS, SEALS) == 0;
     RunStats *stats = sized ? map(fd) : NULL;
     char value[96];
@@ -46,7 +47,7 @@ RunStats *run_stats_inherit(void) {
         status.st_size != sizeof(RunStats))
         return NULL;
 
-    int fd = open(path, O_RDWR | O_CLOEXEC);
+    int fd = fd_above_stdio(open(path, O_RDWR | O_CLOEXEC));
     if (fd < 0)
         return NULL;
 

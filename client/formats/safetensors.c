@@ -166,11 +166,16 @@ int safetensors_open(SafetensorsFile *file, const char *path) {
     return read_tensors(file, sizeof(length) + length);
 }
 
+void safetensors_close_descriptor(SafetensorsFile *file) {
+    if (file->fd >= 0)
+        close(file->fd);
+    file->fd = -1;
+}
+
 void safetensors_close(SafetensorsFile *file) {
     if (file->bytes)
         munmap((void *)file->bytes, file->size);
-    if (file->fd >= 0)
-        close(file->fd);
+    safetensors_close_descriptor(file);
     json_object_put(file->header);
     free(file->tensors);
     free(file->path);

@@ -37,6 +37,8 @@ typedef struct {
 /* safetensors_close() is needed after a failure too. */
 int safetensors_open(SafetensorsFile *file, const char *path);
 void safetensors_close(SafetensorsFile *file);
+/* The mapping stays. A library does this early, since its host may later close the descriptor. */
+void safetensors_close_descriptor(SafetensorsFile *file);
 
 /* These two give NULL for what is not there. */
 const SafeTensor *safetensors_find(const SafetensorsFile *file, const char *name);

@@ -2,16 +2,10 @@
 
 #include <errno.h>
 #include <inttypes.h>
-#include <linux/magic.h>
 #include <stdlib.h>
-#include <sys/mman.h>
-#include <sys/stat.h>
-#include <sys/vfs.h>
-#include <unistd.h>
 
 #include "base/array.h"
 #include "base/error.h"
-#include "base/system.h"
 #include "base/text.h"
 
 int expertd_catalog_new(const char *name, expertd_catalog **ret) {
@@ -30,11 +24,8 @@ int expertd_catalog_new(const char *name, expertd_catalog **ret) {
 void expertd_catalog_unref(expertd_catalog *catalog) {
     if (!catalog || atomic_fetch_sub(&catalog->n_refs, 1) > 1)
         return;
-    for (CatalogFile *file = catalog->files; file < catalog->files + catalog->n_files; file++) {
-        if (file->memory)
-            munmap((void *)file->memory, file->size);
-        close(file->fd);
-    }
+    for (size_t f = 0; f < catalog->n_files; f++)
+        catalog_file_close(&catalog->files[f]);
     for (size_t g = 0; g < catalog->n_groups; g++)
         for (size_t p = 0; p < catalog->groups[g].n_parts; p++)
             free(catalog->groups[g].part_names[p]);
@@ -50,52 +41,20 @@ static int check_editable(const expertd_catalog *catalog) {
     return catalog->sealed ? fail(EBUSY, "the catalog of %s is in use", catalog->name) : 0;
 }
 
-static bool is_in_ram(int fd) {
-    struct statfs system;
-    uint32_t type = fstatfs(fd, &system) == 0 ? (uint32_t)system.f_type : 0;
-
-    return type == TMPFS_MAGIC || type == RAMFS_MAGIC || type == HUGETLBFS_MAGIC;
-}
-
-/* The mapping is private so that the preload library does not take it for a loader's. Nothing writes to it,
- * so it shows the file's own pages. */
-static int map_if_in_ram(const expertd_catalog *catalog, CatalogFile *file) {
-    if (!file->size || !is_in_ram(file->fd))
-        return 0;
-
-    void *memory = mmap(NULL, file->size, PROT_READ, MAP_PRIVATE | MAP_NORESERVE, file->fd, 0);
-    if (memory == MAP_FAILED)
-        return fail_errno("cannot map a file of %s", catalog->name);
-    file->memory = memory;
-    return 0;
-}
-
 int expertd_catalog_add_file(expertd_catalog *catalog, int fd) {
-    struct stat status;
     int r = check_editable(catalog);
 
     if (r < 0)
         return r;
-    if (fstat(fd, &status) < 0)
-        return fail_errno("cannot inspect a file of %s", catalog->name);
-    if (!S_ISREG(status.st_mode))
-        return fail(EINVAL, "a file of %s is not a regular file", catalog->name);
     if (catalog->n_files == MAX_FILES)
         return fail(E2BIG, "%s has more than %d files", catalog->name, MAX_FILES);
     if (!RESERVE(catalog->files, catalog->files_capacity, catalog->n_files + 1))
         return fail_no_memory();
-
-    int own = fd_reopen_read_only(fd);
-    if (own < 0)
-        return own;
-
-    CatalogFile file = {own, (uint64_t)status.st_size, status.st_mtim};
-    r = map_if_in_ram(catalog, &file);
+    r = catalog_file_open(&catalog->files[catalog->n_files], fd);
     if (r < 0) {
-        close(own);
+        catalog_file_close(&catalog->files[catalog->n_files]);
         return r;
     }
-    catalog->files[catalog->n_files] = file;
     return (int)catalog->n_files++;
 }
 
@@ -174,18 +133,20 @@ uint64_t catalog_bytes(const expertd_catalog *catalog) {
     return bytes;
 }
 
-/* Not by ctime, which a harmless rename or deletion also moves. */
+/* This ignores ctime, because a harmless rename or deletion also moves it. */
 int expertd_catalog_check(const expertd_catalog *catalog) {
     struct stat status;
 
     if (!catalog)
         return fail_null_argument();
-    for (const CatalogFile *file = catalog->files; file < catalog->files + catalog->n_files; file++) {
-        if (fstat(file->fd, &status) < 0)
-            return fail_errno("cannot inspect %s", catalog->name);
+    for (CatalogFile *file = catalog->files; file < catalog->files + catalog->n_files; file++) {
+        int r = catalog_file_stat(file, &status);
+
+        if (r < 0)
+            return r;
         if ((uint64_t)status.st_size != file->size || status.st_mtim.tv_sec != file->modified.tv_sec ||
             status.st_mtim.tv_nsec != file->modified.tv_nsec)
-            return fail(ESTALE, "%s was %s while it was in use; load it again", catalog->name,
+            return fail(ESTALE, "%s was %s while it was in use; load it again", file->name,
                         (uint64_t)status.st_size < file->size ? "truncated" : "written to");
     }
     return 0;

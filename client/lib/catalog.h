@@ -1,27 +1,18 @@
+/* A catalog lists where each slice of a model lies. It is immutable once sealed. */
 #pragma once
 
 #include <stdatomic.h>
 #include <stdbool.h>
-#include <time.h>
 
+#include "client/lib/catalog_file.h"
 #include "client/lib/include/expertd.h"
 #include "proto/bounds.h"
 
 typedef struct {
     uint32_t layer, n_experts, n_parts;
-    uint32_t first_slice; /* slices are numbered by group, part, expert */
+    uint32_t first_slice; /* Slices are numbered by group, then part, then expert. */
     char *part_names[MAX_PARTS];
 } CatalogGroup;
-
-typedef struct {
-    int fd;
-    uint64_t size;
-    struct timespec modified;
-    /* The mapping of a file that lives in RAM, as on tmpfs; otherwise NULL. Its slices come from here and
-     * never from the arena: a copy would waste memory, and would miss writes through a mapping, which change
-     * none of such a file's times. */
-    const char *memory;
-} CatalogFile;
 
 struct expertd_catalog {
     atomic_uint n_refs;

@@ -138,6 +138,7 @@ void expertd_cancel(expertd_model *model) {
 void expertd_close(expertd_model *model) {
     if (!model)
         return;
+    connection_check_socket(&model->client->connection);
     expertd_cancel(model);
     expertd_flush(model->client);
     connection_unregister(&model->client->connection, &model->registration, !model->client->request.model);

@@ -16,17 +16,6 @@
 #define LONGEST_PAUSE (64 * SECOND)
 #define EXTENTS_PER_PIECE 1024
 
-/* Counted rather than asked for with getpid(), which would be a system call on the hit path. */
-static atomic_uint process_forks;
-
-static void count_fork(void) {
-    process_forks++;
-}
-
-static void watch_forks(void) {
-    pthread_atfork(NULL, NULL, count_fork);
-}
-
 static int degrade(Connection *connection, ConnectionState state, int result) {
     connection->state = state;
     connection->error = -result;
@@ -52,8 +41,28 @@ static void note_stall(Connection *connection) {
     connection->paused_until = now + connection->pause;
 }
 
+void connection_check_socket(Connection *connection) {
+    connection->checked_at = descriptor_epoch();
+    if (connection->channel.fd < 0 || descriptor_check(&connection->socket) >= 0)
+        return;
+    /* The channel's other descriptors may be the host's by now as well. */
+    connection->channel.fd = connection->channel.out_fd = -1;
+    connection->channel.n_in_fds = 0;
+    connection->retry_at = 0;
+    degrade(connection, CONNECTION_BROKEN,
+            fail(EBADF, "this process no longer has its connection to the daemon"));
+}
+
+static void check_socket_if_in_doubt(Connection *connection) {
+    if (connection->checked_at != descriptor_epoch())
+        connection_check_socket(connection);
+}
+
 static void drop(Connection *connection) {
-    mappings_close(&connection->mappings, connection->forks != process_forks);
+    connection_check_socket(connection);
+    mappings_deinit(&connection->mappings);
+    descriptor_close(&connection->socket);
+    connection->channel.fd = -1;
     channel_deinit(&connection->channel);
     connection->bytes_read_before += connection->bytes_read;
     connection->bytes_read = 0;
@@ -62,19 +71,9 @@ static void drop(Connection *connection) {
     connection->state = CONNECTION_DOWN;
 }
 
-/* A child must not speak on its parent's connection. */
-static void leave_if_forked(Connection *connection) {
-    if (connection->state != CONNECTION_DOWN && connection->forks != process_forks) {
-        drop(connection);
-        connection->retry_at = 0;
-    }
-}
-
 int connection_init(Connection *connection, const char *socket_path, bool passive) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-    pthread_once(&once, watch_forks);
-    *connection = (Connection){.socket_path = socket_path ? strdup(socket_path) : NULL, .passive = passive};
+    *connection = (Connection){
+        .socket_path = socket_path ? strdup(socket_path) : NULL, .passive = passive, .socket = NO_DESCRIPTOR};
     channel_init(&connection->channel, -1);
     return socket_path && !connection->socket_path ? fail_no_memory() : 0;
 }
@@ -84,11 +83,23 @@ void connection_deinit(Connection *connection) {
     free(connection->socket_path);
 }
 
+static int open_socket(Connection *connection) {
+    Channel *channel = &connection->channel;
+    int r = exchange_begin(channel, connection->socket_path, false);
+
+    if (channel->fd < 0)
+        return r;
+
+    int taken = descriptor_take(&connection->socket, channel->fd);
+    channel->fd = connection->socket.fd;
+    mappings_init(&connection->mappings, &connection->socket);
+    return taken < 0 ? taken : r;
+}
+
 static void start_connection(Connection *connection) {
-    int r = exchange_begin(&connection->channel, connection->socket_path, false);
+    int r = open_socket(connection);
 
     connection->serial++;
-    connection->forks = process_forks;
     /* A daemon that accepts connections but never opens a model is tried less and less often. */
     connection->retry_interval =
         r < 0 ? FIRST_RETRY_INTERVAL
@@ -111,7 +122,7 @@ static void finish_greeting(Connection *connection, uint64_t deadline) {
         answer->welcome->budget_bytes - MIN(answer->welcome->budget_bytes, answer->welcome->committed_bytes);
     r = channel_take_fd(&connection->channel);
     if (r >= 0)
-        r = mappings_open(&connection->mappings, connection->channel.fd, r, answer->welcome->arena_bytes);
+        r = mappings_add_arena(&connection->mappings, r, answer->welcome->arena_bytes);
     wire__to_client__free_unpacked(answer, NULL);
     connection->state = CONNECTION_UP;
     if (r < 0)
@@ -188,15 +199,19 @@ static int receive(Connection *connection, const bool *awaited, uint64_t deadlin
 }
 
 void connection_maintain(Connection *connection, uint64_t timeout) {
-    leave_if_forked(connection);
-    if (connection->mappings.hung_up && connection->state != CONNECTION_BROKEN)
+    if (connection->state == CONNECTION_UP && !connection->awaits_model)
+        check_socket_if_in_doubt(connection);
+    else
+        connection_check_socket(connection);
+    if (connection->mappings.blanked && connection->state != CONNECTION_BROKEN)
         degrade(connection, CONNECTION_BROKEN, fail(ECONNRESET, "the daemon has gone"));
     if (connection->state == CONNECTION_BROKEN)
         drop(connection);
     if (connection->state == CONNECTION_DOWN && now_ns() >= connection->retry_at) {
+        /* A daemon that is back answers at once, and reading privately meanwhile would cost more. One that
+         * has not failed yet gets the full timeout. */
+        timeout = MAX(timeout, connection->retry_at ? 20 * MILLISECOND : ANSWER_TIMEOUT);
         start_connection(connection);
-        /* A daemon that is back answers at once; reading privately meanwhile would cost more. */
-        timeout = MAX(timeout, 20 * MILLISECOND);
     }
     if (connection->state == CONNECTION_GREETING)
         finish_greeting(connection, now_ns() + timeout);
@@ -217,9 +232,9 @@ void connection_queue(Connection *connection, const Wire__ToDaemon *message) {
 }
 
 void connection_flush(Connection *connection) {
-    bool may_speak = is_open(connection) && connection->forks == process_forks;
-    int r = may_speak ? channel_flush(&connection->channel) : 0;
+    check_socket_if_in_doubt(connection);
 
+    int r = is_open(connection) ? channel_flush(&connection->channel) : 0;
     if (r < 0 && r != -EAGAIN)
         degrade(connection, CONNECTION_BROKEN, r);
 }
@@ -227,6 +242,7 @@ void connection_flush(Connection *connection) {
 int connection_await_ready(Connection *connection) {
     int ready = 0;
 
+    connection_check_socket(connection);
     if (connection->state != CONNECTION_UP)
         return connection_failure(connection);
     connection->awaits_ready = true;
@@ -246,9 +262,9 @@ static int send_piece(Connection *connection, Wire__CatalogPiece *piece) {
 }
 
 /* The daemon sets O_DIRECT on what it gets, so it gets a description of its own. */
-static int send_file(Connection *connection, int fd) {
+static int send_file(Connection *connection, CatalogFile *file) {
     Wire__CatalogPiece piece = WIRE__CATALOG_PIECE__INIT;
-    int dedicated = fd_reopen_read_only(fd);
+    int fd = catalog_file_fd(file), dedicated = fd < 0 ? fd : fd_reopen_read_only(fd);
 
     if (dedicated < 0)
         return dedicated;
@@ -293,7 +309,7 @@ static int send_catalog(Connection *connection, const expertd_catalog *catalog) 
     int r = 0;
 
     for (size_t i = 0; r == 0 && i < catalog->n_files; i++)
-        r = send_file(connection, catalog->files[i].fd);
+        r = send_file(connection, &catalog->files[i]);
     for (size_t i = 0; r == 0 && i < catalog->n_groups; i++)
         r = send_group(connection, &catalog->groups[i]);
     for (size_t i = 0; r == 0 && i < catalog->n_extents; i += EXTENTS_PER_PIECE)
@@ -315,6 +331,9 @@ static int await_model(Connection *connection, const expertd_catalog *catalog, u
 int connection_register(Connection *connection, const expertd_catalog *catalog, Registration *registration,
                         uint64_t timeout) {
     uint64_t deadline = now_ns() + timeout;
+
+    connection_check_socket(connection);
+
     /* The daemon takes one catalog at a time, so another model's must be answered first. */
     int r = connection->state == CONNECTION_UP ? await_model(connection, catalog, deadline)
                                                : connection_failure(connection);
@@ -341,12 +360,11 @@ int connection_register(Connection *connection, const expertd_catalog *catalog, 
 void connection_unregister(Connection *connection, Registration *registration, bool idle) {
     Wire__Progress progress = WIRE__PROGRESS__INIT;
 
-    leave_if_forked(connection);
     if (connection->opening == registration)
         connection->opening = NULL;
     if (!registration->directory.bytes)
         return;
-    mappings_remove(&connection->mappings, &registration->directory);
+    mappings_remove(&registration->directory);
     /* Only a Ready tells how much was read, and reads that were never waited for have had none. */
     progress.wait = true;
     if (idle && connection->state == CONNECTION_UP) {

@@ -41,10 +41,11 @@ typedef struct {
     ConnectionState state;
     int error; /* This and `cause` say why the state is not UP. */
     char cause[512];
-    Channel channel;
+    Descriptor socket;
+    unsigned checked_at; /* The descriptor_epoch() at which the socket was last checked. */
+    Channel channel;     /* It borrows the socket's number. */
     Mappings mappings;
     unsigned serial; /* It counts the attempts to connect. */
-    unsigned forks;  /* The process's count of forks at the last attempt. */
 
     bool awaits_ready, awaits_model;
     Registration *opening; /* The awaited model, or NULL if it was closed before the answer came. */
@@ -63,6 +64,10 @@ void connection_deinit(Connection *connection);
 /* Moves toward UP, waiting at most `timeout`, and takes late answers. No slice may be held. It makes no
  * system call while the state is UP and no answer is outstanding. */
 void connection_maintain(Connection *connection, uint64_t timeout);
+
+/* Breaks the connection if the host has closed its socket, or if this process is a forked child. Whatever
+ * waits for the daemon does this too. The hit path does it only after descriptor_epoch() has changed. */
+void connection_check_socket(Connection *connection);
 
 /* Why the connection is not UP, as a failure. */
 int connection_failure(const Connection *connection);

@@ -4,101 +4,153 @@
 #include <poll.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
-#include <sys/stat.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "base/system.h"
 
-static int mapping_map(Mapping *mapping, int fd, size_t size) {
-    struct stat status;
-    int r = 0;
+/* poll() keeps a socket open, and does not wake when the host closes its descriptor. */
+#define LOOK_AGAIN_MS 1000
 
-    if (fstat(fd, &status) < 0 || (uint64_t)status.st_size < size)
-        r = fail(EPROTO, "the daemon's shared memory is smaller than it should be");
-    else if (!(mapping->bytes = map_huge_aligned(fd, size, PROT_READ)))
-        r = fail_errno("cannot map the daemon's shared memory");
-    mapping->size = size;
-    close(fd);
-    return r;
+/* It guards the lists. Nothing under it may call mmap() or munmap(), since the preload library's versions of
+ * those take a lock that fork() takes too. */
+static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
+static LIST_HEAD(, Mappings) in_process;
+
+static void lock(void) {
+    pthread_mutex_lock(&mutex);
 }
 
-static void mapping_unmap(Mapping *mapping) {
-    munmap(mapping->bytes, mapping->size);
-    mapping->bytes = NULL;
+static void unlock(void) {
+    pthread_mutex_unlock(&mutex);
 }
 
-static bool mapping_blank(Mapping *mapping) {
-    int flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
+static bool blank(const Mapping *mapping) {
+    long flags = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE | MAP_FIXED;
 
-    return mmap(mapping->bytes, mapping->size, PROT_READ, flags, -1, 0) != MAP_FAILED;
+    return syscall(SYS_mmap, mapping->bytes, mapping->size, (long)PROT_READ, flags, -1L, 0L) != -1;
+}
+
+static void blank_all(Mappings *mappings) {
+    bool all_blank = true;
+    Mapping *directory;
+
+    mappings->blanked = true;
+    LIST_FOREACH (directory, &mappings->directories, in_list)
+        all_blank &= blank(directory);
+    if (all_blank && mappings->arena.bytes)
+        blank(&mappings->arena);
+}
+
+static void let_go_in_child(void) {
+    Mappings *mappings;
+
+    LIST_FOREACH (mappings, &in_process, in_process) {
+        mappings->has_watcher = false;
+        blank_all(mappings);
+        descriptor_close(mappings->socket);
+    }
+    unlock();
+}
+
+static void guard_forks(void) {
+    pthread_atfork(lock, unlock, let_go_in_child);
 }
 
 static void *watch(void *argument) {
     Mappings *mappings = argument;
-    struct pollfd hangup = {mappings->socket, POLLRDHUP, 0};
-    bool all_blank = true;
-    Mapping *directory;
+    struct pollfd hangup = {.events = POLLRDHUP};
 
-    while (poll(&hangup, 1, -1) < 0 && errno == EINTR)
+    while ((hangup.fd = descriptor_check(mappings->socket)) >= 0 && poll(&hangup, 1, LOOK_AGAIN_MS) <= 0)
         continue;
-    pthread_mutex_lock(&mappings->lock);
-    mappings->hung_up = true;
-    LIST_FOREACH (directory, &mappings->directories, in_list)
-        all_blank &= mapping_blank(directory);
-    if (all_blank)
-        mapping_blank(&mappings->arena);
-    pthread_mutex_unlock(&mappings->lock);
+    lock();
+    blank_all(mappings);
+    unlock();
     return NULL;
 }
 
-int mappings_open(Mappings *mappings, int socket, int fd, size_t size) {
-    *mappings = (Mappings){.lock = PTHREAD_MUTEX_INITIALIZER, .socket = socket};
+void mappings_init(Mappings *mappings, Descriptor *socket) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
 
-    int r = mapping_map(&mappings->arena, fd, size);
-    if (r < 0)
-        return r;
-    r = thread_start(&mappings->watcher, "expertd-watch", watch, mappings);
-    if (r < 0)
-        mapping_unmap(&mappings->arena);
+    pthread_once(&once, guard_forks);
+    *mappings = (Mappings){.socket = socket};
+    lock();
+    LIST_INSERT_HEAD(&in_process, mappings, in_process);
+    unlock();
+}
+
+static int map(int fd, size_t size, Mapping *ret) {
+    struct stat status;
+    int r = 0;
+
+    *ret = (Mapping){.size = size};
+    if (fstat(fd, &status) < 0 || (uint64_t)status.st_size < size)
+        r = fail(EPROTO, "the daemon's shared memory is smaller than it should be");
+    else if (!(ret->bytes = map_huge_aligned(fd, size, PROT_READ)))
+        r = fail_errno("cannot map the daemon's shared memory");
+    close(fd);
+    return r;
+}
+
+static void unmap(Mapping *mapping) {
+    if (mapping->bytes)
+        munmap(mapping->bytes, mapping->size);
+    mapping->bytes = NULL;
+}
+
+int mappings_add_arena(Mappings *mappings, int fd, size_t size) {
+    int r = map(fd, size, &mappings->arena);
+
+    if (r == 0)
+        r = thread_start(&mappings->watcher, "expertd-watch", watch, mappings);
+    mappings->has_watcher = r == 0;
     return r;
 }
 
 int mappings_add(Mappings *mappings, Mapping *directory, int fd, size_t size) {
-    int r = mapping_map(directory, fd, size);
+    int r = map(fd, size, directory);
 
     if (r < 0)
         return r;
-    pthread_mutex_lock(&mappings->lock);
+    lock();
     /* A live directory beside a blanked arena would vouch for zeros. */
-    bool too_late = mappings->hung_up;
+    bool too_late = mappings->blanked;
     if (!too_late)
         LIST_INSERT_HEAD(&mappings->directories, directory, in_list);
-    pthread_mutex_unlock(&mappings->lock);
+    unlock();
     if (!too_late)
         return 0;
-    mapping_unmap(directory);
+    unmap(directory);
     return fail(ECONNRESET, "the connection was closed");
 }
 
-void mappings_remove(Mappings *mappings, Mapping *directory) {
-    pthread_mutex_lock(&mappings->lock);
+void mappings_remove(Mapping *directory) {
+    if (!directory->bytes)
+        return;
+    lock();
     LIST_REMOVE(directory, in_list);
-    pthread_mutex_unlock(&mappings->lock);
-    mapping_unmap(directory);
+    unlock();
+    unmap(directory);
 }
 
-void mappings_close(Mappings *mappings, bool inherited) {
+void mappings_deinit(Mappings *mappings) {
     Mapping *directory;
 
-    if (!mappings->arena.bytes)
+    if (!mappings->socket)
         return;
-    if (!inherited) {
-        shutdown(mappings->socket, SHUT_RDWR);
+    if (mappings->has_watcher) {
+        int socket = descriptor_check(mappings->socket);
+
+        if (socket >= 0)
+            shutdown(socket, SHUT_RDWR);
         pthread_join(mappings->watcher, NULL);
     }
+    lock();
+    LIST_REMOVE(mappings, in_process);
+    unlock();
     LIST_FOREACH (directory, &mappings->directories, in_list)
-        mapping_unmap(directory);
-    mapping_unmap(&mappings->arena);
-    mappings->hung_up = false;
+        unmap(directory);
+    unmap(&mappings->arena);
+    *mappings = (Mappings){0};
 }

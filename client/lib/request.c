@@ -3,10 +3,7 @@
  * A slice is first tried straight from the directory, with no lease. If it is found overwritten, it is tried
  * again only once the daemon has confirmed the lease. If leases keep failing, it is read from the file. */
 #include <errno.h>
-#include <inttypes.h>
 #include <stdlib.h>
-#include <sys/stat.h>
-#include <unistd.h>
 
 #include "base/array.h"
 #include "base/error.h"
@@ -52,15 +49,17 @@ static int check_mapped_slices(const ActiveRequest *request) {
     for (uint32_t stage = 0; stage < request->n_parts; stage++)
         for (uint32_t i = 0; i < request->n_experts; i++) {
             const expertd_extent *extent = slice_extent(request, stage, i);
+            CatalogFile *file = &catalog->files[extent->file];
 
-            if (!catalog->files[extent->file].memory)
+            if (!file->memory)
                 continue;
-            if (extent->file != inspected && fstat(catalog->files[extent->file].fd, &status) < 0)
-                return fail_errno("cannot inspect %s", catalog->name);
+
+            int r = extent->file == inspected ? 0 : catalog_file_stat(file, &status);
+            if (r < 0)
+                return r;
             inspected = extent->file;
             if (extent->offset + extent->length > (uint64_t)status.st_size)
-                return fail(ENODATA, "%s has been truncated: offset %" PRIu64 " is gone", catalog->name,
-                            MAX(extent->offset, (uint64_t)status.st_size));
+                return catalog_file_truncated(file, MAX(extent->offset, (uint64_t)status.st_size));
         }
     return 0;
 }
@@ -173,6 +172,8 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
     client->counters[EXPERTD_HITS] += (uint64_t)request->n_parts * request->n_experts - misses;
     request->large = bytes > MIN(LARGE_REQUEST, client->connection.mappings.arena.size / 16);
 
+    if (misses)
+        connection_check_socket(&client->connection);
     if (!request->unserved && (misses || connection_takes_news(&client->connection))) {
         queue_step(request, misses, false);
         if (misses || channel_unsent(&client->connection.channel) > UNSENT_USAGE)
@@ -196,21 +197,6 @@ static int hand_out(ActiveRequest *request, uint32_t index, WantedState state, c
     return 1;
 }
 
-static int read_exactly(const expertd_catalog *catalog, const expertd_extent *extent, char *to) {
-    for (uint64_t done = 0; done < extent->length;) {
-        uint64_t offset = extent->offset + done;
-        ssize_t n = pread(catalog->files[extent->file].fd, to + done, extent->length - done, (off_t)offset);
-
-        if (n == 0)
-            return fail(ENODATA, "%s has been truncated: offset %" PRIu64 " is gone", catalog->name, offset);
-        if (n < 0 && errno != EINTR)
-            return errno == EAGAIN ? fail(EIO, "cannot read %s now", catalog->name)
-                                   : fail_errno("cannot read %s at offset %" PRIu64, catalog->name, offset);
-        done += (uint64_t)MAX(n, 0);
-    }
-    return 0;
-}
-
 static int read_privately(ActiveRequest *request, uint32_t index, expertd_slice *ret) {
     expertd_client *client = request->model->client;
     const expertd_extent *extent = slice_extent(request, request->stage, index);
@@ -228,7 +214,8 @@ static int read_privately(ActiveRequest *request, uint32_t index, expertd_slice 
         return fail_no_memory();
 
     char *data = request->buffer + extent->offset % PRIVATE_ALIGNMENT;
-    int r = read_exactly(request->model->catalog, extent, data);
+    int r = catalog_file_read(&request->model->catalog->files[extent->file], extent->offset, extent->length,
+                              data);
     if (r < 0)
         return r;
     client->counters[EXPERTD_PRIVATE_READS]++;

@@ -159,10 +159,11 @@ static int fill_catalog(expertd_mx_checkpoint *checkpoint, Member *members) {
     int r = 0;
 
     for (uint32_t f = 0; f < checkpoint->shards.n_files; f++) {
-        const SafetensorsFile *file = &checkpoint->shards.files[f];
+        SafetensorsFile *file = &checkpoint->shards.files[f];
 
         if (expertd_catalog_add_file(checkpoint->catalog, file->fd) < 0)
             return fail(EINVAL, "%s", expertd_error());
+        safetensors_close_descriptor(file);
         for (const SafeTensor *tensor = file->tensors; tensor < file->tensors + file->n_tensors; tensor++)
             if (recognise(tensor, &members[n]))
                 members[n++].file = f;

@@ -4,7 +4,12 @@
  *     host together MODEL... have them all loaded, and run them in turn
  *     host threads MODEL     two contexts of one model, on two threads
  *     host fork MODEL        go on with one context on both sides of a fork
- *     host copy MODEL        load without mmap */
+ *     host copy MODEL        load without mmap
+ *     host close MODEL       close all descriptors between two runs, and reuse their numbers
+ *     host close-child MODEL do that in a forked child
+ *     host close-gone MODEL  delete the model first
+ *     host idle-child MODEL  exit, and leave a child that waits for standard input to close */
+#include <fcntl.h>
 #include <ggml-backend.h>
 #include <glob.h>
 #include <llama.h>
@@ -12,6 +17,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -19,6 +25,7 @@
 #define STEPS 40
 #define VOCABULARY 100
 #define MOST_MODELS 8
+#define MOST_DESCRIPTORS 512
 
 typedef struct {
     struct llama_context *context;
@@ -144,6 +151,49 @@ static void across_a_fork(struct llama_model *model) {
     llama_model_free(model);
 }
 
+static void wait_and_exit(pid_t child) {
+    int status = 0;
+
+    if (waitpid(child, &status, 0) < 0 || status)
+        die("the child failed");
+    _exit(EXIT_SUCCESS);
+}
+
+/* Every number becomes one end of a socket pair, so anything that is sent or shut down shows at the other. */
+static void close_between_runs(const char *path, bool in_child, bool delete) {
+    struct llama_model *model = load(path, true);
+    Stream *stream = stream_run(stream_new(model, 0, 1));
+    pid_t child = in_child ? fork() : 0;
+    int pair[2];
+
+    if (child)
+        wait_and_exit(child);
+    if (delete)
+        unlink(path);
+    if (close_range(3, ~0U, 0) < 0 || socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, pair) < 0)
+        die("cannot replace the descriptors");
+    for (int fd = pair[1] + 1; fd < MOST_DESCRIPTORS; fd++)
+        dup2(pair[1], fd);
+
+    stream->seed = 1;
+    stream_finish(stream_run(stream));
+    llama_model_free(model);
+    for (int fd = pair[0]; fd < MOST_DESCRIPTORS; fd++)
+        if (fcntl(fd, F_GETFD) < 0)
+            die("one of the host's descriptors was closed");
+    if (read(pair[0], &(char){0}, 1) >= 0)
+        die("one of the host's sockets was written to or shut down");
+}
+
+static void leave_idle_child(struct llama_model *model) {
+    stream_run(stream_new(model, 0, 1));
+    if (fork() != 0)
+        _exit(EXIT_SUCCESS);
+    printf("%d\n", (int)getpid());
+    fflush(stdout);
+    getchar();
+}
+
 static void stay_silent(enum ggml_log_level level, const char *text, void *userdata) {}
 
 int main(int argc, char **argv) {
@@ -156,6 +206,10 @@ int main(int argc, char **argv) {
         on_two_threads(load(argv[2], true));
     else if (strcmp(argv[1], "fork") == 0)
         across_a_fork(load(argv[2], true));
+    else if (strncmp(argv[1], "close", strlen("close")) == 0)
+        close_between_runs(argv[2], strstr(argv[1], "child"), strstr(argv[1], "gone"));
+    else if (strcmp(argv[1], "idle-child") == 0)
+        leave_idle_child(load(argv[2], true));
     else if (strcmp(argv[1], "together") == 0)
         together(argv + 2);
     else

@@ -24,6 +24,7 @@ from harness import (
     finish,
     notices,
     one_line,
+    process_state,
     prompt,
     run,
     same,
@@ -62,6 +63,54 @@ def test_programs_that_embed_llama(daemon, model, models, scratch, scenario, str
     assert same(logits, expected)
     assert notices(result) == []
     assert summary(result).decode >= streams * 39 * 9
+
+
+@pytest.mark.parametrize("scenario", ["close", "close-child", "close-gone"])
+@pytest.mark.parametrize("arena", ["1M", "64M"])
+def test_a_host_that_closes_all_descriptors(daemon, model, scratch, scenario, arena):
+    """The host fails if any of its new descriptors is touched."""
+    env = {"LLAMA_BIN": str(LLAMA)}
+    expected, _ = output_of(start, scratch, EMBEDDER, "close", model, env=env)
+    path = shutil.copy(model, scratch)
+    logits, result = output_of(daemon.start(arena).launch, scratch, EMBEDDER, scenario, path, env=env)
+    assert same(logits, expected)
+    if scenario == "close-gone":
+        [notice] = notices(result)
+        assert "no longer paging" in notice
+    else:
+        assert notices(result) == []
+        assert summary(result).decode >= 2 * 39 * 9
+
+
+def preloaded(daemon, library=PRELOAD):
+    return daemon.env | HOST | {"LD_PRELOAD": f"{HOST.get('LD_PRELOAD', '')} {library}"}
+
+
+def test_an_idle_child_holds_nothing_of_the_daemons(daemon, model):
+    env = preloaded(daemon.start("1M")) | {"LLAMA_BIN": str(LLAMA)}
+    reader, writer = os.pipe()
+    with open(reader) as stdin, open(writer, "w"):
+        parent = start(EMBEDDER, "idle-child", model, env=env, stdin=stdin)
+        child = int(parent.stdout.readline())
+        assert parent.wait() == 0
+        assert daemon.stats()["reads"] > 0
+        assert "memfd:expertd" not in Path(f"/proc/{child}/maps").read_text()
+        eventually(lambda: not daemon.stats()["clients"])
+        assert process_state(child) in "RS"
+    finish(parent)
+
+
+@pytest.mark.parametrize("closed", ["<&-", ">&-", "2>&-", "<&- >&- 2>&-"])
+def test_a_closed_standard_stream_stays_closed(daemon, model, closed):
+    """Otherwise the program's output would go into one of our files or sockets."""
+    endless = ["-no-cnv", "--ignore-eos", "--context-shift", "-c", 512, "-t", 1]
+    command = [LLAMA / "llama-completion", "-m", model, "-p", "ab", *endless]
+    env = preloaded(daemon.start("1M"))
+    process = start("sh", "-c", f'exec "$@" {closed}', "sh", *command, env=env, stdout=subprocess.DEVNULL)
+    eventually(lambda: daemon.stats()["decode_ops"] > 100 or process.poll() is not None)
+    streams = [os.path.lexists(f"/proc/{process.pid}/fd/{number}") for number in range(3)]
+    assert process.poll() is None
+    assert streams == [word not in closed.split() for word in ("<&-", ">&-", "2>&-")]
 
 
 def test_a_host_that_copies_the_model_is_told_and_strict_stops_it(daemon, model, scratch):
@@ -350,8 +399,7 @@ def test_a_type_newer_than_expertd_is_still_paged(daemon, model, scratch):
     library.write_bytes(PRELOAD.read_bytes().replace(known, bytes(len(known))))
 
     job = Logits(model, prompt(35), "-ub", 32)
-    env = daemon.start("1M").env | HOST | {"LD_PRELOAD": f"{HOST.get('LD_PRELOAD', '')} {library}"}
-    result = job.finish(job.start(env=env))
+    result = job.finish(job.start(env=preloaded(daemon.start("1M"), library)))
     assert same(result.logits, job.stock())
     assert (notices(result), summary(result).prefill) == ([], 9)
 

@@ -93,7 +93,7 @@ def test_fuzzing(daemon, daemons, model, scratch, target):
     assert int(coverage) > 150
 
 
-def test_the_clients_threads_under_thread_sanitizer(daemon, model, scratch):
+def test_the_clients_threads_under_thread_sanitizer(daemon, model):
     folder = build(
         "threads",
         ["tests/test_rounds", "tests/test_mx", "tests/verifier"],
@@ -104,9 +104,7 @@ def test_the_clients_threads_under_thread_sanitizer(daemon, model, scratch):
     for name in "test_rounds", "test_mx":
         run(*unrandomised, folder / "tests" / name)
 
-    # The watcher thread blanks the arena under a reader on purpose; generations catch that.
-    (scratch / "known").write_text("race:mapping_blank\n")
-    env = daemon.start("1M").env | {"TSAN_OPTIONS": f"suppressions={scratch / 'known'}"}
+    env = daemon.start("1M").env
     client = start(*unrandomised, folder / "tests/verifier", model, "--seconds", 3, env=env)
     eventually(lambda: daemon.stats()["reads"] > 100)
     daemon.kill()

@@ -2,10 +2,12 @@
 
 import itertools
 import json
+import os
 import signal
 
+import gguf
 import pytest
-from harness import eventually, finish, process_state
+from harness import LLAMA, eventually, finish, process_state, run
 
 
 class Engine:
@@ -56,3 +58,16 @@ def test_a_daemon_that_keeps_stalling_is_left_alone_for_a_while(daemon, model):
     assert engine.miss() == 3
     eventually(lambda: engine.miss() == 0)
     finish(engine.process)
+
+
+def test_a_failed_read_names_the_shard_and_the_offset(daemon, model, scratch):
+    run(LLAMA / "llama-gguf-split", "--split-max-tensors", 15, model, scratch / "part")
+    first, _, third = sorted(scratch.glob("part-*"))
+    [tensor] = [t for t in gguf.GGUFReader(third).tensors if t.name == "blk.2.ffn_gate_exps.weight"]
+    offset = tensor.data_offset
+    engine = Engine(daemon.start("256K"), first)
+    engine.miss()
+    os.truncate(third, 0)
+    print(1, 2, 0, file=engine.process.stdin)
+    error = finish(engine.process, status=1).stderr.splitlines()[-1]
+    assert error == f"verifier: {third.name} has been truncated: offset {offset} is gone"

@@ -1,5 +1,7 @@
 #include "client/llama/attach/graph.h"
 
+#include <errno.h>
+
 #include "base/error.h"
 #include "client/llama/compute/decode.h"
 #include "client/llama/compute/prefill.h"
@@ -132,8 +134,13 @@ static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls
 
 static int compute_paged(GraphRun *run, PagedModel *model, size_t most_matmuls) {
     /* Before as well as after, since reading the mapping of a truncated file would be fatal. */
-    if (expertd_catalog_check(model->sessions.catalog) < 0 ||
-        session_borrow(&model->sessions, &run->session) < 0) {
+    int r = expertd_catalog_check(model->sessions.catalog);
+
+    if (r == -EBADF) {
+        NOTICE_ONCE("no longer paging: %s", error_text());
+        return run->runner.ggml->compute(run->runner.backend, run->runner.graph);
+    }
+    if (r < 0 || session_borrow(&model->sessions, &run->session) < 0) {
         graph_run_fail(run);
         return STATUS_FAILED;
     }

@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -53,14 +52,10 @@ bool loading_may_be_model(size_t length, int protection, int flags, int fd, int6
 }
 
 static int add_shard(GgufModel *model, int fd) {
-    char link[32], path[PATH_MAX] = "the model";
+    char path[PATH_MAX];
     int own = fd_reopen_read_only(fd);
 
-    snprintf(link, sizeof(link), "/proc/self/fd/%d", fd);
-    ssize_t length = readlink(link, path, sizeof(path) - 1);
-    if (length > 0)
-        path[length] = '\0';
-    return own < 0 ? own : gguf_model_add_shard(model, own, path);
+    return own < 0 ? own : gguf_model_add_shard(model, own, fd_path(fd, path));
 }
 
 static int complete(PagedModel *model) {
