@@ -133,6 +133,18 @@ uint64_t catalog_bytes(const expertd_catalog *catalog) {
     return bytes;
 }
 
+const char *catalog_name(const expertd_catalog *catalog) {
+    return catalog->name;
+}
+
+size_t catalog_n_files(const expertd_catalog *catalog) {
+    return catalog->n_files;
+}
+
+CatalogFile *catalog_file(expertd_catalog *catalog, size_t index) {
+    return &catalog->files[index];
+}
+
 /* This ignores ctime, because a harmless rename or deletion also moves it. */
 int expertd_catalog_check(const expertd_catalog *catalog) {
     struct stat status;
@@ -146,8 +158,7 @@ int expertd_catalog_check(const expertd_catalog *catalog) {
             return r;
         if ((uint64_t)status.st_size != file->size || status.st_mtim.tv_sec != file->modified.tv_sec ||
             status.st_mtim.tv_nsec != file->modified.tv_nsec)
-            return fail(ESTALE, "%s was %s while it was in use; load it again", file->name,
-                        (uint64_t)status.st_size < file->size ? "truncated" : "written to");
+            return catalog_file_stale(file, (uint64_t)status.st_size);
     }
     return 0;
 }

@@ -31,6 +31,11 @@ int catalog_seal(expertd_catalog *catalog);
 /* The size of the slices that need room in the arena, which are those of files that are not in RAM. */
 uint64_t catalog_bytes(const expertd_catalog *catalog);
 
+/* These three are for the preload library, which follows the files itself. */
+const char *catalog_name(const expertd_catalog *catalog);
+size_t catalog_n_files(const expertd_catalog *catalog);
+CatalogFile *catalog_file(expertd_catalog *catalog, size_t index);
+
 static inline uint32_t catalog_slice(const CatalogGroup *group, uint32_t part, uint32_t expert) {
     return group->first_slice + part * group->n_experts + expert;
 }

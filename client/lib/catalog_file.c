@@ -91,6 +91,11 @@ int catalog_file_truncated(const CatalogFile *file, uint64_t offset) {
     return fail(ENODATA, "%s has been truncated: offset %" PRIu64 " is gone", file->name, offset);
 }
 
+int catalog_file_stale(const CatalogFile *file, uint64_t size) {
+    return fail(ESTALE, "%s was %s while it was in use; load it again", file->name,
+                size < file->size ? "truncated" : "written to");
+}
+
 int catalog_file_read(CatalogFile *file, uint64_t offset, uint64_t length, char *to) {
     for (uint64_t done = 0; done < length;) {
         int fd = catalog_file_fd(file);

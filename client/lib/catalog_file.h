@@ -30,3 +30,5 @@ int catalog_file_read(CatalogFile *file, uint64_t offset, uint64_t length, char 
 
 /* The failure for a byte at `offset` that lies beyond the file's present end. */
 int catalog_file_truncated(const CatalogFile *file, uint64_t offset);
+/* The failure for a file that has been written to, and now has this size. */
+int catalog_file_stale(const CatalogFile *file, uint64_t size);

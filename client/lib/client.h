@@ -27,10 +27,11 @@ typedef struct {
     uint32_t *released, n_released; /* This stage's releases that the daemon has not been told of. */
     uint64_t untold_bytes;
 
-    bool sent;     /* The daemon has the request. */
-    bool large;    /* It takes enough room that the daemon should hear of releases without delay. */
-    bool leased;   /* The daemon has confirmed this stage's leases. */
-    bool unserved; /* The daemon cannot help, so missing slices are read from the file. */
+    unsigned n_reopenings; /* How often a changed file has made it start over on a new handle. */
+    bool sent;             /* The daemon has the request. */
+    bool large;            /* It takes enough room that the daemon should hear of releases without delay. */
+    bool leased;           /* The daemon has confirmed this stage's leases. */
+    bool unserved;         /* The daemon cannot help, so missing slices are read from the file. */
 
     uint32_t *numbers; /* The memory behind `experts`, `uses` and `released`. */
     char *buffer;      /* It holds the one slice that was read privately. */

@@ -175,6 +175,8 @@ static int take_answer(Connection *connection, const Wire__ToClient *answer, int
         connection->opening->refusal = r;
     }
     r = refused ? 0 : take_model(connection, answer->model_opened);
+    if (connection->replaces_handle)
+        queue_close(connection, connection->old_handle);
     connection->awaits_model = false;
     connection->opening = NULL;
     return r;
@@ -348,6 +350,9 @@ int connection_register(Connection *connection, const expertd_catalog *catalog, 
     if (r < 0)
         return degrade(connection, CONNECTION_BROKEN, r);
 
+    connection->replaces_handle = registration->directory.bytes;
+    connection->old_handle = registration->handle;
+    mappings_remove(&registration->directory);
     connection->awaits_model = true;
     connection->opening = registration;
     connection->opening_slices = catalog->n_extents;

@@ -50,6 +50,8 @@ typedef struct {
     bool awaits_ready, awaits_model;
     Registration *opening; /* The awaited model, or NULL if it was closed before the answer came. */
     size_t opening_slices;
+    bool replaces_handle; /* The answer is then the time to close `old_handle`. */
+    uint32_t old_handle;
 
     uint64_t retry_at, retry_interval; /* These pace the attempts to connect. */
     uint64_t paused_until, pause;      /* These keep the client from asking a daemon that often stalls. */
@@ -77,7 +79,9 @@ static inline bool connection_takes_news(const Connection *connection) {
     return connection->state == CONNECTION_UP && channel_unsent(&connection->channel) < MIB;
 }
 
-/* After -ETIMEDOUT the answer may still come, and connection_maintain() then completes the registration. */
+/* After -ETIMEDOUT the answer may still come, and connection_maintain() then completes the registration.
+ * A model that is registered already gets a new handle. The old one is closed only afterwards, so that the
+ * daemon keeps the model and its pins. */
 int connection_register(Connection *connection, const expertd_catalog *catalog, Registration *registration,
                         uint64_t timeout);
 /* `idle` says that the client has no request, on any model. */

@@ -14,6 +14,7 @@
  * They guarantee progress for a client that is always too slow. */
 #define FAILURES_BEFORE_PRIVATE 8
 #define FRUITLESS_ANSWERS 8
+#define MOST_REOPENINGS 8
 #define PRIVATE_ALIGNMENT 4096
 #define LARGE_REQUEST (32 * MIB)
 #define BYTES_PER_PROGRESS (4 * MIB)
@@ -140,6 +141,7 @@ static int request_fill(ActiveRequest *request, expertd_model *model, const expe
     for (uint32_t i = 0; i < request->n_parts; i++)
         request->parts[i] = asked->parts ? asked->parts[i] : i;
     request->sent = false;
+    request->n_reopenings = 0;
     request->untold_bytes = 0;
     begin_stage(request, 0);
 
@@ -224,6 +226,23 @@ static int read_privately(ActiveRequest *request, uint32_t index, expertd_slice 
     return hand_out(request, index, WANTED_HELD_PRIVATELY, data, ret);
 }
 
+/* The daemon has found that a file's times changed. It serves the file's present bytes under a new handle,
+ * on which the request must be made again. */
+static int reopen_model(ActiveRequest *request) {
+    expertd_model *model = request->model;
+    int r =
+        connection_register(&model->client->connection, model->catalog, &model->registration, ANSWER_TIMEOUT);
+
+    if (r < 0)
+        return r;
+    request->sent = false;
+    request->n_released = 0;
+    for (uint32_t i = 0; i < request->n_experts; i++)
+        if (request->wanted[i].state == WANTED_DONE)
+            request->released[request->n_released++] = i;
+    return 0;
+}
+
 static void await_daemon(ActiveRequest *request) {
     expertd_client *client = request->model->client;
     uint64_t start = now_ns();
@@ -233,6 +252,8 @@ static void await_daemon(ActiveRequest *request) {
     queue_progress(request, true);
 
     int r = connection_await_ready(&client->connection);
+    if (r == -ESTALE && request->n_reopenings++ < MOST_REOPENINGS)
+        r = reopen_model(request);
     request->leased = r > 0;
     request->unserved = r < 0;
     if (request->unserved)

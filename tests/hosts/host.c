@@ -5,6 +5,7 @@
  *     host threads MODEL     two contexts of one model, on two threads
  *     host fork MODEL        go on with one context on both sides of a fork
  *     host copy MODEL        load without mmap
+ *     host inspect MODEL     write to the model from a callback that looks at the first layer's output
  *     host close MODEL       close all descriptors between two runs, and reuse their numbers
  *     host close-child MODEL do that in a forked child
  *     host close-gone MODEL  delete the model first
@@ -50,12 +51,28 @@ static struct llama_model *load(const char *path, bool mapped) {
     return model;
 }
 
+static char *inspected_path;
+
+/* Asking for a tensor makes llama.cpp cut the graph there. The model's last byte belongs to an expert. */
+static bool write_after_first_layer(struct ggml_tensor *tensor, bool ask, void *path) {
+    int fd = ask ? -1 : open(path, O_WRONLY | O_CLOEXEC);
+
+    if (ask)
+        return strcmp(tensor->name, "l_out-0") == 0;
+    if (pwrite(fd, "", 1, lseek(fd, -1, SEEK_END)) != 1)
+        die("cannot write to the model");
+    close(fd);
+    return true;
+}
+
 /* OpenMP's threads do not survive a fork. */
 static Stream *stream_new(struct llama_model *model, int seed, int n_threads) {
     struct llama_context_params params = llama_context_default_params();
     Stream *stream = calloc(1, sizeof(*stream));
 
     params.n_ctx = 256;
+    params.cb_eval = inspected_path ? write_after_first_layer : NULL;
+    params.cb_eval_user_data = inspected_path;
     params.n_threads = params.n_threads_batch = n_threads;
     if (!stream || !(stream->context = llama_init_from_model(model, params)))
         die("cannot make a context");
@@ -202,6 +219,7 @@ int main(int argc, char **argv) {
     llama_log_set(stay_silent, NULL);
     ggml_backend_load_all_from_path(getenv("LLAMA_BIN"));
     llama_backend_init();
+    inspected_path = strcmp(argv[1], "inspect") == 0 ? argv[2] : NULL;
     if (strcmp(argv[1], "threads") == 0)
         on_two_threads(load(argv[2], true));
     else if (strcmp(argv[1], "fork") == 0)

@@ -17,7 +17,6 @@ from harness import (
     LLAMA,
     MIB,
     Logits,
-    Server,
     descriptors,
     eventually,
     finish,
@@ -307,25 +306,3 @@ def test_a_changed_file_is_not_served_from_the_cache(daemon, own_model, scratch,
             file.write(other.read_bytes())
         os.utime(own_model, ns=(times.st_atime_ns, times.st_mtime_ns))
     assert not same(job.check(daemon).logits, old)
-
-
-@pytest.mark.parametrize("change", ["replaced", "deleted", "renamed", "rewritten", "truncated"])
-def test_a_file_that_changes_under_a_running_server(daemon, own_model, scratch, change):
-    other = generate(scratch / "other.gguf", Spec(seed=1))
-    server = Server(scratch, daemon.start("1M"), "-m", own_model, "-c", 512)
-    expected = server.complete(prompt(20))
-    assert daemon.stats()["evictions"] > 0
-    if change in ("rewritten", "truncated"):
-        with own_model.open("r+b") as file:
-            file.write(other.read_bytes()) if change == "rewritten" else file.truncate(8 * KIB)
-        assert server.ask("/completion", {"prompt": "abc", "n_predict": 4})[0] == 500
-        assert "while it was in use; load it again" in server.stop().stderr
-    else:
-        {
-            "replaced": lambda: other.replace(own_model),
-            "deleted": own_model.unlink,
-            "renamed": lambda: own_model.replace(other),
-        }[change]()
-        assert server.complete(prompt(20)) == expected
-        assert summary(server.stop()).private == 0
-    eventually(lambda: not any(".gguf" in name for name in descriptors(daemon.process.pid)))

@@ -132,15 +132,35 @@ static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls
     return cursor.status;
 }
 
-static int compute_paged(GraphRun *run, PagedModel *model, size_t most_matmuls) {
-    /* Before as well as after, since reading the mapping of a truncated file would be fatal. */
-    int r = expertd_catalog_check(model->sessions.catalog);
+/* A token takes several graphs if some of its layers are on a GPU, or if the host inspects its tensors. They
+ * all run on one thread. Returns the files' version at the start of the token that this graph belongs to. */
+static FileVersion version_of_token(const MappedTensor *first, FileVersion now) {
+    static _Thread_local struct {
+        const PagedModel *model;
+        FileVersion version;
+    } previous;
+    const void *token_start = NULL;
+    bool starts_token =
+        atomic_compare_exchange_strong(&first->model->first_experts, &token_start, first->start) ||
+        token_start == first->start || previous.model != first->model;
+    FileVersion version = starts_token ? now : previous.version;
+
+    /* If a write came in between, this graph fails and the token ends with it. */
+    previous.model = first->model;
+    previous.version = now;
+    return version;
+}
+
+static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_matmuls) {
+    PagedModel *model = first->model;
+    FileVersion version;
+    int r = file_watch_admit(&model->watch, &version);
 
     if (r == -EBADF) {
         NOTICE_ONCE("no longer paging: %s", error_text());
         return run->runner.ggml->compute(run->runner.backend, run->runner.graph);
     }
-    if (r < 0 || session_borrow(&model->sessions, &run->session) < 0) {
+    if (r < 0 || session_borrow(&model->sessions, version.changes, &run->session) < 0) {
         graph_run_fail(run);
         return STATUS_FAILED;
     }
@@ -156,7 +176,7 @@ static int compute_paged(GraphRun *run, PagedModel *model, size_t most_matmuls) 
         graph_run_fail(run);
     }
     session_give_back(&model->sessions, run->session);
-    if (expertd_catalog_check(model->sessions.catalog) < 0)
+    if (file_watch_confirm(&model->watch, version_of_token(first, version)) < 0)
         graph_run_fail(run);
     return status;
 }
@@ -176,7 +196,7 @@ int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
                    : ggml->compute(backend, graph);
 
     GraphRun run = {.runner = {ggml, backend, graph}};
-    int status = compute_paged(&run, first->model, most_matmuls);
+    int status = compute_paged(&run, first, most_matmuls);
     if (!run.failed)
         return status;
     notice("%s", run.cause);

@@ -63,22 +63,32 @@ static void pass_on_notice(const char *text, void *userdata) {
     NOTICE_ONCE("%s", text);
 }
 
-int session_borrow(SessionPool *pool, Session **ret) {
+/* The old model is closed last, so that the daemon keeps the model and its pins. */
+static int open_model(Session *session, expertd_catalog *catalog, unsigned file_changes) {
+    expertd_model *model = NULL;
+    int r = expertd_open(session->client, catalog, &model);
+
+    if (r < 0)
+        return r;
+    expertd_close(session->model);
+    session->model = model;
+    session->file_changes = file_changes;
+    return 0;
+}
+
+int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret) {
     Session *session = pop(pool);
+    int r = 0;
 
-    if (session) {
-        *ret = session;
-        return 0;
-    }
-    session = calloc(1, sizeof(*session));
-    if (!session)
-        return fail_no_memory();
-
-    int r = expertd_connect(NULL, EXPERTD_OPTIONAL, &session->client);
-    if (r == 0) {
+    if (!session) {
+        session = calloc(1, sizeof(*session));
+        if (!session)
+            return fail_no_memory();
+        r = expertd_connect(NULL, EXPERTD_OPTIONAL, &session->client);
         expertd_on_notice(session->client, pass_on_notice, NULL);
-        r = expertd_open(session->client, pool->catalog, &session->model);
     }
+    if (r == 0 && (!session->model || session->file_changes != file_changes))
+        r = open_model(session, pool->catalog, file_changes);
     if (r < 0) {
         session_free(session);
         return r;

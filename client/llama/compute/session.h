@@ -23,6 +23,7 @@ struct Session {
     Session *next;
     expertd_client *client;
     expertd_model *model;
+    unsigned file_changes; /* The count at which `model` was opened. */
     uint64_t counted[N_RUN_COUNTERS];
 
     DenseWatch dense;
@@ -39,6 +40,8 @@ typedef struct {
 /* No session may be borrowed. */
 void session_pool_deinit(SessionPool *pool);
 
-int session_borrow(SessionPool *pool, Session **ret);
+/* `file_changes` counts the changes of the model's files. The session serves no bytes from before the last.
+ */
+int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret);
 /* Also reports the session's use to the daemon and the RunStats. */
 void session_give_back(SessionPool *pool, Session *session);

@@ -63,8 +63,12 @@ static int complete(PagedModel *model) {
     int r = gguf_model_catalog(&model->file, &catalog);
 
     gguf_model_close(&model->file);
-    if (r < 0)
+    if (r == 0)
+        r = file_watch_init(&model->watch, catalog);
+    if (r < 0) {
+        expertd_catalog_unref(catalog);
         return r;
+    }
     registry_complete(model, catalog);
     notice_run_stats()->mapped = true;
     first_experts[0] = '\0';

@@ -12,7 +12,7 @@ struct MappedShard {
     char *base;
     uint32_t shard;
     size_t n_tensors, n_mapped;
-    MappedTensor tensors[]; /* by address */
+    MappedTensor tensors[]; /* They are sorted by address. */
 };
 
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
@@ -27,8 +27,14 @@ static void unlock(void) {
     pthread_mutex_unlock(&mutex);
 }
 
+static void unlock_in_child(void) {
+    for (MappedShard *mapping = mappings; mapping; mapping = mapping->next)
+        file_watch_forked(&mapping->model->watch);
+    unlock();
+}
+
 static void guard_forks(void) {
-    pthread_atfork(lock, unlock, unlock);
+    pthread_atfork(lock, unlock, unlock_in_child);
 }
 
 bool registry_is_empty(void) {
@@ -123,6 +129,7 @@ PagedModel *registry_loading(void) {
 static void mapping_free(MappedShard *mapping) {
     if (mapping->model) {
         gguf_model_close(&mapping->model->file);
+        file_watch_deinit(&mapping->model->watch);
         session_pool_deinit(&mapping->model->sessions);
         free(mapping->model);
     }

@@ -8,11 +8,14 @@
 
 #include "client/formats/gguf_model.h"
 #include "client/llama/compute/session.h"
+#include "client/llama/load/file_watch.h"
 
 typedef struct {
-    GgufModel file; /* until the last shard is mapped */
+    GgufModel file; /* It is open until the last shard is mapped. */
     pthread_t loader;
-    SessionPool sessions; /* its catalog is NULL until then */
+    SessionPool sessions; /* Its catalog is NULL until then. */
+    FileWatch watch;
+    _Atomic(const void *) first_experts; /* The weights of the first paged matmul of every token. */
     unsigned n_mappings;
 } PagedModel;
 
@@ -21,8 +24,8 @@ typedef struct {
     size_t size;
     PagedModel *model;
     bool experts, mapped;
-    uint32_t group, part; /* of experts */
-    atomic_int residence; /* of others: see dense.c */
+    uint32_t group, part; /* These are set for experts. */
+    atomic_int residence; /* For other tensors, how far dense.c has got with keeping them in memory. */
 } MappedTensor;
 
 /* Adds the model's newest shard, mapped at `base`. */
