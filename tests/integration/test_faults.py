@@ -6,7 +6,9 @@ import os
 import shutil
 import signal
 import tempfile
+import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import gguf
@@ -17,6 +19,7 @@ from harness import (
     LLAMA,
     MIB,
     Logits,
+    Server,
     descriptors,
     eventually,
     finish,
@@ -59,7 +62,7 @@ def busy_client(daemon, ops=100):
 @pytest.mark.parametrize(
     ("faults", "way", "logged"),
     [
-        ("short", "uring_reads", ""),
+        ("short", "uring_reads", None),
         ("no-uring", "pool_reads", "io_uring is unavailable"),
         ("no-uring short", "pool_reads", "io_uring is unavailable"),
         ("no-direct", "buffered_reads", "without O_DIRECT"),
@@ -72,7 +75,9 @@ def test_reads_fall_back(daemon, job, faults, way, logged):
     job.check(daemon.start("2M", **with_faults(faults)))
     stats = daemon.stats()
     assert stats[way] == stats["reads"] > 0
-    assert logged in daemon.log()
+    fallbacks = ["io_uring is unavailable", "without O_DIRECT", "refused an O_DIRECT read"]
+    found = [text for text in fallbacks if text in daemon.log()]
+    assert logged in found if logged else not found
 
 
 @pytest.mark.parametrize("faults", ["eio", "eio no-uring"])
@@ -193,16 +198,50 @@ def test_a_client_that_resumes_after_its_slots_were_reused(daemon, model):
 
 @pytest.mark.parametrize("batch", [1, 64])
 @pytest.mark.plain_build
-def test_llama_stopped_again_and_again_beside_a_flood(daemon, model, batch):
-    job = Logits(model, prompt(256 if batch == 1 else 2048), "-ub", batch, "-b", 2048)
-    process = job.start(daemon.start("512K"))
-    pid = eventually(lambda: daemon.stats()["clients"])[0]["pid"]
-    for seed in range(3):
+def test_llama_computes_again_with_slices_that_were_overwritten(daemon, model, models, scratch, batch):
+    """The server is stopped at random points, and its slots are filled with another model's slices, until it
+    has been caught holding some."""
+    flags, text = ["-m", model, "-nr", "-c", 512, "-np", 1, "-t", 1, "-ub", batch], prompt(256)
+    flags += ["--override-kv", "qwen3moe.expert_used_count=int:16"]
+    stock = Server(scratch, None, *flags)
+    expected = stock.complete(text, 1)
+    stock.stop()
+    server = Server(scratch, daemon.start("24M"), *flags)
+    [pid] = [client["pid"] for client in daemon.stats()["clients"]]
+    enough = threading.Event()
+
+    def ask():
+        while not enough.is_set():
+            assert server.complete(text, 1) == expected
+
+    def counters():
+        [client] = [client for client in daemon.stats()["clients"] if client["pid"] == pid]
+        return client
+
+    def holds_no_leases():
+        """Only a request with a miss gets leases, which would protect its slices."""
+        before, after = counters(), counters()
+        return after["hits"] > before["hits"] and after["misses"] == before["misses"]
+
+    def overwrite():
+        eventually(lambda: asking.done() or holds_no_leases())
         os.kill(pid, signal.SIGSTOP)
-        daemon.verify(model, "--steps", 30, "--seed", seed)
-        os.kill(pid, signal.SIGCONT)
-        daemon.stats()
-    assert same(job.finish(process).logits, job.stock())
+        try:
+            daemon.ctl("evict", model)
+            daemon.verify(models(seed=1), "--steps", 3, "--top-k", 64)
+            daemon.ctl("evict", models(seed=1))
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        return asking.done() or counters()["retries"]
+
+    with ThreadPoolExecutor() as pool:
+        asking = pool.submit(ask)
+        try:
+            eventually(overwrite)
+        finally:
+            enough.set()
+    asking.result()
+    server.stop()
 
 
 def test_an_arena_smaller_than_one_slice(daemon, models):

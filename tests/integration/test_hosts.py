@@ -356,7 +356,8 @@ def sparse_giant(model, path):
 @pytest.mark.plain_build
 def test_fit_does_not_count_experts_as_memory(daemon, model, scratch):
     command = [LLAMA / "llama-fit-params", "-m", sparse_giant(model, scratch / "giant.gguf")]
-    assert "-c 16384" not in run(*command, status=None).stdout.replace("-c 0", "-c 16384")
+    # llama.cpp logs from a thread, and often exits before its reason is out.
+    eventually(lambda: "failed to fit" in run(*command, status=1).stderr)
     assert "-c 16384" in daemon.start("64M").run(*command).stdout.replace("-c 0", "-c 16384")
 
 
