@@ -17,8 +17,8 @@ int address_fill(const char *path, struct sockaddr_un *ret);
 /* Makes the directory of the system's or the user's socket. Any other path's must exist already. */
 int address_make_directory(const char *path);
 
-/* Connects to `path`; failing that being given, to $EXPERTD_SOCKET; failing that being set, to the system's
- * daemon or the user's. Returns a non-blocking socket. */
+/* Connects to `path`, or without one to $EXPERTD_SOCKET, or without that to the system's daemon or else the
+ * user's. Returns a non-blocking socket. */
 int address_connect(const char *path);
 
 /* Whether a result of address_connect() means only that no daemon runs. */

@@ -31,9 +31,9 @@ typedef struct {
     atomic_bool explained; /* a process has said why a model is not paged */
 } RunStats;
 
-/* Names the new RunStats in the environment. */
+/* Creates the counters, and puts their address in the environment for child processes. */
 int run_stats_create(RunStats **ret);
-/* NULL if the environment names none that can be opened. */
+/* Returns the counters that the environment names, or NULL if there are none that can be opened. */
 RunStats *run_stats_inherit(void);
 
 uint64_t run_stats_paged_ops(const RunStats *stats);

@@ -83,7 +83,7 @@ static uint64_t take_integer(Cursor *c, size_t size) {
     return le64toh(value);
 }
 
-/* Keeps as much as fits. */
+/* A string that is too long for the buffer is cut short. */
 static void take_string(Cursor *c, char *to, size_t size) {
     uint64_t length = take_integer(c, 8), kept = MIN(length, size - 1);
 

@@ -94,7 +94,7 @@ void gguf_model_close(GgufModel *model) {
 typedef struct {
     const GgufTensor *tensor;
     uint32_t file, layer;
-    unsigned router; /* which of a layer's routing decisions selects from it, in order of use */
+    unsigned router; /* This numbers the layer's routing decisions, in order of use. */
 } Part;
 
 static Part part_of(const GgufTensor *tensor, size_t file) {
@@ -118,7 +118,7 @@ static int compare_groups(const Part *a, const Part *b) {
     return (a->tensor->dims[2] > b->tensor->dims[2]) - (a->tensor->dims[2] < b->tensor->dims[2]);
 }
 
-/* Within a group: gate, up, down. */
+/* The parts of a group are sorted as gate, up, down. */
 static int compare_parts(const void *left, const void *right) {
     const Part *a = left, *b = right;
     int order = compare_groups(a, b);

@@ -17,10 +17,10 @@ static inline bool gguf_tensor_is_experts(const GgufTensor *tensor) {
     return tensor->size && gguf_is_experts(tensor->name, tensor->dims[2], tensor->dims[3]);
 }
 
-/* Starting from a zeroed model: reads the next shard. Takes `fd`. */
+/* Reads the next shard, and takes `fd`. The model must be zeroed before the first. */
 int gguf_model_add_shard(GgufModel *model, int fd, const char *path);
 bool gguf_model_is_complete(const GgufModel *model);
-/* Starting from a zeroed model: reads the file and, if it is a shard, all of its siblings. */
+/* Reads the file into a zeroed model and, if it is a shard, all of its siblings. */
 int gguf_model_open(GgufModel *model, const char *path);
 /* Leaves the model zeroed. Also needed after a failure. */
 void gguf_model_close(GgufModel *model);
@@ -29,5 +29,5 @@ void gguf_model_close(GgufModel *model);
 int gguf_model_catalog(const GgufModel *model, expertd_catalog **ret);
 
 uint64_t gguf_model_bytes(const GgufModel *model, bool of_experts);
-/* An estimate of a 16-bit KV cache. With `n_tokens` 0, of the context that the model was trained for. */
+/* Estimates a 16-bit KV cache. With `n_tokens` 0, it takes the context that the model was trained for. */
 uint64_t gguf_model_kv_bytes(const GgufModel *model, uint64_t n_tokens);

@@ -8,7 +8,7 @@ typedef struct {
     uint16_t block_elements, block_bytes;
 } GgufType;
 
-/* By ggml's type number; zeros for one that is not known. */
+/* The index is ggml's type number. A type that is not known has zeros. */
 static inline GgufType gguf_type(uint32_t number) {
     static const GgufType types[] = {
         [0] = {1, 4},      /* F32 */

@@ -68,7 +68,7 @@ static bool read_numbers(json_object *array, uint64_t *numbers, size_t most, siz
     return true;
 }
 
-/* Types are named like F32, BF16 or F8_E4M3. 0 for one that is not. */
+/* Types are named like F32, BF16 or F8_E4M3. Any other name gives 0. */
 static uint64_t type_bits(const char *type) {
     return strcmp(type, "BOOL") == 0 ? 8 : strtoul(type + strcspn(type, "0123456789"), NULL, 10);
 }

@@ -15,7 +15,7 @@ typedef struct {
     char text[24 * MOST_DIMS];
 } ShapeText;
 
-/* "[2, 3]" */
+/* Formats a shape like "[2, 3]". */
 ShapeText shape_text(const TensorShape *shape);
 
 typedef struct {
@@ -57,5 +57,5 @@ typedef struct {
 int safetensors_open_shards(SafetensorsShards *shards, const char *path);
 void safetensors_close_shards(SafetensorsShards *shards);
 
-/* A whole JSON file, for json_object_put(). */
+/* Reads a whole JSON file. The caller frees the result with json_object_put(). */
 int json_read_file(const char *path, json_object **ret);

@@ -5,7 +5,7 @@
 
 typedef struct Ggml Ggml;
 struct Ggml {
-    /* What the hooks stand in for. */
+    /* These are the functions that the hooks replace. */
     int (*compute)(void *backend, Graph *graph);
     bool (*supports_op)(void *device, const Tensor *node);
     bool (*offload_op)(void *backend, const Tensor *node);
@@ -33,7 +33,7 @@ typedef const CpuTraits *(*TraitsOf)(int type);
 const Ggml *ggml_called_from(const void *caller);
 
 bool ggml_is_cpu(const Ggml *ggml, void *backend);
-/* Of the CPU variant behind `backend`; NULL if it hides them. */
+/* Returns the traits of the CPU variant behind `backend`, or NULL if it hides them. */
 TraitsOf ggml_cpu_traits(const Ggml *ggml, void *backend);
 
 /* Makes `node` call `function` on every thread. */

@@ -16,5 +16,5 @@ void notice(const char *format, ...) PRINTF_LIKE(1, 2);
             notice(__VA_ARGS__);                                                                             \
     } while (0)
 
-/* expertctl's, or else one of this process's own, which is printed when it exits. */
+/* Returns the counters of `expertctl run`, or else this process's own, which are printed when it exits. */
 RunStats *notice_run_stats(void);

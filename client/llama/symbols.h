@@ -1,4 +1,4 @@
-/* Questions for the dynamic loader. */
+/* Finds libraries and symbols through the dynamic loader. */
 #pragma once
 
 #include <stdbool.h>

@@ -21,7 +21,8 @@ void *workspace_take(Workspace *workspace, size_t bytes) {
     return taken;
 }
 
-/* A decoded block, and the results of down for it. Dots are four times as wide, of a quarter of the lanes. */
+/* A thread's scratch holds a decoded block and down's results for it. Dot products fit too: they take four
+ * times the outputs, for a quarter of the lanes. */
 static size_t scratch_floats(const Team *team) {
     return WIDEST_BLOCK * (BLOCK_DEPTH + align_up(team->most_tokens, team->engine->path->lanes));
 }
@@ -82,7 +83,8 @@ void batch_load(const Team *team, const Batch *batch, const Input *input) {
         count_panels(batch) * (input->hidden / LOAD_PIECE));
 }
 
-/* As wide as leaves a block and its results in the L2 cache, and every thread an equal share of pieces. */
+/* A block is as wide as it can be while it and its results fit the L2 cache, and every thread gets an equal
+ * share of pieces. */
 static size_t choose_block_width(const Team *team, const Batch *batch, const Matrix *matrix) {
     bool by_dots = batch->panel_width == 1;
     size_t width = by_dots ? WIDEST_DOT : WIDEST_BLOCK, n_threads = team->alone ? 1 : team->engine->n_threads;
@@ -122,7 +124,7 @@ static Ahead weights_ahead(const Matrix *matrix, size_t k, size_t n, size_t coun
                     BLOCK_DEPTH / QUAD, n_steps);
 }
 
-/* Outputs `n` onward of every panel, to results[panel][n_kept][width] from place `at`. */
+/* Computes outputs `n` onward of every panel, and stores them in results[panel][n_kept][width] from `at`. */
 static void multiply_columns(const BatchStep *job, size_t n, float *results, size_t n_kept, size_t at,
                              float *decoded) {
     const VectorPath *path = job->team->engine->path;

@@ -4,7 +4,7 @@
 
 #include "client/mx/engine.h"
 
-/* A caller's workspace, or with `next` NULL only a count of what it would have to hold. */
+/* Hands out parts of a caller's workspace. With `next` NULL, it only counts the bytes needed. */
 typedef struct {
     char *next;
     size_t used;
@@ -13,7 +13,7 @@ typedef struct {
 Workspace workspace_over(void *memory);
 void *workspace_take(Workspace *workspace, size_t bytes);
 
-/* Who does a step: all of the engine's threads, or only the one that calls. */
+/* The threads that do a step: all of the engine's, or only the one that calls. */
 typedef struct {
     expertd_mx_engine *engine;
     float *scratch; /* scratch_floats() for each thread */
@@ -30,7 +30,7 @@ typedef struct {
     float *inputs, *gate, *up, *middle; /* panel after panel, of H, I, I and I values a token */
 } Batch;
 
-/* Without its buffers. `by_dots` must be the same for all batches that are to round alike. */
+/* The batch has no buffers yet. Batches round alike only if they have the same `by_dots`. */
 Batch batch_of(const VectorPath *path, size_t n_tokens, bool by_dots);
 
 static inline bool path_prefers_dots(const VectorPath *path, size_t n_tokens) {
@@ -38,9 +38,9 @@ static inline bool path_prefers_dots(const VectorPath *path, size_t n_tokens) {
 }
 
 void batch_load(const Team *team, const Batch *batch, const Input *input);
-/* Gate or up: `results` is the batch's buffer of that name. */
+/* Multiplies by gate or by up. `results` is the batch's buffer of that name. */
 void batch_project(const Team *team, const Batch *batch, const Matrix *matrix, float *results);
-/* From gate and up to the re-quantised middle. `like` is either of those matrices. */
+/* Computes the re-quantised middle from gate and up. `like` is either of those matrices. */
 void batch_activate(const Team *team, const Batch *batch, const Matrix *like,
                     expertd_mx_activation activation);
 void batch_finish(const Team *team, const Batch *batch, const Matrix *down, const Output *output);

@@ -1,9 +1,9 @@
-/* What an MLP and a layer check alike. */
+/* The checks and conversions of a call's arguments that an MLP and a layer share. */
 #pragma once
 
 #include "client/mx/path.h"
 
-/* Far above real sizes, and low enough that no product of them overflows. */
+/* These limits are far above real sizes, and low enough that no product of them overflows. */
 #define LARGEST_DIMENSION ((size_t)1 << 20)
 #define MOST_TOKENS ((size_t)1 << 24)
 

@@ -11,7 +11,7 @@
 #include "base/text.h"
 #include "client/mx/call.h"
 
-/* By part: the checkpoint's own name, and the one that DeepSeek's converter gives. */
+/* Each part has two names: the checkpoint's own, and the one that DeepSeek's converter gives. */
 static const char *const part_names[DEEPSEEK_PARTS][2] = {
     {"gate_proj.weight_scale_inv", "w1.scale"},
     {"up_proj.weight_scale_inv", "w3.scale"},
@@ -79,7 +79,7 @@ static int compare_members(const void *left, const void *right) {
     return a->expert != b->expert ? (a->expert < b->expert ? -1 : 1) : (int)a->part - (int)b->part;
 }
 
-/* Sorted members are each expert's parts in turn. */
+/* After sorting, the members list all parts of one expert before those of the next. */
 static int check_complete(const expertd_mx_checkpoint *checkpoint, const Member *members, size_t n) {
     for (size_t i = 0; i < align_up(n, DEEPSEEK_PARTS); i++) {
         uint32_t expert = (uint32_t)(i / DEEPSEEK_PARTS), part = i % DEEPSEEK_PARTS;

@@ -10,7 +10,7 @@
 #include "base/system.h"
 
 #define MOST_THREADS 1024
-/* One token's phases follow each other sooner than a sleeping thread would wake. */
+/* Threads spin first, because one token's phases follow each other sooner than a sleeper would wake. */
 #define SPIN (200 * MICROSECOND)
 
 const char *expertd_mx_error(void) {

@@ -31,13 +31,13 @@ static inline size_t shuffled_column(size_t i) {
     return i - i % NEURON_TILE + 128 * (i % 4) + i % NEURON_TILE / 4;
 }
 
-/* Native scales: those of the following n come next. */
+/* Returns the address of a native scale. The scales of the following n come right after it. */
 static inline const uint8_t *matrix_native_scales(const Matrix *m, size_t k, size_t n) {
     return m->scales +
            (k % NEURON_TILE / MX_BLOCK * (m->n_inputs / NEURON_TILE) + k / NEURON_TILE) * m->n_outputs + n;
 }
 
-/* Other scales: one holds for an aligned 32 of n. */
+/* Returns a scale of the other layouts. It holds for an aligned run of 32 n. */
 static inline float matrix_block_scale(const Matrix *m, size_t k, size_t n) {
     size_t block = m->shuffled ? n / NEURON_TILE * 4 + n % 128 / 32 : n / SCALE_BLOCK;
     float scale;

@@ -4,7 +4,7 @@
 #include "client/mx/batch.h"
 #include "client/mx/call.h"
 
-/* Tokens at a time. Streamed weights are decoded again for each tile, so its tiles are the longer. */
+/* A tile is this many tokens. Streamed weights are decoded again for each tile, so their tiles are longer. */
 #define STREAMED_TILE 528
 #define HOISTED_TILE 288
 

@@ -37,7 +37,7 @@ typedef struct {
     size_t width;           /* 1, or a multiple of the lanes; the rest is padding */
 } Panel;
 
-/* Memory that will be needed next, to be asked for a little at a time. */
+/* Memory that will be needed next, and is prefetched a little at a time. */
 typedef struct {
     const char *row;
     size_t at, row_bytes, stride, n_rows;

@@ -14,7 +14,7 @@ INLINE Floats repeat_quad(const float *quad) {
     return _mm512_broadcast_f32x4(_mm_loadu_ps(quad));
 }
 
-/* As in path_avx2.c. */
+/* The conversion is explained in path_avx2.c. */
 INLINE void expand(const uint8_t *bytes, Floats pair[2]) {
     __m512i shifted = _mm512_slli_epi16(_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)bytes)), 7);
     __m512i halves =

@@ -249,7 +249,7 @@ static void dot(const Matrix *matrix, size_t n, size_t count, const float *input
         return;
     }
     memset(totals, 0, count * QUAD * sizeof(float));
-    /* In the order of memory. */
+    /* The loops run in the order in which the weights lie in memory. */
     for (size_t within = 0; within < NEURON_TILE; within += MX_BLOCK)
         for (size_t k = within; k < matrix->n_inputs; k += NEURON_TILE)
             for (size_t i = 0; i < count; i += WIDEST_BLOCK)

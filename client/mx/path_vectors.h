@@ -52,7 +52,7 @@ INLINE void transpose(Floats rows[LANES]) {
 
 #define CHOOSE(condition, yes, no) (((Words)(condition) & (yes)) | (~(Words)(condition) & (no)))
 
-/* To a 16-bit type, to nearest with ties to even. */
+/* Rounds to a 16-bit type, to nearest with ties to even. */
 INLINE Words narrow(Floats values, expertd_mx_type type) {
     Words bits = (Words)values, size = bits & 0x7FFFFFFF, sign = bits >> 16 & 0x8000;
 

@@ -79,7 +79,7 @@ static int find_weights(const SafetensorsFile *file, expertd_mx_weights *ret) {
     return r < 0 ? r : find_matrix(file, "down", ret, &ret->down);
 }
 
-/* `ret_shape` is the output's. */
+/* `ret_shape` gets the output's shape. */
 static int find_call(const SafetensorsFile *file, size_t hidden, expertd_mx_call *ret,
                      TensorShape *ret_shape) {
     const SafeTensor *input = safetensors_find(file, "hidden"),

@@ -46,10 +46,10 @@ typedef struct {
     uint32_t file;
 } expertd_extent;
 
-/* Of a GGUF file, or of a split one given any of its shards. -ENODATA if the model has no experts. */
+/* Reads a GGUF file, or a split one given any of its shards. Returns -ENODATA if it has no experts. */
 int expertd_catalog_from_gguf(const char *path, expertd_catalog **ret);
 
-/* For other formats. Each "add" returns the new element's number, counting from 0. */
+/* These build a catalog of any other format. Each "add" returns the new element's number, from 0. */
 int expertd_catalog_new(const char *name, expertd_catalog **ret);
 /* The caller keeps `fd`. */
 int expertd_catalog_add_file(expertd_catalog *catalog, int fd);
@@ -60,8 +60,8 @@ int expertd_catalog_add_part(expertd_catalog *catalog, const char *name, const e
 /* Open models hold a reference of their own. Accepts NULL. */
 void expertd_catalog_unref(expertd_catalog *catalog);
 
-/* -ESTALE if a file has been written to since it was added, so that slices may be a mixture of old and new.
- * Call it before trusting a token. It costs an fstat() for each file. */
+/* Returns -ESTALE if a file's size or mtime has changed since it was added, so that slices may be a mixture
+ * of old and new. Call it before trusting a token. It costs an fstat() for each file. */
 int expertd_catalog_check(const expertd_catalog *catalog);
 
 /* These return 0 or NULL for a group or part that does not exist. */

@@ -26,7 +26,7 @@ static bool has_usual_form(const Tensor *node, const MappedTensor *mapped) {
            node->type == TYPE_F32 && !node->src[3];
 }
 
-/* NULL for a node that ggml must compute by itself. That is always right, because the file stays mapped. */
+/* Returns NULL for a node that ggml must compute by itself. That is safe, because the file stays mapped. */
 static const MappedTensor *paged_weights(const Tensor *node, const PagedModel *model) {
     const Tensor *weights = node->src[0];
     const MappedTensor *mapped = registry_find(weights->data);
@@ -77,7 +77,7 @@ static size_t list_matmuls(GraphRun *run, const PagedModel *model, PagedMatmul *
     return (size_t)(matmul - matmuls);
 }
 
-/* A bound on the rows of any one expert, before the router has run. */
+/* Returns the most rows that any one expert can get, which is known before the router has run. */
 static int64_t most_rows_possible(const Ggml *ggml, const Tensor *ids) {
     const char *maker = ggml->op_name((ids->view_src ? ids->view_src : ids)->op);
     bool distinct = strcmp(maker, "ARGSORT") == 0 || strcmp(maker, "TOP_K") == 0;
@@ -101,7 +101,8 @@ static bool run_until(GraphCursor *cursor, int position) {
     return cursor->status == STATUS_SUCCESS && !run->failed;
 }
 
-/* The graph is cut only where the path depends on the routing, or is prefill. */
+/* Few tokens are multiplied inside the graph. It is cut before a matmul that takes the prefill path, and
+ * before one whose path cannot be chosen until the router has run. */
 static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls) {
     const Routing *routing = &run->session->routing;
     GraphCursor cursor = {.run = run};

@@ -30,7 +30,7 @@ bool ggml_backend_dev_supports_op(void *device, const Tensor *node) {
         return ggml->supports_op(device, node);
     if (!ggml->buffer_is_host(node->src[0]->buffer))
         return false;
-    /* The scheduler's nodes have names. */
+    /* The scheduler asks this too, but only the loader's trial nodes have no name. */
     if (!node->name[0])
         loading_note_experts(node->src[0]);
     return ggml->supports_op(device, node);

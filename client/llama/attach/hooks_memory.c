@@ -51,7 +51,7 @@ void *mmap_by_its_own_name(void *address, size_t length, int protection, int fla
 }
 
 EXPORTED int munmap(void *address, size_t length) {
-    /* First, because another thread may be given these addresses as soon as they are free. */
+    /* This comes first, because another thread may be given these addresses as soon as they are free. */
     if ((uintptr_t)address % (uintptr_t)getpagesize() == 0)
         registry_forget(address, length);
     return (int)syscall(SYS_munmap, address, length);

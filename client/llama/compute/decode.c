@@ -2,7 +2,7 @@
 
 #include "base/error.h"
 
-/* The rest of the graph still runs, and some ops assert on NaN. */
+/* A failed matmul gives zeros, because the rest of the graph still runs and some ops assert on NaN. */
 static uint32_t give_up(PagedMatmul *matmul) {
     const Tensor *node = matmul->node;
 
@@ -61,7 +61,7 @@ void decode_attach(PagedMatmul *matmul) {
 void decode_detach(PagedMatmul *matmul) {
     if (matmul->state == MATMUL_IDLE)
         return;
-    /* Only nodes without parameters have a dot kernel. */
+    /* Only nodes without parameters take this path, so zeroing restores them. */
     matmul->node->op = matmul->run->runner.ggml->op_mul_mat_id;
     memset(matmul->node->op_params, 0, sizeof(matmul->node->op_params));
 }

@@ -75,7 +75,7 @@ static bool dot_agrees(Trial *trial, const Kernel *kernel, uint32_t n_rows) {
     return ggml_agrees(trial, n_rows);
 }
 
-/* False if converting the input beforehand changes the result. */
+/* Returns false if converting the input beforehand changes the result. */
 static bool try_out(Trial *trial, Kernel *kernel) {
     fill(trial, kernel);
     while (kernel->most_dot_rows < MOST_DOT_ROWS && dot_agrees(trial, kernel, kernel->most_dot_rows + 1))

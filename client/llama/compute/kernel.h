@@ -9,7 +9,7 @@
 
 typedef struct {
     void (*convert)(const float *from, void *to, int64_t n); /* NULL to leave the input as it is */
-    int input_type;                                          /* after that */
+    int input_type;                                          /* The input's type after conversion. */
     __typeof__(((CpuTraits *)0)->vec_dot) dot;
     uint32_t most_dot_rows; /* for more rows of one expert, only ggml's kernel will do */
 } Kernel;
@@ -19,6 +19,6 @@ typedef struct {
     size_t n_known, capacity;
 } Kernels;
 
-/* For a MUL_MAT_ID. No graph may be running on the backend. */
+/* Returns the kernel for a MUL_MAT_ID node. No graph may be running on the backend. */
 Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node);
 void kernels_deinit(Kernels *kernels);

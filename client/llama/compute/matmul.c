@@ -7,7 +7,7 @@
 #include "proto/bounds.h"
 
 #define PIECE_BYTES (64 * KIB)
-/* A cache line of results, so that threads do not write to the same one. */
+/* Pieces are cut at a cache line of results, so that threads do not write to the same one. */
 #define OUTPUT_BLOCK 16
 /* Weights are read once, from memory, and the processor's own prefetching stops at every 4 KiB. */
 #define PREFETCH_DISTANCE (2 * KIB)

@@ -28,7 +28,7 @@ typedef struct {
     Tensor *node;
     int position; /* in the graph */
     uint32_t group, part;
-    uint32_t n_opens; /* how many matmuls, from this one on, share its routing; 0 once that is requested */
+    uint32_t n_opens; /* So many matmuls from this one on share its routing. It is 0 once requested. */
     Kernel kernel;
 
     /* Set by matmul_begin(). */
@@ -46,7 +46,7 @@ bool graph_run_fail(GraphRun *run);
 
 /* Reads the routing and asks for the slices, unless an earlier matmul has. The ids must be computed. */
 bool matmul_request(PagedMatmul *matmul);
-/* Also requests. Returns how many rows matmul_convert() must then do, or -1. */
+/* Calls matmul_request() and prepares the input. Returns how many rows matmul_convert() must do, or -1. */
 int matmul_begin(PagedMatmul *matmul);
 void matmul_convert(const PagedMatmul *matmul, uint32_t input_row);
 

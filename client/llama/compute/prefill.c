@@ -2,14 +2,15 @@
 
 #include "base/error.h"
 
-/* Small enough for the copies to stay in the caches, and for slots to go back to the daemon often. */
+/* A wave is small enough for its copies to stay in the caches, and for slots to go back to the daemon often.
+ */
 #define WAVE_ROWS 256
 #define WAVE_BYTES (8 * MIB)
 #define ROWS_PER_PIECE 8
 
 typedef struct Wave Wave;
 
-/* A node that deals out pieces. */
+/* A custom node whose threads share out a number of pieces. */
 typedef struct {
     Tensor node;
     Wave *wave;
@@ -32,7 +33,7 @@ struct Wave {
     char *gathered;
     float *results;
     uint32_t n_rows;
-    uint32_t rows[]; /* of the other experts, in the order of those two buffers */
+    uint32_t rows[]; /* The other experts' rows, in the order of those two buffers. */
 };
 
 static void run_loop(Tensor *node, int thread, int n_threads, void *userdata) {

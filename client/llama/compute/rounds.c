@@ -11,9 +11,10 @@
 
 #define FINISHED ((uint32_t)1 << 31)
 
-/* Longer than a piece takes, so that hits make no system call. */
+/* A thread spins for longer than a piece takes, so that hits make no system call. */
 #define SPIN (100 * MICROSECOND)
-/* Longer than a read takes. Yielding leaves the core to the daemon, and resumes sooner than a sleep. */
+/* It then yields for longer than a read takes. That leaves the core to the daemon, and resumes sooner than a
+ * sleep would. */
 #define YIELD (2 * MILLISECOND)
 
 static void relax(void) {

@@ -7,7 +7,7 @@
 #include <stdatomic.h>
 #include <stdint.h>
 
-/* Zeroed before use. The counts run on through all rounds. */
+/* It must be zeroed before use. The counts are not reset between rounds. */
 typedef struct {
     _Alignas(64) _Atomic uint32_t published; /* a futex; its top bit ends the work */
     _Atomic uint32_t claimed, done, n_sleepers;

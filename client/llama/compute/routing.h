@@ -7,11 +7,11 @@
 
 typedef struct {
     uint32_t n_tokens, n_used;
-    uint32_t n_experts; /* that were chosen; the next three have an entry for each */
+    uint32_t n_experts; /* How many were chosen. The next three arrays have an entry for each. */
     uint32_t *experts;  /* ascending, which is their order in the file */
     uint32_t *n_rows;
-    uint32_t *first_row; /* in `rows` */
-    uint32_t *rows;      /* each expert's in ggml's order */
+    uint32_t *first_row; /* Where the expert's rows start in `rows`. */
+    uint32_t *rows;      /* Each expert's rows are in ggml's order. */
     uint32_t most_rows;
     Scratch memory;
 } Routing;

@@ -36,7 +36,7 @@ typedef struct {
     Tensor node, weights, inputs, ids;
 } OneExpert;
 
-/* Like `model`, a MUL_MAT_ID, but of contiguous rows that all go to the matrix at `weights`. */
+/* Builds a MUL_MAT_ID like `model`, but with contiguous rows that all go to the matrix at `weights`. */
 static inline Tensor *one_expert_init(OneExpert *op, const Ggml *ggml, const Tensor *model,
                                       const void *weights, int input_type, const void *inputs,
                                       uint32_t n_rows, float *results) {

@@ -10,7 +10,7 @@
 #include "client/llama/compute/routing.h"
 #include "proto/run_stats.h"
 
-/* See dense.h. */
+/* What load/dense.c remembers between graphs, to notice memory pressure. */
 typedef struct {
     bool measured, watching;
     int64_t spare;
@@ -40,8 +40,7 @@ typedef struct {
 /* No session may be borrowed. */
 void session_pool_deinit(SessionPool *pool);
 
-/* `file_changes` counts the changes of the model's files. The session serves no bytes from before the last.
- */
+/* `file_changes` counts the changes of the model's files. The session serves no bytes from before them. */
 int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret);
 /* Also reports the session's use to the daemon and the RunStats. */
 void session_give_back(SessionPool *pool, Session *session);

@@ -10,7 +10,7 @@
 #include "base/memory.h"
 #include "client/llama/load/registry.h"
 
-/* What cannot be evicted can end in the OOM killer, so this much must stay free of it. */
+/* Memory that cannot be evicted can lead to an OOM kill, so this much is always left unlocked. */
 #define MARGIN (96 * MIB)
 #define WATCH_INTERVAL (250 * MILLISECOND)
 #define BLOCKS_OF_PRESSURE (2 * MIB / 512)
@@ -31,7 +31,7 @@ static bool is_under_pressure(DenseWatch *watch) {
     if (now < watch->next_look || getrusage(RUSAGE_SELF, &usage) < 0)
         return false;
 
-    /* The first look comes after the first run, which may have had to read them. */
+    /* The first look only sets the baseline, because the first graph may have had to read the weights. */
     bool faulted = watch->next_look && usage.ru_majflt > watch->major_faults &&
                    usage.ru_inblock >= watch->blocks_read + (long)BLOCKS_OF_PRESSURE;
     watch->major_faults = usage.ru_majflt;

@@ -8,5 +8,5 @@
 #include "client/llama/compute/session.h"
 #include "client/llama/ggml.h"
 
-/* Before each run of a graph that has paged experts. */
+/* Call this before each run of a graph that has paged experts. */
 void dense_keep(const Ggml *ggml, const Graph *graph, Session *session);

@@ -27,7 +27,7 @@ void loading_note_probe(const Ggml *ggml) {
 }
 
 void loading_note_experts(const Tensor *weights) {
-    /* The same tensor again is the start of another load. */
+    /* Seeing the first tensor again means that another load has started. */
     if (!first_experts[0] || strcmp(first_experts, weights->name) == 0) {
         memcpy(first_experts, weights->name, sizeof(first_experts));
         expert_bytes = 0;
@@ -95,7 +95,7 @@ static int page(int fd, char *base) {
     return r;
 }
 
-/* -ENODATA for a file that needs no paging anyway. */
+/* Says why this build cannot be paged. Returns -ENODATA for a file that needs no paging anyway. */
 static int explain_unhookable(int fd) {
     GgufModel model = {0};
     int r = add_shard(&model, fd);
@@ -124,7 +124,7 @@ LoadingVerdict loading_note_mapping(int fd, char *base) {
         return LOADING_UNTOUCHED;
 
     RunStats *run_stats = notice_run_stats();
-    /* Whoever typed `expertctl run` has a model that is too large to be read whole. */
+    /* Under `expertctl run` the model is probably too large to be read whole, so refusing is safer. */
     bool unhookable =
         !hooked && run_stats->key && (prober || text_starts_with(program_invocation_short_name, "llama"));
     bool refuse = r != -ENODATA && (run_stats->strict || unhookable);

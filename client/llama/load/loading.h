@@ -4,12 +4,13 @@
 
 #include "client/llama/ggml.h"
 
-/* The loader asked about a weight. */
+/* Records that the loader has asked whether a device supports a weight. */
 void loading_note_probe(const Ggml *ggml);
 
-/* It has put these experts on the CPU, for a real load or for --fit's dry run. */
+/* Records that the loader has put these experts on the CPU, in a real load or in --fit's dry run. */
 void loading_note_experts(const Tensor *weights);
-/* What the RAM is worth to that model: more by its experts, and less by the arena's room for them. */
+/* Returns the RAM to report to --fit. The experts' size is added, since they need none, and the arena's room
+ * for them is taken off. */
 size_t loading_memory_to_fit(size_t physical);
 
 /* Whether an mmap() with these arguments may be a loader's. */
@@ -17,5 +18,5 @@ bool loading_may_be_model(size_t length, int protection, int flags, int fd, int6
 
 typedef enum { LOADING_PAGED, LOADING_UNTOUCHED, LOADING_REFUSED } LoadingVerdict;
 
-/* The file is mapped at `base`, and nothing of it has been read. */
+/* Decides what to do with a file that has just been mapped at `base`, and not yet read. */
 LoadingVerdict loading_note_mapping(int fd, char *base);
