@@ -18,9 +18,13 @@ static int sum_part(expertd_model *model, const expertd_catalog *catalog) {
 
         for (size_t i = 0; i < slice.size; i++)
             sum += ((const unsigned char *)slice.data)[i];
+        r = expertd_release(model, &slice);
         /* A stale slice was overwritten meanwhile, and will be handed out again. */
-        if (expertd_release(model, &slice) != -ESTALE)
-            printf("%s %u %lu\n", expertd_catalog_part_name(catalog, 0, slice.part), slice.expert, sum);
+        if (r == -ESTALE)
+            continue;
+        if (r < 0)
+            return r;
+        printf("%s %u %lu\n", expertd_catalog_part_name(catalog, 0, slice.part), slice.expert, sum);
     }
     return r;
 }
@@ -48,6 +52,8 @@ int main(int argc, char **argv) {
         r = expertd_acquire(model, &request);
     for (uint32_t part = 0; r == 0 && part < expertd_catalog_n_parts(catalog, 0); part++)
         r = sum_part(model, catalog);
+    if (r == 0)
+        r = expertd_catalog_check(catalog);
     if (r < 0)
         fprintf(stderr, "%s\n", expertd_error());
     expertd_disconnect(client);

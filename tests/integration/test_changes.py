@@ -54,9 +54,9 @@ def thread_names(pid):
     return names
 
 
-def serve(daemon, scratch, path, arena):
+def serve(daemon, scratch, path, arena, **options):
     """Returns once the server has hashed the model's dense weights."""
-    server = Server(scratch, daemon.start(arena), "-m", path, *FLAGS)
+    server = Server(scratch, daemon.start(arena), "-m", path, *FLAGS, **options)
     server.pid = daemon.stats()["clients"][0]["pid"]
     eventually(lambda: "expertd-hash\n" not in thread_names(server.pid))
     return server
@@ -86,6 +86,33 @@ def test_a_server_goes_on_when_its_file_loses_its_name(daemon, path, scratch, ch
     HARMLESS[change](path)
     assert server.complete(TEXT) == expected
     finish_paged(server)
+
+
+def test_a_server_goes_on_without_inotify(daemon, path, models, scratch):
+    limit = 'echo 0 >/proc/sys/user/max_inotify_instances && exec "$@"'
+    wrapper = ["unshare", "--map-root-user", "sh", "-c", limit, "sh"]
+    if run(*wrapper, "true", status=None).returncode:
+        pytest.skip("this user cannot make a namespace with its own limits")
+    server = serve(daemon, scratch, path, "64M", wrapper=wrapper)
+    assert not any("inotify" in name for name in descriptors(server.pid))
+    old = server.complete(TEXT)
+    os.utime(path)
+    assert server.complete(TEXT) == old
+    rewrite(path, models(seed=1))
+    assert server.complete(TEXT) == stock_answer(scratch, path) != old
+    assert daemon.stats()["private_reads"] == 0
+    server.stop()
+
+
+@pytest.mark.parametrize("arena", ["1M", "64M"])
+def test_a_server_goes_on_while_its_file_is_touched_again_and_again(daemon, path, scratch, arena):
+    server = serve(daemon, scratch, path, arena)
+    expected = server.complete(TEXT, 64)
+    with ThreadPoolExecutor() as pool:
+        answer = pool.submit(server.complete, TEXT, 64)
+        eventually(lambda: os.utime(path) or answer.done())
+    assert answer.result() == expected
+    server.stop()
 
 
 @pytest.mark.parametrize("times", ["moved", "restored"])

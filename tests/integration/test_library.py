@@ -1,13 +1,16 @@
 """libexpertd as an engine uses it."""
 
+import errno
 import itertools
 import json
 import os
+import re
+import shutil
 import signal
 
 import gguf
 import pytest
-from harness import LLAMA, eventually, finish, process_state, run
+from harness import BUILD, HOST, LLAMA, TOP, eventually, finish, process_state, run
 
 
 class Engine:
@@ -71,3 +74,49 @@ def test_a_failed_read_names_the_shard_and_the_offset(daemon, model, scratch):
     print(1, 2, 0, file=engine.process.stdin)
     error = finish(engine.process, status=1).stderr.splitlines()[-1]
     assert error == f"verifier: {third.name} has been truncated: offset {offset} is gone"
+
+
+PROGRAM = """
+#include <errno.h>
+#include <expertd.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+static int n_computed;
+static void compute(const expertd_slice *slice) { n_computed++; }
+%s
+
+/* Runs a shell command, and then a layer. */
+int main(int argc, char **argv) {
+    expertd_catalog *catalog;
+    expertd_client *client;
+    expertd_model *model;
+
+    if (expertd_catalog_from_gguf(argv[1], &catalog) || expertd_connect(NULL, 0, &client) ||
+        expertd_open(client, catalog, &model) || system(argv[2]))
+        return 1;
+    int r = run_layer(model, &(expertd_request){2, 2, (uint32_t[]){0, 63}}, 3);
+    printf("%%d %%d %%d", -r, n_computed, -expertd_catalog_check(catalog));
+}
+"""
+
+
+@pytest.mark.parametrize("document", ["docs/library.md", "client/lib/include/expertd.h"])
+def test_the_documented_loop_reports_failures(daemon, model, scratch, document):
+    text = re.sub(r"^ \* {0,5}", "", (TOP / document).read_text(), flags=re.MULTILINE)
+    [loop] = re.findall(r"^int run_layer.*?^}", text, re.MULTILINE | re.DOTALL)
+    (scratch / "layer.c").write_text(PROGRAM % loop)
+    library = [f"-I{TOP}/client/lib/include", f"-L{BUILD}/client", f"-Wl,-rpath,{BUILD}/client", "-lexpertd"]
+    run("cc", scratch / "layer.c", *library, "-Wl,--allow-shlib-undefined", "-o", scratch / "layer")
+    env = daemon.start("256K").env | HOST
+
+    def after(command):
+        """Returns the layer's errno, the number of slices computed, and expertd_catalog_check()'s errno."""
+        path = shutil.copy(model, scratch)
+        return tuple(map(int, run(scratch / "layer", path, f"{command} {path}", env=env).stdout.split()))
+
+    assert after("chmod 600") == (0, 6, 0)
+    assert after("touch -d 2001-01-01") == (0, 6, errno.ESTALE)
+    failure, n_computed, _ = after("truncate -s -1")
+    assert failure == errno.ENODATA
+    assert n_computed < 6

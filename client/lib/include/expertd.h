@@ -3,14 +3,23 @@
  * A slice is one matrix (a "part") of one expert. A group is the set of experts that one routing decision
  * selects from, usually a layer. For each decision:
  *
- *     expertd_acquire(model, &request);
- *     for each part:
- *         while (expertd_wait(model, &slice) > 0) {
- *             compute with slice.data;
- *             if (expertd_release(model, &slice) == -ESTALE) discard the result: the slice will come again;
- *         }
+ *     int run_layer(expertd_model *model, const expertd_request *request, uint32_t n_parts) {
+ *         expertd_slice slice;
+ *         int r = expertd_acquire(model, request);
  *
- * and expertd_flush() once per token. Slices that are resident cost no system call.
+ *         for (uint32_t part = 0; r == 0 && part < n_parts; part++)
+ *             while ((r = expertd_wait(model, &slice)) > 0) {
+ *                 compute(&slice);
+ *                 r = expertd_release(model, &slice);
+ *                 if (r < 0 && r != -ESTALE)
+ *                     return r;
+ *             }
+ *         return r;
+ *     }
+ *
+ * After -ESTALE the slice comes again, and compute() must overwrite its earlier result. Any other failure
+ * means that the layer is incomplete. After each token, call expertd_catalog_check() and expertd_flush().
+ * Slices that are resident cost no system call.
  *
  * Once a model is open, the daemon only adds speed: if it dies or stalls, slices are read from the file, and
  * the library goes back to the daemon when it answers. A slow disk is not a stall.
@@ -20,7 +29,11 @@
  *
  * Functions return a negative errno on failure, and expertd_error() then describes the cause. A client and
  * its models are for one thread at a time; use a client for each stream of inference. Any thread may read a
- * slice's data. A client may be used on both sides of a fork() made while it holds no slice. */
+ * slice's data. A client may be used on both sides of a fork() made while it holds no slice.
+ *
+ * The library's descriptors are never 0, 1 or 2. A program may close them between requests, as close_range()
+ * does, if it calls expertd_catalog_check() before the next request. The library then opens the files again
+ * by their paths and reconnects. */
 #ifndef EXPERTD_H
 #define EXPERTD_H
 
@@ -61,7 +74,8 @@ int expertd_catalog_add_part(expertd_catalog *catalog, const char *name, const e
 void expertd_catalog_unref(expertd_catalog *catalog);
 
 /* Returns -ESTALE if a file's size or mtime has changed since it was added, so that slices may be a mixture
- * of old and new. Call it before trusting a token. It costs an fstat() for each file. */
+ * of old and new. Call it before trusting a token. It costs an fstat() for each file. -EBADF means that the
+ * program closed a descriptor of a file that cannot be opened again. */
 int expertd_catalog_check(const expertd_catalog *catalog);
 
 /* These return 0 or NULL for a group or part that does not exist. */

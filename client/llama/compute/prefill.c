@@ -2,8 +2,7 @@
 
 #include "base/error.h"
 
-/* A wave is small enough for its copies to stay in the caches, and for slots to go back to the daemon often.
- */
+/* A wave is small, so that its copies stay in the caches and its slots go back to the daemon soon. */
 #define WAVE_ROWS 256
 #define WAVE_BYTES (8 * MIB)
 #define ROWS_PER_PIECE 8
