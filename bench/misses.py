@@ -4,15 +4,14 @@ The model is the same for both, and routing is uniform. Its file is one hole, so
 own work and its system calls, without a drive's."""
 
 import argparse
-import json
 import os
 import statistics
 import subprocess
 import tempfile
 from pathlib import Path
 
-from bench.replay import BUILD, PARTS, Replay, running_daemon
-from bench.runs import EXPERTCTL
+from bench.builds import BUILD, running_daemon
+from bench.replay import PARTS, Replay
 from tests.fixtures import traces
 
 SIZES = (1_000, 100_000)
@@ -29,13 +28,9 @@ def processor_seconds(pid: int) -> float:
 def microseconds_per_miss(trace: traces.Trace, n_resident: int) -> float:
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         replay = Replay(Path(folder), trace)
-        env = os.environ | {"EXPERTD_SOCKET": f"{folder}/socket"}
-        command = [str(BUILD / "tests/verifier"), *replay.common, "--script", "/dev/stdin"]
         with (
-            running_daemon(n_resident * replay.read_per_expert // PARTS, env) as daemon,
-            subprocess.Popen(
-                command, env=env, text=True, stdin=subprocess.PIPE, stdout=subprocess.DEVNULL
-            ) as client,
+            running_daemon(BUILD, n_resident * replay.read_per_expert // PARTS) as daemon,
+            daemon.client(*replay.common) as client,
         ):
 
             def perform(tokens: slice) -> tuple[float, int]:
@@ -43,9 +38,9 @@ def microseconds_per_miss(trace: traces.Trace, n_resident: int) -> float:
                 assert client.stdin
                 client.stdin.write(replay.script(trace.part(tokens)))
                 client.stdin.flush()
-                stats = json.loads(subprocess.check_output([EXPERTCTL, "stats", "--json"], env=env))
+                stats = daemon.stats()
                 assert stats["evictions"] > 0
-                return processor_seconds(daemon.pid), stats["misses"]
+                return processor_seconds(daemon.process.pid), stats["misses"]
 
             start, end = perform(slice(WARMING_TOKENS)), perform(slice(WARMING_TOKENS, None))
     return 1e6 * (end[0] - start[0]) / (end[1] - start[1])

@@ -2,14 +2,11 @@
 the slices that a new daemon misses in the second half, after it has had time to warm."""
 
 import argparse
-import json
-import os
-import subprocess
 import tempfile
 from pathlib import Path
 
-from bench.replay import BUILD, Replay, running_daemon
-from bench.runs import EXPERTCTL
+from bench.builds import BUILD, Daemon, running_daemon
+from bench.replay import Replay
 from tests.fixtures import traces
 
 
@@ -18,25 +15,20 @@ def misses(trace: traces.Trace, share: float, profiled: bool, pinned_share: floa
     with tempfile.TemporaryDirectory(dir="/var/tmp") as folder:
         replay = Replay(Path(folder), trace)
         model = replay.as_gguf()
-        env = os.environ | {"EXPERTD_SOCKET": f"{folder}/socket"}
 
-        def run(*command: str | Path) -> str:
-            return subprocess.run(command, env=env, text=True, capture_output=True, check=True).stdout
+        def perform(daemon: Daemon, tokens: slice) -> int:
+            return int(daemon.perform(replay.script(trace.part(tokens)), model, "--unchecked")["misses"])
 
-        def perform(tokens: slice) -> int:
-            script = replay.arguments(trace.part(tokens))[-2:]
-            return int(json.loads(run(BUILD / "tests/verifier", model, "--unchecked", *script))["misses"])
-
-        with running_daemon(replay.arena(share), env):
-            perform(slice(half))
-            run(EXPERTCTL, "profile", "save", model, f"{folder}/profile")
-        with running_daemon(replay.arena(share), env):
+        with running_daemon(BUILD, replay.arena(share)) as daemon:
+            perform(daemon, slice(half))
+            daemon.ctl("profile", "save", model, f"{folder}/profile")
+        with running_daemon(BUILD, replay.arena(share)) as daemon:
             if profiled:
-                run(EXPERTCTL, "profile", "load", model, f"{folder}/profile")
+                daemon.ctl("profile", "load", model, f"{folder}/profile")
             if pinned_share:
                 # These slices fill half of their blocks.
-                run(EXPERTCTL, "pin", model, "--size", f"{50 * pinned_share}%")
-            return perform(slice(half, None))
+                daemon.ctl("pin", model, "--size", f"{50 * pinned_share}%")
+            return perform(daemon, slice(half, None))
 
 
 def main() -> None:

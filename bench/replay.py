@@ -1,36 +1,35 @@
 """Replays a trace through a real daemon with tiny experts, where only the counts matter."""
 
 import os
-import subprocess
 import tempfile
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 import gguf
 import numpy as np
 
-from bench.runs import EXPERTCTL
+from bench.builds import script_line
 from tests.fixtures.traces import Trace
 
-BUILD = EXPERTCTL.parent.parent
 PARTS = 3
 PAGE = 4096
 
 
-@contextmanager
-def running_daemon(arena: int, env: dict[str, str]) -> Iterator[subprocess.Popen[bytes]]:
-    command = [str(BUILD / "daemon/expertd"), "--arena", str(arena)]
-    with subprocess.Popen(command, env=env, stderr=subprocess.DEVNULL) as daemon:
-        try:
-            while subprocess.run([EXPERTCTL, "stats"], env=env, capture_output=True).returncode:
-                if daemon.poll() is not None:
-                    raise SystemExit(f"{' '.join(command)} did not start")
-                time.sleep(0.01)
-            yield daemon
-        finally:
-            daemon.terminate()
+def write_experts(path: Path, layers: int, experts: int, size: int) -> Path:
+    """A GGUF file of random slices of `size` bytes, for expertctl. llama.cpp could not run it."""
+    writer, shape = gguf.GGUFWriter(path, "none"), (experts, 1, size // 4)
+    for layer in range(layers):
+        for part in "gate", "up", "down":
+            writer.add_tensor_info(
+                f"blk.{layer}.ffn_{part}_exps.weight", shape, np.dtype(np.float32), experts * size
+            )
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    rng = np.random.default_rng(0)
+    for _ in range(layers * PARTS):
+        writer.write_tensor_data(rng.random(shape, np.float32))
+    writer.close()
+    return path
 
 
 class Replay:
@@ -47,17 +46,7 @@ class Replay:
         self.common = [str(weights), "--layout", f"{layers},{trace.n_experts},{PARTS},{PAGE}", "--unchecked"]
 
     def as_gguf(self) -> Path:
-        """The same shape, for expertctl. llama.cpp could not run it."""
-        writer = gguf.GGUFWriter(self.folder / "generated.gguf", "none")
-        for layer in range(self.layers):
-            for part in "gate", "up", "down":
-                experts = np.zeros((self.n_experts // self.layers, 1, PAGE // 4), np.float32)
-                writer.add_tensor(f"blk.{layer}.ffn_{part}_exps.weight", experts)
-        writer.write_header_to_file()
-        writer.write_kv_data_to_file()
-        writer.write_tensors_to_file()
-        writer.close()
-        return self.folder / "generated.gguf"
+        return write_experts(self.folder / "generated.gguf", self.layers, self.n_experts // self.layers, PAGE)
 
     def slots(self, share: float) -> int:
         return int(self.n_experts * share)
@@ -68,7 +57,7 @@ class Replay:
     @staticmethod
     def script(trace: Trace) -> str:
         steps = (step for token in trace.choices.tolist() for step in enumerate(token))
-        return "".join(f"1 {layer} {' '.join(map(str, experts))}\n" for layer, experts in steps)
+        return "".join(script_line(1, layer, experts) for layer, experts in steps)
 
     def arguments(self, trace: Trace) -> list[str]:
         with tempfile.NamedTemporaryFile("w", dir=self.folder, delete=False) as script:

@@ -14,9 +14,10 @@ from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
+from bench.builds import BUILD
 from bench.machine import Cgroup, drop_from_page_cache, memory_limit
 
-EXPERTCTL = Path(os.environ.get("EXPERTD_BUILD", "build")) / "client/expertctl"
+EXPERTCTL = BUILD / "client/expertctl"
 
 Figures = dict[str, float]
 
