@@ -12,6 +12,7 @@
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <liburing.h>
 #include <linux/filter.h>
 #include <linux/seccomp.h>
@@ -27,6 +28,7 @@
 #include <sys/prctl.h>
 #include <sys/syscall.h>
 #include <sys/uio.h>
+#include <time.h>
 #include <unistd.h>
 
 #include "base/macros.h"
@@ -164,6 +166,7 @@ int io_uring_submit_and_wait(struct io_uring *ring, unsigned n_awaited) {
  * unpacked, and in calls to the allocator, of which each slice that comes or goes takes at least one. */
 static _Thread_local __attribute__((tls_model("initial-exec"))) struct {
     unsigned allocator_calls, messages;
+    uint64_t began_at; /* in microseconds of processor time, for the benchmark */
     bool looking_up;
 } thread;
 
@@ -212,11 +215,20 @@ ProtobufCMessage *protobuf_c_message_unpack(const ProtobufCMessageDescriptor *de
     return next(descriptor, allocator, size, bytes);
 }
 
+static uint64_t thread_microseconds(void) {
+    struct timespec time;
+
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return (uint64_t)time.tv_sec * 1000000 + (uint64_t)time.tv_nsec / 1000;
+}
+
 static void end_turn(void) {
-    if (has("turns") && thread.allocator_calls && gettid() == getpid())
-        fprintf(stderr, "faults: a turn of %u allocator calls and %u messages\n", thread.allocator_calls,
-                thread.messages);
+    if (!has("turns") || gettid() != getpid())
+        return;
+    fprintf(stderr, "faults: a turn of %u allocator calls and %u messages in %" PRIu64 " us\n",
+            thread.allocator_calls, thread.messages, thread_microseconds() - thread.began_at);
     thread.allocator_calls = thread.messages = 0;
+    thread.began_at = thread_microseconds();
 }
 
 int epoll_wait(int fd, struct epoll_event *events, int n_events, int timeout) {

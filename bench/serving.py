@@ -1,0 +1,120 @@
+"""llama-server with an arena of a fifth of the experts: its speed, and whether it answers as stock does."""
+
+import http.client
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from bench import comparison
+from bench.builds import BUILD, Daemon, running, running_daemon
+from bench.comparison import spread
+
+SERVER = Path(os.environ.get("LLAMA_BIN", "")) / "llama-server"
+PROMPT = (
+    "A mixture-of-experts model keeps most of its weights in small networks called experts, and a router "
+    "chooses a few of them for each token. When the model is larger than memory, the experts must be read "
+    "from a disk as they are needed. Explain, step by step, how a cache can make this fast."
+)
+REQUEST = {"prompt": PROMPT, "temperature": 0, "ignore_eos": True, "cache_prompt": False, "n_probs": 20}
+
+
+def ask(address: Path, path: str, body: object = None) -> Any:
+    with closing(http.client.HTTPConnection("localhost")) as connection:
+        connection.sock = socket.socket(socket.AF_UNIX)
+        connection.sock.connect(str(address))
+        connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
+        response = connection.getresponse()
+        if response.status != 200:
+            raise OSError(f"llama-server answered {response.status}: {response.read().decode()}")
+        return json.load(response)
+
+
+def is_ready(address: Path) -> bool:
+    with suppress(OSError):
+        return bool(ask(address, "/health"))
+    return False
+
+
+@contextmanager
+def server(address: Path, model: Path, daemon: Daemon | None) -> Iterator[Path]:
+    prefix = [daemon.expertctl, "run", "--strict", "--"] if daemon else []
+    command = [*prefix, SERVER, "-m", model, "--no-repack", "-c", 2048, "--host", address]
+    log = address.with_suffix(".log")
+    with (
+        log.open("w") as output,
+        running(command, env=daemon.env if daemon else None, stdout=output, stderr=output) as process,
+    ):
+        while not is_ready(address):
+            if process.poll() is not None:
+                sys.exit(f"bench: llama-server did not start:\n{log.read_text(errors='replace')[-1000:]}")
+            time.sleep(0.05)
+        yield address
+
+
+def speeds(answers: list[Any], other: list[Any] | None) -> Iterator[str]:
+    """Each ratio is of two requests that ran one after the other."""
+    for key in "prompt_per_second", "predicted_per_second":
+        yield spread((answer["timings"][key] for answer in answers), ".1f")
+        pairs = zip(answers, other or answers, strict=True)
+        yield spread((a["timings"][key] / b["timings"][key] for a, b in pairs), ".2f") if other else "-"
+
+
+def main() -> None:
+    parser = comparison.parser("serving", __doc__, repeats=10)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--tokens", type=int, default=48, help="to generate (default: %(default)s)")
+    arguments = parser.parse_args()
+    builds, answers, request = (
+        comparison.builds(arguments),
+        defaultdict(list),
+        REQUEST | {"n_predict": arguments.tokens},
+    )
+    plan = subprocess.run(
+        [BUILD / "client/expertctl", "plan", arguments.model, "--json"], stdout=subprocess.PIPE
+    )
+    if plan.returncode:
+        sys.exit(plan.returncode)
+    arena = json.loads(plan.stdout)["expert_bytes"] // 5
+
+    with comparison.workspace() as folder, ExitStack() as stack:
+        with server(folder / "stock.sock", arguments.model, None) as address:
+            stock = ask(address, "/completion", request)["completion_probabilities"]
+        daemons = {name: stack.enter_context(running_daemon(build, arena)) for name, build in builds.items()}
+        servers = {
+            name: stack.enter_context(server(folder / f"{name}.sock", arguments.model, daemon))
+            for name, daemon in daemons.items()
+        }
+        # The first round fills the arenas. Its answers are checked, but its times are left out.
+        for name in comparison.in_turns(builds, 1 + arguments.repeats):
+            answers[name].append(ask(servers[name], "/completion", request))
+        stats = {name: daemon.stats() for name, daemon in daemons.items()}
+
+    same = {name: all(each["completion_probabilities"] == stock for each in answers[name]) for name in builds}
+    headings = "Prompt tok/s", "Times other", "Generation tok/s", "Times other"
+    comparison.print_table(
+        ["Build", *headings, "Read GiB", "Private reads", "Stock's probabilities"],
+        (
+            [
+                name,
+                *speeds(runs[1:], answers["other"][1:] if name == "this" and arguments.against else None),
+                f"{stats[name]['bytes_read'] / 2**30:.1f}",
+                stats[name]["private_reads"],
+                "yes" if same[name] else "NO",
+            ]
+            for name, runs in answers.items()
+        ),
+    )
+    if not all(same.values()):
+        sys.exit("bench: the probabilities are not stock's")
+
+
+if __name__ == "__main__":
+    main()
