@@ -269,7 +269,7 @@ static int send_file(Connection *connection, CatalogFile *file) {
     int fd = catalog_file_fd(file), dedicated = fd < 0 ? fd : fd_reopen_read_only(fd);
 
     if (dedicated < 0)
-        return dedicated;
+        return fail(-dedicated, "cannot pass %s to the daemon: %s", file->name, error_text());
 
     int r = channel_attach(&connection->channel, dedicated);
     close(dedicated);

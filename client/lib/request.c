@@ -172,10 +172,13 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
         }
     client->counters[EXPERTD_MISSES] += misses;
     client->counters[EXPERTD_HITS] += (uint64_t)request->n_parts * request->n_experts - misses;
-    request->large = bytes > MIN(LARGE_REQUEST, client->connection.mappings.arena.size / 16);
 
-    if (misses)
+    /* A miss can afford to make sure of the socket, and to connect again if the host has closed it. */
+    if (misses && !request->unserved) {
         connection_check_socket(&client->connection);
+        request->unserved = !model_prepare(model);
+    }
+    request->large = bytes > MIN(LARGE_REQUEST, client->connection.mappings.arena.size / 16);
     if (!request->unserved && (misses || connection_takes_news(&client->connection))) {
         queue_step(request, misses, false);
         if (misses || channel_unsent(&client->connection.channel) > UNSENT_USAGE)

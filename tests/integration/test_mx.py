@@ -234,10 +234,10 @@ class Checkpoint:
         return total
 
 
-def start_mixer(folder, job, layer, top_k, daemon=None, repeats=1):
+def start_mixer(folder, job, layer, top_k, daemon=None, repeats=1, way="arena"):
     output = job.with_suffix(".arena" if daemon else ".memory")
     with job.open("rb") as source, output.open("wb") as sink:
-        where, env = ("arena", daemon.env) if daemon else ("memory", None)
+        where, env = (way, daemon.env) if daemon else ("memory", None)
         process = start(MIXER, folder, layer, top_k, where, repeats, stdin=source, stdout=sink, env=env)
     process.result = lambda: finish(process) and np.fromfile(output, np.float32)
     return process
@@ -255,6 +255,14 @@ def test_a_layer_from_an_arena_of_one_matrix(daemon, small, scratch, layer, top_
     got = start_mixer(folder, job, layer, top_k, daemon.start("1100K")).result()
     assert got.tobytes() == start_mixer(folder, job, layer, top_k).result().tobytes()
     assert_close(got.reshape(expected.shape), expected, 1e-5)
+    assert daemon.stats()["private_reads"] == 0
+
+
+def test_a_program_that_closes_all_descriptors(daemon, small, scratch):
+    folder, job = small.write(scratch), scratch / "job"
+    small.job(job, 3, 2)
+    got = start_mixer(folder, job, 3, 2, daemon.start("1100K"), repeats=2, way="closing").result()
+    assert got.tobytes() == 2 * start_mixer(folder, job, 3, 2).result().tobytes()
     assert daemon.stats()["private_reads"] == 0
 
 
