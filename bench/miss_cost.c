@@ -16,27 +16,26 @@
 static double nanoseconds_per_miss(uint64_t n_resident) {
     uint64_t seed = 1, start = 0, n_misses = 0;
     uint32_t experts[TOP_K];
-    Cache cache;
+    Cache *cache = fixture_cache(n_resident * SLICE_BYTES, NULL);
+    FakeModel *model =
+        fixture_model(cache, 1, (FakeShape){GROUPS, EXPERTS, 3, SLICE_BYTES * 3 / 4, SLICE_BYTES / 2});
+    CacheClient *client = fixture_client(model, &fixture_device);
 
-    cache_init(&cache, n_resident * SLICE_BYTES);
-    allocator_grow(&cache.store.allocator, cache.budget);
-
-    Model *model = fixture_add_model(&cache, 1, GROUPS, EXPERTS, 3, SLICE_BYTES * 3 / 4, SLICE_BYTES / 2);
-    CacheClient *client = cache_client_new(model);
     for (uint32_t visit = 0; n_misses < MISSES_TIMED; visit++) {
         Step step = fixture_random_step(model, visit % GROUPS, TOP_K, experts, &seed);
 
-        /* From when the arena is full and has been turned over once. */
-        if (!start && cache.store.evictions > n_resident)
+        /* The clock starts when the arena is full and has been turned over once. */
+        if (!start && cache_stats(cache).evictions > n_resident)
             start = now_ns();
-        n_misses += start ? cache_client_count_absent(client, &step) : 0;
-        fixture_serve(&cache, client, &step);
+        for (size_t i = 0; start && i < TOP_K; i++)
+            n_misses += cache_client_misses(client, &step, i);
+        fixture_serve(cache, client, &step);
     }
 
     double cost = (double)(now_ns() - start) / (double)n_misses;
-    cache_client_free(&cache, client);
-    fixture_remove_model(&cache, model);
-    cache_deinit(&cache);
+    cache_client_free(client);
+    cache_model_remove(model->cached);
+    cache_free(cache);
     return cost;
 }
 

@@ -5,9 +5,10 @@
 
 #include "base/macros.h"
 
-/* Bounded, so that a miss costs the same in an arena of any size. */
+/* These are bounded, so that a miss costs the same in an arena of any size. */
 #define HOLES_COMPARED 32
 #define NEW_RUNS_COMPARED 32
+#define BLOCKS_PER_SEARCH 8192
 
 /* The part of the last block that sticks out of a run is lost too, but it leaves a hole that may be used. */
 #define OVERHANG_WEIGHT 0.3F
@@ -22,7 +23,7 @@ static void file_hole(Allocator *allocator, Block *hole) {
     LIST_INSERT_HEAD(&allocator->bins[bin_of(hole->size)], hole, in_bin);
 }
 
-/* n_shortlisted if it is not there. */
+/* It returns n_shortlisted if the block is not on the list. */
 static size_t shortlist_find(const Allocator *allocator, const Block *block) {
     size_t at = 0;
 
@@ -31,22 +32,28 @@ static size_t shortlist_find(const Allocator *allocator, const Block *block) {
     return at;
 }
 
-/* `second` follows `first`, and neither is in a bin. */
-static void merge(Allocator *allocator, Block *first, Block *second) {
-    size_t listed = shortlist_find(allocator, second);
+/* Frees a block that is in no bin. Marks on it move to the block before. */
+static void forget(Allocator *allocator, Block *block) {
+    size_t listed = shortlist_find(allocator, block);
 
     if (listed < allocator->n_shortlisted)
         allocator->shortlist[listed] = allocator->shortlist[--allocator->n_shortlisted];
-    first->size += second->size;
-    if (allocator->cursor == second)
-        allocator->cursor = first;
-    TAILQ_REMOVE(&allocator->blocks, second, by_address);
+    for (Mark mark = 0; mark < N_MARKS; mark++)
+        if (allocator->marks[mark] == block)
+            allocator->marks[mark] = TAILQ_PREV(block, BlockList, by_address);
+    TAILQ_REMOVE(&allocator->blocks, block, by_address);
     allocator->n_blocks--;
-    free(second);
+    free(block);
 }
 
-void allocator_init(Allocator *allocator) {
-    *allocator = (Allocator){0};
+/* `second` follows `first`, and neither is in a bin. */
+static void merge(Allocator *allocator, Block *first, Block *second) {
+    first->size += second->size;
+    forget(allocator, second);
+}
+
+void allocator_init(Allocator *allocator, uint64_t limit) {
+    *allocator = (Allocator){.limit = limit};
     TAILQ_INIT(&allocator->blocks);
 }
 
@@ -55,7 +62,7 @@ void allocator_deinit(Allocator *allocator) {
         next = TAILQ_NEXT(block, by_address);
         free(block);
     }
-    allocator_init(allocator);
+    allocator_init(allocator, 0);
 }
 
 bool allocator_grow(Allocator *allocator, uint64_t capacity) {
@@ -77,16 +84,11 @@ void allocator_shrink(Allocator *allocator, uint64_t capacity) {
     LIST_REMOVE(hole, in_bin);
     allocator->free_bytes -= allocator->capacity - capacity;
     allocator->capacity = capacity;
-    allocator->cursor = NULL;
-    allocator->n_shortlisted = 0;
     hole->size = capacity - hole->offset;
-    if (hole->size) {
+    if (hole->size)
         file_hole(allocator, hole);
-        return;
-    }
-    TAILQ_REMOVE(&allocator->blocks, hole, by_address);
-    allocator->n_blocks--;
-    free(hole);
+    else
+        forget(allocator, hole);
 }
 
 static Block *best_hole(const Allocator *allocator, uint64_t size) {
@@ -96,7 +98,8 @@ static Block *best_hole(const Allocator *allocator, uint64_t size) {
         unsigned compared = 0;
 
         LIST_FOREACH (hole, &allocator->bins[bin], in_bin) {
-            if (hole->size >= size && (!best || hole->size < best->size))
+            if (hole->size >= size && hole->offset + size <= allocator->limit &&
+                (!best || hole->size < best->size))
                 best = hole;
             if (++compared == HOLES_COMPARED)
                 break;
@@ -128,6 +131,12 @@ Block *allocator_take_from(Allocator *allocator, Block *block, uint64_t size, vo
     return block;
 }
 
+void allocator_extend(Allocator *allocator, Block *block, uint64_t size) {
+    Block *hole = TAILQ_NEXT(block, by_address);
+
+    merge(allocator, block, allocator_take_from(allocator, hole, size - block->size, block->owner));
+}
+
 Block *allocator_give_back(Allocator *allocator, Block *block) {
     Block *before = TAILQ_PREV(block, BlockList, by_address), *after = TAILQ_NEXT(block, by_address);
 
@@ -146,16 +155,29 @@ Block *allocator_give_back(Allocator *allocator, Block *block) {
     return block;
 }
 
+/* The shortlist while it is being made, cheapest first. */
+typedef struct {
+    Allocator *allocator;
+    uint64_t size;
+    BlockPrice price;
+    void *context;
+    float costs[ALLOCATOR_SHORTLIST];
+    uint64_t n_visited;
+} Search;
+
 /* INFINITY if the run is impossible, or as soon as it reaches `ceiling`. */
-static float run_cost(const Block *block, uint64_t size, float ceiling, BlockPrice price, void *context) {
+static float run_cost(Search *search, const Block *block, float ceiling) {
     float cost = 0;
 
-    for (uint64_t missing = size; missing; block = TAILQ_NEXT(block, by_address)) {
+    if (block->offset + search->size > search->allocator->limit)
+        return INFINITY;
+    for (uint64_t missing = search->size; missing; block = TAILQ_NEXT(block, by_address)) {
         if (!block)
             return INFINITY;
 
-        uint64_t overlap = MIN(block->size, missing), overhang = MIN(block->size - overlap, size);
-        float per_byte = block->owner ? price(block->owner, context) : 0;
+        uint64_t overlap = MIN(block->size, missing), overhang = MIN(block->size - overlap, search->size);
+        float per_byte = block->owner ? search->price(block->owner, search->context) : 0;
+        search->n_visited++;
         cost += per_byte * ((float)overlap + OVERHANG_WEIGHT * (float)overhang);
         if (per_byte < 0 || cost >= ceiling)
             return INFINITY;
@@ -164,21 +186,11 @@ static float run_cost(const Block *block, uint64_t size, float ceiling, BlockPri
     return cost;
 }
 
-/* The shortlist while it is being made, cheapest first. */
-typedef struct {
-    Allocator *allocator;
-    uint64_t size;
-    BlockPrice price;
-    void *context;
-    float costs[ALLOCATOR_SHORTLIST];
-} Search;
-
 static void consider(Search *search, Block *start) {
     Allocator *allocator = search->allocator;
     size_t at = allocator->n_shortlisted;
     bool full = at == ALLOCATOR_SHORTLIST;
-    float cost = run_cost(start, search->size, full ? search->costs[at - 1] : INFINITY, search->price,
-                          search->context);
+    float cost = run_cost(search, start, full ? search->costs[at - 1] : INFINITY);
 
     if (cost == INFINITY || shortlist_find(allocator, start) < at)
         return;
@@ -191,23 +203,28 @@ static void consider(Search *search, Block *start) {
     allocator->shortlist[at] = start;
 }
 
-Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context) {
+Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context,
+                          uint64_t *searched) {
     Search search = {allocator, size, price, context};
     size_t n_earlier = allocator->n_shortlisted;
-    Block *start = allocator->cursor;
+    Block *start = allocator->marks[MARK_SEARCH];
+    uint64_t n_new = 0;
 
-    /* In place: the new list never grows past the entry that is being read. */
+    /* The list is rebuilt in place, since the new one never grows past the entry that is being read. */
     allocator->n_shortlisted = 0;
-    for (size_t i = 0; i < n_earlier; i++)
+    for (size_t i = 0; i < n_earlier && search.n_visited < BLOCKS_PER_SEARCH; i++)
         consider(&search, allocator->shortlist[i]);
-    for (uint64_t i = 0; i < allocator->n_blocks && (!allocator->n_shortlisted || i < NEW_RUNS_COMPARED);
-         i++) {
-        if (!start)
+    for (search.n_visited = 0; n_new < allocator->n_blocks && search.n_visited < BLOCKS_PER_SEARCH &&
+                               (!allocator->n_shortlisted || n_new < NEW_RUNS_COMPARED);
+         n_new++) {
+        if (!start || start->offset + size > allocator->limit)
             start = TAILQ_FIRST(&allocator->blocks);
         consider(&search, start);
+        search.n_visited++;
         start = TAILQ_NEXT(start, by_address);
     }
-    allocator->cursor = start;
+    allocator->marks[MARK_SEARCH] = start;
+    *searched += n_new;
     return allocator->n_shortlisted ? allocator->shortlist[0] : NULL;
 }
 

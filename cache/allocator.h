@@ -18,19 +18,23 @@ struct Block {
     LIST_ENTRY(Block) in_bin;
 };
 
+/* Places where an interrupted walk over the blocks goes on. They stay valid as blocks merge. */
+typedef enum { MARK_SEARCH, MARK_FRONT, MARK_BACK, N_MARKS } Mark;
+
 typedef struct {
     TAILQ_HEAD(BlockList, Block) blocks;
     LIST_HEAD(, Block) bins[ALLOCATOR_BINS]; /* holes, four bins to each power of two */
-    Block *cursor;                           /* where the next search for a run starts; NULL is the front */
-    Block *shortlist[ALLOCATOR_SHORTLIST];   /* where the last search's cheapest runs start */
+    Block *marks[N_MARKS];
+    Block *shortlist[ALLOCATOR_SHORTLIST]; /* where the last search's cheapest runs start */
     size_t n_shortlisted;
     uint64_t capacity, free_bytes, n_blocks;
+    uint64_t limit; /* no new block may end beyond this */
 } Allocator;
 
 /* What losing one byte of the owner's block would cost; negative if it must stay. */
 typedef float (*BlockPrice)(const void *owner, void *context);
 
-void allocator_init(Allocator *allocator);
+void allocator_init(Allocator *allocator, uint64_t limit);
 void allocator_deinit(Allocator *allocator);
 /* Appends free space. False when out of memory. */
 bool allocator_grow(Allocator *allocator, uint64_t capacity);
@@ -41,12 +45,15 @@ void allocator_shrink(Allocator *allocator, uint64_t capacity);
 Block *allocator_take(Allocator *allocator, uint64_t size, void *owner);
 /* From the start of `block`, a hole that is large enough. */
 Block *allocator_take_from(Allocator *allocator, Block *block, uint64_t size, void *owner);
+/* Lengthens `block` to `size`, into the hole that follows it. */
+void allocator_extend(Allocator *allocator, Block *block, uint64_t size);
 /* Returns the hole that the block is now part of. */
 Block *allocator_give_back(Allocator *allocator, Block *block);
 
-/* The first block of a cheap run of at least `size` bytes, or NULL if every run has a block that must stay.
- * It compares a few new runs with the best of earlier searches, so it takes as long in an arena of any size.
- */
-Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context);
+/* The first block of a cheap run of at least `size` bytes. It compares a few new runs with the best of
+ * earlier searches, so it takes as long in an arena of any size. If it finds none, it adds the blocks that it
+ * passed to `searched`: only when that reaches `n_blocks` does every run have a block that must stay. */
+Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context,
+                          uint64_t *searched);
 
 bool allocator_is_sane(const Allocator *allocator);

@@ -1,137 +1,158 @@
 #include "cache/background.h"
 
-#include <stdlib.h>
+#include "base/bitmap.h"
+#include "cache/store.h"
 
-static SliceRef *background_ref(const Model *model, const Background *background, size_t i) {
-    return &model->refs[background->order ? background->order[i] : i];
+#define SLICES_SETTLED_PER_TURN 8192
+/* Linking a slice takes about as long as passing over this many. */
+#define LINKING_EFFORT 16
+
+static void wake(Model *model) {
+    if (!model->is_busy)
+        TAILQ_INSERT_TAIL(&model->cache->busy, model, in_busy);
+    model->is_busy = true;
 }
 
-size_t background_begin(Cache *cache, Model *model, BackgroundKind kind, const uint32_t *experts,
-                        size_t n_experts) {
-    Background background = {.order = malloc(model->n_slices * sizeof(uint32_t))};
-    uint64_t taken = cache->store.pinned_blocks;
-    const SliceRef *ref;
-    size_t n_fitting = 0;
+void background_begin(Model *model, BackgroundKind kind, uint32_t *order, size_t n, uint64_t bytes) {
+    background_cancel(model, kind);
+    model->background[kind] = (Background){.order = order, .n = n, .pending_bytes = bytes};
+    wake(model);
+}
 
-    if (!background.order)
-        return SIZE_MAX;
-    for (; n_fitting < n_experts; n_fitting++) {
-        size_t n = background.n;
-
-        for (uint32_t part = 0; (ref = model_expert_part(model, experts[n_fitting], part)); part++) {
-            taken += ref->slice->n_pins ? 0 : slice_block_size(ref->slice);
-            background.order[n++] = (uint32_t)(ref - model->refs);
-        }
-        if (taken > cache->budget)
-            break;
-        background.n = n;
-    }
-    free(model->background[kind].order);
-    model->background[kind] = background;
-    return n_fitting;
+void background_cancel(Model *model, BackgroundKind kind) {
+    if (model->background[kind].order)
+        model->cache->hooks.discard(model->background[kind].order);
+    model->background[kind] = (Background){0};
 }
 
 void background_fetch_pins(Model *model) {
-    model->background[BACKGROUND_PINS] = (Background){.n = model->n_slices};
+    background_begin(model, BACKGROUND_PINS, NULL, model->pinned_bytes ? model->layout->n_experts : 0, 0);
 }
 
-void background_cancel(Model *model) {
-    for (BackgroundKind kind = BACKGROUND_LOAD; kind < N_BACKGROUND_KINDS; kind++)
-        model->background[kind].cursor = model->background[kind].n;
+void background_preload_from(Model *model, uint32_t expert) {
+    Background *job = &model->background[BACKGROUND_PRELOAD];
+
+    if (!model->cache->preload || (background_is_pending(job) && job->next.index < expert))
+        return;
+    background_begin(model, BACKGROUND_PRELOAD, NULL, model->layout->n_experts, 0);
+    job->next = job->settled = (ListPosition){expert};
 }
 
-static bool is_wanted(BackgroundKind kind, const SliceRef *ref) {
-    if (kind == BACKGROUND_PINS)
-        return ref->pinned;
-    return kind != BACKGROUND_PRELOAD || ref->model->visited[ref->group];
+bool background_is_pending(const Background *job) {
+    return job->settled.index < job->n;
 }
 
-uint64_t background_pending_bytes(const Model *model) {
-    uint64_t bytes = 0;
+static uint32_t expert_at(const Background *job, ListPosition position) {
+    return job->order ? job->order[position.index] : (uint32_t)position.index;
+}
 
-    for (BackgroundKind kind = BACKGROUND_PINS; kind <= BACKGROUND_LOAD; kind++) {
-        const Background *background = &model->background[kind];
+static void step_forward(ListPosition *position, const Group *group) {
+    if (++position->part == group->n_parts)
+        *position = (ListPosition){position->index + 1};
+}
 
-        for (size_t i = 0; i < background->n; i++) {
-            const SliceRef *ref = background_ref(model, background, i);
-            SliceState state = ref->slice->state;
+/* Moves `settled` towards `next`, as far as the first slice that is still being read. */
+static void settle(Model *model, Background *job, int *effort) {
+    while (job->settled.index < job->next.index || job->settled.part < job->next.part) {
+        uint32_t expert = expert_at(job, job->settled);
+        const Group *group = layout_group_of(model->layout, expert);
+        size_t number =
+            group->first_slice + job->settled.part * group->n_experts + expert - group->first_expert;
+        const Slice *slice = model->refs[number].slice;
+        bool is_ours = job->order || bitmap_has(model->pins, expert);
 
-            if (is_wanted(kind, ref) &&
-                (state == SLICE_LOADING || (state == SLICE_ABSENT && i >= background->cursor)))
-                bytes += ref->slice->length;
+        if (is_ours && slice && slice->state == SLICE_LOADING && slice->n_in_flight)
+            return;
+        if (--*effort < 0) {
+            model->cache->needs.another_turn = true;
+            return;
         }
+        job->pending_bytes -= job->order ? model->layout->extents[number].length : 0;
+        step_forward(&job->settled, group);
     }
-    return bytes;
 }
 
-static bool has_work(const Model *model, BackgroundKind kind) {
-    return !LIST_EMPTY(&model->clients) && model->background[kind].cursor < model->background[kind].n;
+void background_tend(Cache *cache) {
+    int effort = SLICES_SETTLED_PER_TURN;
+
+    for (Model *model = TAILQ_FIRST(&cache->busy), *next; model; model = next) {
+        bool pending = false;
+
+        next = TAILQ_NEXT(model, in_busy);
+        for (Background *job = model->background; job < model->background + N_BACKGROUND_KINDS; job++) {
+            settle(model, job, &effort);
+            pending |= background_is_pending(job);
+        }
+        model->is_busy = pending && !TAILQ_EMPTY(&model->clients);
+        if (!model->is_busy)
+            TAILQ_REMOVE(&cache->busy, model, in_busy);
+    }
 }
 
-bool background_wait(const Cache *cache, BackgroundKind least_pressing) {
-    const Model *model;
-
-    TAILQ_FOREACH (model, &cache->store.models, link)
-        for (BackgroundKind kind = BACKGROUND_PINS; kind <= least_pressing; kind++)
-            if (has_work(model, kind))
-                return true;
-    return false;
+static bool is_wanted(const Model *model, BackgroundKind kind, const Group *group, uint32_t expert) {
+    if (kind == BACKGROUND_PINS)
+        return bitmap_has(model->pins_applied, expert);
+    /* Only groups in use are preloaded, since the others may be on a GPU. */
+    return kind != BACKGROUND_PRELOAD || model->visited[group - model->layout->groups];
 }
 
-static bool all_in_use_fit(const Cache *cache) {
-    uint64_t bytes = 0;
-    const Model *model;
+SliceRef *background_next(Model *model, BackgroundKind kind, int *effort) {
+    const Layout *layout = model->layout;
+    Background *job = &model->background[kind];
 
-    TAILQ_FOREACH (model, &cache->store.models, link)
-        bytes += LIST_EMPTY(&model->clients) ? 0 : model->block_bytes;
-    return bytes <= cache->budget;
-}
+    while (job->next.index < job->n) {
+        uint32_t expert = expert_at(job, job->next);
+        const Group *group = layout_group_of(layout, expert);
+        unsigned present = model->resident_parts[expert] | layout->experts[expert].parts_in_memory;
 
-static SliceRef *next_absent(Model *model, BackgroundKind kind) {
-    for (Background *background = &model->background[kind]; background->cursor < background->n;
-         background->cursor++) {
-        SliceRef *ref = background_ref(model, background, background->cursor);
+        if (!(present >> job->next.part & 1) && is_wanted(model, kind, group, expert)) {
+            SliceRef *ref = store_link(model, (uint32_t)(group - layout->groups), job->next.part,
+                                       expert - group->first_expert);
 
-        if (ref->slice->state == SLICE_ABSENT && is_wanted(kind, ref))
-            return ref;
+            if (ref && slice_needs_read(ref->slice) && !(job->started && ref->slice->failed))
+                return ref;
+            *effort -= LINKING_EFFORT;
+        }
+        step_forward(&job->next, group);
+        job->started = false;
+        /* At the job's end there may be no read left to bring on the turn that settles it. */
+        if (--*effort < 0 || job->next.index == job->n) {
+            model->cache->needs.another_turn = true;
+            break;
+        }
     }
     return NULL;
 }
 
-static bool start_read(Cache *cache, Model *model, BackgroundKind kind, CacheRead *ret) {
-    Background *background = &model->background[kind];
-    bool asked_for = kind <= BACKGROUND_LOAD, growing = cache_is_growing(cache);
+static bool all_in_use_fit(const Cache *cache) {
+    uint64_t blocks = 0;
+    const Model *model;
 
-    if (kind == BACKGROUND_PRELOAD && !all_in_use_fit(cache))
-        background->cursor = background->n;
-
-    SliceRef *ref = next_absent(model, kind);
-    if (!ref)
-        return false;
-    if (store_place(&cache->store, ref->slice,
-                    growing     ? EVICT_NOTHING
-                    : asked_for ? EVICT_UNWANTED
-                                : EVICT_ABANDONED)) {
-        background->cursor++;
-        *ret = (CacheRead){.slice = ref->slice, .client = LIST_FIRST(&model->clients), .file = ref->file};
-        return true;
-    }
-
-    bool may_ever_fit =
-        ref->slice->n_pins || slice_block_size(ref->slice) + cache->store.pinned_blocks <= cache->budget;
-    if (growing || (asked_for && may_ever_fit))
-        cache->short_of_room = true;
-    else
-        background->cursor = background->n;
-    return false;
+    TAILQ_FOREACH (model, &cache->models, link)
+        blocks += TAILQ_EMPTY(&model->clients) ? 0 : model->layout->blocks;
+    return blocks <= cache_budget(cache);
 }
 
-bool background_next_read(Cache *cache, BackgroundKind least_pressing, CacheRead *ret) {
-    Model *model;
+bool background_place(Model *model, BackgroundKind kind, Slice *slice) {
+    Cache *cache = model->cache;
+    bool asked_for = kind <= BACKGROUND_LOAD, growing = cache_is_growing(cache);
+    Eviction allowed = growing ? EVICT_NOTHING : asked_for ? EVICT_UNWANTED : EVICT_ABANDONED;
 
-    for (BackgroundKind kind = BACKGROUND_PINS; kind <= least_pressing; kind++)
-        TAILQ_FOREACH (model, &cache->store.models, link)
-            if (!cache->short_of_room && has_work(model, kind) && start_read(cache, model, kind, ret))
-                return true;
+    if (!store_may_ever_fit(cache, slice) || (kind == BACKGROUND_PRELOAD && !all_in_use_fit(cache))) {
+        background_cancel(model, kind);
+        return false;
+    }
+
+    Placement placement = store_place(cache, slice, allowed, &model->background[kind].searched);
+    if (placement == PLACED)
+        return true;
+    if (placement == PLACE_STILL_LOOKING)
+        cache->needs.another_turn = true;
+    else if (growing)
+        cache->needs.memory = true;
+    else if (asked_for)
+        cache->needs.room = true;
+    else
+        background_cancel(model, kind);
     return false;
 }

@@ -2,20 +2,21 @@
  * They go through any client's files, so they pause while a model has none. */
 #pragma once
 
-#include "cache/cache.h"
+#include "cache/objects.h"
 
-/* Replaces the background with as many of these distinct experts as fit beside the pins, and returns how many
- * that is. SIZE_MAX when out of memory. */
-size_t background_begin(Cache *cache, Model *model, BackgroundKind kind, const uint32_t *experts,
-                        size_t n_experts);
-/* After pins were added, or the model got a client. */
+/* Goes through the pins from the start. */
 void background_fetch_pins(Model *model);
-void background_cancel(Model *model);
+/* Replaces the job of that kind, and takes over `order`. */
+void background_begin(Model *model, BackgroundKind kind, uint32_t *order, size_t n, uint64_t bytes);
+void background_cancel(Model *model, BackgroundKind kind);
+/* Preloading goes back to this expert, if it is past it. */
+void background_preload_from(Model *model, uint32_t expert);
 
-/* Of pins and loads. */
-uint64_t background_pending_bytes(const Model *model);
-/* Whether any up to `least_pressing` has work left. */
-bool background_wait(const Cache *cache, BackgroundKind least_pressing);
+bool background_is_pending(const Background *job);
+/* Notes which reads have ended, and which models have nothing left to do. */
+void background_tend(Cache *cache);
 
-/* Like cache_next_read(). Warming and preloading evict only what no model in use has. */
-bool background_next_read(Cache *cache, BackgroundKind least_pressing, CacheRead *ret);
+/* The job's next slice that needs a read. It uses up `effort`, and returns NULL if that runs out first. */
+SliceRef *background_next(Model *model, BackgroundKind kind, int *effort);
+/* Finds room for that slice. If it returns false, the job waits or has been given up. */
+bool background_place(Model *model, BackgroundKind kind, Slice *slice);

@@ -1,85 +1,242 @@
-/* Decides what to read next, and for whom. It does no I/O: the caller pulls reads and reports their end.
+/* The cache decides what the arena holds, what to read next and for whom. This is its only public header.
  *
- * A CacheClient is one client's use of one model, and has at most one request. A request goes through stages,
- * one per part (say gate, up, down). The current stage's slices are leased and later ones only reserved.
- * The client can finish with any leased slice the moment it is resident, so waiting for room never
- * deadlocks, and an arena of one slice is enough. */
+ * It does no I/O and reads no clock, so the simulator and the tests run the code that the daemon runs. Its
+ * caller repeats these steps after every event:
+ *
+ *     cache_tend()          does a little of the work that is too long for one call
+ *     cache_next_read()     until it returns false; the caller starts each read, and reports
+ * cache_read_done() cache_needs()         says what the cache is waiting for
+ *
+ * The work of a call does not grow with a model or with the arena, except for flat passes over one group or
+ * one bitmap. One thread makes all calls. Callers have checked every index. */
 #pragma once
 
-#include "cache/store.h"
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
 
-typedef enum { HOLD_NONE, HOLD_RESERVATION, HOLD_LEASE } Hold;
+#include "proto/directory.h"
 
-typedef struct {
-    const SliceRef *ref;
-    uint8_t hold;
-    bool released;
-    bool charged; /* this request's read brought it in */
-} RequestItem;
+/* Reads cover whole units, in the file and in the arena, which satisfies O_DIRECT on common devices. */
+#define READ_UNIT ((uint64_t)4096)
 
-typedef struct {
-    uint64_t id;        /* 0 when there is no request */
-    RequestItem *items; /* by stage, then expert */
-    size_t n_items, capacity, stage_size;
-    size_t stage;
-    size_t cursor;                     /* earlier items need no read */
-    uint64_t stage_bytes, later_bytes; /* charged and not yet released */
-    bool revoked;
-    int error; /* the errno that made the cache give up on it */
-} CacheRequest;
-
+typedef struct Cache Cache;
+typedef struct Model Model;
 typedef struct CacheClient CacheClient;
-struct CacheClient {
-    Model *model;
-    Policy *policy;
-    CacheRequest request;
-    TAILQ_ENTRY(CacheClient) in_turn;
-    LIST_ENTRY(CacheClient) in_model;
-    void *userdata;
-};
+
+/* ---- Layouts: where a model's slices lie. A layout never changes, so any thread may read it. ---- */
 
 typedef struct {
-    Store store;
-    uint64_t budget;                 /* the allocator's capacity grows to this as the caller commits memory */
-    TAILQ_HEAD(, CacheClient) turns; /* those with a request; the first is served next */
-    uint64_t last_request_id;
-    bool short_of_room; /* at the last cache_next_read(), a slice of someone's current stage found none */
-} Cache;
+    uint32_t layer, n_experts, n_parts;
+    uint32_t first_slice;  /* slices are numbered by group, then part, then expert */
+    uint32_t first_expert; /* experts are also numbered through the whole model */
+} Group;
 
 typedef struct {
-    Slice *slice;
-    CacheClient *client; /* valid only until the cache is next changed */
-    uint32_t file;       /* in the client's catalog */
-    uint64_t request_id; /* 0 for an background */
-} CacheRead;
+    uint64_t offset;
+    uint32_t length, file;
+} Extent;
 
-static inline bool cache_is_growing(const Cache *cache) {
-    return cache->store.allocator.capacity < cache->budget;
+typedef struct {
+    uint64_t bytes;
+    uint64_t blocks;          /* the bytes of arena that it takes */
+    uint16_t parts_in_memory; /* a bit for each part that needs no place in the arena */
+} ExpertSize;
+
+typedef struct {
+    Group *groups;
+    Extent *extents;
+    bool *in_memory; /* by file: it lives in RAM, so clients compute from their own mappings */
+    size_t n_groups, n_slices, n_files;
+
+    /* layout_complete() fills in the rest. */
+    uint32_t n_experts;
+    ExpertSize *experts;
+    uint64_t bytes, blocks, largest_block;
+} Layout;
+
+/* Fills in first_slice and first_expert, and returns the number of slices. */
+uint64_t groups_number(Group *groups, size_t n_groups);
+/* The groups must be numbered. This visits every slice. It returns false when out of memory. */
+bool layout_complete(Layout *layout);
+void layout_deinit(Layout *layout);
+/* Here and below, `expert` is numbered through the whole model unless a group is given with it. */
+const Group *layout_group_of(const Layout *layout, uint32_t expert);
+
+/* Slices of one length get blocks of one size, however they straddle units, so that holes fit again. */
+static inline uint64_t block_size_of(uint64_t length) {
+    return (length + 2 * READ_UNIT - 1) / READ_UNIT * READ_UNIT;
 }
 
-void cache_init(Cache *cache, uint64_t budget);
-void cache_deinit(Cache *cache);
+/* ---- The cache as a whole ---- */
 
-CacheClient *cache_client_new(Model *model);
-void cache_client_free(Cache *cache, CacheClient *client);
+typedef struct {
+    void (*discard)(void *memory);      /* frees memory that may be large enough for that to be slow */
+    void (*model_gone)(void *userdata); /* a removed model's layout and directory are no longer used */
+} CacheHooks;
+
+typedef struct {
+    uint64_t budget;
+    uint64_t capacity; /* nothing lies beyond this; it follows the budget as memory is added or emptied */
+    uint64_t free_bytes, resident_bytes;
+    uint64_t pinned_blocks; /* the bytes of arena that pins take, or will once they are read */
+    uint64_t evictions, compacted_bytes;
+} CacheStats;
+
+/* What stopped the calls since the last cache_tend() from doing more. */
+typedef struct {
+    bool another_turn; /* there is work that waits for nothing */
+    bool memory;       /* a read found no room, and the capacity is below the budget */
+    bool room;         /* a read found no room, because of leases or other reads */
+    uint64_t again_at; /* background reads wait until then; UINT64_MAX if none do */
+} CacheNeeds;
+
+/* `arena` is touched only to move pinned slices. NULL when out of memory. */
+Cache *cache_new(uint64_t budget, char *arena, CacheHooks hooks);
+/* Every model must have been removed, and every read reported. */
+void cache_free(Cache *cache);
+
+/* Pins must be within cache_pin_limit() of the new budget. */
+void cache_set_budget(Cache *cache, uint64_t budget);
+/* Lets the cache use the first `committed` bytes of the arena, as far as its budget goes. */
+void cache_use_memory(Cache *cache, uint64_t committed);
+/* Whether to read all of a model that fits while its device is idle. */
+void cache_set_preload(Cache *cache, bool preload);
+/* How much of an arena of `budget` pins may take. The rest is for demand reads. */
+uint64_t cache_pin_limit(const Cache *cache, uint64_t budget);
+
+void cache_tend(Cache *cache);
+CacheNeeds cache_needs(const Cache *cache);
+CacheStats cache_stats(const Cache *cache);
+/* Checks every invariant, and so visits every slice. */
+bool cache_is_sane(const Cache *cache);
+
+/* ---- Models. They share a slice when they list the same extent of the same file. ---- */
+
+typedef struct {
+    uint64_t resident_bytes;
+    uint64_t pinned_bytes;  /* of slices that are in the arena */
+    uint64_t pending_bytes; /* pinned or asked for, and still to be read */
+} CacheModelStats;
+
+typedef struct {
+    uint32_t n_parts, n_resident;
+    bool pinned;
+    float chance; /* of being chosen at its group's next turn, summed over clients */
+} ExpertUsage;
+
+/* Experts to read in the background. The cache takes over the arrays. */
+typedef struct {
+    uint32_t *experts; /* distinct, and the most wanted first */
+    size_t n_experts;
+    uint64_t bytes;
+    float *shares; /* by expert of the model: the share of tokens that may choose it */
+} LoadPlan;
+
+/* `directory` is zeroed and has an entry per slice. It and `layout` must last until the hook `model_gone`.
+ * NULL when out of memory. */
+Model *cache_model_new(Cache *cache, const Layout *layout, const uint64_t *file_ids,
+                       DirectoryEntry *directory, void *userdata);
+/* It must have no clients. */
+void cache_model_remove(Model *model);
+
+/* Bytes that were read under another version of the file will be dropped. Returns whether it is new. */
+bool cache_model_note_version(Model *model, size_t file, uint64_t version);
+/* Whether its directory may still show such bytes. A new client must not see it until this is false. */
+bool cache_model_is_stale(const Model *model);
+
+CacheModelStats cache_model_stats(const Model *model);
+ExpertUsage cache_model_usage(Model *model, uint32_t expert);
+
+/* Pins as many experts of this bitmap as the limit allows, and no others. Returns how many did not fit.
+ * Like all background reads, theirs happen only while the model has a client. */
+size_t cache_model_pin(Model *model, const uint64_t *experts);
+const uint64_t *cache_model_pins(const Model *model);
+/* Replaces the model's earlier plan of that kind. One that a user `asked` for may evict what others use. */
+void cache_model_load(Model *model, LoadPlan plan, bool asked);
+void cache_model_cancel_loads(Model *model);
+/* Evicts the parts that are neither pinned nor in a request, and returns their bytes. */
+uint64_t cache_model_evict(Model *model, uint32_t expert);
+
+/* ---- Clients. A CacheClient is one client's use of one model, and has at most one request.
+ *
+ * A request goes through stages, one per part (say gate, up, down). The current stage's slices are leased and
+ * later ones only reserved. The client can finish with any leased slice the moment it is resident, so waiting
+ * for room never deadlocks, and an arena of one slice is enough. ---- */
+
+/* How much one device should be given to do. Its address stands for the device. */
+typedef struct {
+    uint64_t window; /* the bytes to keep in flight */
+    uint64_t piece;  /* the usual size of one read, in whole units */
+} ReadLimits;
+
+/* One routing decision. */
+typedef struct {
+    uint32_t group, n_tokens;
+    const uint32_t *experts, *parts;
+    const uint32_t *uses; /* tokens per expert; NULL means one each */
+    size_t n_experts, n_parts;
+} Step;
+
+/* `devices` has an entry for each file, NULL for those in memory. The limits may change between calls, and
+ * must outlive the client and its reads. NULL when out of memory. */
+CacheClient *cache_client_new(Model *model, const ReadLimits *const *devices, void *userdata);
+void cache_client_free(CacheClient *client);
 
 /* Feeds the policy, once for each decision. */
-void cache_client_observe(Cache *cache, CacheClient *client, const Step *step);
-size_t cache_client_count_absent(const CacheClient *client, const Step *step);
+void cache_client_observe(CacheClient *client, const Step *step);
+/* How many parts of the step's expert number `index` the client would miss now. */
+uint32_t cache_client_misses(const CacheClient *client, const Step *step, size_t index);
+/* Replaces the slices that the client thinks it will soon need. They are read when nothing more certain is
+ * wanted, are not held, and are forgotten when the client asks for that group. */
+void cache_client_guess(CacheClient *client, const Step *step);
 
-/* Replaces the client's request. False when out of memory. */
-bool request_begin(Cache *cache, CacheClient *client, const Step *step);
-/* Moves on to `stage` if it is later, releases those experts of it, and restores revoked holds. */
-void request_advance(CacheRequest *request, size_t stage, const uint32_t *released, size_t n_released);
+/* Replaces the client's request. It returns false when out of memory. */
+bool cache_request_begin(CacheClient *client, const Step *step);
+/* Moves on to `stage`, releases those experts of it, and takes revoked holds again. It returns -ERANGE if
+ * the stage is past or does not exist, and -EINVAL for an expert that is not in the request. */
+int cache_request_advance(CacheClient *client, size_t stage, const uint32_t *released, size_t n_released);
+void cache_request_end(CacheClient *client);
+
 /* Whether the client has anything to do: a slice to compute, an error to hear of, or nothing to wait for. */
-bool request_is_ready(const CacheRequest *request);
-/* Drops the holds of a client that has stopped. Generations keep it correct if it resumes. */
-void request_revoke(CacheRequest *request);
-void request_end(Cache *cache, CacheClient *client);
-/* Needed after slices were evicted regardless of leases. */
-void cache_settle(Cache *cache);
+bool cache_request_is_ready(const CacheClient *client);
+/* The errno that made the cache give up on the request, or 0. EFBIG means that a slice can never fit. */
+int cache_request_error(const CacheClient *client);
 
-/* For a slice that is held at least as firmly as `least`.
- * False if there is nothing to read, or no room until something changes. */
-bool cache_next_read(Cache *cache, Hold least, CacheRead *ret);
-void cache_read_done(Cache *cache, const CacheRead *read, int error);
+typedef struct {
+    uint64_t held_blocks; /* the bytes of arena that it keeps from others */
+    uint64_t progress_at; /* when a device that it waits for last finished a read */
+    bool lacks_room;      /* a slice of its current stage has found none */
+    bool starved;         /* for that reason it has nothing to compute, and nothing on the way */
+} RequestStatus;
+
+RequestStatus cache_request_status(const CacheClient *client);
+/* Drops the request's holds until it next advances. Generations keep the client correct. */
+void cache_request_revoke(CacheClient *client);
+/* While a client yields, it only reserves its current stage, and reads after other clients' demands. */
+void cache_client_set_yielding(CacheClient *client, bool yielding);
+
+/* ---- Reads ---- */
+
+/* The most pressing first. */
+typedef enum { READ_DEMAND, READ_AHEAD, READ_GUESS, READ_BACKGROUND } ReadClass;
+
+/* One piece of a slice. */
+typedef struct {
+    void *client; /* the userdata of the client whose descriptor to use */
+    uint32_t file;
+    uint64_t file_offset, arena_offset, length; /* in whole units */
+    uint64_t needed;                            /* the file may end after this many of the bytes */
+    ReadClass class;
+    bool starts_slice;
+
+    /* These are the cache's own. */
+    struct Slice *slice;
+    struct ReadQueue *queue;
+    uint64_t request_id;
+} CacheRead;
+
+/* It returns false if there is nothing to read until something changes. `now` is in nanoseconds. */
+bool cache_next_read(Cache *cache, uint64_t now, CacheRead *ret);
+/* The slice is published once all its pieces have succeeded. */
+void cache_read_done(Cache *cache, const CacheRead *read, int error, uint64_t now);

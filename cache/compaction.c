@@ -1,90 +1,190 @@
 #include "cache/compaction.h"
 
-#include "base/macros.h"
+#include <string.h>
 
-#define BYTES_PER_STEP (4 * MIB)
-#define DEMAND_SHARE 8
-#define DEMAND_SLICES 4
+#include "cache/background.h"
+#include "cache/store.h"
 
-uint64_t compaction_pin_limit(const Cache *cache, uint64_t budget) {
-    uint64_t reserve = budget / DEMAND_SHARE;
+#define BYTES_PER_TURN MIB
+#define BLOCKS_PER_TURN 2048
+/* Gaps that the last pin does not fit are left, up to this part of the unpinned arena. */
+#define GAP_SHARE 8
+
+/* One call of compaction_tend(). */
+typedef struct {
+    Cache *cache;
+    Hold respected; /* the weakest hold that keeps a slice where it is; HOLD_NONE if none does */
+    int blocks_left;
+    int64_t bytes_left;
+} Packing;
+
+static bool is_pin(const Block *block) {
+    const Slice *slice = block->owner;
+
+    return slice && slice->n_pins && slice->state == SLICE_RESIDENT;
+}
+
+static bool must_stay(const Packing *packing, const Block *block) {
+    const Slice *slice = block->owner;
+
+    return slice && (slice->n_in_flight || (slice->n_leases && packing->respected != HOLD_NONE) ||
+                     (slice->n_reservations && packing->respected == HOLD_RESERVATION));
+}
+
+/* The new block lies before the old one, so copying forwards is right even where they overlap. */
+static void go_on_moving(Packing *packing) {
+    Cache *cache = packing->cache;
+    Compaction *compaction = &cache->compaction;
+    Slice *slice = compaction->source->owner;
+    uint64_t size = slice_block_size(slice), n = MIN(size - compaction->copied, 2 * BYTES_PER_TURN);
+
+    memmove(cache->arena + slice->block->offset + compaction->copied,
+            cache->arena + compaction->source->offset + compaction->copied, n);
+    compaction->copied += n;
+    cache->compacted_bytes += n;
+    packing->bytes_left -= (int64_t)n;
+    if (compaction->copied < size)
+        return;
+
+    allocator_give_back(&cache->allocator, compaction->source);
+    compaction->source = NULL;
+    if (slice->block->size < size)
+        allocator_extend(&cache->allocator, slice->block, size);
+    cache->allocator.marks[MARK_FRONT] = slice->block;
+    store_piece_done(cache, slice, true);
+}
+
+/* Empties the blocks from `gap` up to `end`, and starts to move the pin there. If that is less than the pin
+ * needs, the pin lies at `end`. */
+static void begin_move(Packing *packing, Block *pin, Block *gap, uint64_t end) {
+    Cache *cache = packing->cache;
+    Slice *slice = pin->owner;
+
+    for (;; gap = TAILQ_NEXT(gap, by_address), packing->blocks_left--) {
+        if (gap->owner)
+            gap = store_evict(cache, gap->owner);
+        if (gap->offset + gap->size >= end)
+            break;
+    }
+    store_begin_move(slice);
+    slice->block =
+        allocator_take_from(&cache->allocator, gap, MIN(gap->size, slice_block_size(slice)), slice);
+    cache->compaction.source = pin;
+    cache->compaction.copied = 0;
+}
+
+/* What is left behind the pins must still hold the largest slice. */
+static uint64_t gaps_allowed(const Cache *cache) {
+    uint64_t unpinned = cache_budget(cache) - MIN(cache_budget(cache), cache->pinned_blocks), largest = 0;
     const Model *model;
 
-    TAILQ_FOREACH (model, &cache->store.models, link)
-        reserve = MAX(reserve, DEMAND_SLICES * model->largest_block);
-    return budget - MIN(budget, reserve);
+    TAILQ_FOREACH (model, &cache->models, link)
+        largest = MAX(largest, model->layout->largest_block);
+    return MIN(unpinned / GAP_SHARE, unpinned - MIN(unpinned, largest));
 }
 
-static bool is_pinned(const Block *block) {
-    return block->owner && ((const Slice *)block->owner)->n_pins;
+/* Deals with the gap at `front`. It returns false if a slice that must stay is in the way. */
+static bool fill_gap(Packing *packing, Block *front, Block *last_pin) {
+    Compaction *compaction = &packing->cache->compaction;
+    uint64_t end = front->offset + last_pin->size;
+    Block *after = front, *mover = last_pin;
+    bool blocked = false;
+
+    for (; after->offset < end && !is_pin(after);
+         after = TAILQ_NEXT(after, by_address), packing->blocks_left--)
+        blocked |= must_stay(packing, after);
+    if (after->offset < end) {
+        uint64_t gap = after->offset - front->offset;
+
+        if (compaction->skipped + gap <= gaps_allowed(packing->cache)) {
+            compaction->skipped += gap;
+            packing->cache->allocator.marks[MARK_FRONT] = after;
+            return true;
+        }
+        mover = after;
+        end = after->offset;
+    }
+    if (blocked || must_stay(packing, mover))
+        return false;
+    begin_move(packing, mover, front, end);
+    return true;
 }
 
-static bool is_loading(const Block *block) {
-    return block->owner && ((const Slice *)block->owner)->state == SLICE_LOADING;
+/* Everything before the front mark is pins and skipped gaps. No pin lies behind the back mark. */
+static void pack(Packing *packing) {
+    Cache *cache = packing->cache;
+    Block **marks = cache->allocator.marks;
+
+    for (; packing->blocks_left > 0 && packing->bytes_left > 0; packing->blocks_left--) {
+        Block *front = marks[MARK_FRONT], *back = marks[MARK_BACK];
+
+        if (cache->compaction.source) {
+            go_on_moving(packing);
+        } else if (!front || !back || front->offset >= back->offset) {
+            cache->compaction.under_way = false;
+            cache->needs.another_turn |= cache->pins_scattered;
+            return;
+        } else if (!is_pin(back)) {
+            marks[MARK_BACK] = TAILQ_PREV(back, BlockList, by_address);
+        } else if (is_pin(front)) {
+            marks[MARK_FRONT] = TAILQ_NEXT(front, by_address);
+        } else if (!fill_gap(packing, front, back)) {
+            return;
+        }
+    }
+    cache->needs.another_turn = true;
 }
 
-/* Makes one hole from `block` up to at least `end`. NULL, with nothing evicted, if a read is in the way. */
-static Block *clear(Store *store, Block *block, uint64_t end) {
-    for (const Block *b = block; b && b->offset < end; b = TAILQ_NEXT(b, by_address))
-        if (is_loading(b))
-            return NULL;
-    for (;; block = TAILQ_NEXT(block, by_address)) {
-        if (block->owner)
-            block = store_evict(store, block->owner);
-        if (block->offset + block->size >= end)
-            return block;
+/* Works from the end. It stops at a pin, which pack() must move, and at a read, which must end. */
+static void trim(Cache *cache) {
+    Allocator *allocator = &cache->allocator;
+
+    for (int n = 0; allocator->capacity > cache_budget(cache); n++) {
+        Block *last = TAILQ_LAST(&allocator->blocks, BlockList);
+
+        if (n == BLOCKS_PER_TURN) {
+            cache->needs.another_turn = true;
+            return;
+        }
+        if (!last->owner) {
+            allocator_shrink(allocator, MAX(last->offset, cache_budget(cache)));
+        } else if (is_pin(last)) {
+            cache->pins_scattered |= !cache->compaction.under_way;
+            cache->needs.another_turn |= !cache->compaction.under_way;
+            return;
+        } else if (((Slice *)last->owner)->state == SLICE_MOVING || !store_drop(cache, last->owner)) {
+            return;
+        }
     }
 }
 
-static Block *next_with(Block *block, bool pinned) {
-    while (block && is_pinned(block) != pinned)
-        block = TAILQ_NEXT(block, by_address);
-    return block;
+static bool pins_are_arriving(const Cache *cache) {
+    const Model *model;
+
+    TAILQ_FOREACH (model, &cache->busy, in_busy)
+        if (background_is_pending(&model->background[BACKGROUND_PINS]))
+            return true;
+    return false;
 }
 
-static Compaction pack_pins(Store *store, char *arena) {
-    Block *front = next_with(TAILQ_FIRST(&store->allocator.blocks), false), *stray = next_with(front, true);
+void compaction_tend(Cache *cache, bool crowded) {
+    Allocator *allocator = &cache->allocator;
+    Compaction *compaction = &cache->compaction;
+    bool shrinking = allocator->capacity > cache_budget(cache);
+    /* Slices that are about to lose their pins are not worth moving. */
+    bool pins_known = !cache->pins_changed && TAILQ_EMPTY(&cache->removed);
 
-    for (uint64_t copied = 0; stray;) {
-        Block *following = next_with(TAILQ_NEXT(stray, by_address), true);
-        Slice *slice = stray->owner;
-
-        if (copied >= BYTES_PER_STEP)
-            return COMPACTION_UNFINISHED;
-        if (is_loading(stray) ||
-            !(front = clear(store, front, MIN(front->offset + stray->size, stray->offset))))
-            return COMPACTION_BLOCKED;
-        copied += stray->size;
-        store_move(store, slice, front, arena);
-        front = next_with(slice->block, false);
-        stray = front ? following : NULL;
+    if (!compaction->under_way && cache->pins_scattered && pins_known &&
+        (shrinking || crowded || !pins_are_arriving(cache))) {
+        *compaction = (Compaction){.under_way = true};
+        cache->pins_scattered = false;
+        allocator->marks[MARK_FRONT] = TAILQ_FIRST(&allocator->blocks);
+        allocator->marks[MARK_BACK] = cache->pinned_blocks ? TAILQ_LAST(&allocator->blocks, BlockList) : NULL;
     }
-    store->pins_scattered = false;
-    return COMPACTION_DONE;
-}
+    if (compaction->under_way) {
+        Hold respected = shrinking ? HOLD_NONE : crowded ? HOLD_LEASE : HOLD_RESERVATION;
 
-static Compaction trim(Store *store, uint64_t budget) {
-    Block *block = TAILQ_LAST(&store->allocator.blocks, BlockList);
-
-    while (block->offset > budget)
-        block = TAILQ_PREV(block, BlockList, by_address);
-    /* Pins are within their limit and packed, so one out here is still being read. */
-    if (!clear(store, block, store->allocator.capacity))
-        return COMPACTION_BLOCKED;
-    allocator_shrink(&store->allocator, budget);
-    return COMPACTION_DONE;
-}
-
-Compaction compaction_step(Cache *cache, char *arena) {
-    Store *store = &cache->store;
-    bool too_large = store->allocator.capacity > cache->budget;
-
-    if (!store->pins_scattered && !too_large)
-        return COMPACTION_DONE;
-
-    Compaction result = store->pins_scattered ? pack_pins(store, arena) : COMPACTION_DONE;
-    if (result == COMPACTION_DONE && too_large)
-        result = trim(store, cache->budget);
-    cache_settle(cache);
-    return result;
+        pack(&(Packing){cache, respected, BLOCKS_PER_TURN, BYTES_PER_TURN});
+    }
+    trim(cache);
 }

@@ -4,6 +4,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/bitmap.h"
 #include "base/macros.h"
 
 #define RING (POLICY_HISTORY + 1)
@@ -17,6 +18,7 @@
 
 /* Larger batches are prompts. They touch most experts, so only how often each was chosen tells anything. */
 #define LARGEST_DECODE_BATCH 8
+#define MOST_DECODE_EXPERTS 256
 #define PROMPT_RATE_LIMIT 0.5F
 
 /* Denormal arithmetic is many times slower. */
@@ -25,78 +27,67 @@ static float flushed(float value) {
 }
 
 static size_t set_words(const Group *group) {
-    return (group->n_experts + 63) / 64;
+    return bitmap_words(group->n_experts);
 }
 
-Policy *policy_new(const Group *groups, uint32_t n_groups) {
-    Policy *f = calloc(1, sizeof(*f));
-    size_t words = 0;
-
-    if (!f)
-        return NULL;
-    f->groups = groups;
-    f->n_groups = n_groups;
-    f->n_experts = groups_count_experts(groups, n_groups);
-    f->position = n_groups - 1;
-    f->chance = calloc(f->n_experts, 3 * sizeof(float));
-    f->visits = calloc(n_groups, sizeof(uint64_t));
-    f->history_at = calloc(n_groups, sizeof(size_t));
-    for (uint32_t g = 0; f->history_at && g < n_groups; g++) {
-        f->history_at[g] = words;
-        words += RING * set_words(&groups[g]);
-    }
-    f->history = words ? calloc(words, sizeof(uint64_t)) : NULL;
-    if (!f->chance || !f->visits || !f->history) {
-        policy_free(f);
-        return NULL;
-    }
-    f->fast = f->chance + f->n_experts;
-    f->slow = f->fast + f->n_experts;
-    return f;
+/* The floor keeps long-idle slices in order among themselves, and keeps products normal. */
+static float faded(double tokens) {
+    return tokens > 40 * HALF_LIFE_TOKENS ? 1e-12F : exp2f(-(float)tokens / HALF_LIFE_TOKENS);
 }
 
-void policy_free(Policy *f) {
-    if (!f)
-        return;
-    free(f->chance);
-    free(f->visits);
-    free(f->history_at);
-    free(f->history);
-    free(f);
+Policy *policy_new(const Layout *layout) {
+    size_t n_groups = layout->n_groups, n_experts = layout->n_experts, words = 0;
+
+    for (size_t g = 0; g < n_groups; g++)
+        words += RING * set_words(&layout->groups[g]);
+
+    Policy *policy = calloc(1, sizeof(*policy) + (2 * n_groups + words) * sizeof(uint64_t) +
+                                   3 * n_experts * sizeof(float));
+    if (!policy)
+        return NULL;
+    policy->groups = layout->groups;
+    policy->n_groups = (uint32_t)n_groups;
+    policy->position = policy->n_groups - 1;
+    policy->aged_at = -1;
+    policy->visits = (uint64_t *)(policy + 1);
+    policy->history_at = policy->visits + n_groups;
+    policy->history = policy->history_at + n_groups;
+    policy->chance = (float *)(policy->history + words);
+    policy->fast = policy->chance + n_experts;
+    policy->slow = policy->fast + n_experts;
+    for (size_t g = 1; g < n_groups; g++)
+        policy->history_at[g] = policy->history_at[g - 1] + RING * set_words(&layout->groups[g - 1]);
+    return policy;
 }
 
 /* The set that `group` chose `age` visits ago. */
-static uint64_t *chosen(const Policy *f, uint32_t group, uint64_t age) {
-    return f->history + f->history_at[group] +
-           (f->visits[group] - 1 - age) % RING * set_words(&f->groups[group]);
-}
-
-static bool set_has(const uint64_t *set, uint32_t expert) {
-    return set[expert / 64] >> (expert % 64) & 1;
+static uint64_t *chosen(const Policy *policy, uint32_t group, uint64_t age) {
+    return policy->history + policy->history_at[group] +
+           (policy->visits[group] - 1 - age) % RING * set_words(&policy->groups[group]);
 }
 
 /* Adds each expert's votes to `votes` and returns the size of the electorate. */
-static float hold_vote(Policy *f, const Step *step, float *votes) {
-    size_t words = set_words(&f->groups[step->group]);
+static float hold_vote(Policy *policy, const Step *step, float *votes) {
+    size_t words = set_words(&policy->groups[step->group]);
     float strength = 0, electorate = ABSTENTIONS;
 
-    for (uint64_t age = MIN(POLICY_HISTORY, f->visits[step->group] - 1); age > 0; age--) {
-        const uint64_t *then = chosen(f, step->group, age), *next = chosen(f, step->group, age - 1);
+    for (uint64_t age = MIN(POLICY_HISTORY, policy->visits[step->group] - 1); age > 0; age--) {
+        const uint64_t *then = chosen(policy, step->group, age), *next = chosen(policy, step->group, age - 1);
         unsigned shared = 0;
 
         for (size_t i = 0; i < step->n_experts; i++)
-            shared += set_has(then, step->experts[i]);
+            shared += bitmap_has(then, step->experts[i]);
 
-        float likeness = f->likeness[age];
+        float likeness = policy->likeness[age];
         likeness += LIKENESS_RATE * ((float)shared / (float)step->n_experts - likeness);
-        f->likeness[age] = likeness = likeness < 1e-3F ? 0 : likeness;
+        policy->likeness[age] = likeness = likeness < 1e-3F ? 0 : likeness;
 
         float cubed = likeness * likeness * likeness;
         strength = flushed(cubed * cubed + 0.5F * strength);
         electorate += strength;
         for (size_t word = 0; word < words; word++)
-            for (uint64_t bits = next[word]; bits; bits &= bits - 1)
-                votes[word * 64 + (size_t)__builtin_ctzll(bits)] += strength;
+            for (uint64_t bits = next[word]; bits;)
+                votes[bitmap_pop(&bits, word)] += strength;
     }
     return electorate;
 }
@@ -105,21 +96,21 @@ static float slow_rate(uint32_t n_tokens) {
     return 1 - exp2f(-(float)n_tokens / HALF_LIFE_TOKENS);
 }
 
-static void observe_decode(Policy *f, const Step *step) {
-    const Group *group = &f->groups[step->group];
-    float *chance = f->chance + group->first_expert, *fast = f->fast + group->first_expert,
-          *slow = f->slow + group->first_expert;
+static void observe_decode(Policy *policy, const Step *step) {
+    const Group *group = &policy->groups[step->group];
+    float *chance = policy->chance + group->first_expert, *fast = policy->fast + group->first_expert,
+          *slow = policy->slow + group->first_expert;
 
-    f->visits[step->group]++;
-    uint64_t *set = chosen(f, step->group, 0);
+    policy->visits[step->group]++;
+    uint64_t *set = chosen(policy, step->group, 0);
     memset(set, 0, set_words(group) * sizeof(*set));
     for (size_t i = 0; i < step->n_experts; i++)
-        set[step->experts[i] / 64] |= (uint64_t)1 << (step->experts[i] % 64);
+        bitmap_add(set, step->experts[i]);
 
     memset(chance, 0, group->n_experts * sizeof(*chance));
-    float per_vote = VOTE_SHARE / hold_vote(f, step, chance), rate = slow_rate(1);
+    float per_vote = VOTE_SHARE / hold_vote(policy, step, chance), rate = slow_rate(1);
     for (uint32_t e = 0; e < group->n_experts; e++) {
-        float used = set_has(set, e);
+        float used = bitmap_has(set, e);
 
         fast[e] = flushed(fast[e] + FAST_RATE * (used - fast[e]));
         slow[e] = flushed(slow[e] + rate * (used - slow[e]));
@@ -127,10 +118,10 @@ static void observe_decode(Policy *f, const Step *step) {
     }
 }
 
-static void observe_prompt(Policy *f, const Step *step) {
-    const Group *group = &f->groups[step->group];
-    float *chance = f->chance + group->first_expert, *fast = f->fast + group->first_expert,
-          *slow = f->slow + group->first_expert;
+static void observe_prompt(Policy *policy, const Step *step) {
+    const Group *group = &policy->groups[step->group];
+    float *chance = policy->chance + group->first_expert, *fast = policy->fast + group->first_expert,
+          *slow = policy->slow + group->first_expert;
     float rate = MIN(slow_rate(step->n_tokens), PROMPT_RATE_LIMIT);
 
     for (uint32_t e = 0; e < group->n_experts; e++)
@@ -144,37 +135,50 @@ static void observe_prompt(Policy *f, const Step *step) {
         chance[e] = fast[e] = slow[e];
 }
 
-void policy_observe(Policy *f, const Step *step, double now) {
-    if (step->n_tokens <= LARGEST_DECODE_BATCH)
-        observe_decode(f, step);
+void policy_observe(Policy *policy, const Step *step, double now) {
+    if (step->n_tokens <= LARGEST_DECODE_BATCH && step->n_experts <= MOST_DECODE_EXPERTS)
+        observe_decode(policy, step);
     else
-        observe_prompt(f, step);
-    f->position = step->group;
-    f->fed_at = now;
+        observe_prompt(policy, step);
+    policy->position = step->group;
+    policy->fed_at = now;
 }
 
-void policy_age(Policy *f, double now) {
-    float weight = exp2f((float)(f->fed_at - now) / HALF_LIFE_TOKENS);
-
-    /* The floor keeps long-idle slices in order among themselves, and products normal. */
-    f->weight = MAX(weight, 1e-12F);
+void policy_age(Policy *policy, double now) {
+    policy->weight = faded(now - policy->fed_at);
+    policy->aged_at = now;
 }
 
-void policy_absorb(Policy *lasting, Policy *departing, double now) {
-    policy_age(lasting, now);
-    policy_age(departing, now);
-    for (uint32_t e = 0; e < lasting->n_experts; e++) {
-        float chance =
-            lasting->weight * lasting->chance[e] + departing->weight * SLOW_SHARE * departing->slow[e];
+Prior *prior_new(const Layout *layout) {
+    Prior *prior =
+        calloc(1, sizeof(*prior) + layout->n_groups * sizeof(double) + layout->n_experts * sizeof(float));
 
-        lasting->chance[e] = flushed(MIN(chance, 1));
-    }
-    lasting->fed_at = now;
+    if (!prior)
+        return NULL;
+    prior->groups = layout->groups;
+    prior->fed_at = (double *)(prior + 1);
+    prior->chance = (float *)(prior->fed_at + layout->n_groups);
+    return prior;
 }
 
-void policy_suggest(Policy *lasting, const float *shares, double now) {
-    policy_age(lasting, now);
-    for (uint32_t e = 0; e < lasting->n_experts; e++)
-        lasting->chance[e] = flushed(fmaxf(lasting->weight * lasting->chance[e], SLOW_SHARE * shares[e]));
-    lasting->fed_at = now;
+float prior_chance(const Prior *prior, uint32_t group, uint32_t expert, double now) {
+    return prior->chance[expert] == 0 ? 0 : prior->chance[expert] * faded(now - prior->fed_at[group]);
+}
+
+void prior_absorb(Prior *prior, uint32_t group, const Policy *departed, double now) {
+    float kept = faded(now - prior->fed_at[group]), added = faded(now - departed->fed_at) * SLOW_SHARE;
+    uint32_t first = prior->groups[group].first_expert;
+
+    for (uint32_t e = first; e < first + prior->groups[group].n_experts; e++)
+        prior->chance[e] = flushed(MIN(kept * prior->chance[e] + added * departed->slow[e], 1));
+    prior->fed_at[group] = now;
+}
+
+void prior_suggest(Prior *prior, uint32_t group, const float *shares, double now) {
+    float kept = faded(now - prior->fed_at[group]);
+    uint32_t first = prior->groups[group].first_expert;
+
+    for (uint32_t e = first; e < first + prior->groups[group].n_experts; e++)
+        prior->chance[e] = flushed(MAX(kept * prior->chance[e], SLOW_SHARE * shares[e]));
+    prior->fed_at[group] = now;
 }

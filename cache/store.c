@@ -5,14 +5,16 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/array.h"
-#include "base/macros.h"
-
-/* Above the worth of any slice that nobody has asked for. */
+/* This is above the worth of any slice that nobody has asked for. */
 #define RESERVED_PRICE 1e4F
+/* These two bound the work on one slice, whatever catalogs and however many clients there are. */
+#define MOST_REFS 64
+#define MOST_POLICIES 32
 
-static int compare_files(const void *a, const void *b) {
-    return memcmp(&((const File *)a)->identity, &((const File *)b)->identity, sizeof(FileIdentity));
+static int compare_files(const void *left, const void *right) {
+    const File *a = left, *b = right;
+
+    return (a->id > b->id) - (a->id < b->id);
 }
 
 static int compare_slices(const void *left, const void *right) {
@@ -23,235 +25,193 @@ static int compare_slices(const void *left, const void *right) {
     return (a->length > b->length) - (a->length < b->length);
 }
 
-/* The tree's element equal to `key`, after inserting a copy if there was none. NULL when out of memory. */
-static void *intern(void **tree, const void *key, size_t size, int (*compare)(const void *, const void *)) {
-    void **node = tsearch(key, tree, compare);
+/* Inserts `fresh`, or frees it if the tree has its equal. Returns the tree's; NULL when out of memory. */
+static void *intern(void **tree, void *fresh, int (*compare)(const void *, const void *)) {
+    void **node = tsearch(fresh, tree, compare), *found = node ? *node : NULL;
 
-    if (!node || *node != key)
-        return node ? *node : NULL;
-
-    void *copy = malloc(size);
-    if (copy)
-        *node = memcpy(copy, key, size);
-    else
-        tdelete(key, tree, compare);
-    return copy;
+    if (found != fresh)
+        free(fresh);
+    return found;
 }
 
-static void file_unref(Store *store, File *file) {
+File *store_ref_file(Cache *cache, uint64_t id) {
+    File *file = malloc(sizeof(*file));
+
+    if (!file)
+        return NULL;
+    *file = (File){.id = id};
+    TAILQ_INIT(&file->placed);
+    file = intern(&cache->files, file, compare_files);
+    if (file)
+        file->n_refs++;
+    return file;
+}
+
+void store_unref_file(Cache *cache, File *file) {
     if (--file->n_refs)
         return;
-    tdelete(file, &store->files, compare_files);
+    if (file->is_stale)
+        LIST_REMOVE(file, in_stale);
+    tdelete(file, &cache->files, compare_files);
     free(file);
 }
 
-static DirectoryEntry *ref_entry(const SliceRef *ref) {
-    return &ref->model->directory[ref - ref->model->refs];
+bool slice_is_sane(const Slice *slice) {
+    bool whole = slice->state >= SLICE_MOVING;
+
+    return (slice->block != NULL) == (slice->state != SLICE_ABSENT) &&
+           (!slice->block || slice->block->owner == slice) && slice->issued <= slice_read_size(slice) &&
+           (!whole || slice->issued == slice_read_size(slice)) && (!slice->doomed || slice->n_in_flight) &&
+           (slice->state == SLICE_LOADING || slice->n_in_flight == (slice->state == SLICE_MOVING)) &&
+           slice->n_pins <= slice->n_refs && (slice->refs || !(slice->n_leases + slice->n_reservations));
 }
 
-static void ref_publish(const SliceRef *ref) {
-    const Slice *slice = ref->slice;
+/* Adds the slice to one model's directory, or withdraws it. */
+static void ref_show(const SliceRef *ref, bool shown) {
+    Model *model = ref->model;
+    DirectoryEntry *entry = &model->directory[ref - model->refs];
 
-    directory_publish(ref_entry(ref), slice->block->offset + slice->offset % READ_UNIT);
-    ref->model->resident_bytes += slice->length;
+    assert((model->resident_parts[ref->expert] >> ref->part & 1) != shown);
+    if (shown)
+        directory_publish(entry, ref->slice->block->offset + ref->slice->offset % READ_UNIT);
+    else
+        directory_withdraw(entry);
+    model->resident_parts[ref->expert] ^= (uint16_t)(1 << ref->part);
 }
 
-static void slice_publish(Store *store, Slice *slice) {
-    slice->state = SLICE_RESIDENT;
-    store->resident_bytes += slice->length;
+/* `sign` is 1 or -1. A MOVING slice counts as resident. */
+static void ref_count(const SliceRef *ref, int sign) {
+    uint64_t change = ref->slice->state >= SLICE_MOVING ? (uint64_t)sign * ref->slice->length : 0;
+
+    ref->model->resident_bytes += change;
+    ref->model->pinned_resident_bytes += ref->pinned ? change : 0;
+}
+
+/* Every change of state goes through here, and a slice is withdrawn before its block is given away. */
+static void set_state(Cache *cache, Slice *slice, SliceState state) {
+    SliceState old = slice->state;
+
     for (const SliceRef *ref = slice->refs; ref; ref = ref->next)
-        ref_publish(ref);
+        ref_count(ref, -1);
+    slice->state = (uint8_t)state;
+    cache->resident_bytes += (uint64_t)((state >= SLICE_MOVING) - (old >= SLICE_MOVING)) * slice->length;
+    for (const SliceRef *ref = slice->refs; ref; ref = ref->next) {
+        ref_count(ref, 1);
+        if (old == SLICE_RESIDENT || state == SLICE_RESIDENT)
+            ref_show(ref, state == SLICE_RESIDENT);
+    }
 }
 
-/* Returns the hole that the slice leaves. */
-static Block *slice_vacate(Store *store, Slice *slice) {
+static Block *vacate(Cache *cache, Slice *slice) {
     Block *block = slice->block;
 
-    if (slice->state == SLICE_RESIDENT) {
-        for (SliceRef *ref = slice->refs; ref; ref = ref->next) {
-            directory_withdraw(ref_entry(ref));
-            ref->model->resident_bytes -= slice->length;
-        }
-        store->resident_bytes -= slice->length;
-    }
-    slice->state = SLICE_ABSENT;
+    assert(block && !slice->n_in_flight);
+    set_state(cache, slice, SLICE_ABSENT);
+    TAILQ_REMOVE(&slice->file->placed, slice, in_file);
     slice->block = NULL;
-    return allocator_give_back(&store->allocator, block);
+    slice->doomed = false;
+    cache->epoch += slice->n_leases || slice->n_reservations;
+    /* A pin whose read failed is not tried again at once, or a bad sector would be read for ever. */
+    for (const SliceRef *ref = slice->refs; slice->n_pins && !slice->failed && ref; ref = ref->next) {
+        ref->model->pins_lost |= ref->pinned;
+        cache->pins_changed = true;
+    }
+    assert(slice_is_sane(slice));
+    return allocator_give_back(&cache->allocator, block);
 }
 
-static void slice_free_if_unlisted(Store *store, Slice *slice) {
-    if (slice->refs || slice->state == SLICE_LOADING)
+static void free_if_unlisted(Cache *cache, Slice *slice) {
+    if (slice->refs || slice->n_in_flight)
         return;
     if (slice->block)
-        slice_vacate(store, slice);
-    tdelete(slice, &slice->file->slices, compare_slices);
-    file_unref(store, slice->file);
+        vacate(cache, slice);
+    if (slice->shared)
+        tdelete(slice, &slice->file->slices, compare_slices);
+    store_unref_file(cache, slice->file);
     free(slice);
 }
 
-void store_init(Store *store) {
-    *store = (Store){0};
-    allocator_init(&store->allocator);
-    TAILQ_INIT(&store->models);
-}
+static Slice *slice_new(File *file, const Extent *extent, bool shared) {
+    Slice *fresh = malloc(sizeof(*fresh));
 
-void store_deinit(Store *store) {
-    assert(TAILQ_EMPTY(&store->models) && !store->files);
-    allocator_deinit(&store->allocator);
-}
+    if (!fresh)
+        return NULL;
+    *fresh = (Slice){.offset = extent->offset, .length = extent->length, .shared = shared};
 
-static bool model_matches(const Model *model, const Catalog *catalog) {
-    if (model->n_files != catalog->n_files || model->n_groups != catalog->n_groups ||
-        memcmp(model->groups, catalog->groups, catalog->n_groups * sizeof(Group)) != 0)
-        return false;
-    for (size_t i = 0; i < catalog->n_files; i++)
-        if (memcmp(&model->files[i]->identity, &catalog->files[i], sizeof(FileIdentity)) != 0)
-            return false;
-    for (size_t i = 0; i < catalog->n_extents; i++) {
-        const SliceRef *ref = &model->refs[i];
-        const Extent *extent = &catalog->extents[i];
-
-        if (ref->file != extent->file || ref->slice->offset != extent->offset ||
-            ref->slice->length != extent->length)
-            return false;
+    Slice *slice = shared ? intern(&file->slices, fresh, compare_slices) : fresh;
+    if (slice && !slice->file) {
+        slice->file = file;
+        file->n_refs++;
     }
-    return true;
+    return slice;
 }
 
-Model *store_find_model(const Store *store, const Catalog *catalog) {
-    Model *model;
+SliceRef *store_link(Model *model, uint32_t group, uint32_t part, uint32_t expert) {
+    const Group *g = &model->layout->groups[group];
+    uint32_t number = g->first_slice + part * g->n_experts + expert;
+    const Extent *extent = &model->layout->extents[number];
+    SliceRef *ref = &model->refs[number];
 
-    TAILQ_FOREACH (model, &store->models, link)
-        if (model_matches(model, catalog))
-            return model;
-    return NULL;
-}
+    if (ref->slice)
+        return ref;
 
-static bool model_list_slice(Model *model, const Extent *extent, uint32_t group) {
-    const Group *g = &model->groups[group];
-    Slice key = {.file = model->files[extent->file], .offset = extent->offset, .length = extent->length};
-    Slice *slice = intern(&key.file->slices, &key, sizeof(key), compare_slices);
-
+    Slice *slice = slice_new(model->files[extent->file], extent, true);
+    if (slice && slice->n_refs == MOST_REFS)
+        slice = slice_new(model->files[extent->file], extent, false);
     if (!slice)
-        return false;
-    if (!slice->refs && slice->state == SLICE_ABSENT)
-        slice->file->n_refs++;
-
-    SliceRef *ref = &model->refs[model->n_slices];
+        return NULL;
     *ref = (SliceRef){
         .slice = slice,
         .model = model,
         .next = slice->refs,
-        .group = group,
-        .expert = g->first_expert + (uint32_t)(model->n_slices - g->first_slice) % g->n_experts,
-        .file = extent->file,
+        .earlier = model->last_linked,
+        .expert = g->first_expert + expert,
+        .group = (uint16_t)group,
+        .part = (uint8_t)part,
     };
-    slice->refs = ref;
-    model->n_slices++;
-    model->bytes += slice->length;
-    model->block_bytes += slice_block_size(slice);
-    model->largest_block = MAX(model->largest_block, slice_block_size(slice));
+    slice->refs = model->last_linked = ref;
+    slice->n_refs++;
+    model->cache->n_linked++;
+    ref_count(ref, 1);
     if (slice->state == SLICE_RESIDENT)
-        ref_publish(ref);
-    return true;
+        ref_show(ref, true);
+    return ref;
 }
 
-static bool model_fill(Store *store, Model *model, const Catalog *catalog) {
-    model->files = calloc(catalog->n_files, sizeof(File *));
-    model->groups = calloc(catalog->n_groups, sizeof(Group));
-    model->refs = calloc(catalog->n_extents, sizeof(SliceRef));
-    model->visited = calloc(catalog->n_groups, sizeof(bool));
-    if (!model->files || !model->groups || !model->visited || !model->refs ||
-        !RESERVE(model->policies, model->policies_capacity, 1))
-        return false;
+void store_unlink_last(Model *model) {
+    SliceRef *ref = model->last_linked, **place = &ref->slice->refs;
+    Slice *slice = ref->slice;
 
-    memcpy(model->groups, catalog->groups, catalog->n_groups * sizeof(Group));
-    model->n_groups = catalog->n_groups;
-    model->policies[0] = policy_new(model->groups, (uint32_t)model->n_groups);
-    if (!model->policies[0])
-        return false;
-    model->n_policies = 1;
-
-    for (size_t i = 0; i < catalog->n_files; i++) {
-        File *file =
-            intern(&store->files, &(File){.identity = catalog->files[i]}, sizeof(File), compare_files);
-
-        if (!file)
-            return false;
-        file->n_refs++;
-        model->files[model->n_files++] = file;
-    }
-    for (uint32_t g = 0; g < catalog->n_groups; g++)
-        for (uint32_t i = 0; i < catalog->groups[g].n_experts * catalog->groups[g].n_parts; i++)
-            if (!model_list_slice(model, &catalog->extents[model->n_slices], g))
-                return false;
-    return true;
+    store_pin(ref, false);
+    ref_count(ref, -1);
+    /* A client may still have the directory mapped, and nobody would withdraw the entry later. */
+    if (slice->state == SLICE_RESIDENT)
+        ref_show(ref, false);
+    while (*place != ref)
+        place = &(*place)->next;
+    *place = ref->next;
+    slice->n_refs--;
+    model->cache->n_linked--;
+    model->last_linked = ref->earlier;
+    free_if_unlisted(model->cache, slice);
 }
 
-Model *store_add_model(Store *store, const Catalog *catalog, DirectoryEntry *directory) {
-    Model *model = calloc(1, sizeof(*model));
-
-    if (!model)
-        return NULL;
-    model->directory = directory;
-    model->aged_at = -1;
-    TAILQ_INSERT_TAIL(&store->models, model, link);
-    if (model_fill(store, model, catalog))
-        return model;
-    store_remove_model(store, model);
-    return NULL;
+void store_pin(SliceRef *ref, bool pinned) {
+    if (ref->pinned == pinned)
+        return;
+    ref_count(ref, -1);
+    ref->pinned = pinned;
+    ref_count(ref, 1);
+    ref->slice->n_pins += pinned ? 1 : (uint32_t)-1;
+    ref->model->cache->pins_scattered |= ref->slice->block != NULL;
 }
 
-void store_remove_model(Store *store, Model *model) {
-    assert(model->n_policies <= 1);
+float store_chance(Model *model, uint32_t group, uint32_t expert) {
+    float chance = prior_chance(model->prior, group, expert, model->cache->tokens);
+    const CacheClient *client = TAILQ_FIRST(&model->clients);
 
-    /* Backwards, so that a catalog that repeats an extent finds each ref at the head of its chain. */
-    for (size_t i = model->n_slices; i-- > 0;) {
-        SliceRef *ref = &model->refs[i], **place = &ref->slice->refs;
-
-        store_pin(store, ref, false);
-        while (*place != ref)
-            place = &(*place)->next;
-        *place = ref->next;
-        /* A client may still have the directory mapped, and nobody would withdraw the entry later. */
-        if (ref->slice->state == SLICE_RESIDENT)
-            directory_withdraw(ref_entry(ref));
-        slice_free_if_unlisted(store, ref->slice);
-    }
-    for (size_t i = 0; i < model->n_files; i++)
-        file_unref(store, model->files[i]);
-    if (model->n_policies)
-        policy_free(model->policies[0]);
-    TAILQ_REMOVE(&store->models, model, link);
-    for (size_t i = 0; i < N_BACKGROUND_KINDS; i++)
-        free(model->background[i].order);
-    free(model->visited);
-    free(model->policies);
-    free(model->refs);
-    free(model->groups);
-    free(model->files);
-    free(model);
-}
-
-SliceRef *model_expert_part(const Model *model, uint32_t expert, uint32_t part) {
-    const Group *group = groups_find(model->groups, model->n_groups, expert);
-
-    return part < group->n_parts ? &model->refs[group_slice(group, part, expert - group->first_expert)]
-                                 : NULL;
-}
-
-static void model_age(Model *model, double now) {
-    for (size_t i = 0; model->aged_at != now && i < model->n_policies; i++)
-        policy_age(model->policies[i], now);
-    model->aged_at = now;
-}
-
-float model_chance(Model *model, uint32_t expert, double now) {
-    float chance = 0;
-
-    model_age(model, now);
-    for (size_t i = 0; i < model->n_policies; i++)
-        chance += model->policies[i]->weight * model->policies[i]->chance[expert];
+    for (size_t n = 0; client && n < MOST_POLICIES; n++, client = TAILQ_NEXT(client, in_model))
+        chance += policy_chance(client->policy, expert, model->cache->tokens);
     return chance;
 }
 
@@ -263,87 +223,104 @@ typedef struct {
 static float slice_price(const void *owner, void *context) {
     const Slice *slice = owner;
     const Pricing *pricing = context;
+    size_t n_policies = 0;
     float worth = 0;
 
-    if (slice->state == SLICE_LOADING || slice->n_leases || slice->n_pins)
+    if (slice->n_in_flight || slice->n_leases || slice->n_pins)
         return -1;
     if (slice->n_reservations)
         return pricing->allowed == EVICT_RESERVED ? RESERVED_PRICE : -1;
 
     for (const SliceRef *ref = slice->refs; ref; ref = ref->next) {
-        Model *model = ref->model;
+        const CacheClient *client = TAILQ_FIRST(&ref->model->clients);
 
-        if (pricing->allowed == EVICT_ABANDONED && !LIST_EMPTY(&model->clients))
+        if (pricing->allowed == EVICT_ABANDONED && client)
             return -1;
-        model_age(model, pricing->now);
-        for (size_t i = 0; i < model->n_policies; i++)
-            worth += policy_worth(model->policies[i], ref->group, ref->expert);
+        worth += prior_worth(ref->model->prior, ref->group, ref->expert, pricing->now);
+        for (; client && n_policies < MOST_POLICIES; n_policies++, client = TAILQ_NEXT(client, in_model))
+            worth += policy_worth(client->policy, ref->group, ref->expert, pricing->now);
     }
     return worth;
 }
 
-static bool make_room(Store *store, uint64_t size, Eviction allowed) {
-    Pricing pricing = {store->now, allowed};
-    Block *block = allocator_find_run(&store->allocator, size, slice_price, &pricing);
+/* Returns a hole of at least `size` bytes, or NULL. */
+static Block *make_room(Cache *cache, uint64_t size, Eviction allowed, uint64_t *searched) {
+    Pricing pricing = {cache->tokens, allowed};
+    Block *block = allocator_find_run(&cache->allocator, size, slice_price, &pricing, searched);
 
-    if (!block)
-        return false;
-    for (;; block = TAILQ_NEXT(block, by_address)) {
+    for (; block; block = TAILQ_NEXT(block, by_address)) {
         if (block->owner)
-            block = store_evict(store, block->owner);
+            block = store_evict(cache, block->owner);
         if (block->size >= size)
-            return true;
+            break;
     }
+    return block;
 }
 
-bool store_place(Store *store, Slice *slice, Eviction allowed) {
+Placement store_place(Cache *cache, Slice *slice, Eviction allowed, uint64_t *searched) {
+    Allocator *allocator = &cache->allocator;
     uint64_t size = slice_block_size(slice);
 
-    assert(slice->state == SLICE_ABSENT);
-    slice->block = allocator_take(&store->allocator, size, slice);
-    for (Eviction level = MIN(allowed, EVICT_UNWANTED); level && !slice->block && level <= allowed; level++)
-        if (make_room(store, size, level))
-            slice->block = allocator_take(&store->allocator, size, slice);
-    if (slice->block)
-        slice->state = SLICE_LOADING;
-    return slice->block;
-}
+    assert(slice->state == SLICE_ABSENT && slice_is_sane(slice));
+    slice->block = allocator_take(allocator, size, slice);
+    for (Eviction level = MIN(allowed, EVICT_UNWANTED); level && !slice->block && level <= allowed; level++) {
+        Block *hole = make_room(cache, size, level, level == allowed ? searched : &(uint64_t){0});
 
-void store_loaded(Store *store, Slice *slice, bool succeeded) {
-    assert(slice->state == SLICE_LOADING);
-    if (succeeded) {
-        slice_publish(store, slice);
-        store->pins_scattered |= slice->n_pins > 0;
-    } else {
-        slice_vacate(store, slice);
+        slice->block = hole ? allocator_take_from(allocator, hole, size, slice) : NULL;
     }
-    slice_free_if_unlisted(store, slice);
+    if (!slice->block && allowed && *searched < allocator->n_blocks)
+        return PLACE_STILL_LOOKING;
+    *searched = 0;
+    if (!slice->block)
+        return PLACE_NO_ROOM;
+
+    slice->issued = 0;
+    slice->failed = false;
+    slice->version = slice->file->version;
+    TAILQ_INSERT_TAIL(&slice->file->placed, slice, in_file);
+    set_state(cache, slice, SLICE_LOADING);
+    assert(slice_is_sane(slice));
+    return PLACED;
 }
 
-Block *store_evict(Store *store, Slice *slice) {
-    store->evictions++;
-    return slice_vacate(store, slice);
+bool store_may_ever_fit(const Cache *cache, const Slice *slice) {
+    return slice->n_pins || slice_block_size(slice) + cache->pinned_blocks <= cache_budget(cache);
 }
 
-void store_move(Store *store, Slice *slice, Block *hole, char *arena) {
-    uint64_t from = slice->block->offset, size = slice_block_size(slice);
-
-    /* A merge keeps the earlier block, so `hole` stays valid. */
-    slice_vacate(store, slice);
-    slice->block = allocator_take_from(&store->allocator, hole, size, slice);
-    memmove(arena + slice->block->offset, arena + from, size);
-    slice_publish(store, slice);
-}
-
-void store_pin(Store *store, SliceRef *ref, bool pinned) {
-    Slice *slice = ref->slice;
-
-    if (ref->pinned == pinned)
+void store_piece_done(Cache *cache, Slice *slice, bool succeeded) {
+    assert(slice->n_in_flight && slice_is_sane(slice));
+    slice->failed |= !succeeded;
+    slice->doomed |= !succeeded;
+    if (--slice->n_in_flight)
         return;
-    ref->pinned = pinned;
-    if (pinned && !slice->n_pins++)
-        store->pinned_blocks += slice_block_size(slice);
-    if (!pinned && !--slice->n_pins)
-        store->pinned_blocks -= slice_block_size(slice);
-    store->pins_scattered = true;
+    if (slice->doomed) {
+        vacate(cache, slice);
+    } else if (slice->issued == slice_read_size(slice)) {
+        cache->pins_scattered |= slice->n_pins && slice->state == SLICE_LOADING;
+        set_state(cache, slice, SLICE_RESIDENT);
+    }
+    assert(slice_is_sane(slice));
+    free_if_unlisted(cache, slice);
+}
+
+Block *store_evict(Cache *cache, Slice *slice) {
+    assert(slice_is_sane(slice));
+    cache->evictions += slice->state == SLICE_RESIDENT;
+    return vacate(cache, slice);
+}
+
+bool store_drop(Cache *cache, Slice *slice) {
+    if (slice->n_in_flight) {
+        slice->doomed = true;
+        return false;
+    }
+    store_evict(cache, slice);
+    return true;
+}
+
+void store_begin_move(Slice *slice) {
+    assert(slice->state == SLICE_RESIDENT);
+    slice->n_in_flight = 1;
+    set_state(slice->refs->model->cache, slice, SLICE_MOVING);
+    assert(slice_is_sane(slice));
 }

@@ -1,10 +1,8 @@
-/* The messages with which expertctl looks after models and the arena. */
+/* The messages with which expertctl looks after models and the arena. Those that name many experts are tasks:
+ * a worker does what needs no cache, and the rest is done in steps. */
 #pragma once
 
 #include "daemon/peer.h"
 
-/* Queues the answer, which may be a Refusal. Fails only for a message that is none of these. */
-int admin_dispatch(Peer *peer, const Wire__ToDaemon *message);
-
-/* Passes a routing decision on to the subscribers who may see it. */
-void admin_broadcast(const Handle *handle, const Step *step);
+/* Answers the peer's `message`, perhaps with a Refusal. It fails for a message that is none of these. */
+int admin_dispatch(Peer *peer);

@@ -2,10 +2,6 @@
 #pragma once
 
 #include "daemon/peer.h"
-#include "proto/messages.h"
 
-/* A failure is a breach of the protocol. */
-int dispatch(Peer *peer, const Wire__ToDaemon *message);
-
-/* Queues the Ready that a waiting peer is owed. */
-int dispatch_ready(Peer *peer);
+/* Handles the peer's `message`. A failure is a breach of the protocol. */
+int dispatch(Peer *peer);

@@ -27,6 +27,7 @@ static const char usage[] =
 
 static int report(int status) {
     log_line(LOG_ERR, "%s", error_text());
+    log_flush();
     return status;
 }
 

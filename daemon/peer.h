@@ -1,46 +1,81 @@
-/* One connection. Nothing that a peer sends is trusted: a breach of the protocol gets a Refusal and ends
- * the connection, and whatever the peer held goes with it. */
+/* One connection. Nothing that a peer sends is trusted: a breach of the protocol gets a Refusal and ends the
+ * connection, and whatever the peer held goes with it. */
 #pragma once
 
 #include <sys/socket.h>
 
-#include "daemon/model/models.h"
+#include "daemon/daemon.h"
+#include "daemon/model/handle.h"
 #include "proto/channel.h"
+#include "proto/messages.h"
 
-typedef struct Server Server;
+/* The rest of a message that is too long for one turn. Until it ends, the peer's next message waits, and the
+ * peer is not freed even if it has failed. So `then` always runs, and can free what the task holds. */
+typedef struct {
+    int (*work)(Peer *peer);             /* on a worker; NULL to go on in the next turn */
+    int (*then)(Peer *peer, int result); /* on the event loop; it may set another task */
+    void *data;
+    bool on_worker;
+    JobResult outcome;
+    Job job;
+} PeerTask;
 
 struct Peer {
-    Server *server;
+    Daemon *daemon;
     TAILQ_ENTRY(Peer) link;
     uint64_t id;
     Channel channel;
     sd_event_source *source;
     struct ucred credentials;
+    User *user;
+    Charge connection, descriptors, buffers;
     char program[64];
     bool greeted, observer;
+    bool failed; /* it is to be freed once its task has ended */
+    Wire__Counters counters;
+
+    Wire__ToDaemon *message; /* the one that is being handled */
+    Charge message_charge;   /* for a large one */
+    PeerTask task;
+    bool in_backlog;
+    TAILQ_ENTRY(Peer) backlog_link;
 
     CatalogUpload *upload;
     Handle *handles[MAX_MODELS_PER_CLIENT];
-    Handle *latest; /* named by the last Step: Reports count toward it */
+    Handle *latest; /* named by the last Step; Reports count toward it */
     Handle *busy;   /* has the connection's request */
-    bool waiting;   /* is owed a Ready; in server->waiting */
-    TAILQ_ENTRY(Peer) in_waiting;
-    uint64_t active_at; /* its last message, or its last Ready */
 
-    bool subscribed, sees_everyone; /* in server->subscribers */
-    bool left_behind;               /* a Routed could not be queued */
-    TAILQ_ENTRY(Peer) in_subscribers;
+    bool waiting;
+    TAILQ_ENTRY(Peer) waiting_link;
+    uint64_t active_at;     /* its last message, or its last Ready */
+    uint64_t starved_since; /* 0 unless it is waiting and can get no room */
+    uint64_t blocked_since; /* since when nobody else has got any either */
+    uint64_t reads_seen;    /* the daemon's count at that time */
+    uint64_t yields_until, yield_time;
+    Charge leases;
 
-    Wire__Counters counters;
+    Charge subscription;
+    bool sees_everyone;
+    bool left_behind; /* a Routed could not be queued */
+    TAILQ_ENTRY(Peer) subscriber_link;
 };
 
-/* Takes `fd`. A peer that cannot be served is told why and dropped. */
-void peer_accept(Server *server, int fd);
-void peer_free(Peer *peer);
+/* Takes `fd`, and calls `on_socket` with the peer for its events. A peer that cannot be served is told why.
+ */
+void peer_accept(Daemon *daemon, int fd, sd_event_io_handler_t on_socket);
+/* Frees the peer, at once or when its task has ended. */
+void peer_drop(Peer *peer);
+bool peer_is_admin(const Peer *peer);
 
-/* Queues an answer. */
+/* These queue a message. The last two send what a worker has packed, and the current error_text(). */
 int peer_answer(Peer *peer, const Wire__ToClient *message);
-/* Queues a Refusal with the current error_text(). */
+int peer_answer_packed(Peer *peer, const Channel *packed);
 int peer_refuse(Peer *peer, int result);
-/* Ends each turn with a peer: sends what is queued or, if `result` is a failure, frees the peer. */
+
+/* Sets the peer's task, and returns 0. The task's `data` is the caller's to set. */
+int peer_defer(Peer *peer, int (*work)(Peer *peer), int (*then)(Peer *peer, int result));
+/* Whether it has a turn coming without any event. */
+void peer_set_backlog(Peer *peer, bool has_work);
+
+/* Ends each turn with a peer. It sends what is queued or, if `result` is a failure, drops the peer. */
 void peer_conclude(Peer *peer, int result);

@@ -1,95 +1,113 @@
 #include "daemon/schedule.h"
 
+#include <errno.h>
+#include <stdlib.h>
+
 #include "base/clock.h"
-#include "cache/background.h"
-#include "cache/compaction.h"
-#include "daemon/server.h"
+#include "base/error.h"
+#include "base/text.h"
+#include "daemon/base/log.h"
 #include "daemon/stats.h"
 
-#define COMMIT_AHEAD (16 * MIB)
-/* Reads pause for compaction this long at most, in case the one in its way hangs. */
-#define DRAIN_TIMEOUT (100 * MILLISECOND)
-/* Longer than the gaps between one token's layers, so that warming takes no disk time from a cold client. */
-#define QUIET (20 * MILLISECOND)
-/* The most that a demand read finds in front of it. */
-#define BACKGROUND_BYTES_IN_FLIGHT (2 * MIB)
-/* Reads in flight tend to finish together, so those of later stages would delay the ones that a client waits
- * for. This much still keeps a drive busy. */
-#define READ_AHEAD_IN_FLIGHT MIB
+#define COMMIT_AHEAD (32 * MIB)
+#define PICKING_TIME MILLISECOND
 
-static Hold least_hold_to_read(const Reader *reader) {
-    return reader->bytes_in_flight - reader->background_bytes < READ_AHEAD_IN_FLIGHT ? HOLD_RESERVATION
-                                                                                     : HOLD_LEASE;
+/* A piece, from when the cache has chosen it until the cache has been told of its end. */
+typedef struct {
+    DeviceRead read;
+    CacheRead order;
+    Daemon *daemon;
+    Handle *handle;
+} Piece;
+
+static void note_failure(const Piece *piece) {
+    const FileRead *read = &piece->read.file_read;
+    Handle *handle = piece->handle;
+
+    file_read_failure(read);
+    text_copy_plain(handle->read_failure, sizeof(handle->read_failure), error_text());
+    piece->daemon->reads.failed++;
+    if (handle->model)
+        handle->model->failed_reads++;
+    /* A failing drive fails thousands of reads. */
+    read->file->n_failed_reads++;
+    if (powerof2(read->file->n_failed_reads))
+        log_line(LOG_ERR, "%s", error_text());
 }
 
-static void start_read(Server *server, const CacheRead *read) {
-    Handle *handle = read->client->userdata;
-    uint64_t bytes = reader_start(&server->reader, read, handle->sources[read->file],
-                                  (ReadOwner){handle->peer->id, handle_record(handle)->id});
+static void piece_ended(DeviceRead *read) {
+    Piece *piece = CONTAINER_OF(read, Piece, read);
+    Daemon *daemon = piece->daemon;
+    ReadCounts *counts = &daemon->reads;
 
-    stats_count(handle->peer, handle, &(Wire__Counters){.reads = 1, .bytes_read = bytes});
+    if (read->file_read.error)
+        note_failure(piece);
+    else if (piece->order.starts_slice)
+        (*(read->file_read.buffered ? &counts->buffered
+           : read->by_worker        ? &counts->pool
+                                    : &counts->uring))++;
+    counts->n_in_background -= piece->order.class == READ_BACKGROUND;
+    stats_count(daemon, piece->handle->peer, piece->handle,
+                &(Wire__Counters){.read_ns = piece->order.starts_slice ? read->read_ns : 0,
+                                  .disk_ns = read->disk_ns});
+    cache_read_done(daemon->cache, &piece->order, read->file_read.error,
+                    read->mark.started_at + read->read_ns);
+    handle_unref(piece->handle);
+    free(piece);
 }
 
-static uint64_t start_background(Server *server, uint64_t now) {
-    BackgroundKind last = server->settings.preload ? BACKGROUND_PRELOAD : BACKGROUND_WARM;
-    uint64_t quiet_at = server->schedule.demand_at + QUIET;
-    const Reader *reader = &server->reader;
-    CacheRead read;
+static void start_piece(Daemon *daemon, const CacheRead *order, uint64_t now) {
+    Piece *piece = malloc(sizeof(*piece));
+    Handle *handle = order->client;
 
-    while (reader_has_room(reader) && reader->background_bytes < BACKGROUND_BYTES_IN_FLIGHT &&
-           background_next_read(&server->cache, now >= quiet_at ? last : BACKGROUND_LOAD, &read))
-        start_read(server, &read);
-    return now < quiet_at && background_wait(&server->cache, last) ? quiet_at : UINT64_MAX;
+    if (!piece) {
+        cache_read_done(daemon->cache, order, ENOMEM, now);
+        return;
+    }
+    *piece =
+        (Piece){.read.ended = piece_ended, .order = *order, .daemon = daemon, .handle = handle_ref(handle)};
+    piece->read.file_read = (FileRead){
+        .file = handle->files[order->file],
+        .to = daemon->arena.memory.bytes + order->arena_offset,
+        .offset = order->file_offset,
+        .length = order->length,
+        .needed = order->needed,
+    };
+    daemon->reads.n_in_background += order->class == READ_BACKGROUND;
+    stats_count(daemon, handle->peer, handle,
+                &(Wire__Counters){.reads = order->starts_slice, .bytes_read = order->length});
+    device_start(handle->devices[order->file], &piece->read, now);
 }
 
-static uint64_t start_reads(Server *server, uint64_t now) {
-    Reader *reader = &server->reader;
-    CacheRead read;
+/* It returns false if it ran out of time. */
+static bool start_reads(Daemon *daemon) {
+    uint64_t now = now_ns(), deadline = now + PICKING_TIME;
+    CacheRead order;
 
-    while (reader_has_room(reader) && cache_next_read(&server->cache, least_hold_to_read(reader), &read))
-        start_read(server, &read);
-    if (reader->bytes_in_flight > reader->background_bytes || !TAILQ_EMPTY(&server->waiting))
-        server->schedule.demand_at = now;
-    return start_background(server, now);
+    for (; now < deadline && cache_next_read(daemon->cache, now, &order); now = now_ns())
+        start_piece(daemon, &order, now);
+    devices_submit();
+    return now < deadline;
 }
 
-static uint64_t tend_arena(Server *server) {
-    const Cache *cache = &server->cache;
-    const Allocator *allocator = &cache->store.allocator;
+static uint64_t tend_arena(Daemon *daemon, bool lacks_memory) {
+    CacheStats cache = cache_stats(daemon->cache);
 
-    if (allocator->capacity <= cache->budget)
-        arena_release_above(&server->arena, cache->budget);
-    /* Only background get memory ahead of need. A client's threads all stop at a barrier whenever one of them
-     * loses its core, so a few waits cost it less than work in the background does. */
-    if (cache->short_of_room || (server->reader.background_bytes && allocator->free_bytes < COMMIT_AHEAD))
-        arena_commit_more(&server->arena, cache->budget, cache->short_of_room && !TAILQ_EMPTY(&cache->turns));
-    return arena_sweep(&server->arena);
+    if (cache.capacity <= cache.budget)
+        arena_release_above(&daemon->arena, cache.budget);
+    /* Only background reads get memory ahead of need. A client's threads all stop at a barrier whenever one
+     * of them loses its core, so a few waits cost it less than work in the background does. */
+    if (lacks_memory || (daemon->reads.n_in_background && cache.free_bytes < COMMIT_AHEAD))
+        arena_commit_more(&daemon->arena, cache.budget, lacks_memory);
+    return arena_sweep(&daemon->arena);
 }
 
-uint64_t schedule_work(Server *server) {
-    Schedule *schedule = &server->schedule;
-    Allocator *allocator = &server->cache.store.allocator;
-    uint64_t usable = MIN(server->arena.committed, server->cache.budget), now = now_ns(), again = UINT64_MAX;
+uint64_t schedule_work(Daemon *daemon, uint64_t now) {
+    cache_use_memory(daemon->cache, daemon->arena.committed);
+    cache_tend(daemon->cache);
 
-    if (allocator->capacity < usable)
-        allocator_grow(allocator, usable);
-
-    Compaction compaction = compaction_step(&server->cache, server->arena.memory.bytes);
-    if (compaction != COMPACTION_BLOCKED)
-        schedule->blocked_since = 0;
-    else if (!schedule->blocked_since)
-        schedule->blocked_since = now;
-
-    if (schedule->blocked_since && now < schedule->blocked_since + DRAIN_TIMEOUT)
-        again = schedule->blocked_since + DRAIN_TIMEOUT;
-    else
-        again = start_reads(server, now);
-    reader_submit(&server->reader);
-
-    uint64_t sweep_at = tend_arena(server);
-    return compaction == COMPACTION_UNFINISHED ? now : MIN(again, sweep_at);
-}
-
-bool schedule_is_shrinking(const Server *server) {
-    return server->arena.target > server->cache.budget || server->arena.releasing;
+    bool finished = start_reads(daemon);
+    CacheNeeds needs = cache_needs(daemon->cache);
+    uint64_t sweep_at = tend_arena(daemon, needs.memory);
+    return !finished || needs.another_turn ? now : MIN(needs.again_at, sweep_at);
 }

@@ -1,8 +1,9 @@
 #include "daemon/server.h"
 
 #include <errno.h>
+#include <inttypes.h>
+#include <malloc.h>
 #include <signal.h>
-#include <string.h>
 #include <sys/resource.h>
 #include <systemd/sd-daemon.h>
 
@@ -11,84 +12,92 @@
 #include "base/file.h"
 #include "base/memory.h"
 #include "base/size.h"
-#include "cache/compaction.h"
 #include "daemon/base/log.h"
-#include "daemon/dispatch.h"
-#include "daemon/model/pins.h"
+#include "daemon/configure.h"
+#include "daemon/leases.h"
+#include "daemon/model/state_directory.h"
 #include "daemon/model/state_files.h"
-#include "daemon/stats.h"
+#include "daemon/receive.h"
+#include "daemon/schedule.h"
+#include "daemon/subscribers.h"
 
-#define NEVER UINT64_MAX
-#define TICK (100 * MILLISECOND)
+#define ACCEPT_RETRY (100 * MILLISECOND)
+#define WARNING_INTERVAL (60 * SECOND)
 #define SAVE_INTERVAL (10 * SECOND)
-/* Well below the 2 s after which a waiting client gives up on the daemon. */
-#define LEASE_TIMEOUT (700 * MILLISECOND)
+#define INSPECT_INTERVAL SECOND
+/* At the end, the daemon waits this long for its state to be written, and then for reads that may have hung.
+ */
+#define SAVE_TIMEOUT (30 * SECOND)
+#define STOP_TIMEOUT (2 * SECOND)
+/* glibc would otherwise raise this, and then clear large allocations on the event loop. */
+#define MMAP_THRESHOLD (256 << 10)
 
-static void answer_waiting(Server *server) {
-    for (Peer *peer = TAILQ_FIRST(&server->waiting), *next; peer; peer = next) {
-        next = TAILQ_NEXT(peer, in_waiting);
-        if (!peer->busy || request_is_ready(&peer->busy->client->request))
-            peer_conclude(peer, dispatch_ready(peer));
+static uint64_t descriptor_limit(void) {
+    struct rlimit limit = {0};
+
+    getrlimit(RLIMIT_NOFILE, &limit);
+    return limit.rlim_cur;
+}
+
+static int on_connection(sd_event_source *source, int listening, uint32_t events, void *userdata) {
+    Server *server = userdata;
+    int fd = accept4(listening, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+
+    if (fd >= 0)
+        receive_from(&server->daemon, fd);
+    if (fd >= 0 || errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)
+        return 0;
+
+    /* The daemon is out of descriptors or memory, and trying again at once would only spin. */
+    error_describe_errno("clients must wait, as the daemon cannot accept them");
+    if (!server->warned_at || now_ns() >= server->warned_at + WARNING_INTERVAL) {
+        log_line(LOG_WARNING, "%s (its limit is %" PRIu64 " open files)", error_text(), descriptor_limit());
+        server->warned_at = now_ns();
     }
+    server->accept_at = now_ns() + ACCEPT_RETRY;
+    return sd_event_source_set_enabled(source, SD_EVENT_OFF);
 }
 
-static void feed_subscribers(Server *server) {
-    for (Peer *peer = TAILQ_FIRST(&server->subscribers), *next; peer; peer = next) {
-        next = TAILQ_NEXT(peer, in_subscribers);
-        peer_conclude(peer, peer->left_behind ? fail(ENOBUFS, "it does not keep up with the routing") : 0);
-    }
+static void on_listener_replaced(void *userdata) {
+    Server *server = userdata;
+
+    sd_event_source_set_io_fd(server->accepting, server->listener.fd);
 }
 
-static void revoke_stale_leases(Server *server) {
-    uint64_t now = now_ns();
-    Peer *peer;
+static uint64_t idle_exit_time(const Daemon *daemon) {
+    bool idle = daemon->settings.idle_seconds && TAILQ_EMPTY(&daemon->peers) &&
+                !cache_stats(daemon->cache).pinned_blocks;
 
-    TAILQ_FOREACH (peer, &server->peers, link) {
-        CacheRequest *request = peer->busy ? &peer->busy->client->request : NULL;
-
-        if (request && !request->revoked && !peer->waiting && now - peer->active_at > LEASE_TIMEOUT) {
-            request_revoke(request);
-            server->revocations++;
-        }
-    }
+    return idle ? daemon->last_departure + daemon->settings.idle_seconds * SECOND : NEVER;
 }
 
-static void tell_status(const Server *server) {
-    const Wire__Counters *n = &server->counters;
-
-    sd_notifyf(false, "STATUS=%s of %s in use, %.1f%% hits, %s read",
-               size_format(server->cache.store.resident_bytes).text, size_format(server->cache.budget).text,
-               100 * (double)n->hits / (double)MAX(n->hits + n->misses, 1), size_format(n->bytes_read).text);
-}
-
-static uint64_t idle_exit_time(const Server *server) {
-    bool idle =
-        server->settings.idle_seconds && TAILQ_EMPTY(&server->peers) && !server->cache.store.pinned_blocks;
-
-    return idle ? server->last_departure + server->settings.idle_seconds * SECOND : NEVER;
-}
-
-/* Returns when something is next due. A clock runs only while something depends on it, so an idle daemon
- * never wakes. */
+/* Returns when something is next due. */
 static uint64_t run_clocks(Server *server, uint64_t now) {
-    if (now >= server->tick_at) {
-        if (server->cache.short_of_room)
-            revoke_stale_leases(server);
+    Daemon *daemon = &server->daemon;
+
+    if (now >= server->accept_at) {
         sd_event_source_set_enabled(server->accepting, SD_EVENT_ON);
-        server->tick_at = NEVER;
+        server->accept_at = NEVER;
+    }
+    if (now >= server->inspect_at) {
+        listener_inspect(&server->listener, on_listener_replaced, server);
+        state_files_inspect();
+        server->inspect_at = now + INSPECT_INTERVAL;
     }
     if (now >= server->save_at) {
-        model_states_save_all();
-        tell_status(server);
+        model_states_save_changed();
+        configure_tell_status(daemon);
         server->save_at = NEVER;
-    } else if (server->save_at == NEVER && !TAILQ_EMPTY(&server->peers)) {
+    } else if (server->save_at == NEVER && !TAILQ_EMPTY(&daemon->peers)) {
         server->save_at = now + SAVE_INTERVAL;
     }
-    if (now >= idle_exit_time(server)) {
+
+    uint64_t exit_at = idle_exit_time(daemon);
+    if (now >= exit_at) {
         log_line(LOG_INFO, "exiting, as there are no clients and no pins");
         server->stopping = true;
     }
-    return MIN(server->save_at, idle_exit_time(server));
+    return MIN(MIN(server->accept_at, server->inspect_at), MIN(server->save_at, exit_at));
 }
 
 static int on_alarm(sd_event_source *source, uint64_t time, void *server) {
@@ -97,8 +106,9 @@ static int on_alarm(sd_event_source *source, uint64_t time, void *server) {
 }
 
 /* An alarm that is set too early stays, since moving it would cost a system call for every event. */
-static void set_alarm(Server *server, uint64_t time) {
-    if (time >= server->alarm_at)
+static void wake_by(Server *server, uint64_t time, uint64_t now) {
+    server->has_work |= time <= now;
+    if (time <= now || time >= server->alarm_at)
         return;
     server->alarm_at = time;
     sd_event_source_set_time(server->alarm, time / MICROSECOND + 1);
@@ -106,59 +116,73 @@ static void set_alarm(Server *server, uint64_t time) {
 }
 
 static void after_event(Server *server) {
+    Daemon *daemon = &server->daemon;
+
+    receive_backlog(daemon);
+
+    /* Reads go first, since a client that is woken may take the daemon's core. */
     uint64_t now = now_ns();
+    server->has_work = false;
+    wake_by(server, schedule_work(daemon, now), now);
 
-    /* Answers first: a client that can compute need not wait for the next reads to be submitted. */
-    answer_waiting(server);
-    feed_subscribers(server);
-    set_alarm(server, run_clocks(server, now));
-    set_alarm(server, schedule_work(server));
-    /* Compaction can leave a request with nothing to wait for. */
-    answer_waiting(server);
-    if (server->tick_at == NEVER &&
-        (server->cache.short_of_room || sd_event_source_get_enabled(server->accepting, NULL) <= 0))
-        server->tick_at = now + TICK;
-    set_alarm(server, server->tick_at);
+    uint64_t last_departure = daemon->last_departure;
+    leases_answer_waiting(daemon);
+    subscribers_feed(daemon);
+    wake_by(server, leases_check(daemon, now), now);
+    if (!server->stopping)
+        wake_by(server, run_clocks(server, now), now);
+    /* A peer that was dropped just now may have left room or work behind. */
+    server->has_work |= !TAILQ_EMPTY(&daemon->backlog) || daemon->last_departure != last_departure;
 }
 
-static int on_connection(sd_event_source *source, int listening, uint32_t events, void *server) {
-    int fd = accept4(listening, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
+static void time_turn(Server *server) {
+    struct timespec used;
 
-    if (fd >= 0)
-        peer_accept(server, fd);
-    else if (errno != EAGAIN && errno != EINTR && errno != ECONNABORTED)
-        /* Out of descriptors or memory. Trying again before the next tick would only spin. */
-        sd_event_source_set_enabled(source, SD_EVENT_OFF);
-    return 0;
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
+
+    uint64_t ns = (uint64_t)used.tv_sec * SECOND + (uint64_t)used.tv_nsec;
+    if (server->processor_ns)
+        server->daemon.longest_turn_ns = MAX(server->daemon.longest_turn_ns, ns - server->processor_ns);
+    server->processor_ns = ns;
 }
 
-static int on_signal(sd_event_source *source, const struct signalfd_siginfo *info, void *server) {
+int server_turn(Server *server, uint64_t timeout_microseconds) {
+    int r = sd_event_run(server->daemon.loop, server->has_work ? 0 : timeout_microseconds);
+
+    after_event(server);
+    time_turn(server);
+    return r < 0 ? fail(-r, "the event loop failed: %s", strerror(-r)) : r;
+}
+
+static int on_signal(sd_event_source *source, const struct signalfd_siginfo *info, void *userdata) {
+    Server *server = userdata;
+
     if (info->ssi_signo == SIGHUP)
-        server_reload(server);
+        configure_reload(&server->daemon);
     else
-        ((Server *)server)->stopping = true;
+        server->stopping = true;
     return 0;
 }
 
 static int watch_events(Server *server) {
     static const int signals[] = {SIGTERM, SIGINT, SIGHUP};
     sigset_t blocked;
-    int r = sd_event_default(&server->loop);
+    int r = sd_event_default(&server->daemon.loop);
+    sd_event *loop = server->daemon.loop;
 
     signal(SIGPIPE, SIG_IGN);
     sigemptyset(&blocked);
     for (size_t i = 0; r >= 0 && i < N_ELEMENTS(signals); i++) {
         sigaddset(&blocked, signals[i]);
         sigprocmask(SIG_BLOCK, &blocked, NULL);
-        r = sd_event_add_signal(server->loop, NULL, signals[i], on_signal, server);
+        r = sd_event_add_signal(loop, NULL, signals[i], on_signal, server);
     }
     if (r >= 0)
-        r = sd_event_add_io(server->loop, &server->accepting, server->listener.fd, EPOLLIN, on_connection,
-                            server);
+        r = sd_event_add_io(loop, &server->accepting, server->listener.fd, EPOLLIN, on_connection, server);
     if (r >= 0)
-        r = sd_event_add_time(server->loop, &server->alarm, CLOCK_MONOTONIC, 0, 1000, on_alarm, server);
+        r = sd_event_add_time(loop, &server->alarm, CLOCK_MONOTONIC, 0, 1000, on_alarm, server);
     if (r >= 0)
-        r = sd_event_set_watchdog(server->loop, true);
+        r = sd_event_set_watchdog(loop, true);
     return r < 0 ? fail(-r, "cannot set up the event loop: %s", strerror(-r)) : 0;
 }
 
@@ -170,150 +194,132 @@ static void raise_descriptor_limit(void) {
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 }
 
-static int choose_budget(Server *server) {
-    const Settings *settings = &server->settings;
+static int make_cache(Daemon *daemon) {
+    const Settings *settings = &daemon->settings;
     uint64_t half = align_down(memory_read("").available / 2, HUGE_PAGE);
 
-    server->default_budget = settings->ceiling_bytes ? MIN(half, settings->ceiling_bytes) : half;
-    server->cache.budget =
-        align_down(settings->arena_bytes ? settings->arena_bytes : server->default_budget, READ_UNIT);
-    return server->cache.budget ? 0 : fail(ENOMEM, "cannot tell how much memory is available; give --arena");
+    daemon->default_budget = settings->ceiling_bytes ? MIN(half, settings->ceiling_bytes) : half;
+
+    uint64_t budget =
+        align_down(settings->arena_bytes ? settings->arena_bytes : daemon->default_budget, READ_UNIT);
+    int r = budget ? arena_init(&daemon->arena, MAX(budget, align_down(settings->ceiling_bytes, READ_UNIT)))
+                   : fail(ENOMEM, "cannot tell how much memory is available; give --arena");
+    if (r < 0)
+        return r;
+    daemon->cache = cache_new(budget, daemon->arena.memory.bytes, models_cache_hooks);
+    if (!daemon->cache)
+        return fail_no_memory();
+    cache_set_preload(daemon->cache, settings->preload);
+    models_init(&daemon->models, daemon->cache);
+    return 0;
 }
 
-int server_start(Server *server) {
-    const Settings *settings = &server->settings;
+int server_start(Server *server, const Origin *origin) {
+    Daemon *daemon = &server->daemon;
+    const Settings *settings = &daemon->settings;
 
-    TAILQ_INIT(&server->peers);
-    TAILQ_INIT(&server->waiting);
-    TAILQ_INIT(&server->subscribers);
-    wire__counters__init(&server->counters);
-    cache_init(&server->cache, 0);
+    daemon->origin = origin;
+    TAILQ_INIT(&daemon->peers);
+    TAILQ_INIT(&daemon->backlog);
+    TAILQ_INIT(&daemon->waiting);
+    TAILQ_INIT(&daemon->subscribers);
+    wire__counters__init(&daemon->counters);
+    daemon->started_at = daemon->last_departure = now_ns();
     server->listener = (Listener){.fd = -1, .lock_fd = -1};
-    server->started_at = server->last_departure = now_ns();
-    server->alarm_at = server->tick_at = server->save_at = NEVER;
+    server->alarm_at = server->accept_at = server->save_at = NEVER;
+    server->inspect_at = daemon->started_at + INSPECT_INTERVAL;
+    mallopt(M_MMAP_THRESHOLD, MMAP_THRESHOLD);
+    fd_reserve_standard();
     raise_descriptor_limit();
+    quota_init(descriptor_limit());
 
-    int r = settings_read(server->origin, &server->settings);
+    int r = settings_read(origin, &daemon->settings);
     if (r == 0)
-        r = choose_budget(server);
-    if (r == 0 && *settings->state_directory)
-        r = directory_make(settings->state_directory);
+        r = make_cache(daemon);
     if (r == 0)
         r = listener_open(&server->listener, *settings->socket ? settings->socket : NULL);
     if (r == 0)
-        r = arena_init(&server->arena,
-                       MAX(server->cache.budget, align_down(settings->ceiling_bytes, READ_UNIT)));
+        r = state_directory_open(settings->state_directory);
     if (r == 0)
         r = watch_events(server);
     if (r == 0)
-        r = workers_start(server->loop);
+        r = workers_start(daemon->loop);
+    if (r == 0)
+        r = log_start_thread();
     if (r < 0)
         return r;
 
-    model_states_keep_in(settings->state_directory);
-    reader_init(&server->reader, server->loop, &server->cache, server->arena.memory.bytes, stats_time_read,
-                server);
+    state_files_scan();
+    devices_init();
     log_line(LOG_INFO, "listening on %s with an arena of %s", server->listener.path.text,
-             size_format(server->cache.budget).text);
+             size_format(cache_stats(daemon->cache).budget).text);
     sd_notify(false, "READY=1");
-    tell_status(server);
+    configure_tell_status(daemon);
     return 0;
 }
 
-static void server_stop(Server *server) {
-    sd_notify(false, "STOPPING=1");
-    sd_event_source_disable_unref(server->accepting);
-    sd_event_source_disable_unref(server->alarm);
-    listener_close(&server->listener);
-    while (!TAILQ_EMPTY(&server->peers))
-        peer_free(TAILQ_FIRST(&server->peers));
-    model_states_save_all();
-    reader_deinit(&server->reader);
-    workers_stop();
-    models_remove_all(&server->cache);
-    cache_deinit(&server->cache);
-    arena_deinit(&server->arena);
-    sd_event_unref(server->loop);
+static bool is_saving(const Server *server) {
+    return model_states_are_saving() || server->listener.inspection;
 }
 
-int server_turn(Server *server, uint64_t timeout_microseconds) {
-    int r = sd_event_run(server->loop, timeout_microseconds);
+static bool is_working(const Server *server) {
+    return !TAILQ_EMPTY(&server->daemon.peers) || !LIST_EMPTY(devices_in_use()) || workers_are_busy() ||
+           server->has_work;
+}
 
-    after_event(server);
-    return r < 0 ? fail(-r, "the event loop failed: %s", strerror(-r)) : r;
+/* Returns whether `is_busy` became false in time. */
+static bool run_while(Server *server, bool (*is_busy)(const Server *), uint64_t timeout) {
+    uint64_t deadline = now_ns() + timeout;
+
+    for (uint64_t now; is_busy(server) && (now = now_ns()) < deadline;)
+        if (server_turn(server, (deadline - now) / MICROSECOND) < 0)
+            break;
+    return !is_busy(server);
+}
+
+/* The state is saved and unlocked before the socket goes, so a daemon that starts next can use both. */
+static void server_stop(Server *server) {
+    Daemon *daemon = &server->daemon;
+
+    sd_notify(false, "STOPPING=1");
+    server->stopping = true;
+    sd_event_source_set_enabled(server->accepting, SD_EVENT_OFF);
+    for (Peer *peer = TAILQ_FIRST(&daemon->peers), *next; peer; peer = next) {
+        next = TAILQ_NEXT(peer, link);
+        peer_drop(peer);
+    }
+    model_states_save_changed();
+    run_while(server, is_saving, SAVE_TIMEOUT);
+    state_directory_close();
+    server->accepting = sd_event_source_unref(server->accepting);
+    listener_close(&server->listener);
+
+    /* What a stalled thread may still touch is left for the kernel to free. */
+    if (run_while(server, is_working, STOP_TIMEOUT)) {
+        models_remove_all(&daemon->models);
+        server->has_work = true;
+    }
+    if (!run_while(server, is_working, server->has_work ? STOP_TIMEOUT : 0))
+        return;
+    workers_stop();
+    cache_free(daemon->cache);
+    arena_deinit(&daemon->arena);
+    sd_event_source_disable_unref(server->alarm);
+    sd_event_unref(daemon->loop);
 }
 
 int server_run(const Origin *origin) {
-    Server server = {.origin = origin};
-    int r = server_start(&server);
+    /* It is static since a stalled thread may outlive this call. */
+    static Server server;
+    int r = server_start(&server, origin);
 
+    if (r < 0) {
+        listener_close(&server.listener);
+        return r;
+    }
     while (r >= 0 && !server.stopping)
         r = server_turn(&server, UINT64_MAX);
     server_stop(&server);
+    log_flush();
     return MIN(r, 0);
-}
-
-int server_resize(Server *server, uint64_t budget) {
-    Cache *cache = &server->cache;
-    uint64_t ceiling = server->arena.memory.size;
-    Model *model;
-
-    budget = align_down(budget, READ_UNIT);
-    if (budget > ceiling)
-        return fail(ERANGE,
-                    "the arena cannot grow past %s, its maximum since the daemon started; set Arena or "
-                    "ArenaMax, and restart it",
-                    size_format(ceiling).text);
-    /* Only whole huge pages go back to the system. */
-    if (budget < ceiling && budget >= HUGE_PAGE)
-        budget = align_down(budget, HUGE_PAGE);
-    if (budget < ARENA_SMALLEST)
-        return fail(ERANGE, "the smallest arena is %s", size_format(ARENA_SMALLEST).text);
-    if (budget < cache->budget && cache->store.pinned_blocks > compaction_pin_limit(cache, budget))
-        return fail(ENOSPC, "%s is pinned, and an arena of %s has room for %s of pins; unpin first",
-                    size_format(cache->store.pinned_blocks).text, size_format(budget).text,
-                    size_format(compaction_pin_limit(cache, budget)).text);
-
-    if (budget != cache->budget)
-        log_line(LOG_INFO, "resizing the arena to %s", size_format(budget).text);
-    cache->budget = budget;
-    TAILQ_FOREACH (model, &cache->store.models, link) {
-        pins_apply(cache, model);
-        model->background[BACKGROUND_PRELOAD].cursor = 0;
-    }
-    cache_settle(cache);
-    tell_status(server);
-    return 0;
-}
-
-static int adopt_settings(Server *server) {
-    const Settings *old = &server->settings;
-    Settings new;
-    int r = server->origin->file ? settings_read(server->origin, &new)
-                                 : fail(ENOENT, "the daemon was started without --config");
-
-    if (r < 0)
-        return r;
-
-    const char *fixed = strcmp(new.socket, old->socket) != 0                     ? "Socket"
-                        : strcmp(new.state_directory, old->state_directory) != 0 ? "StateDir"
-                        : new.ceiling_bytes != old->ceiling_bytes                ? "ArenaMax"
-                                                                                 : NULL;
-    if (fixed)
-        return fail(EINVAL, "%s: a change of %s needs a restart", server->origin->file, fixed);
-    r = server_resize(server, new.arena_bytes ? new.arena_bytes
-                                              : MIN(server->default_budget, server->arena.memory.size));
-    if (r == 0)
-        server->settings = new;
-    return r;
-}
-
-int server_reload(Server *server) {
-    int r = adopt_settings(server);
-
-    if (r < 0)
-        log_line(LOG_ERR, "keeping the old settings: %s", error_text());
-    else
-        log_line(LOG_INFO, "reloaded %s", server->origin->file);
-    return r;
 }

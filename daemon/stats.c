@@ -1,16 +1,17 @@
 #include "daemon/stats.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
+#include "base/array.h"
 #include "base/clock.h"
 #include "base/error.h"
-#include "cache/background.h"
-#include "cache/compaction.h"
-#include "daemon/dispatch.h"
-#include "daemon/model/pins.h"
-#include "daemon/server.h"
+
+/* This keeps the answer within one message. */
+#define MOST_ABSENT_PINS 256
 
 static void add(Wire__Counters *sum, const Wire__Counters *increase) {
     sum->hits += increase->hits;
@@ -26,127 +27,166 @@ static void add(Wire__Counters *sum, const Wire__Counters *increase) {
     sum->disk_ns += increase->disk_ns;
 }
 
-void stats_count(Peer *peer, Handle *handle, const Wire__Counters *increase) {
-    add(&peer->server->counters, increase);
-    add(&peer->counters, increase);
-    if (handle)
-        add(&handle_record(handle)->counters, increase);
+void stats_count(Daemon *daemon, Peer *peer, const Handle *handle, const Wire__Counters *increase) {
+    add(&daemon->counters, increase);
+    if (peer)
+        add(&peer->counters, increase);
+    if (handle && handle->model)
+        add(&handle->model->counters, increase);
 }
 
-void stats_time_read(void *userdata, ReadOwner owner, uint64_t read_ns, uint64_t disk_ns, bool failed) {
-    Wire__Counters increase = {.read_ns = read_ns, .disk_ns = disk_ns};
-    Server *server = userdata;
-    const Model *model;
-    Peer *peer;
-
-    add(&server->counters, &increase);
-    TAILQ_FOREACH (peer, &server->peers, link)
-        if (peer->id == owner.peer)
-            add(&peer->counters, &increase);
-    TAILQ_FOREACH (model, &server->cache.store.models, link)
-        if (model_record(model)->id == owner.model) {
-            add(&model_record(model)->counters, &increase);
-            model_record(model)->failed_reads += failed;
-        }
-}
-
+/* One repeated field of the answer. Its entries point into the daemon's own objects. */
 typedef struct {
-    Wire__ClientStats message;
-    char *models[MAX_MODELS_PER_CLIENT];
-} ClientEntry;
+    void **entries;
+    size_t n, capacity;
+    bool lacks_memory;
+} Entries;
 
-static Wire__ClientStats *describe_client(ClientEntry *entry, Peer *peer) {
-    Wire__ClientStats *client = &entry->message;
+/* A new entry of `size` bytes, which starts with a message of that type. NULL when out of memory. */
+static void *append(Entries *list, const ProtobufCMessageDescriptor *type, size_t size) {
+    void *entry = RESERVE(list->entries, list->capacity, list->n + 1) ? malloc(size) : NULL;
 
-    wire__client_stats__init(client);
+    if (entry)
+        protobuf_c_message_init(type, list->entries[list->n++] = entry);
+    list->lacks_memory |= !entry;
+    return entry;
+}
+
+static void describe_client(Entries *list, Peer *peer) {
+    Wire__ClientStats *client = append(list, &wire__client_stats__descriptor,
+                                       sizeof(*client) + MAX_MODELS_PER_CLIENT * sizeof(char *));
+
+    if (!client)
+        return;
     client->id = peer->id;
     client->pid = (uint32_t)peer->credentials.pid;
     client->uid = peer->credentials.uid;
     client->program = peer->program;
     client->counters = &peer->counters;
-    client->models = entry->models;
+    client->models = (char **)(client + 1);
     for (size_t i = 0; i < MAX_MODELS_PER_CLIENT; i++)
         if (peer->handles[i])
-            client->models[client->n_models++] = handle_record(peer->handles[i])->name;
-    return client;
+            client->models[client->n_models++] = peer->handles[i]->model->name;
 }
 
-static Wire__ModelStats *describe_model(Wire__ModelStats *entry, const Model *model) {
-    ModelRecord *record = model->userdata;
+/* Returns the model's pinned bytes. */
+static uint64_t describe_model(Entries *list, ModelRecord *model) {
+    Wire__ModelStats *entry = append(list, &wire__model_stats__descriptor, sizeof(*entry));
+    CacheModelStats cached = cache_model_stats(model->cached);
 
-    wire__model_stats__init(entry);
-    entry->name = record->name;
-    entry->groups = (uint32_t)model->n_groups;
-    entry->slices = model->n_slices;
-    entry->expert_bytes = model->bytes;
-    entry->resident_bytes = model->resident_bytes;
-    entry->clients = (uint32_t)record->n_handles;
-    entry->counters = &record->counters;
-    entry->id = record->id;
-    entry->pinned_bytes = pins_resident_bytes(model);
-    entry->pending_bytes = background_pending_bytes(model);
-    entry->fingerprint = record->state->fingerprint;
-    entry->failed_reads = record->failed_reads;
-    entry->saving = record->state->saving;
-    entry->save_error = record->state->save_error;
-    return entry;
+    if (!entry)
+        return 0;
+    entry->name = model->name;
+    entry->groups = (uint32_t)model->layout->n_groups;
+    entry->slices = model->layout->n_slices;
+    entry->expert_bytes = model->layout->bytes;
+    entry->resident_bytes = cached.resident_bytes;
+    entry->clients = (uint32_t)model->n_handles;
+    entry->counters = &model->counters;
+    entry->id = model->id;
+    entry->pinned_bytes = cached.pinned_bytes;
+    entry->pending_bytes = cached.pending_bytes;
+    entry->fingerprint = model->state->fingerprint.text;
+    entry->failed_reads = model->failed_reads;
+    entry->saving = model->state->saving;
+    entry->save_error = model->state->save_error;
+    return cached.pinned_bytes;
 }
 
-static void describe_daemon(Wire__Stats *stats, Server *server) {
+/* They hold paths, so only their owner and administrators see them. */
+static void describe_absent_pins(Entries *list, ModelState *state, const User *asker, bool admin) {
+    const PinSet *set;
+
+    LIST_FOREACH (set, &state->pin_sets, link) {
+        bool shown = !set->model && (admin || set->charge.user == asker) && list->n < MOST_ABSENT_PINS;
+        Wire__AbsentPins *entry = shown ? append(list, &wire__absent_pins__descriptor, sizeof(*entry)) : NULL;
+
+        if (!entry)
+            continue;
+        entry->name = state->name;
+        entry->fingerprint = state->fingerprint.text;
+        entry->path = set->path;
+        entry->uid = set->charge.user->uid;
+        entry->experts = set->n_experts;
+    }
+}
+
+static void describe_device(Entries *list, const Device *device) {
+    enum { NAME_SIZE = 24 };
+    Wire__DeviceStats *entry = append(list, &wire__device_stats__descriptor, sizeof(*entry) + NAME_SIZE);
+
+    if (!entry)
+        return;
+    entry->name = (char *)(entry + 1);
+    snprintf(entry->name, NAME_SIZE, "%u:%u", major(device->number), minor(device->number));
+    entry->bytes_read = device->meter.bytes_read;
+    entry->bandwidth = meter_bandwidth(&device->meter);
+    entry->window_bytes = device->meter.limits.window;
+    entry->in_flight_bytes = device->meter.in_flight;
+}
+
+static void describe_daemon(Wire__Stats *stats, Daemon *daemon) {
+    CacheStats cache = cache_stats(daemon->cache);
+
     stats->pid = (uint32_t)getpid();
-    stats->uptime_ns = now_ns() - server->started_at;
-    stats->arena_bytes = server->cache.budget;
-    stats->ceiling_bytes = server->arena.memory.size;
-    stats->pin_limit_bytes = compaction_pin_limit(&server->cache, server->cache.budget);
-    stats->has_io_uring = server->reader.ring_source != NULL;
-    stats->resizing = schedule_is_shrinking(server);
-    stats->state_dir = server->settings.state_directory;
-    stats->committed_bytes = arena_real_size(&server->arena);
-    stats->resident_bytes = server->cache.store.resident_bytes;
-    stats->evictions = server->cache.store.evictions;
-    stats->revocations = server->revocations;
-    stats->uring_reads = server->reader.uring_reads;
-    stats->pool_reads = server->reader.pool_reads;
-    stats->buffered_reads = server->reader.buffered_reads;
-    stats->failed_reads = server->reader.failed_reads;
-    stats->counters = &server->counters;
+    stats->uptime_ns = now_ns() - daemon->started_at;
+    stats->arena_bytes = cache.budget;
+    stats->ceiling_bytes = daemon->arena.memory.size;
+    stats->pin_limit_bytes = cache_pin_limit(daemon->cache, cache.budget);
+    stats->has_io_uring = devices_have_io_uring();
+    stats->resizing = daemon->arena.target > cache.budget || daemon->arena.releasing;
+    stats->state_dir = daemon->settings.state_directory;
+    stats->committed_bytes = arena_real_size(&daemon->arena);
+    stats->resident_bytes = cache.resident_bytes;
+    stats->evictions = cache.evictions;
+    stats->compacted_bytes = cache.compacted_bytes;
+    stats->revocations = daemon->revocations;
+    stats->uring_reads = daemon->reads.uring;
+    stats->pool_reads = daemon->reads.pool;
+    stats->buffered_reads = daemon->reads.buffered;
+    stats->failed_reads = daemon->reads.failed;
+    stats->longest_turn_ns = daemon->longest_turn_ns;
+    stats->counters = &daemon->counters;
 }
 
 int stats_answer(Peer *asker) {
-    Server *server = asker->server;
+    enum { CLIENTS, MODELS, ABSENT_PINS, DEVICES, N_LISTS };
+    Daemon *daemon = asker->daemon;
     Wire__Stats stats = WIRE__STATS__INIT;
-    size_t n_peers = 1, n_models = 1; /* a spare each, since calloc(0) may return NULL */
-    Model *model;
+    bool admin = peer_is_admin(asker), lacks_memory = false;
+    Entries lists[N_LISTS] = {0};
+    const Device *device;
+    ModelRecord *model;
+    ModelState *state;
     Peer *peer;
-    int r;
 
-    TAILQ_FOREACH (peer, &server->peers, link)
-        n_peers++;
-    TAILQ_FOREACH (model, &server->cache.store.models, link)
-        n_models++;
+    describe_daemon(&stats, daemon);
+    TAILQ_FOREACH (peer, &daemon->peers, link)
+        if (peer->greeted && !peer->observer)
+            describe_client(&lists[CLIENTS], peer);
+    TAILQ_FOREACH (model, &daemon->models.list, link)
+        stats.pinned_bytes += describe_model(&lists[MODELS], model);
+    LIST_FOREACH (state, model_states(), link)
+        describe_absent_pins(&lists[ABSENT_PINS], state, asker->user, admin);
+    LIST_FOREACH (device, devices_in_use(), link)
+        describe_device(&lists[DEVICES], device);
 
-    ClientEntry *clients = calloc(n_peers, sizeof(*clients));
-    Wire__ModelStats *models = calloc(n_models, sizeof(*models));
-    stats.clients = calloc(n_peers, sizeof(Wire__ClientStats *));
-    stats.models = calloc(n_models, sizeof(Wire__ModelStats *));
-    if (clients && models && stats.clients && stats.models) {
-        describe_daemon(&stats, server);
-        TAILQ_FOREACH (peer, &server->peers, link)
-            if (peer->greeted && !peer->observer) {
-                stats.clients[stats.n_clients] = describe_client(&clients[stats.n_clients], peer);
-                stats.n_clients++;
-            }
-        TAILQ_FOREACH (model, &server->cache.store.models, link) {
-            stats.models[stats.n_models] = describe_model(&models[stats.n_models], model);
-            stats.pinned_bytes += stats.models[stats.n_models++]->pinned_bytes;
-        }
-        r = peer_answer(asker, TO_CLIENT(STATS, stats, &stats));
-    } else {
-        r = fail_no_memory();
+    stats.clients = (Wire__ClientStats **)lists[CLIENTS].entries;
+    stats.n_clients = lists[CLIENTS].n;
+    stats.models = (Wire__ModelStats **)lists[MODELS].entries;
+    stats.n_models = lists[MODELS].n;
+    stats.absent_pins = (Wire__AbsentPins **)lists[ABSENT_PINS].entries;
+    stats.n_absent_pins = lists[ABSENT_PINS].n;
+    stats.devices = (Wire__DeviceStats **)lists[DEVICES].entries;
+    stats.n_devices = lists[DEVICES].n;
+    for (size_t i = 0; i < N_LISTS; i++)
+        lacks_memory |= lists[i].lacks_memory;
+
+    int r = lacks_memory ? fail_no_memory() : peer_answer(asker, TO_CLIENT(STATS, stats, &stats));
+    for (Entries *list = lists; list < lists + N_LISTS; list++) {
+        while (list->n)
+            free(list->entries[--list->n]);
+        free(list->entries);
     }
-    free(stats.models);
-    free(stats.clients);
-    free(models);
-    free(clients);
     return r;
 }

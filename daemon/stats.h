@@ -1,11 +1,8 @@
+/* The daemon's counters, and the answer to GetStats. */
 #pragma once
 
-#include "daemon/io/reader.h"
 #include "daemon/peer.h"
 
-/* Adds to the counters of the daemon, the peer and, unless `handle` is NULL, the model. */
-void stats_count(Peer *peer, Handle *handle, const Wire__Counters *increase);
-
+/* Adds to the counters of the daemon, the peer and the handle's model. The last two may be NULL or gone. */
+void stats_count(Daemon *daemon, Peer *peer, const Handle *handle, const Wire__Counters *increase);
 int stats_answer(Peer *asker);
-/* A ReadTimed, of the Server. */
-void stats_time_read(void *userdata, ReadOwner owner, uint64_t read_ns, uint64_t disk_ns, bool failed);

@@ -18,7 +18,6 @@
 #define MAX_SLICE_BYTES GIB
 #define MAX_TOKENS 65536 /* a larger batch counts as this many */
 #define MAX_MODELS_PER_CLIENT 64
-#define MAX_CLIENTS_PER_USER 1024
 
 /* Whether there is at least one index, and all are distinct and below `limit` (at most MAX_EXPERTS). */
 static inline bool indices_are_distinct(const uint32_t *indices, size_t n, uint32_t limit) {

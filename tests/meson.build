@@ -3,6 +3,7 @@ cmocka = dependency('cmocka')
 
 executable('test_base', 'unit/test_base.c', dependencies: [base, cmocka])
 executable('test_cache', 'unit/test_cache.c', dependencies: [cache, cmocka])
+executable('test_queues', 'unit/test_queues.c', '../daemon/io/meter.c', dependencies: [cache, cmocka])
 executable('test_rounds', 'unit/test_rounds.c', '../client/llama/compute/rounds.c', dependencies: [base, cmocka])
 executable('miss_cost', '../bench/miss_cost.c', dependencies: cache)
 

@@ -4,6 +4,12 @@
 
 #include "base/macros.h"
 
+/* From now on a thread does the writing, so that a full pipe or a hung disk cannot stop the caller. While the
+ * log is stalled, lines beyond the first few dozen are dropped. */
+int log_start_thread(void);
+/* Waits a second at most for the lines that are not written yet. */
+void log_flush(void);
+
 /* One line on standard error or, if that is the journal, an entry with fields. */
 void log_line(int priority, const char *format, ...) PRINTF_LIKE(2, 3);
 /* These add the field EXPERTD_MODEL or EXPERTD_CLIENT_PID. */

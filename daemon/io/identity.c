@@ -57,7 +57,9 @@ int identity_inspect(int fd, FileFacts *ret) {
     struct statx file;
 
     if (statx(fd, "", AT_EMPTY_PATH, wanted, &file) < 0 || fstatfs(fd, &system) < 0)
-        return fail_errno("cannot inspect a model file");
+        return errno == EACCES ? fail(EACCES, "the daemon may not use the model's file system; a FUSE mount "
+                                              "needs the option allow_other")
+                               : fail_errno("cannot inspect a model file");
     if (!S_ISREG(file.stx_mode))
         return fail(EINVAL, "a model file is not a regular file");
 
@@ -82,27 +84,14 @@ int identity_inspect(int fd, FileFacts *ret) {
     return 0;
 }
 
-typedef struct {
-    Job job;
-    int watch;
-} WatchRemoval;
-
-static void remove_watch(Job *job) {
-    inotify_rm_watch(inotify, CONTAINER_OF(job, WatchRemoval, job)->watch);
-}
-
-static void watch_removed(Job *job) {
-    free(CONTAINER_OF(job, WatchRemoval, job));
+static void remove_watch(void *watch) {
+    inotify_rm_watch(inotify, (int)(intptr_t)watch);
 }
 
 /* The watch may hold the last reference to its inode, and dropping that can stall. */
 static void drop_watch(int watch) {
-    WatchRemoval *removal = watch >= 0 ? malloc(sizeof(*removal)) : NULL;
-
-    if (!removal)
-        return;
-    *removal = (WatchRemoval){{.run = remove_watch, .done = watch_removed}, watch};
-    workers_submit(&removal->job);
+    if (watch >= 0)
+        workers_defer(remove_watch, (void *)(intptr_t)watch); /* NOLINT(performance-no-int-to-ptr) */
 }
 
 /* Some FUSE servers and overlays give one inode number to several files. Their watches differ. */

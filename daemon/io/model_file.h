@@ -2,25 +2,47 @@
  * can load only what it can read, and the daemon keeps no file open that no client uses. */
 #pragma once
 
+#include <stdatomic.h>
 #include <stdbool.h>
 #include <stddef.h>
 
+#include "daemon/base/quota.h"
 #include "daemon/io/identity.h"
 
 typedef struct {
     int fd;
-    unsigned n_refs;
-    bool direct; /* bypasses the page cache */
+    Charge charge;
+    atomic_bool direct; /* reads bypass the page cache */
+    uint64_t n_failed_reads;
+
+    /* model_file_inspect() sets these two. */
+    char *path; /* the kernel's name for it, which may be of another mount namespace */
     FileFacts facts;
-    KnownFile *known; /* NULL until it has been inspected */
+    KnownFile *known; /* NULL until identity_open() */
 } ModelFile;
 
-/* Takes `fd`, even on failure. */
-ModelFile *model_file_new(int fd);
-ModelFile *model_file_ref(ModelFile *source);
-void model_file_unref(ModelFile *source);
+/* One read, in progress. All but `needed` are multiples of 4096, as O_DIRECT asks. */
+typedef struct {
+    ModelFile *file;
+    char *to;
+    uint64_t offset, length;
+    uint64_t needed; /* the file may end after this many of the bytes */
+    uint64_t done;
+    bool buffered; /* it went through the page cache */
+    int error;     /* an errno; ENODATA means that the file ended too soon */
+} FileRead;
 
-/* Checks that it is a readable regular file, and turns on O_DIRECT if it can. May stall. */
-int model_file_inspect(ModelFile *source);
-/* Reads what it can, with everything aligned to a page, before any Read uses the source. May stall. */
-size_t model_file_peek(const ModelFile *source, void *to, size_t length, uint64_t offset);
+/* Takes `fd`, even on failure. */
+int model_file_new(int fd, User *payer, ModelFile **ret);
+void model_file_free(ModelFile *file);
+
+/* Checks that it is a readable regular file, and turns on O_DIRECT if it can. It may stall. */
+int model_file_inspect(ModelFile *file);
+
+/* Takes the result of one system call, a count or a negative errno. Returns whether the read has ended.
+ * It may stall. */
+bool file_read_advance(FileRead *read, int64_t result);
+/* Carries the read on to its end with pread(). It may stall. */
+void file_read_finish(FileRead *read);
+/* Records the cause of a failed read, with its file and offset, and returns the negative errno. */
+int file_read_failure(const FileRead *read);

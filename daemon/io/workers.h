@@ -1,9 +1,13 @@
-/* Threads for calls that may stall, which the event loop must never make. There is one pool per process.
- * It grows with demand, so that a hung file system holds up only the jobs that touch it. */
+/* Threads for calls that may stall or take long, which the event loop must never make. There is one pool per
+ * process. It always has a thread to spare, so a hung file system holds up only the jobs that touch it. The
+ * users' quotas bound the number of such jobs. */
 #pragma once
 
+#include <stdbool.h>
 #include <sys/queue.h>
 #include <systemd/sd-event.h>
+
+#include "daemon/base/quota.h"
 
 typedef struct Job Job;
 struct Job {
@@ -12,10 +16,30 @@ struct Job {
     TAILQ_ENTRY(Job) link;
 };
 
+typedef TAILQ_HEAD(JobList, Job) JobList;
+
+/* The outcome of a job's `run`. An error's cause is kept per thread, so it has to be carried across. */
+typedef struct {
+    int result;
+    char cause[512];
+} JobResult;
+
+void job_result_keep(JobResult *outcome, int result);
+/* Returns the result, and makes the cause this thread's. */
+int job_result_take(const JobResult *outcome);
+
 int workers_start(sd_event *loop);
-/* Returns once every job is done, including those that finishing jobs submit. */
+/* Whether any job's `done` is still to come. */
+bool workers_are_busy(void);
 void workers_stop(void);
 
+/* Any thread may call these two. The second is for jobs that another thread has run, and empties the list. */
 void workers_submit(Job *job);
-/* close(), for a descriptor that came from a peer. */
-int workers_close(int fd);
+void workers_post(JobList *finished);
+
+/* Calls `function` on a worker, or at once when out of memory. */
+void workers_defer(void (*function)(void *), void *argument);
+/* It is free(), for memory that may be large. */
+void workers_free(void *memory);
+/* It is close(), for a descriptor that came from a peer. `payer`, unless NULL, is charged until it ends. */
+void workers_close(int fd, User *payer);

@@ -1,32 +1,41 @@
-/* A catalog on its way in: assembled from pieces, then checked against its files on a worker thread. */
+/* A catalog on its way in. It is assembled from pieces, and then a worker checks it against its files. */
 #pragma once
 
-#include "daemon/io/model_file.h"
 #include "daemon/io/workers.h"
-#include "daemon/model/model_state.h"
-#include "proto/bounds.h"
-#include "proto/expertd.pb-c.h"
+#include "daemon/model/pin_set.h"
+#include "daemon/model/profile.h"
 
-typedef struct CatalogUpload CatalogUpload;
-struct CatalogUpload {
-    Catalog catalog;
-    ModelFile **sources; /* catalog.n_files of them */
-    size_t sources_capacity, groups_capacity, extents_capacity;
+typedef enum { UPLOAD_ARRIVING, UPLOAD_CHECKING, UPLOAD_CHECKED } UploadStage;
+
+typedef struct {
+    UploadStage stage;
+    Charge memory; /* its user is the sender */
+    Layout draft;
+    ModelFile **files;
+    size_t n_files, files_capacity, groups_capacity, extents_capacity;
     char name[MAX_NAME_BYTES];
     bool passive;
 
-    bool checking;
-    int result; /* of the check */
-    char cause[256];
-    ModelState *state; /* as loaded by the check */
-    void (*checked)(CatalogUpload *upload, void *owner);
+    /* The check sets these. Whoever takes a pointer leaves NULL. */
+    JobResult outcome;
+    const Layout *layout;
+    Fingerprint fingerprint;
+    Profile *profile; /* as stored, or empty */
+    bool profile_off_limits;
+    FileAnchor anchor; /* its path is the first file's */
+
+    void (*checked)(void *owner);
     void *owner;
     Job job;
-};
+} CatalogUpload;
 
+/* NULL when out of memory. */
+CatalogUpload *upload_new(User *user);
 /* If the check is running, the upload is freed when it ends, and `checked` is not called. */
 void upload_free(CatalogUpload *upload);
 
-/* Takes `fd`, which is negative if the piece has no file. */
-int upload_add(CatalogUpload *upload, const Wire__CatalogPiece *piece, int fd);
-void upload_check(CatalogUpload *upload, void (*checked)(CatalogUpload *upload, void *owner), void *owner);
+/* Adds all of a piece but its extents. It takes `fd`, which is negative if the piece has no file. */
+int upload_add_piece(CatalogUpload *upload, const Wire__CatalogPiece *piece, int fd);
+/* Then this adds those. There may be a million, so it is for workers. */
+int upload_add_extents(CatalogUpload *upload, const Wire__CatalogPiece *piece);
+void upload_check(CatalogUpload *upload, void (*checked)(void *owner), void *owner);

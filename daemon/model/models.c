@@ -2,216 +2,281 @@
 
 #include <errno.h>
 #include <stdlib.h>
-#include <string.h>
 
 #include "base/error.h"
 #include "base/size.h"
-#include "cache/background.h"
 #include "daemon/base/log.h"
-#include "daemon/model/pins.h"
+#include "daemon/model/layouts.h"
 #include "daemon/model/state_files.h"
 
-#define UNUSED_MODELS_KEPT 32
+/* The most that the layout, the directory, the profile and the cache's records of a model can take. */
+#define BYTES_PER_SLICE 224
+#define BYTES_PER_EXPERT 48
+#define SMALLEST_CHARGE (256 * KIB)
 
-static void record_free(ModelRecord *record) {
-    if (record->state)
-        model_state_unref(record->state);
-    sealed_memfd_deinit(&record->directory);
-    free(record);
+/* Models that have no client and no pins are charged to nobody, so they have limits of their own. */
+#define UNUSED_MODELS_KEPT 32
+#define UNUSED_BYTES_KEPT (512 * MIB)
+
+static uint64_t cost_of(const Layout *layout) {
+    return MAX(layout->n_slices * BYTES_PER_SLICE + (uint64_t)layout->n_experts * BYTES_PER_EXPERT,
+               SMALLEST_CHARGE);
 }
 
-static int model_add(Cache *cache, CatalogUpload *upload, Model **ret) {
-    static uint64_t last_id;
-    ModelRecord *record = calloc(1, sizeof(*record));
+/* Unmapping a large directory takes long. */
+static void free_on_worker(void *record) {
+    ModelRecord *model = record;
 
-    if (!record)
+    sealed_memfd_deinit(&model->directory);
+    free(model->anchor.path);
+    free(model->file_ids);
+    free(model);
+}
+
+static void record_free(void *record) {
+    layouts_unref(((ModelRecord *)record)->layout);
+    workers_defer(free_on_worker, record);
+}
+
+const CacheHooks models_cache_hooks = {.discard = workers_free, .model_gone = record_free};
+
+void models_init(Models *models, Cache *cache) {
+    *models = (Models){.cache = cache};
+    TAILQ_INIT(&models->list);
+}
+
+ModelRecord *models_find(const Models *models, uint64_t id) {
+    ModelRecord *model;
+
+    TAILQ_FOREACH (model, &models->list, link)
+        if (model->id == id)
+            return model;
+    return NULL;
+}
+
+/* The user's entry, which is made if need be. NULL when out of memory. */
+static ModelUser *model_user(ModelRecord *model, User *user) {
+    ModelUser *entry;
+
+    LIST_FOREACH (entry, &model->users, link)
+        if (entry->memory.user == user)
+            return entry;
+    entry = malloc(sizeof(*entry));
+    if (!entry)
+        return NULL;
+    *entry = (ModelUser){.memory = {user, RESOURCE_MEMORY}, .descriptor = {user, RESOURCE_DESCRIPTORS}};
+    charge_force(&entry->descriptor, 1);
+    LIST_INSERT_HEAD(&model->users, entry, link);
+    return entry;
+}
+
+void model_recharge(ModelRecord *model) {
+    const PinSet *set;
+
+    LIST_FOREACH (set, &model->state->pin_sets, link) {
+        ModelUser *entry = set->model == model->id ? model_user(model, set->charge.user) : NULL;
+
+        if (entry)
+            charge_force(&entry->memory, cost_of(model->layout));
+    }
+    for (ModelUser *entry = LIST_FIRST(&model->users), *next; entry; entry = next) {
+        next = LIST_NEXT(entry, link);
+        if (entry->n_handles || model_state_find_pins(model->state, model->id, entry->memory.user))
+            continue;
+        charge_force(&entry->memory, 0);
+        charge_force(&entry->descriptor, 0);
+        LIST_REMOVE(entry, link);
+        free(entry);
+    }
+}
+
+/* Its pins stay in its state, for the next model that they fit. */
+static void model_remove(ModelRecord *model) {
+    for (PinSet *set; (set = model_state_find_pins(model->state, model->id, NULL));)
+        set->model = 0;
+    model_recharge(model);
+    model_state_save(model->state);
+    model_state_unref(model->state);
+    TAILQ_REMOVE(&model->models->list, model, link);
+    cache_model_remove(model->cached);
+}
+
+static bool is_in_use(const ModelRecord *model) {
+    return model->n_handles || model->n_tasks;
+}
+
+void models_tidy(Models *models) {
+    uint64_t n_kept = 0, bytes_kept = 0;
+
+    for (ModelRecord *model = TAILQ_FIRST(&models->list), *next; model; model = next) {
+        next = TAILQ_NEXT(model, link);
+        if (is_in_use(model) || (!model->superseded && model_state_find_pins(model->state, model->id, NULL)))
+            continue;
+        if (model->superseded || !cache_model_stats(model->cached).resident_bytes ||
+            n_kept == UNUSED_MODELS_KEPT || bytes_kept + cost_of(model->layout) > UNUSED_BYTES_KEPT) {
+            model_remove(model);
+        } else {
+            n_kept++;
+            bytes_kept += cost_of(model->layout);
+        }
+    }
+}
+
+void models_remove_all(Models *models) {
+    for (ModelRecord *model = TAILQ_FIRST(&models->list), *next; model; model = next) {
+        next = TAILQ_NEXT(model, link);
+        model_remove(model);
+    }
+}
+
+/* A reference to the state for the upload's fingerprint. NULL when out of memory. */
+static ModelState *adopt_state(CatalogUpload *upload) {
+    ModelState *state = model_state_get(&upload->fingerprint);
+
+    if (!state)
+        return NULL;
+    memcpy(state->name, upload->name, sizeof(state->name));
+    if (!state->profile_charge.user || (!state->profile_charge.amount && !state->profile))
+        state->profile_charge.user = upload->memory.user;
+    if (!state->profile) {
+        state->profile = upload->profile;
+        state->off_limits[STATE_PROFILE] = upload->profile_off_limits;
+        upload->profile = NULL;
+    }
+    return state;
+}
+
+static int model_add(Models *models, CatalogUpload *upload, ModelRecord **ret) {
+    ModelRecord *model = malloc(sizeof(*model));
+
+    if (!model)
         return fail_no_memory();
-    wire__counters__init(&record->counters);
-    memcpy(record->name, upload->name, sizeof(record->name));
+    *model = (ModelRecord){.models = models, .layout = upload->layout, .counters = WIRE__COUNTERS__INIT};
+    upload->layout = NULL;
+    memcpy(model->name, upload->name, sizeof(model->name));
+    model->file_ids = calloc(upload->n_files, sizeof(uint64_t));
+    for (size_t i = 0; model->file_ids && i < upload->n_files; i++)
+        model->file_ids[i] = upload->files[i]->known->id;
 
-    int r = sealed_memfd_init(&record->directory, "expertd-directory",
-                              upload->catalog.n_extents * sizeof(DirectoryEntry));
-    Model *model =
-        r < 0 ? NULL : store_add_model(&cache->store, &upload->catalog, (void *)record->directory.bytes);
-    if (!model) {
-        record_free(record);
+    int r = sealed_memfd_init(&model->directory, "expertd-directory",
+                              model->layout->n_slices * sizeof(DirectoryEntry));
+    if (r == 0 && model->file_ids && (model->state = adopt_state(upload)))
+        model->cached = cache_model_new(models->cache, model->layout, model->file_ids,
+                                        (DirectoryEntry *)model->directory.bytes, model);
+    if (!model->cached) {
+        model_state_unref(model->state);
+        record_free(model);
         return r < 0 ? r : fail_no_memory();
     }
-    model->userdata = record;
-    record->id = ++last_id;
-    record->state = model_state_adopt(upload->state);
-    upload->state = NULL;
-    log_model(LOG_INFO, record->name, "opened %s: %zu slices, %s", record->name, model->n_slices,
-              size_format(model->bytes).text);
+    model->id = ++models->last_id;
+    TAILQ_INSERT_TAIL(&models->list, model, link);
+    log_model(LOG_INFO, model->name, "opened %s: %zu slices, %s", model->name, model->layout->n_slices,
+              size_format(model->layout->bytes).text);
     *ret = model;
     return 0;
 }
 
-/* For its first handle. */
-static void model_wake(Cache *cache, Model *model) {
-    const char *name = model_record(model)->name;
+/* The model's file was rewritten under its clients. Its pins go with it to the new fingerprint. */
+static int model_refile(ModelRecord *model, CatalogUpload *upload) {
+    ModelState *old = model->state, *state = adopt_state(upload);
 
-    models_tidy(cache);
-
-    size_t n_left_out = pins_apply(cache, model);
-    if (n_left_out)
-        log_model(LOG_WARNING, name,
-                  "%zu pinned experts of %s do not fit this arena, and wait for a larger one", n_left_out,
-                  name);
-    memset(model->visited, 0, model->n_groups * sizeof(bool));
-    model_record(model)->warmed = false;
-}
-
-int handle_open(Cache *cache, CatalogUpload *upload, Peer *peer, Handle **ret) {
-    Model *model = store_find_model(&cache->store, &upload->catalog);
-    int r = model ? 0 : model_add(cache, upload, &model);
-
-    if (r < 0)
-        return r;
-
-    Handle *handle = malloc(sizeof(*handle));
-    CacheClient *client = handle ? cache_client_new(model) : NULL;
-    if (!client) {
-        free(handle);
+    if (!state)
         return fail_no_memory();
+    for (PinSet *set; (set = model_state_find_pins(old, model->id, NULL));) {
+        LIST_REMOVE(set, link);
+        LIST_INSERT_HEAD(&state->pin_sets, set, link);
+        old->changed[STATE_PINS] = state->changed[STATE_PINS] = true;
     }
-    *handle = (Handle){.peer = peer, .client = client, .sources = upload->sources};
-    upload->sources = NULL;
-    client->userdata = handle;
-    if (!handle_record(handle)->n_handles++)
-        model_wake(cache, model);
-    if (!upload->passive && !handle_record(handle)->warmed)
-        model_warm(cache, model, BACKGROUND_WARM, &(Wire__Done){0});
-    handle_record(handle)->warmed |= !upload->passive;
-
-    for (size_t i = 0; i < model->n_files; i++)
-        if (!handle->sources[i]->direct) {
-            log_model(LOG_WARNING, upload->name,
-                      "%s is on a file system without O_DIRECT; using buffered reads", upload->name);
-            break;
-        }
-    *ret = handle;
+    model->state = state;
+    model_state_save(state);
+    model_state_save(old);
+    model_state_unref(old);
     return 0;
 }
 
-void handle_close(Cache *cache, Handle *handle) {
-    Model *model = handle->client->model;
+static bool has_same_files(const ModelRecord *model, const CatalogUpload *upload) {
+    if (model->layout != upload->layout)
+        return false;
+    for (size_t i = 0; i < upload->n_files; i++)
+        if (model->file_ids[i] != upload->files[i]->known->id)
+            return false;
+    return true;
+}
 
-    if (!--handle_record(handle)->n_handles) {
-        background_cancel(model);
-        model_state_save(handle_record(handle)->state);
+static int find_or_add(Models *models, CatalogUpload *upload, ModelRecord **ret) {
+    ModelRecord *model;
+
+    TAILQ_FOREACH (model, &models->list, link)
+        if (has_same_files(model, upload))
+            break;
+
+    bool is_rewritten = model && strcmp(model->state->fingerprint.text, upload->fingerprint.text) != 0;
+    if (is_rewritten && !is_in_use(model)) {
+        model_remove(model);
+        model = NULL;
     }
-    for (size_t i = 0; i < model->n_files; i++)
-        model_file_unref(handle->sources[i]);
-    cache_client_free(cache, handle->client);
-    free(handle->sources);
-    free(handle);
-
-    TAILQ_REMOVE(&cache->store.models, model, link);
-    TAILQ_INSERT_HEAD(&cache->store.models, model, link);
-    models_tidy(cache);
+    if (!model)
+        return model_add(models, upload, ret);
+    *ret = model;
+    return is_rewritten ? model_refile(model, upload) : 0;
 }
 
-void model_count_step(const Model *model, const Step *step) {
-    ModelState *state = model_record(model)->state;
-    const Group *group = &model->groups[step->group];
+static void note_versions(ModelRecord *model, const CatalogUpload *upload) {
+    bool first_changed = cache_model_note_version(model->cached, 0, upload->files[0]->known->version);
+    ModelRecord *other;
 
-    state->changed[STATE_PROFILE] = true;
-    state->tokens[step->group] += step->n_tokens;
-    for (size_t i = 0; i < step->n_experts; i++) {
-        bool hit = true;
+    for (size_t i = 1; i < upload->n_files; i++)
+        cache_model_note_version(model->cached, i, upload->files[i]->known->version);
+    if (first_changed)
+        TAILQ_FOREACH (other, &model->models->list, link)
+            other->superseded |= other->file_ids[0] == model->file_ids[0] && !other->n_handles;
+    model->superseded = false;
+}
 
-        for (size_t p = 0; p < step->n_parts; p++)
-            hit &= model->refs[group_slice(group, step->parts[p], step->experts[i])].slice->state ==
-                   SLICE_RESIDENT;
-        (hit ? state->hits : state->misses)[group->first_expert + step->experts[i]] +=
-            step->uses ? MIN(step->uses[i], step->n_tokens) : 1;
+int models_open(Models *models, CatalogUpload *upload, ModelRecord **ret) {
+    ModelRecord *model = NULL;
+    int r = find_or_add(models, upload, &model);
+
+    if (r < 0)
+        return r;
+    note_versions(model, upload);
+    if (model->anchor.path && strcmp(model->anchor.path, upload->anchor.path) != 0)
+        memcpy(model->name, upload->name, sizeof(model->name));
+
+    /* From here on the model's charge covers what the upload's did. */
+    ModelUser *entry = model_user(model, upload->memory.user);
+    charge_force(&upload->memory, 0);
+    r = entry && anchor_copy(&model->anchor, &upload->anchor)
+            ? charge_set(&entry->memory, cost_of(model->layout))
+            : fail_no_memory();
+    if (r == 0) {
+        entry->n_handles++;
+        model->n_handles++;
+        *ret = model;
     }
+    model_recharge(model);
+    models_tidy(models);
+    return r;
 }
 
-void model_suggest(const Cache *cache, Model *model, const float *shares) {
-    policy_suggest(model->policies[0], shares, cache->store.now);
-    model->aged_at = -1;
+void model_close(ModelRecord *model, User *user) {
+    model_user(model, user)->n_handles--;
+    model_recharge(model);
+    if (--model->n_handles)
+        return;
+    model->warmed = false;
+    model_state_save(model->state);
+    TAILQ_REMOVE(&model->models->list, model, link);
+    TAILQ_INSERT_HEAD(&model->models->list, model, link);
+    models_tidy(model->models);
 }
 
-static int compare_by_share(const void *left, const void *right, void *userdata) {
-    const float *shares = userdata;
-    uint32_t a = *(const uint32_t *)left, b = *(const uint32_t *)right;
-
-    return shares[a] != shares[b] ? (shares[a] < shares[b] ? 1 : -1) : (a > b) - (a < b);
+ModelRecord *model_begin_task(ModelRecord *model) {
+    model->n_tasks++;
+    return model;
 }
 
-void model_warm(Cache *cache, Model *model, BackgroundKind kind, Wire__Done *done) {
-    const ModelState *state = model_record(model)->state;
-    float *shares = calloc(state->n_experts, sizeof(float));
-    uint32_t *order = calloc(state->n_experts, sizeof(uint32_t)), n = 0;
-
-    for (uint32_t expert = 0; shares && order && expert < state->n_experts; expert++) {
-        uint64_t uses = model_state_uses(state, expert);
-        uint64_t tokens = state->tokens[model_expert_part(model, expert, 0)->group];
-
-        if (uses) {
-            shares[expert] = (float)uses / (float)MAX(tokens, uses);
-            order[n++] = expert;
-        }
-    }
-    if (n) {
-        qsort_r(order, n, sizeof(*order), compare_by_share, shares);
-        model_suggest(cache, model, shares);
-
-        size_t n_fitting = background_begin(cache, model, kind, order, n);
-        for (size_t i = 0; n_fitting != SIZE_MAX && i < n_fitting; i++)
-            done_add_expert(done, model, order[i]);
-    }
-    free(shares);
-    free(order);
-}
-
-void done_add_expert(Wire__Done *done, const Model *model, uint32_t expert) {
-    const SliceRef *ref;
-
-    done->experts++;
-    for (uint32_t part = 0; (ref = model_expert_part(model, expert, part)); part++)
-        done->bytes += ref->slice->length;
-}
-
-static void model_remove(Cache *cache, Model *model) {
-    ModelRecord *record = model_record(model);
-
-    store_remove_model(&cache->store, model);
-    record_free(record);
-}
-
-/* The file has changed, been moved or been copied since: its old bytes would never be asked for. */
-static bool is_superseded(const Cache *cache, const Model *model) {
-    const FileIdentity *file = &model->files[0]->identity;
-    const Model *other;
-
-    TAILQ_FOREACH (other, &cache->store.models, link) {
-        const FileIdentity *theirs = &other->files[0]->identity;
-        bool rewritten = theirs->id == file->id && theirs->version != file->version;
-        bool pins_moved = model_record(other)->state == model_record(model)->state && pins_any(model);
-
-        if (model_record(other)->id > model_record(model)->id && (rewritten || pins_moved))
-            return true;
-    }
-    return false;
-}
-
-void models_tidy(Cache *cache) {
-    size_t n_kept = 0;
-
-    for (Model *model = TAILQ_FIRST(&cache->store.models), *next; model; model = next) {
-        next = TAILQ_NEXT(model, link);
-        if (model_record(model)->n_handles)
-            continue;
-        if (is_superseded(cache, model) ||
-            !(pins_any(model) || (model->resident_bytes && n_kept++ < UNUSED_MODELS_KEPT)))
-            model_remove(cache, model);
-    }
-}
-
-void models_remove_all(Cache *cache) {
-    while (!TAILQ_EMPTY(&cache->store.models))
-        model_remove(cache, TAILQ_FIRST(&cache->store.models));
+void model_end_task(ModelRecord *model) {
+    if (!--model->n_tasks && !model->n_handles)
+        models_tidy(model->models);
 }

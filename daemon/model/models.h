@@ -1,53 +1,66 @@
-/* The daemon's side of the cache's models: their names, directories and counters, and each client's handle.
- * A model outlives its clients for as long as some of it is resident or pinned. */
+/* The daemon's side of the cache's models: their names, directories, counters and costs.
+ *
+ * A model is one layout of one list of files. It stays the same model when a file's times change; only its
+ * cached bytes are dropped. It outlives its clients for as long as some of it is resident or pinned. */
 #pragma once
 
-#include "cache/cache.h"
 #include "daemon/memory/sealed_memfd.h"
 #include "daemon/model/catalog_upload.h"
+#include "daemon/model/model_state.h"
 
-typedef struct Peer Peer;
+/* Each user with a handle or pins on a model is charged for the whole of it. */
+typedef struct ModelUser {
+    LIST_ENTRY(ModelUser) link;
+    Charge memory, descriptor;
+    size_t n_handles;
+} ModelUser;
 
-/* A Model's userdata. */
+typedef struct ModelRecord ModelRecord;
+
 typedef struct {
+    Cache *cache;
+    TAILQ_HEAD(, ModelRecord) list; /* among those without clients, the last used comes first */
+    uint64_t last_id;
+} Models;
+
+struct ModelRecord {
+    Models *models;
+    TAILQ_ENTRY(ModelRecord) link;
     uint64_t id;
     char name[MAX_NAME_BYTES];
-    ModelState *state;
+    Model *cached;
+    const Layout *layout;
+    uint64_t *file_ids;
+    FileAnchor anchor;
+    ModelState *state; /* it has a profile */
     SealedMemfd directory;
+    LIST_HEAD(, ModelUser) users;
+    size_t n_handles;
+    size_t n_tasks;  /* messages that are still being handled, and need it to stay */
+    size_t n_probes; /* pins that may be its own, and are being looked into */
+    bool warmed;     /* since it last had no handle */
+    bool superseded; /* its file has been rewritten or moved, so its bytes will not be asked for */
     Wire__Counters counters;
     uint64_t failed_reads;
-    size_t n_handles;
-    bool warmed; /* since it last had no handle */
-} ModelRecord;
+};
 
-/* A CacheClient's userdata. */
-typedef struct {
-    Peer *peer;
-    CacheClient *client;
-    ModelFile **sources;
-} Handle;
+/* The cache must be made with these. */
+extern const CacheHooks models_cache_hooks;
 
-static inline ModelRecord *model_record(const Model *model) {
-    return model->userdata;
-}
-
-static inline ModelRecord *handle_record(const Handle *handle) {
-    return model_record(handle->client->model);
-}
-
-/* Takes the sources and the state out of a upload that passed its check. */
-int handle_open(Cache *cache, CatalogUpload *upload, Peer *peer, Handle **ret);
-void handle_close(Cache *cache, Handle *handle);
-
-/* Adds a routing decision to the model's profile. Call it before its slices are read. */
-void model_count_step(const Model *model, const Step *step);
-/* Reads as many of the profile's experts as fit, the most used first, and counts them in `done`. */
-void model_warm(Cache *cache, Model *model, BackgroundKind kind, Wire__Done *done);
-/* Tells the policy what share of the tokens may choose each expert. */
-void model_suggest(const Cache *cache, Model *model, const float *shares);
-void done_add_expert(Wire__Done *done, const Model *model, uint32_t expert);
-
+void models_init(Models *models, Cache *cache);
+ModelRecord *models_find(const Models *models, uint64_t id);
 /* Removes models that are of no more use. */
-void models_tidy(Cache *cache);
-/* None may have a handle. */
-void models_remove_all(Cache *cache);
+void models_tidy(Models *models);
+/* None may have a handle or a task. */
+void models_remove_all(Models *models);
+
+/* Finds or adds the model of an upload that passed its check, and counts a handle of the sender's on it. */
+int models_open(Models *models, CatalogUpload *upload, ModelRecord **ret);
+/* Undoes that. The model may be removed. */
+void model_close(ModelRecord *model, User *user);
+/* Brings the users' charges in line with the model's pins. */
+void model_recharge(ModelRecord *model);
+
+/* Keeps the model until model_end_task(), which may remove it. */
+ModelRecord *model_begin_task(ModelRecord *model);
+void model_end_task(ModelRecord *model);

@@ -3,156 +3,174 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/bitmap.h"
 #include "base/error.h"
 #include "base/size.h"
-#include "cache/background.h"
-#include "cache/compaction.h"
 #include "daemon/model/state_files.h"
 
-static bool is_pinned(const Model *model, uint32_t expert) {
-    return model_expert_part(model, expert, 0)->pinned;
+/* Saving a fingerprint's pins copies all its sets, on the event loop. */
+#define MOST_SETS_PER_FINGERPRINT 32
+
+/* The union of the model's sets but `except`, for free(). NULL when out of memory. */
+static uint64_t *union_of(const ModelRecord *model, const PinSet *except) {
+    size_t n_words = bitmap_words(model->layout->n_experts);
+    uint64_t *all = calloc(n_words, sizeof(uint64_t));
+    const PinSet *set;
+
+    LIST_FOREACH (set, &model->state->pin_sets, link)
+        for (size_t word = 0; all && set->model == model->id && set != except && word < n_words; word++)
+            all[word] |= set->experts[word];
+    return all;
 }
 
-static uint64_t expert_blocks(const Model *model, uint32_t expert) {
-    const SliceRef *ref;
-    uint64_t bytes = 0;
+size_t pins_apply(ModelRecord *model) {
+    uint64_t *wanted = union_of(model, NULL);
+    size_t n_left_out = wanted ? cache_model_pin(model->cached, wanted) : 0;
 
-    for (uint32_t part = 0; (ref = model_expert_part(model, expert, part)); part++)
-        bytes += slice_block_size(ref->slice);
-    return bytes;
-}
-
-static void pin_expert(Cache *cache, Model *model, uint32_t expert, bool pinned) {
-    SliceRef *ref;
-
-    for (uint32_t part = 0; (ref = model_expert_part(model, expert, part)); part++)
-        store_pin(&cache->store, ref, pinned);
-}
-
-size_t pins_apply(Cache *cache, Model *model) {
-    const ModelState *state = model_record(model)->state;
-    uint64_t limit = compaction_pin_limit(cache, cache->budget);
-    size_t n_left_out = 0;
-
-    if (!state->pin_sets)
-        return 0;
-    for (uint32_t expert = 0; expert < state->n_experts; expert++)
-        if (!model_state_pins(state, expert))
-            pin_expert(cache, model, expert, false);
-    for (uint32_t expert = 0; expert < state->n_experts; expert++) {
-        if (!model_state_pins(state, expert) || is_pinned(model, expert))
-            continue;
-        if (cache->store.pinned_blocks + expert_blocks(model, expert) <= limit)
-            pin_expert(cache, model, expert, true);
-        else
-            n_left_out++;
-    }
-    background_fetch_pins(model);
+    free(wanted);
+    model_recharge(model);
     return n_left_out;
 }
 
-/* The model that was named goes first, in case copies of it share the state. */
-static void commit(Cache *cache, Model *named) {
-    ModelState *state = model_record(named)->state;
-    Model *model;
-
-    pins_apply(cache, named);
-    TAILQ_FOREACH (model, &cache->store.models, link)
-        if (model != named && model_record(model)->state == state)
-            pins_apply(cache, model);
+/* Drops the sets that have become empty, and saves the rest. */
+static void save_sets(ModelState *state) {
+    for (PinSet *set = LIST_FIRST(&state->pin_sets), *next; set; set = next) {
+        next = LIST_NEXT(set, link);
+        if (set->n_experts)
+            continue;
+        LIST_REMOVE(set, link);
+        pin_set_free(set);
+    }
     state->changed[STATE_PINS] = true;
     model_state_save(state);
 }
 
-/* What pins would take if the cache held all that the model's state wants. */
-static uint64_t blocks_wanted(const Cache *cache, const Model *model) {
-    const ModelState *state = model_record(model)->state;
-    uint64_t added = 0, removed = 0;
+static int check_room(const ModelRecord *model, const PinSet *replaced, const uint64_t *added) {
+    CacheStats cache = cache_stats(model->models->cache);
+    uint64_t limit = cache_pin_limit(model->models->cache, cache.budget), total = cache.pinned_blocks;
+    uint64_t *others = union_of(model, replaced);
+    const uint64_t *pinned = cache_model_pins(model->cached);
 
-    for (uint32_t expert = 0; expert < state->n_experts; expert++)
-        if (model_state_pins(state, expert) != is_pinned(model, expert))
-            *(is_pinned(model, expert) ? &removed : &added) += expert_blocks(model, expert);
-    return cache->store.pinned_blocks + added - MIN(removed, cache->store.pinned_blocks);
+    if (!others)
+        return fail_no_memory();
+    for (size_t word = 0; word < bitmap_words(model->layout->n_experts); word++)
+        for (uint64_t bits = (others[word] | added[word]) ^ pinned[word]; bits;) {
+            uint32_t expert = bitmap_pop(&bits, word);
+            uint64_t blocks = model->layout->experts[expert].blocks;
+
+            total = bitmap_has(pinned, expert) ? total - blocks : total + blocks;
+        }
+    free(others);
+    if (total <= limit)
+        return 0;
+    return fail(ENOSPC,
+                "pins would take %s, but may take %s of the %s arena: demand reads need the rest (%s is "
+                "pinned now)",
+                size_format(total).text, size_format(limit).text, size_format(cache.budget).text,
+                size_format(cache.pinned_blocks).text);
 }
 
-int pins_add(Cache *cache, Model *model, uid_t uid, const Wire__Pin *message, Wire__Done *ret) {
-    ModelState *state = model_record(model)->state;
-    PinSet *set = model_state_pin_set(state, uid);
-    bool *before = malloc(state->n_experts);
-    char *path = strdup(message->path);
+static int add_set(ModelRecord *model, User *user, const char *path, PinSet **ret) {
+    size_t n_sets = 0;
+    PinSet *set;
 
-    if (!set || !before || !path) {
-        free(before);
-        free(path);
+    LIST_FOREACH (set, &model->state->pin_sets, link)
+        n_sets += set->charge.user == user;
+    if (n_sets >= MOST_SETS_PER_FINGERPRINT)
+        return fail(EDQUOT, "a user's quota allows pins on %d files with one fingerprint",
+                    MOST_SETS_PER_FINGERPRINT);
+    set = pin_set_new(user, path, &model->anchor, bitmap_words(model->layout->n_experts));
+    if (!set)
         return fail_no_memory();
-    }
-    memcpy(before, set->pinned, state->n_experts);
-    if (message->replace)
-        memset(set->pinned, 0, state->n_experts);
-    for (size_t i = 0; i < message->n_experts; i++) {
-        set->pinned[message->experts[i]] = true;
-        done_add_expert(ret, model, message->experts[i]);
-    }
-
-    uint64_t wanted = blocks_wanted(cache, model), limit = compaction_pin_limit(cache, cache->budget);
-    if (wanted > limit)
-        memcpy(set->pinned, before, state->n_experts);
-    free(before);
-    free(wanted > limit ? path : set->path);
-    if (wanted > limit)
-        return fail(ENOSPC,
-                    "pins would take %s, but may take %s of the %s arena: demand reads need the rest (%s is "
-                    "pinned now)",
-                    size_format(wanted).text, size_format(limit).text, size_format(cache->budget).text,
-                    size_format(cache->store.pinned_blocks).text);
-    set->path = path;
-    commit(cache, model);
+    set->model = model->id;
+    LIST_INSERT_HEAD(&model->state->pin_sets, set, link);
+    *ret = set;
     return 0;
 }
 
-int pins_remove(Cache *cache, Model *model, uid_t uid, bool admin, const Wire__Pin *message,
-                Wire__Done *ret) {
-    ModelState *state = model_record(model)->state;
+int pins_add(ModelRecord *model, User *user, const uint64_t *experts, bool replace, const char *path) {
+    PinSet *set = model_state_find_pins(model->state, model->id, user);
+    int r = quota_check(user, RESOURCE_STATE);
+
+    if (r == 0)
+        r = check_room(model, replace ? set : NULL, experts);
+    if (r == 0 && set && !pin_set_set_path(set, path))
+        r = fail_no_memory();
+    if (r == 0 && !set)
+        r = add_set(model, user, path, &set);
+    if (r < 0)
+        return r;
+    for (size_t word = 0; word < set->n_words; word++)
+        set->experts[word] = experts[word] | (replace ? 0 : set->experts[word]);
+    pin_set_recount(set);
+    save_sets(model->state);
+    pins_apply(model);
+    return 0;
+}
+
+static int refuse_foreign(const PinSet *set) {
+    return fail(EPERM, "those pins are user %u's: only they or an administrator may remove them",
+                (unsigned)set->charge.user->uid);
+}
+
+int pins_remove(ModelRecord *model, const User *user, bool admin, const uint64_t *experts, Wire__Done *ret) {
     const PinSet *foreign = NULL;
+    PinSet *set;
 
-    for (uint32_t i = 0; i < (message->n_experts ? message->n_experts : state->n_experts); i++) {
-        uint32_t expert = message->n_experts ? message->experts[i] : i;
-        bool removed = false;
+    for (size_t word = 0; word < bitmap_words(model->layout->n_experts); word++) {
+        uint64_t removed = 0;
 
-        for (PinSet *set = state->pin_sets; set; set = set->next) {
-            if (set->pinned[expert] && !admin && set->uid != uid) {
+        LIST_FOREACH (set, &model->state->pin_sets, link) {
+            if (set->model != model->id || !(set->experts[word] & experts[word]))
+                continue;
+            if (!admin && set->charge.user != user) {
                 foreign = set;
                 continue;
             }
-            removed |= set->pinned[expert];
-            set->pinned[expert] = false;
+            removed |= set->experts[word] & experts[word];
+            set->experts[word] &= ~experts[word];
         }
-        if (removed)
-            done_add_expert(ret, model, expert);
+        for (; removed; ret->experts++)
+            ret->bytes += model->layout->experts[bitmap_pop(&removed, word)].bytes;
     }
-    if (ret->experts)
-        commit(cache, model);
-    else if (foreign)
-        return fail(EPERM, "those pins are user %u's: only they or an administrator may remove them",
-                    (unsigned)foreign->uid);
+    if (!ret->experts)
+        return foreign ? refuse_foreign(foreign) : 0;
+
+    LIST_FOREACH (set, &model->state->pin_sets, link)
+        if (set->model == model->id)
+            pin_set_recount(set);
+    save_sets(model->state);
+    pins_apply(model);
     return 0;
 }
 
-uint64_t pins_resident_bytes(const Model *model) {
-    size_t n_slices = model_record(model)->state->pin_sets ? model->n_slices : 0;
-    uint64_t bytes = 0;
-
-    for (const SliceRef *ref = model->refs; ref < model->refs + n_slices; ref++)
-        if (ref->pinned && ref->slice->state == SLICE_RESIDENT)
-            bytes += ref->slice->length;
-    return bytes;
+static bool is_called(const ModelState *state, const PinSet *set, const char *name) {
+    return *name && (strcmp(name, set->path) == 0 || strcmp(name, state->name) == 0 ||
+                     strcmp(name, state->fingerprint.text) == 0);
 }
 
-bool pins_any(const Model *model) {
-    const ModelState *state = model_record(model)->state;
+int pins_remove_absent(const User *user, bool admin, const char *name, Wire__Done *ret) {
+    int refusal = fail(ENOENT, "there are no pins on %s", name);
 
-    for (uint32_t expert = 0; state->pin_sets && expert < state->n_experts; expert++)
-        if (model_state_pins(state, expert))
-            return true;
-    return false;
+    for (ModelState *state = LIST_FIRST(model_states()), *next; state; state = next) {
+        uint64_t before = ret->experts;
+        PinSet *set;
+
+        next = LIST_NEXT(state, link);
+        LIST_FOREACH (set, &state->pin_sets, link) {
+            if (set->model || !is_called(state, set, name))
+                continue;
+            if (!admin && set->charge.user != user) {
+                refusal = refuse_foreign(set);
+                continue;
+            }
+            ret->experts += set->n_experts;
+            set->n_experts = 0;
+        }
+        if (ret->experts > before) {
+            save_sets(model_state_ref(state));
+            model_state_unref(state);
+        }
+    }
+    return ret->experts ? 0 : refusal;
 }

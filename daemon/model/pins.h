@@ -1,15 +1,15 @@
-/* Pins, by user. A state holds what is wanted; the cache pins as much of that as its limit allows. */
+/* Pinning and unpinning. The users' sets say what is wanted, and the cache pins as much of their union as its
+ * limit allows. A call that fails changes nothing. */
 #pragma once
 
 #include "daemon/model/models.h"
 
-/* Brings the cache in line with the state. Returns the number of experts that did not fit. */
-size_t pins_apply(Cache *cache, Model *model);
+/* Brings the cache and the charges in line with the sets. Returns the number of experts that did not fit. */
+size_t pins_apply(ModelRecord *model);
 
-/* These change nothing if they fail. `message` has been checked. */
-int pins_add(Cache *cache, Model *model, uid_t uid, const Wire__Pin *message, Wire__Done *ret);
-int pins_remove(Cache *cache, Model *model, uid_t uid, bool admin, const Wire__Pin *message, Wire__Done *ret);
-
-/* Of slices that are in the arena. */
-uint64_t pins_resident_bytes(const Model *model);
-bool pins_any(const Model *model);
+/* `experts` is a bitmap with a bit for each of the model's. */
+int pins_add(ModelRecord *model, User *user, const uint64_t *experts, bool replace, const char *path);
+/* An administrator's request removes everyone's. `ret` counts what was removed. */
+int pins_remove(ModelRecord *model, const User *user, bool admin, const uint64_t *experts, Wire__Done *ret);
+/* Removes pins that apply to no model, and whose path, name or fingerprint is `name`. */
+int pins_remove_absent(const User *user, bool admin, const char *name, Wire__Done *ret);

@@ -1,4 +1,5 @@
 /* libFuzzer's entry for each parser of the project. $FUZZ_TARGET names one; scripts/fuzz runs them all. */
+#include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -11,6 +12,10 @@
 #include "client/ctl/model/selection.h"
 #include "client/ctl/trace/policies.h"
 #include "client/mx/checkpoint.h"
+#include "daemon/configure.h"
+#include "daemon/model/pins.h"
+#include "daemon/peer.h"
+#include "daemon/receive.h"
 #include "daemon/server.h"
 #include "proto/stored.h"
 
@@ -89,48 +94,63 @@ static void fuzz_text(char *text) {
 }
 
 static void run_until_idle(Server *server) {
-    while (server_turn(server, 0) > 0)
+    while (server_turn(server, workers_are_busy() ? UINT64_MAX : 0) > 0 || server->has_work ||
+           workers_are_busy())
         continue;
+}
+
+/* The daemon does not read a file that is in memory, so this one is on the disk. */
+static int model_file(void) {
+    int writable = open("/var/tmp", O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+
+    if (writable < 0 || ftruncate(writable, MIB) < 0)
+        abort();
+    return fd_reopen_read_only(writable);
 }
 
 /* The bytes of a connection to a real server in this process, with a file for each catalog that wants one. */
 static void fuzz_protocol(char *text) {
     static const Origin origin = {.flags = {[SETTING_ARENA] = "128K"}};
-    static Server server = {.origin = &origin};
+    static Server server;
     static int model = -1;
+    Daemon *daemon = &server.daemon;
     int ends[2];
-    Channel channel;
 
-    if (model < 0) {
-        int writable = memory_file("", 0, MIB);
-
-        model = fd_reopen_read_only(writable);
-        if (server_start(&server) < 0)
-            abort();
-    }
+    if (model < 0 && ((model = model_file()) < 0 || server_start(&server, &origin) < 0))
+        abort();
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) < 0)
         abort();
-    peer_accept(&server, ends[0]);
-    channel_init(&channel, ends[1]);
+    receive_from(daemon, ends[0]);
 
-    Peer *peer = TAILQ_FIRST(&server.peers);
-    for (size_t at = 0, length; at < input_size && !TAILQ_EMPTY(&server.peers); at += length) {
-        /* A frame at a time, if it is a short one. */
+    Peer *peer = TAILQ_FIRST(&daemon->peers);
+    for (size_t at = 0, length; at < input_size && !TAILQ_EMPTY(&daemon->peers); at += length) {
+        /* A short frame is sent by itself. */
         length = MIN(sizeof(uint32_t) + input[at], input_size - at);
         if (!peer->channel.n_in_fds)
             peer->channel.in_fds[peer->channel.n_in_fds++] = dup(model);
-        send(channel.fd, input + at, length, MSG_NOSIGNAL);
+        send(ends[1], input + at, length, MSG_NOSIGNAL);
         run_until_idle(&server);
-        while (!TAILQ_EMPTY(&server.peers) && peer->upload && peer->upload->checking)
-            server_turn(&server, UINT64_MAX);
     }
-    channel_deinit(&channel);
-    while (!TAILQ_EMPTY(&server.peers) || server.reader.n_reads)
+    close(ends[1]);
+    while (!TAILQ_EMPTY(&daemon->peers) || !LIST_EMPTY(devices_in_use()))
         server_turn(&server, UINT64_MAX);
-    if (!allocator_is_sane(&server.cache.store.allocator))
+    run_until_idle(&server);
+    if (!cache_is_sane(daemon->cache))
         abort();
-    models_remove_all(&server.cache);
-    server_resize(&server, server.arena.memory.size);
+
+    /* The next input must find the daemon as this one did, with nothing charged. */
+    models_remove_all(&daemon->models);
+    while (!LIST_EMPTY(model_states())) {
+        Fingerprint pinned = LIST_FIRST(model_states())->fingerprint;
+
+        if (pins_remove_absent(NULL, true, pinned.text, &(Wire__Done){0}) < 0)
+            abort();
+    }
+    configure_resize(daemon, daemon->arena.memory.size);
+    run_until_idle(&server);
+    for (Resource resource = 0; resource < N_RESOURCES; resource++)
+        if (user_get(geteuid())->used[resource])
+            abort();
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

@@ -3,71 +3,116 @@
 
 #include <stdlib.h>
 
+#include "base/macros.h"
 #include "cache/cache.h"
 #include "tests/unit/random.h"
 
-/* Each tensor has slices of one length, from `least_bytes` to `least_bytes + spread`. Models of one `inode`
- * and one shape of tensor share their slices. */
-static inline Model *fixture_add_model(Cache *cache, uint64_t inode, uint32_t n_groups, uint32_t n_experts,
-                                       uint32_t n_parts, uint32_t least_bytes, uint32_t spread) {
-    size_t n_slices = (size_t)n_groups * n_experts * n_parts;
-    Catalog catalog = {&(FileIdentity){.id = inode},
-                       calloc(n_groups, sizeof(Group)),
-                       calloc(n_slices, sizeof(Extent)),
-                       1,
-                       n_groups,
-                       n_slices};
-    uint64_t seed = inode, offset = 32;
+/* Each tensor has slices of one length, from `least_bytes` to `least_bytes + spread`. */
+typedef struct {
+    uint32_t n_groups, n_experts, n_parts;
+    uint32_t least_bytes, spread;
+} FakeShape;
+
+/* It is freed when the cache has finished removing it. */
+typedef struct {
+    Model *cached;
+    Layout layout;
+    uint64_t file;
+    DirectoryEntry directory[];
+} FakeModel;
+
+/* A device that takes any slice in one piece. */
+static const ReadLimits fixture_device = {.window = 64 * MIB, .piece = 16 * MIB};
+
+static inline void fixture_free_model(void *model) {
+    layout_deinit(&((FakeModel *)model)->layout);
+    free(model);
+}
+
+static inline Cache *fixture_cache(uint64_t budget, char *arena) {
+    Cache *cache = cache_new(budget, arena, (CacheHooks){free, fixture_free_model});
+
+    if (!cache)
+        abort();
+    cache_use_memory(cache, budget);
+    return cache;
+}
+
+/* Models of one `file` and one shape of tensor share their slices. */
+static inline FakeModel *fixture_model(Cache *cache, uint64_t file, FakeShape shape) {
+    size_t n_slices = (size_t)shape.n_groups * shape.n_experts * shape.n_parts;
+    FakeModel *model = calloc(1, sizeof(*model) + n_slices * sizeof(DirectoryEntry));
+    Layout layout = {calloc(shape.n_groups, sizeof(Group)),
+                     calloc(n_slices, sizeof(Extent)),
+                     calloc(1, sizeof(bool)),
+                     shape.n_groups,
+                     n_slices,
+                     1};
+    uint64_t seed = file, offset = 32;
     uint32_t length = 0;
 
-    if (!catalog.groups || !catalog.extents)
+    if (!model || !layout.groups || !layout.extents || !layout.in_memory)
         abort();
-    for (uint32_t g = 0; g < n_groups; g++)
-        catalog.groups[g] = (Group){.layer = g, .n_experts = n_experts, .n_parts = n_parts};
-    groups_number(catalog.groups, n_groups);
+    for (uint32_t g = 0; g < shape.n_groups; g++)
+        layout.groups[g] = (Group){.layer = g, .n_experts = shape.n_experts, .n_parts = shape.n_parts};
+    groups_number(layout.groups, shape.n_groups);
     for (size_t i = 0; i < n_slices; offset += length) {
-        if (i % n_experts == 0)
-            length = least_bytes + random_below(&seed, 5) * spread / 4;
-        catalog.extents[i++] = (Extent){offset, length};
+        if (i % shape.n_experts == 0)
+            length = shape.least_bytes + random_below(&seed, 5) * shape.spread / 4;
+        layout.extents[i++] = (Extent){offset, length};
     }
-
-    Model *model = store_add_model(&cache->store, &catalog, calloc(n_slices, sizeof(DirectoryEntry)));
-    free(catalog.groups);
-    free(catalog.extents);
+    model->layout = layout;
+    model->file = file;
+    if (!layout_complete(&model->layout))
+        abort();
+    model->cached = cache_model_new(cache, &model->layout, &file, model->directory, model);
     return model;
 }
 
-static inline void fixture_remove_model(Cache *cache, Model *model) {
-    DirectoryEntry *directory = model->directory;
-
-    store_remove_model(&cache->store, model);
-    free(directory);
+/* The client's userdata is the model. */
+static inline CacheClient *fixture_client(FakeModel *model, const ReadLimits *device) {
+    return cache_client_new(model->cached, &device, model);
 }
 
-static inline Step fixture_random_step(const Model *model, uint32_t group, uint32_t top_k, uint32_t *experts,
-                                       uint64_t *seed) {
+static inline Step fixture_step(const FakeModel *model, uint32_t group, const uint32_t *experts, size_t n) {
     static const uint32_t parts[] = {0, 1, 2};
-    Step step = {group, 1, experts, parts, .n_parts = model->groups[group].n_parts};
 
-    while (step.n_experts < top_k) {
-        uint32_t expert = experts[step.n_experts] = random_below(seed, model->groups[group].n_experts);
+    return (Step){group, 1, experts, parts, .n_experts = n, .n_parts = model->layout.groups[group].n_parts};
+}
+
+static inline Step fixture_random_step(const FakeModel *model, uint32_t group, uint32_t top_k,
+                                       uint32_t *experts, uint64_t *seed) {
+    for (size_t n = 0; n < top_k;) {
+        uint32_t expert = experts[n] = random_below(seed, model->layout.groups[group].n_experts);
         size_t first = 0;
 
         while (experts[first] != expert)
             first++;
-        step.n_experts += first == step.n_experts;
+        n += first == n;
     }
-    return step;
+    return fixture_step(model, group, experts, top_k);
 }
 
-/* A whole request, with reads that finish at once. The arena must hold a stage of it. */
-static inline void fixture_serve(Cache *cache, CacheClient *client, const Step *step) {
-    cache_client_observe(cache, client, step);
-    request_begin(cache, client, step);
-    for (size_t stage = 0; stage < step->n_parts; stage++) {
-        request_advance(&client->request, stage, NULL, 0);
-        for (CacheRead read; cache_next_read(cache, HOLD_RESERVATION, &read);)
-            cache_read_done(cache, &read, 0);
+/* Lets the cache do all that it can, with reads that finish at once. Returns the number of turns. */
+static inline size_t fixture_settle(Cache *cache) {
+    size_t n_turns = 0;
+
+    for (bool has_read = true; has_read || cache_needs(cache).another_turn; n_turns++) {
+        cache_tend(cache);
+        has_read = false;
+        for (CacheRead read; cache_next_read(cache, 0, &read); has_read = true)
+            cache_read_done(cache, &read, 0, 0);
     }
-    request_end(cache, client);
+    return n_turns;
+}
+
+/* A whole request. The arena must hold a stage of it. */
+static inline void fixture_serve(Cache *cache, CacheClient *client, const Step *step) {
+    cache_client_observe(client, step);
+    cache_request_begin(client, step);
+    for (size_t stage = 0; stage < step->n_parts; stage++) {
+        cache_request_advance(client, stage, NULL, 0);
+        fixture_settle(cache);
+    }
+    cache_request_end(client);
 }

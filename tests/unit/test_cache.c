@@ -1,329 +1,470 @@
-/* The real cache, allocator and policy under random operations. The arena is real memory: a read stamps each
- * unit of its block when it starts and when it ends, and clients check the stamps through the directory. */
+/* The real cache, allocator and policy under random operations. The arena is real memory: a piece stamps each
+ * of its units when it starts and when it ends, and clients check the stamps through the directory. */
 #include <errno.h>
+#include <string.h>
 #include <sys/mman.h>
 
-#include "cache/background.h"
-#include "cache/compaction.h"
+#include "base/bitmap.h"
+#include "base/clock.h"
+#include "cache/objects.h"
 #include "tests/unit/fixture.h"
 #include "tests/unit/unit.h"
 
 #define OPERATIONS 1000000
 #define CEILING (128 * READ_UNIT)
 #define N_MODELS 4
+#define N_FILES 3
 #define N_CLIENTS 6
 #define N_READS 5
 #define EXPERTS 8
 #define GARBAGE UINT64_MAX
 
 typedef struct {
-    Cache cache;
-    uint64_t seed;
-    Model *models[N_MODELS];
-    CacheClient *clients[N_CLIENTS];
-    CacheRead reads[N_READS];
+    CacheClient *cached;
+    FakeModel *model;
+    bool has_request, released[EXPERTS];
+    uint32_t experts[EXPERTS], stage;
+    Step step;
+} Client;
+
+typedef struct {
+    CacheRead order;
+    uint64_t file, version; /* as of the read's start */
+} Read;
+
+typedef struct {
+    Cache *cache;
+    uint64_t seed, now;
+    FakeModel *models[N_MODELS];
+    uint64_t pins[N_MODELS];
+    uint64_t versions[N_FILES];
+    Client clients[N_CLIENTS];
+    Read reads[N_READS];
     size_t n_reads;
-    uint64_t n_finished, n_checked, n_moves, n_shrinks;
+    uint64_t n_finished, n_checked, n_shrinks, n_pieces[READ_BACKGROUND + 1], n_later_pieces;
     uint64_t arena[CEILING / sizeof(uint64_t)];
 } World;
+
+static const ReadLimits devices[] = {{8 * READ_UNIT, READ_UNIT}, {16 * READ_UNIT, 2 * READ_UNIT}};
 
 static uint32_t pick(World *w, uint64_t limit) {
     return random_below(&w->seed, limit);
 }
 
-static uint64_t stamp_of(const Slice *slice) {
-    return slice->file->identity.id << 48 | slice->offset;
+static uint64_t stamp_of(uint64_t file, uint64_t version, uint64_t offset) {
+    return file << 60 | version << 32 | offset;
 }
 
-static void stamp(World *w, const Slice *slice, uint64_t value) {
-    assert_true(slice->block->offset + slice->block->size <= w->cache.store.allocator.capacity);
-    for (uint64_t at = 0; at < slice_block_size(slice); at += READ_UNIT)
-        w->arena[(slice->block->offset + at) / sizeof(uint64_t)] = value;
+static void stamp(World *w, const Read *read, bool right) {
+    const CacheRead *order = &read->order;
+
+    assert_true(order->arena_offset + order->length <= cache_stats(w->cache).capacity);
+    for (uint64_t at = 0; at < order->length; at += READ_UNIT)
+        w->arena[(order->arena_offset + at) / sizeof(uint64_t)] =
+            right ? stamp_of(read->file, read->version, order->file_offset + at) : GARBAGE;
 }
 
-static void check_ref(World *w, const SliceRef *ref) {
-    const Slice *slice = ref->slice;
+/* Returns whether the slice is in the directory. Unless old bytes are still being dropped, it must be right.
+ */
+static bool check_slice(World *w, const FakeModel *model, size_t number) {
+    const Extent *extent = &model->layout.extents[number];
     uint64_t generation, offset;
-    bool published = directory_look_up(&ref->model->directory[ref - ref->model->refs], &generation, &offset);
+    bool published = directory_look_up(&model->directory[number], &generation, &offset);
 
-    assert_int_equal(published, slice->state == SLICE_RESIDENT);
-    for (uint64_t at = align_down(offset, READ_UNIT); published && at < offset + slice->length;
-         at += READ_UNIT)
-        assert_int_equal(w->arena[at / sizeof(uint64_t)], stamp_of(slice));
-    w->n_checked += published;
+    if (!published || cache_model_is_stale(model->cached))
+        return published;
+    for (uint64_t at = align_down(offset, READ_UNIT); at < offset + extent->length; at += READ_UNIT)
+        assert_int_equal(w->arena[at / sizeof(uint64_t)],
+                         stamp_of(model->file, w->versions[model->file], extent->offset + at - offset));
+    w->n_checked++;
+    return true;
 }
 
 static void check_everything(World *w) {
-    const Store *store = &w->cache.store;
-    uint64_t resident = 0;
-    const Block *block;
-
-    assert_true(allocator_is_sane(&store->allocator));
-    TAILQ_FOREACH (block, &store->allocator.blocks, by_address) {
-        const Slice *slice = block->owner;
-
-        assert_true(!slice || (slice->block == block && slice->state != SLICE_ABSENT));
-        resident += slice && slice->state == SLICE_RESIDENT ? slice->length : 0;
-    }
-    assert_int_equal(resident, store->resident_bytes);
-    assert_true(store->pinned_blocks < w->cache.budget);
+    assert_true(cache_is_sane(w->cache));
+    assert_true(cache_stats(w->cache).pinned_blocks < cache_stats(w->cache).budget);
     for (size_t m = 0; m < N_MODELS; m++)
-        for (size_t i = 0; w->models[m] && i < w->models[m]->n_slices; i++)
-            check_ref(w, &w->models[m]->refs[i]);
+        for (size_t i = 0; w->models[m] && i < w->models[m]->layout.n_slices; i++)
+            check_slice(w, w->models[m], i);
 }
 
-static void start_read(World *w) {
-    CacheRead *read = &w->reads[w->n_reads];
-    Hold least = pick(w, 2) ? HOLD_LEASE : HOLD_RESERVATION;
+static bool start_read(World *w) {
+    Read *read = &w->reads[w->n_reads];
 
-    if (w->n_reads < N_READS && (cache_next_read(&w->cache, least, read) ||
-                                 background_next_read(&w->cache, BACKGROUND_PRELOAD, read)))
-        stamp(w, w->reads[w->n_reads++].slice, GARBAGE);
+    if (w->n_reads == N_READS || !cache_next_read(w->cache, w->now, &read->order))
+        return false;
+    read->file = ((FakeModel *)read->order.client)->file;
+    read->version = w->versions[read->file];
+    stamp(w, read, false);
+    w->n_pieces[read->order.class]++;
+    w->n_later_pieces += !read->order.starts_slice;
+    w->n_reads++;
+    return true;
 }
 
 static void finish_read(World *w, bool may_fail) {
     if (!w->n_reads)
         return;
 
-    CacheRead *chosen = &w->reads[pick(w, w->n_reads)], read = *chosen;
-    bool fails = may_fail && pick(w, 50) == 0;
+    Read *chosen = &w->reads[pick(w, w->n_reads)], read = *chosen;
+    bool fails = may_fail && pick(w, 100) == 0;
     *chosen = w->reads[--w->n_reads];
-    stamp(w, read.slice, fails ? GARBAGE : stamp_of(read.slice));
-    cache_read_done(&w->cache, &read, fails ? EIO : 0);
+    stamp(w, &read, !fails);
+    cache_read_done(w->cache, &read.order, fails ? EIO : 0, w->now);
 }
 
-/* Uses one slice, if one is there. */
-static void advance(World *w, CacheClient *client) {
-    CacheRequest *request = &client->request;
+/* Uses one slice, if one is there. Returns whether the client did anything. */
+static bool advance(World *w, Client *client) {
     bool stage_done = true;
 
-    if (!request->id)
-        return;
-    request_advance(request, request->stage, NULL, 0);
-    for (uint32_t i = 0; !request->error && i < request->stage_size; i++) {
-        const RequestItem *item = &request->items[request->stage * request->stage_size + i];
+    if (!client->has_request)
+        return false;
 
-        stage_done &= item->released;
-        if (!item->released && item->ref->slice->state == SLICE_RESIDENT) {
-            assert_true(request_is_ready(request));
-            check_ref(w, item->ref);
-            request_advance(request, request->stage, &i, 1);
-            return;
+    const Group *group = &client->model->layout.groups[client->step.group];
+    assert_int_equal(cache_request_advance(client->cached, client->stage, NULL, 0), 0);
+    for (uint32_t i = 0; !cache_request_error(client->cached) && i < client->step.n_experts; i++) {
+        stage_done &= client->released[i];
+        if (!client->released[i] &&
+            check_slice(w, client->model,
+                        group->first_slice + client->stage * EXPERTS + client->experts[i])) {
+            assert_true(cache_request_is_ready(client->cached));
+            client->released[i] = true;
+            assert_int_equal(cache_request_advance(client->cached, client->stage, &i, 1), 0);
+            return true;
         }
     }
-    if (!stage_done) {
-        assert_false(request_is_ready(request));
-    } else if (!request->error && (request->stage + 1) * request->stage_size < request->n_items) {
-        request_advance(request, request->stage + 1, NULL, 0);
-    } else {
-        w->n_finished += !request->error;
-        request_end(&w->cache, client);
+    assert_int_equal(cache_request_is_ready(client->cached), stage_done);
+    if (!stage_done)
+        return false;
+    memset(client->released, 0, sizeof(client->released));
+    if (!cache_request_error(client->cached) && ++client->stage < client->step.n_parts) {
+        assert_int_equal(cache_request_advance(client->cached, client->stage, NULL, 0), 0);
+        return true;
     }
+    w->n_finished += !cache_request_error(client->cached);
+    client->has_request = false;
+    cache_request_end(client->cached);
+    return true;
 }
 
-static void begin(World *w, CacheClient *client) {
-    uint32_t experts[EXPERTS];
-    Step step = fixture_random_step(client->model, pick(w, client->model->n_groups), 1 + pick(w, EXPERTS),
-                                    experts, &w->seed);
+static Step random_step(World *w, const FakeModel *model, uint32_t *experts) {
+    uint32_t group = pick(w, model->layout.n_groups);
 
-    step.n_tokens = pick(w, 4) ? 1 : 100;
-    cache_client_observe(&w->cache, client, &step);
-    assert_true(request_begin(&w->cache, client, &step));
+    return fixture_random_step(model, group, 1 + pick(w, EXPERTS), experts, &w->seed);
 }
 
-static void compaction(World *w) {
-    Allocator *allocator = &w->cache.store.allocator;
-    bool too_large = allocator->capacity > w->cache.budget, scattered = w->cache.store.pins_scattered;
-    uint64_t more = allocator->capacity + 16 * READ_UNIT;
+static void begin(World *w, Client *client) {
+    uint32_t guessed[EXPERTS];
+    Step guess = random_step(w, client->model, guessed);
 
-    if (allocator->capacity < w->cache.budget)
-        assert_true(allocator_grow(allocator, MIN(more, w->cache.budget)));
-    if (compaction_step(&w->cache, (char *)w->arena) != COMPACTION_DONE)
-        return;
-    assert_true(allocator->capacity <= w->cache.budget);
-    w->n_moves += scattered;
-    w->n_shrinks += too_large;
+    *client = (Client){client->cached, client->model, .has_request = true};
+    client->step = random_step(w, client->model, client->experts);
+    client->step.n_tokens = pick(w, 4) ? 1 : 100;
+    cache_client_observe(client->cached, &client->step);
+    cache_client_set_yielding(client->cached, pick(w, 20) == 0);
+    assert_true(cache_request_begin(client->cached, &client->step));
+    if (pick(w, 4) == 0)
+        cache_client_guess(client->cached, &guess);
 }
 
-static void toggle_pin(World *w, Model *model) {
-    SliceRef *ref = &model->refs[pick(w, model->n_slices)];
-    uint64_t wanted = w->cache.store.pinned_blocks + slice_block_size(ref->slice);
+static void tend(World *w) {
+    CacheStats before = cache_stats(w->cache);
 
-    store_pin(&w->cache.store, ref,
-              !ref->pinned && wanted <= compaction_pin_limit(&w->cache, w->cache.budget));
-    background_fetch_pins(model);
+    if (cache_needs(w->cache).memory)
+        cache_use_memory(w->cache, before.capacity + 16 * READ_UNIT);
+    cache_tend(w->cache);
+    w->n_shrinks += before.capacity > before.budget && cache_stats(w->cache).capacity == before.budget;
+}
+
+static void toggle_pin(World *w, size_t m) {
+    w->pins[m] ^= (uint64_t)1 << pick(w, w->models[m]->layout.n_experts);
+    if (pick(w, 4) == 0)
+        w->pins[m] &= w->seed;
+    cache_model_pin(w->models[m]->cached, &w->pins[m]);
+    w->pins[m] = *cache_model_pins(w->models[m]->cached);
+}
+
+static void load(World *w, FakeModel *model) {
+    LoadPlan plan = {malloc(sizeof(uint32_t)), 1, 0, calloc(model->layout.n_experts, sizeof(float))};
+
+    assert_true(plan.experts && plan.shares);
+    plan.experts[0] = pick(w, model->layout.n_experts);
+    plan.bytes = model->layout.experts[plan.experts[0]].bytes;
+    cache_model_load(model->cached, plan, pick(w, 2));
 }
 
 static void resize(World *w) {
     uint64_t budget = (4 + pick(w, CEILING / READ_UNIT - 3)) * READ_UNIT;
 
-    if (w->cache.store.pinned_blocks <= compaction_pin_limit(&w->cache, budget))
-        w->cache.budget = budget;
-    cache_settle(&w->cache);
+    if (cache_stats(w->cache).pinned_blocks <= cache_pin_limit(w->cache, budget))
+        cache_set_budget(w->cache, budget);
 }
 
 static void toggle_model(World *w, size_t m) {
-    Model *model = w->models[m];
-
-    if (model && !LIST_EMPTY(&model->clients))
-        return;
-    if (model)
-        fixture_remove_model(&w->cache, model);
+    FakeModel *model = w->models[m];
     /* The last two are one file, and share their first groups. */
-    w->models[m] = model ? NULL
-                         : fixture_add_model(&w->cache, 1 + MIN(m, 2), 1 + (uint32_t)m, EXPERTS, m ? 3 : 1,
-                                             1000, 8000 * MIN(m, 2));
+    size_t file = MIN(m, N_FILES - 1);
+
+    for (size_t c = 0; model && c < N_CLIENTS; c++)
+        if (w->clients[c].model == model)
+            return;
+    w->pins[m] = 0;
+    w->models[m] =
+        model ? NULL
+              : fixture_model(w->cache, file,
+                              (FakeShape){1 + (uint32_t)m, EXPERTS, m ? 3 : 1, 1000, 8000 * (uint32_t)file});
+    if (model)
+        cache_model_remove(model->cached);
+    else
+        cache_model_note_version(w->models[m]->cached, 0, w->versions[file]);
 }
 
-static void toggle_client(World *w, CacheClient **client, Model *model) {
-    if (*client)
-        cache_client_free(&w->cache, *client);
-    *client = !*client && model ? cache_client_new(model) : NULL;
+static void toggle_client(Client *client, FakeModel *model) {
+    if (client->cached)
+        cache_client_free(client->cached);
+    *client = !client->cached && model ? (Client){fixture_client(model, &devices[model->file % 2]), model}
+                                       : (Client){0};
+}
+
+static void change_a_model(World *w, Client *client, uint32_t dice) {
+    uint32_t m = pick(w, N_MODELS);
+    FakeModel *model = w->models[m];
+
+    if (dice < 6 && model)
+        toggle_pin(w, m);
+    else if (dice < 8 && model)
+        load(w, model);
+    else if (dice < 9 && model)
+        cache_model_evict(model->cached, pick(w, model->layout.n_experts));
+    else if (dice < 10 && model)
+        cache_model_note_version(model->cached, 0, ++w->versions[model->file]);
+    else if (dice < 12)
+        resize(w);
+    else if (dice < 14)
+        toggle_model(w, m);
+    else
+        toggle_client(client, model);
 }
 
 static void operate(World *w) {
-    CacheClient **client = &w->clients[pick(w, N_CLIENTS)];
-    uint32_t m = pick(w, N_MODELS), dice = pick(w, 1000), expert = pick(w, EXPERTS);
+    Client *client = &w->clients[pick(w, N_CLIENTS)];
+    uint32_t dice = pick(w, 1000);
 
-    if (dice < 250)
+    w->now += MILLISECOND;
+    if (dice < 270)
         start_read(w);
-    else if (dice < 480)
+    else if (dice < 520)
         finish_read(w, true);
-    else if (dice < 930 && *client)
-        ((*client)->request.id && dice > 481 ? advance : begin)(w, *client);
-    else if (dice < 980)
-        compaction(w);
-    else if (dice < 984 && *client && (*client)->request.id)
-        request_revoke(&(*client)->request);
-    else if (dice < 990 && w->models[m])
-        toggle_pin(w, w->models[m]);
-    else if (dice < 992 && w->models[m])
-        assert_true(background_begin(&w->cache, w->models[m], BACKGROUND_LOAD + dice % 2, &expert, 1) <= 1);
-    else if (dice < 994)
-        resize(w);
-    else if (dice < 996)
-        toggle_model(w, m);
-    else
-        toggle_client(w, client, w->models[m]);
+    else if (dice < 930 && client->has_request && dice > 520)
+        advance(w, client);
+    else if (dice < 930 && client->cached && dice % 4 == 0)
+        begin(w, client);
+    else if (dice < 978)
+        tend(w);
+    else if (dice < 982 && client->has_request)
+        cache_request_revoke(client->cached);
+    else if (dice >= 982)
+        change_a_model(w, client, dice - 982);
 }
 
-/* With no new work, every request and background must come to an end. */
+/* With no new work, every request must end, and every pin of a model with a client must be read. Clients move
+ * only when the cache has stopped, and the cache may not stop while it claims to wait for nothing. */
 static void drain(World *w) {
-    for (unsigned round = 0;
-         !TAILQ_EMPTY(&w->cache.turns) || w->n_reads || background_wait(&w->cache, BACKGROUND_PRELOAD);
-         round++) {
+    for (unsigned round = 0, n_idle = 0; n_idle < 3; round++) {
+        bool busy = w->n_reads;
+
         assert_true(round < 5000);
-        compaction(w);
-        start_read(w);
         finish_read(w, false);
-        for (size_t c = 0; c < N_CLIENTS; c++)
-            if (w->clients[c])
-                advance(w, w->clients[c]);
+        tend(w);
+        while (start_read(w))
+            busy = true;
+
+        CacheNeeds needs = cache_needs(w->cache);
+        w->now = needs.again_at == UINT64_MAX ? w->now + MILLISECOND : MAX(w->now, needs.again_at);
+        busy |= needs.another_turn || needs.memory || needs.again_at != UINT64_MAX;
+        for (size_t c = 0; !busy && c < N_CLIENTS; c++)
+            n_idle = advance(w, &w->clients[c]) ? UINT32_MAX : n_idle;
+        n_idle = busy ? 0 : n_idle + 1;
     }
-    for (size_t m = 0; m < N_MODELS; m++)
-        for (size_t i = 0; w->models[m] && i < w->models[m]->n_slices; i++)
-            assert_int_equal(
-                w->models[m]->refs[i].slice->n_leases + w->models[m]->refs[i].slice->n_reservations, 0);
+    for (const Client *client = w->clients; client < w->clients + N_CLIENTS; client++) {
+        assert_false(client->has_request);
+        assert_true(!client->model || !cache_model_stats(client->model->cached).pending_bytes);
+    }
+    assert_true(cache_stats(w->cache).capacity <= cache_stats(w->cache).budget);
 }
 
 static void invariants_hold_through_a_million_operations(void **state) {
-    static World world = {.seed = 1};
+    static World world;
     World *w = &world;
 
-    cache_init(&w->cache, CEILING);
+    w->seed = getenv("SEED") ? strtoull(getenv("SEED"), NULL, 10) : 1;
+    w->cache = fixture_cache(CEILING, (char *)w->arena);
+    cache_set_preload(w->cache, true);
     for (unsigned i = 1; i <= OPERATIONS; i++) {
         operate(w);
         if (i % 50 == 0)
             check_everything(w);
-        if (i % 5000 == 0)
+        if (i % 1000 == 0)
             drain(w);
     }
     for (size_t c = 0; c < N_CLIENTS; c++)
-        toggle_client(w, &w->clients[c], NULL);
+        toggle_client(&w->clients[c], NULL);
     for (size_t m = 0; m < N_MODELS; m++)
         if (w->models[m])
             toggle_model(w, m);
+    fixture_settle(w->cache);
 
-    assert_int_equal(w->cache.store.allocator.free_bytes, w->cache.store.allocator.capacity);
-    assert_int_equal(w->cache.store.resident_bytes + w->cache.store.pinned_blocks, 0);
-    assert_true(w->n_finished > 3000 && w->n_checked > 100000 && w->cache.store.evictions > 10000);
-    assert_true(w->n_moves > 1000 && w->n_shrinks > 100);
-    cache_deinit(&w->cache);
+    CacheStats end = cache_stats(w->cache);
+    assert_int_equal(end.free_bytes, end.capacity);
+    assert_int_equal(end.resident_bytes + end.pinned_blocks, 0);
+    assert_true(w->n_finished > 3000 && w->n_checked > 100000 && end.evictions > 10000);
+    assert_true(end.compacted_bytes > 1000 * READ_UNIT && w->n_shrinks > 100 && w->n_later_pieces > 10000);
+    for (ReadClass class = 0; class <= READ_BACKGROUND; class ++)
+        assert_true(w->n_pieces[class] > 1000);
+    cache_free(w->cache);
 }
 
-static double fill_after_use(Cache *cache, Model *model, uint64_t *seed) {
-    CacheClient *client = cache_client_new(model);
-    uint32_t experts[6];
+static void the_checker_notices_a_wrong_count(void **state) {
+    Cache *cache = fixture_cache(MIB, NULL);
+    FakeModel *model = fixture_model(cache, 1, (FakeShape){1, EXPERTS, 1, 1000});
+    CacheClient *client = fixture_client(model, &fixture_device);
+    Step step = fixture_step(model, 0, &(uint32_t){0}, 1);
 
-    for (uint32_t visit = 0; visit < 12 * model->n_groups; visit++) {
-        Step step =
-            fixture_random_step(model, visit % (uint32_t)model->n_groups, N_ELEMENTS(experts), experts, seed);
+    fixture_serve(cache, client, &step);
+    Slice *slice = model->cached->refs[0].slice;
+    uint32_t *counts[] = {&slice->n_leases, &slice->n_reservations, &slice->n_pins, &slice->n_in_flight};
+    for (size_t i = 0; i < N_ELEMENTS(counts); i++) {
+        ++*counts[i];
+        assert_false(cache_is_sane(cache));
+        --*counts[i];
+        assert_true(cache_is_sane(cache));
+    }
+    cache_client_free(client);
+    cache_model_remove(model->cached);
+    cache_free(cache);
+}
+
+static char *map_arena(uint64_t size) {
+    char *arena =
+        mmap(NULL, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+
+    assert_true(arena != MAP_FAILED);
+    return arena;
+}
+
+static double fill_after_use(Cache *cache, FakeModel *model, uint64_t *seed) {
+    CacheClient *client = fixture_client(model, &fixture_device);
+    uint32_t experts[6], n_groups = (uint32_t)model->layout.n_groups;
+
+    for (uint32_t visit = 0; visit < 12 * n_groups; visit++) {
+        Step step = fixture_random_step(model, visit % n_groups, N_ELEMENTS(experts), experts, seed);
 
         fixture_serve(cache, client, &step);
     }
-    cache_client_free(cache, client);
-    return (double)cache->store.resident_bytes / (double)cache->budget;
+    cache_client_free(client);
+    return (double)cache_stats(cache).resident_bytes / (double)cache_stats(cache).budget;
 }
 
 static void a_full_arena_is_nearly_all_experts(void **state) {
-    char *arena = mmap(NULL, GIB, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
-    uint64_t seed = 1;
-    Cache cache;
+    char *arena = map_arena(GIB);
+    Cache *cache = fixture_cache(GIB, arena);
+    uint64_t seed = 1, pins[48 * 128 / 64] = {0};
 
-    cache_init(&cache, GIB);
-    assert_true(arena != MAP_FAILED && allocator_grow(&cache.store.allocator, GIB));
-
-    /* Slices like IQ4_XS to Q6_K of 2048 x 512, and larger and smaller ones. */
-    Model *models[] = {fixture_add_model(&cache, 1, 48, 128, 3, 557056, 303104),
-                       fixture_add_model(&cache, 2, 24, 64, 3, 1622016, 1400000),
-                       fixture_add_model(&cache, 3, 96, 128, 3, 221184, 120000)};
-    double fill = fill_after_use(&cache, models[0], &seed);
+    /* The slices are like IQ4_XS to Q6_K of 2048 x 512, and larger and smaller ones. */
+    FakeModel *models[] = {fixture_model(cache, 1, (FakeShape){48, 128, 3, 557056, 303104}),
+                           fixture_model(cache, 2, (FakeShape){24, 64, 3, 1622016, 1400000}),
+                           fixture_model(cache, 3, (FakeShape){96, 128, 3, 221184, 120000})};
+    double fill = fill_after_use(cache, models[0], &seed);
     print_message("fill: %.3f\n", fill);
     assert_true(fill >= 0.94);
 
-    for (size_t i = 0; cache.store.pinned_blocks < GIB / 8; i += 7)
-        if (models[0]->refs[i].slice->state == SLICE_RESIDENT)
-            store_pin(&cache.store, &models[0]->refs[i], true);
-    while (compaction_step(&cache, arena) != COMPACTION_DONE)
-        continue;
+    for (uint32_t expert = 0; cache_stats(cache).pinned_blocks < GIB / 8; expert += 3)
+        if (cache_model_usage(models[0]->cached, expert).n_resident == 3) {
+            bitmap_add(pins, expert);
+            cache_model_pin(models[0]->cached, pins);
+        }
+    fixture_settle(cache);
     for (size_t turn = 1; turn <= 12; turn++) {
-        fill = fill_after_use(&cache, models[turn % 3], &seed);
+        fill = fill_after_use(cache, models[turn % 3], &seed);
         print_message("fill with pins, after %zu switches: %.3f\n", turn, fill);
         assert_true(fill >= 0.90);
     }
     for (size_t m = 0; m < N_ELEMENTS(models); m++)
-        fixture_remove_model(&cache, models[m]);
-    cache_deinit(&cache);
+        cache_model_remove(models[m]->cached);
+    cache_free(cache);
     munmap(arena, GIB);
 }
 
-static size_t count_reads(Cache *cache, Hold least) {
-    size_t n = 0;
+/* The slices are larger than one turn copies, and of several sizes, so that some slide and overlap. */
+static void large_pins_keep_their_bytes_as_they_move(void **state) {
+    char *arena = map_arena(256 * MIB);
+    Cache *cache = fixture_cache(256 * MIB, arena);
+    FakeModel *model = fixture_model(cache, 1, (FakeShape){8, 4, 1, 3 * MIB, 3 * MIB});
+    CacheClient *client = fixture_client(model, &fixture_device);
+    uint64_t pins = UINT32_MAX, generation, offset;
 
-    for (CacheRead read; cache_next_read(cache, least, &read); n++)
-        cache_read_done(cache, &read, 0);
-    return n;
+    cache_model_pin(model->cached, &pins);
+    fixture_settle(cache);
+    for (uint32_t i = 0; i < 32; i++) {
+        assert_true(directory_look_up(&model->directory[i], &generation, &offset));
+        for (uint64_t at = 0; at < model->layout.extents[i].length; at += READ_UNIT)
+            arena[offset + at] = (char)(i + at / READ_UNIT);
+    }
+    pins &= 0xEDEDEDED;
+    cache_model_pin(model->cached, &pins);
+    cache_set_budget(cache, cache_stats(cache).pinned_blocks + 4 * model->layout.largest_block);
+    do {
+        uint64_t before = cache_stats(cache).compacted_bytes;
+
+        cache_tend(cache);
+        assert_true(cache_is_sane(cache));
+        assert_in_range(cache_stats(cache).compacted_bytes - before, 0, 3 * MIB);
+    } while (cache_needs(cache).another_turn);
+
+    assert_true(cache_stats(cache).compacted_bytes > 0 &&
+                cache_stats(cache).capacity == cache_stats(cache).budget);
+    while (pins) {
+        uint32_t i = bitmap_pop(&pins, 0);
+
+        assert_true(directory_look_up(&model->directory[i], &generation, &offset));
+        for (uint64_t at = 0; at < model->layout.extents[i].length; at += READ_UNIT)
+            assert_int_equal(arena[offset + at], (char)(i + at / READ_UNIT));
+    }
+    cache_client_free(client);
+    cache_model_remove(model->cached);
+    cache_free(cache);
+    munmap(arena, 256 * MIB);
 }
 
-static void later_stages_can_be_held_back(void **state) {
-    uint32_t experts[4];
-    uint64_t seed = 1;
-    Cache cache;
+static void a_request_holds_only_a_window_of_its_slices(void **state) {
+    static uint32_t experts[5000];
+    Cache *cache = fixture_cache(GIB, NULL);
+    FakeModel *model = fixture_model(cache, 1, (FakeShape){1, N_ELEMENTS(experts), 2, 100});
+    CacheClient *client = fixture_client(model, &fixture_device);
+    Step step = fixture_step(model, 0, experts, N_ELEMENTS(experts));
+    uint64_t generation, offset;
 
-    cache_init(&cache, MIB);
-    assert_true(allocator_grow(&cache.store.allocator, MIB));
+    for (uint32_t i = 0; i < N_ELEMENTS(experts); i++)
+        experts[i] = N_ELEMENTS(experts) - 1 - i;
+    assert_true(cache_request_begin(client, &step));
+    for (uint32_t stage = 0; stage < 2; stage++)
+        for (uint32_t i = 0; i < N_ELEMENTS(experts); i++) {
+            const DirectoryEntry *entry = &model->directory[stage * N_ELEMENTS(experts) + experts[i]];
 
-    Model *model = fixture_add_model(&cache, 1, 1, EXPERTS, 3, 1000, 0);
-    CacheClient *client = cache_client_new(model);
-    Step step = fixture_random_step(model, 0, N_ELEMENTS(experts), experts, &seed);
-    assert_true(request_begin(&cache, client, &step));
-    assert_int_equal(count_reads(&cache, HOLD_LEASE), 4);
-    request_advance(&client->request, 1, NULL, 0);
-    assert_int_equal(count_reads(&cache, HOLD_LEASE), 4);
-    assert_int_equal(count_reads(&cache, HOLD_RESERVATION), 4);
-    cache_client_free(&cache, client);
-    fixture_remove_model(&cache, model);
-    cache_deinit(&cache);
+            assert_int_equal(cache_request_advance(client, stage, NULL, 0), 0);
+            if (!directory_look_up(entry, &generation, &offset)) {
+                assert_false(cache_request_is_ready(client));
+                fixture_settle(cache);
+                assert_int_equal(cache_request_status(client).held_blocks,
+                                 MIN(REQUEST_WINDOW, (2 - stage) * N_ELEMENTS(experts) - i) *
+                                     block_size_of(100));
+            }
+            assert_true(directory_look_up(entry, &generation, &offset));
+            assert_int_equal(cache_request_advance(client, stage, &i, 1), 0);
+        }
+    cache_client_free(client);
+    cache_model_remove(model->cached);
+    cache_free(cache);
 }
 
 static float counted_price(const void *owner, void *n_calls) {
@@ -336,8 +477,9 @@ static void short_searches_add_up_to_a_whole_one(void **state) {
     const size_t cheapest = 100, next_cheapest = 3000;
     Allocator allocator;
     Block *found = NULL;
+    uint64_t searched = 0;
 
-    allocator_init(&allocator);
+    allocator_init(&allocator, UINT64_MAX);
     assert_true(allocator_grow(&allocator, N_ELEMENTS(prices) * READ_UNIT));
     for (size_t i = 0; i < N_ELEMENTS(prices); i++) {
         prices[i] = i == cheapest ? 1 : i == next_cheapest ? 2 : 3;
@@ -346,15 +488,38 @@ static void short_searches_add_up_to_a_whole_one(void **state) {
     for (size_t i = 0; i < N_ELEMENTS(prices) / 16; i++) {
         size_t n_calls = 0;
 
-        found = allocator_find_run(&allocator, READ_UNIT, counted_price, &n_calls);
+        found = allocator_find_run(&allocator, READ_UNIT, counted_price, &n_calls, &searched);
         assert_in_range(n_calls, 16, 64);
     }
     assert_int_equal(found->offset, cheapest * READ_UNIT);
     prices[cheapest] = -1;
-    assert_int_equal(allocator_find_run(&allocator, READ_UNIT, counted_price, &(size_t){0})->offset,
-                     next_cheapest * READ_UNIT);
+    found = allocator_find_run(&allocator, READ_UNIT, counted_price, &(size_t){0}, &searched);
+    assert_int_equal(found->offset, next_cheapest * READ_UNIT);
     allocator_deinit(&allocator);
 }
 
-RUN_TESTS(TEST(invariants_hold_through_a_million_operations), TEST(a_full_arena_is_nearly_all_experts),
-          TEST(later_stages_can_be_held_back), TEST(short_searches_add_up_to_a_whole_one))
+static void a_search_past_many_blocks_that_must_stay_is_done_in_steps(void **state) {
+    static float must_stay = -1, evictable = 1;
+    const size_t n_blocks = 50000;
+    Allocator allocator;
+    Block *found = NULL;
+
+    allocator_init(&allocator, UINT64_MAX);
+    assert_true(allocator_grow(&allocator, n_blocks * READ_UNIT));
+    for (size_t i = 1; i <= n_blocks; i++)
+        assert_non_null(allocator_take(&allocator, READ_UNIT, i < n_blocks ? &must_stay : &evictable));
+    for (uint64_t searched = 0; !found;) {
+        size_t n_calls = 0;
+
+        assert_true(searched < n_blocks);
+        found = allocator_find_run(&allocator, READ_UNIT, counted_price, &n_calls, &searched);
+        assert_in_range(n_calls, 1, n_blocks / 8);
+    }
+    assert_ptr_equal(found->owner, &evictable);
+    allocator_deinit(&allocator);
+}
+
+RUN_TESTS(TEST(invariants_hold_through_a_million_operations), TEST(the_checker_notices_a_wrong_count),
+          TEST(a_full_arena_is_nearly_all_experts), TEST(large_pins_keep_their_bytes_as_they_move),
+          TEST(a_request_holds_only_a_window_of_its_slices), TEST(short_searches_add_up_to_a_whole_one),
+          TEST(a_search_past_many_blocks_that_must_stay_is_done_in_steps))

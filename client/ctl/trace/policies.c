@@ -6,39 +6,35 @@
 #include "base/error.h"
 #include "cache/cache.h"
 
-/* Every expert is one slice of one unit. */
-static Model *add_model(Cache *cache, const Trace *trace, DirectoryEntry *directory) {
-    Catalog catalog = {.files = &(FileIdentity){0}, .n_files = 1, .n_groups = trace->n_groups};
-    Model *model = NULL;
-
-    catalog.n_extents = (size_t)trace->n_groups * trace->n_experts;
-    catalog.groups = calloc(catalog.n_groups, sizeof(Group));
-    catalog.extents = calloc(catalog.n_extents, sizeof(Extent));
-    if (catalog.groups && catalog.extents) {
-        for (uint32_t g = 0; g < trace->n_groups; g++)
-            catalog.groups[g] = (Group){.layer = g, .n_experts = trace->n_experts, .n_parts = 1};
-        groups_number(catalog.groups, catalog.n_groups);
-        for (size_t i = 0; i < catalog.n_extents; i++)
-            catalog.extents[i] = (Extent){.offset = i, .length = 1};
-        model = store_add_model(&cache->store, &catalog, directory);
-    }
-    free(catalog.groups);
-    free(catalog.extents);
-    return model;
+/* Every expert is one slice of one unit. It returns false when out of memory. */
+static bool lay_out(Layout *layout, const Trace *trace) {
+    *layout = (Layout){
+        .n_files = 1, .n_groups = trace->n_groups, .n_slices = (size_t)trace->n_groups * trace->n_experts};
+    layout->groups = calloc(layout->n_groups, sizeof(Group));
+    layout->extents = calloc(layout->n_slices, sizeof(Extent));
+    layout->in_memory = calloc(1, sizeof(bool));
+    if (!layout->groups || !layout->extents || !layout->in_memory)
+        return false;
+    for (uint32_t g = 0; g < trace->n_groups; g++)
+        layout->groups[g] = (Group){.layer = g, .n_experts = trace->n_experts, .n_parts = 1};
+    groups_number(layout->groups, layout->n_groups);
+    for (size_t i = 0; i < layout->n_slices; i++)
+        layout->extents[i] = (Extent){.offset = i, .length = 1};
+    return layout_complete(layout);
 }
 
-/* As a client does: it releases a wave only when no more can be read. */
-static void serve(Cache *cache, CacheRequest *request) {
-    for (bool waiting = true; waiting;) {
-        for (CacheRead read; cache_next_read(cache, HOLD_RESERVATION, &read);)
-            cache_read_done(cache, &read, 0);
-        waiting = false;
-        for (uint32_t i = 0; i < request->n_items; i++)
-            if (request->items[i].ref->slice->state == SLICE_RESIDENT)
-                request_advance(request, 0, &i, 1);
-            else
-                waiting |= !request->items[i].released;
-    }
+/* It does as a client does, and releases a wave only when no more can be read. Reads take no time. */
+static int serve(Cache *cache, CacheClient *client, const Step *step) {
+    if (!cache_request_begin(client, step))
+        return fail_no_memory();
+    do {
+        for (CacheRead read; cache_next_read(cache, 0, &read);)
+            cache_read_done(cache, &read, 0, 0);
+        for (uint32_t i = 0; i < step->n_experts; i++)
+            if (!cache_client_misses(client, step, i))
+                cache_request_advance(client, 0, &i, 1);
+    } while (!cache_request_is_ready(client));
+    return cache_request_error(client) ? fail_no_memory() : 0;
 }
 
 static int64_t replay(Cache *cache, CacheClient *client, const Trace *trace) {
@@ -48,32 +44,38 @@ static int64_t replay(Cache *cache, CacheClient *client, const Trace *trace) {
         Step step = {s->group,    1, trace->experts + s->first, &(uint32_t){0}, .n_experts = s->n_experts,
                      .n_parts = 1};
 
-        misses += (int64_t)cache_client_count_absent(client, &step);
-        cache_client_observe(cache, client, &step);
-        if (!request_begin(cache, client, &step))
-            return fail_no_memory();
-        serve(cache, &client->request);
+        for (size_t i = 0; i < step.n_experts; i++)
+            misses += cache_client_misses(client, &step, i);
+        cache_client_observe(client, &step);
+
+        int r = serve(cache, client, &step);
+        if (r < 0)
+            return r;
     }
     return misses;
 }
 
 int64_t policy_live_misses(const Trace *trace, size_t n_slots) {
+    static const ReadLimits device = {.window = READ_UNIT, .piece = READ_UNIT};
     size_t n_all = (size_t)trace->n_groups * trace->n_experts;
+    Cache *cache = cache_new(MIN(n_slots, n_all) * block_size_of(1), NULL, (CacheHooks){free, free});
     DirectoryEntry *directory = calloc(n_all, sizeof(*directory));
-    Cache cache;
-
-    cache_init(&cache, MIN(n_slots, n_all) * slice_block_size(&(Slice){.length = 1}));
-
-    Model *model = directory && allocator_grow(&cache.store.allocator, cache.budget)
-                       ? add_model(&cache, trace, directory)
+    Layout layout;
+    Model *model = lay_out(&layout, trace) && cache && directory
+                       ? cache_model_new(cache, &layout, &(uint64_t){0}, directory, NULL)
                        : NULL;
-    CacheClient *client = model ? cache_client_new(model) : NULL;
-    int64_t misses = client ? replay(&cache, client, trace) : fail_no_memory();
+    CacheClient *client = model ? cache_client_new(model, &(const ReadLimits *){&device}, NULL) : NULL;
+
     if (client)
-        cache_client_free(&cache, client);
+        cache_use_memory(cache, UINT64_MAX);
+
+    int64_t misses = client && cache_stats(cache).capacity ? replay(cache, client, trace) : fail_no_memory();
+    if (client)
+        cache_client_free(client);
     if (model)
-        store_remove_model(&cache.store, model);
-    cache_deinit(&cache);
+        cache_model_remove(model);
+    cache_free(cache);
+    layout_deinit(&layout);
     free(directory);
     return misses;
 }

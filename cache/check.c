@@ -1,0 +1,100 @@
+/* The rules of objects.h, as code. Every sum is worked out again from the objects that it is a sum of. */
+#include "cache/store.h"
+
+/* Holds and pieces are counted once from the slices and once from those who hold or read them. */
+typedef struct {
+    uint64_t leases, reservations, in_flight, linked, pinned_blocks;
+} Balance;
+
+static bool ref_is_sane(const SliceRef *ref, Balance *balance) {
+    const Model *model = ref->model;
+    const Slice *slice = ref->slice;
+    uint64_t generation, offset;
+    bool shown = directory_look_up(&model->directory[ref - model->refs], &generation, &offset);
+
+    if (slice->refs == ref) {
+        uint32_t n_refs = 0, n_pins = 0;
+
+        for (const SliceRef *other = ref; other; other = other->next) {
+            n_refs++;
+            n_pins += other->pinned;
+        }
+        if (n_refs != slice->n_refs || n_pins != slice->n_pins)
+            return false;
+        balance->leases += slice->n_leases;
+        balance->reservations += slice->n_reservations;
+    }
+    return slice_is_sane(slice) && shown == (slice->state == SLICE_RESIDENT) &&
+           shown == (model->resident_parts[ref->expert] >> ref->part & 1) &&
+           (!shown || offset == slice->block->offset + slice->offset % READ_UNIT);
+}
+
+static bool request_is_sane(const CacheRequest *request, Balance *balance) {
+    uint64_t stage_bytes = 0, later_bytes = 0;
+
+    for (size_t number = request->first; request->id && number < request->end; number++) {
+        const RequestItem *item = &request->window[number % REQUEST_WINDOW];
+
+        balance->leases -= item->hold == HOLD_LEASE;
+        balance->reservations -= item->hold == HOLD_RESERVATION;
+        if (item->charged)
+            *(item->later ? &later_bytes : &stage_bytes) += item->ref->slice->length;
+    }
+    return stage_bytes == request->stage_bytes && later_bytes == request->later_bytes;
+}
+
+static bool model_is_sane(const Model *model, Balance *balance) {
+    uint64_t resident = 0, pinned = 0;
+    const CacheClient *client;
+
+    for (const SliceRef *ref = model->last_linked; ref; ref = ref->earlier) {
+        uint64_t bytes = ref->slice->state >= SLICE_MOVING ? ref->slice->length : 0;
+
+        if (!ref_is_sane(ref, balance))
+            return false;
+        resident += bytes;
+        pinned += ref->pinned ? bytes : 0;
+        balance->linked++;
+    }
+    TAILQ_FOREACH (client, &model->clients, in_model)
+        if (!request_is_sane(&client->request, balance))
+            return false;
+    return resident == model->resident_bytes && pinned == model->pinned_resident_bytes;
+}
+
+static bool blocks_are_sane(const Cache *cache, Balance *balance) {
+    uint64_t resident = 0;
+    const Block *block;
+
+    TAILQ_FOREACH (block, &cache->allocator.blocks, by_address) {
+        const Slice *slice = block->owner;
+
+        if (!slice || block == cache->compaction.source)
+            continue;
+        if (slice->block != block || (slice->state != SLICE_MOVING && block->size < slice_block_size(slice)))
+            return false;
+        resident += slice->state >= SLICE_MOVING ? slice->length : 0;
+        balance->in_flight += slice->state == SLICE_LOADING ? slice->n_in_flight : 0;
+    }
+    return resident == cache->resident_bytes && allocator_is_sane(&cache->allocator);
+}
+
+bool cache_is_sane(const Cache *cache) {
+    Balance balance = {0};
+    bool sane = blocks_are_sane(cache, &balance);
+    const ReadQueue *queue;
+    const Model *model;
+
+    TAILQ_FOREACH (model, &cache->models, link) {
+        sane &= model_is_sane(model, &balance);
+        balance.pinned_blocks += model->pinned_blocks;
+    }
+    TAILQ_FOREACH (model, &cache->removed, link)
+        sane &= model_is_sane(model, &balance);
+    TAILQ_FOREACH (queue, &cache->queues, link) {
+        sane &= !queue->n_in_flight == !queue->bytes_in_flight && !queue->n_in_flight == !queue->busy_blocks;
+        balance.in_flight -= queue->n_in_flight;
+    }
+    return sane && !balance.leases && !balance.reservations && !balance.in_flight &&
+           balance.linked == cache->n_linked && balance.pinned_blocks == cache->pinned_blocks;
+}

@@ -1,0 +1,96 @@
+#include <stdlib.h>
+#include <string.h>
+
+#include "cache/background.h"
+#include "cache/models.h"
+#include "cache/queues.h"
+
+static void client_free(CacheClient *client) {
+    for (size_t i = 0; i < client->n_owners; i++)
+        queues_detach(client->model->cache, &client->owners[i]);
+    free(client->request.experts);
+    free(client->request.released);
+    free(client->request.window);
+    free(client->guesses);
+    free(client->owner_of_file);
+    free(client->owners);
+    free(client);
+}
+
+/* NULL when out of memory. */
+static ReadOwner *owner_for(CacheClient *client, const ReadLimits *device) {
+    ReadOwner *owner = client->owners;
+
+    for (; owner < client->owners + client->n_owners; owner++)
+        if (owner->queue->limits == device)
+            return owner;
+    owner->client = client;
+    if (!queues_attach(client->model->cache, owner, device))
+        return NULL;
+    client->n_owners++;
+    return owner;
+}
+
+CacheClient *cache_client_new(Model *model, const ReadLimits *const *devices, void *userdata) {
+    size_t n_files = model->layout->n_files;
+    CacheClient *client = malloc(sizeof(*client));
+
+    if (!client)
+        return NULL;
+    *client = (CacheClient){
+        .model = model,
+        .userdata = userdata,
+        .policy = policy_new(model->layout),
+        .owners = calloc(n_files, sizeof(ReadOwner)),
+        .owner_of_file = calloc(n_files, sizeof(ReadOwner *)),
+    };
+
+    bool made = client->policy && client->owners && client->owner_of_file;
+    for (size_t i = 0; made && i < n_files; i++)
+        made = !devices[i] || (client->owner_of_file[i] = owner_for(client, devices[i]));
+    if (!made) {
+        free(client->policy);
+        client_free(client);
+        return NULL;
+    }
+    if (TAILQ_EMPTY(&model->clients))
+        memset(model->visited, 0, model->layout->n_groups * sizeof(bool));
+    TAILQ_INSERT_TAIL(&model->clients, client, in_model);
+    /* Pins that could not be read before may be readable through this client's descriptors. */
+    model->pins_lost = model->cache->pins_changed = true;
+    return client;
+}
+
+void cache_client_free(CacheClient *client) {
+    Model *model = client->model;
+
+    cache_request_end(client);
+    TAILQ_REMOVE(&model->clients, client, in_model);
+    if (TAILQ_EMPTY(&model->clients))
+        cache_model_cancel_loads(model);
+    model_absorb(model, client->policy);
+    client_free(client);
+}
+
+void cache_client_observe(CacheClient *client, const Step *step) {
+    Model *model = client->model;
+
+    if (!model->visited[step->group])
+        background_preload_from(model, model->layout->groups[step->group].first_expert);
+    model->visited[step->group] = true;
+
+    model->cache->tokens += 1.0 / (double)model->layout->n_groups;
+    policy_observe(client->policy, step, model->cache->tokens);
+    TAILQ_REMOVE(&model->clients, client, in_model);
+    TAILQ_INSERT_HEAD(&model->clients, client, in_model);
+}
+
+uint32_t cache_client_misses(const CacheClient *client, const Step *step, size_t index) {
+    const Model *model = client->model;
+    uint32_t expert = model->layout->groups[step->group].first_expert + step->experts[index], misses = 0;
+    unsigned present = model->resident_parts[expert] | model->layout->experts[expert].parts_in_memory;
+
+    for (size_t i = 0; i < step->n_parts; i++)
+        misses += !(present >> step->parts[i] & 1);
+    return misses;
+}

@@ -1,0 +1,9 @@
+/* Models: their creation and removal, their pins, their priors and their files' versions. A call only notes
+ * what is wanted, and models_tend() carries it out in steps. */
+#pragma once
+
+#include "cache/objects.h"
+
+/* Takes over the policy of a client that has left. */
+void model_absorb(Model *model, Policy *departed);
+void models_tend(Cache *cache);

@@ -1,0 +1,255 @@
+/* The cache's objects and their rules. cache_is_sane() checks the rules that hold between calls.
+ *
+ * A Slice stands for bytes of a file, and is shared by every model that lists the same extent. Its states:
+ *
+ *     ABSENT --placed--> LOADING --every piece read--> RESIDENT --evicted--> ABSENT
+ *                           \--failed or evicted--> ABSENT   \--> MOVING --copied--> RESIDENT
+ *
+ * 1. A slice has a block unless it is ABSENT. It is in its models' directories exactly while RESIDENT.
+ * 2. A slice with a piece in flight is never evicted or freed, since the kernel may be writing to its block.
+ *    If it must go, it is doomed, and goes when the last piece ends. A move counts as a piece.
+ * 3. A leased slice is never evicted for another. Leases are taken whether or not the slice is there yet.
+ * 4. A reserved slice is evicted only when a client is waiting for room, and as a last resort.
+ * 5. A pinned slice is never evicted for another, but it may be moved.
+ * 6. Holds and pins give way to a new version of the file, and to a lower budget. */
+#pragma once
+
+#include "cache/allocator.h"
+#include "cache/policy.h"
+#include "proto/bounds.h"
+
+typedef struct Slice Slice;
+typedef struct SliceRef SliceRef;
+typedef struct ReadQueue ReadQueue;
+
+typedef struct File {
+    uint64_t id, version;
+    size_t n_refs;              /* of models and slices */
+    void *slices;               /* a tsearch() tree */
+    TAILQ_HEAD(, Slice) placed; /* the oldest first, so those of older versions are at the front */
+    bool is_stale;              /* it is in the cache's `stale_files` */
+    LIST_ENTRY(File) in_stale;
+} File;
+
+typedef enum { SLICE_ABSENT, SLICE_LOADING, SLICE_MOVING, SLICE_RESIDENT } SliceState;
+
+struct Slice {
+    File *file;
+    uint64_t offset;
+    uint32_t length;
+    uint8_t state, n_refs;
+    bool doomed : 1;
+    bool failed : 1; /* a read failed since it was last placed */
+    bool shared : 1; /* it is in its file's tree */
+    uint32_t n_leases, n_reservations, n_pins, n_in_flight;
+    uint32_t issued;  /* the bytes of its block that pieces have covered or are covering */
+    uint64_t version; /* of the file, when the slice was placed */
+    Block *block;
+    SliceRef *refs;
+    TAILQ_ENTRY(Slice) in_file;
+};
+
+/* A slice's place in one model. It is linked to its slice when first needed, so opening a model is quick. */
+struct SliceRef {
+    Slice *slice; /* NULL until linked */
+    Model *model;
+    SliceRef *next;    /* of the same slice */
+    SliceRef *earlier; /* of the same model, in the order of linking */
+    uint32_t expert;
+    uint16_t group;
+    uint8_t part;
+    bool pinned;
+};
+
+/* Reads that nobody is waiting for, the most pressing first. */
+typedef enum {
+    BACKGROUND_PINS,
+    BACKGROUND_LOAD,
+    BACKGROUND_WARM,
+    BACKGROUND_PRELOAD,
+    N_BACKGROUND_KINDS
+} BackgroundKind;
+
+typedef struct {
+    size_t index; /* in a list of experts */
+    uint32_t part;
+} ListPosition;
+
+typedef struct {
+    uint32_t *order; /* of experts; NULL for all, in their own order */
+    size_t n;
+    ListPosition next;      /* every piece of the slices before this has been issued */
+    ListPosition settled;   /* and those before this have ended */
+    uint64_t pending_bytes; /* from `settled` on; only a plan keeps count */
+    uint64_t searched;      /* for allocator_find_run() */
+    bool started;           /* this job has issued a piece of the slice at `next` */
+} Background;
+
+/* Something for the prior to learn: a departed client's policy, or else shares. */
+typedef struct PriorUpdate {
+    STAILQ_ENTRY(PriorUpdate) link;
+    Model *model;
+    Policy *departed;
+    float *shares;
+    uint32_t next_group;
+} PriorUpdate;
+
+struct Model {
+    Cache *cache;
+    const Layout *layout;
+    DirectoryEntry *directory;
+    void *userdata;
+    TAILQ_ENTRY(Model) link; /* in the cache's `models`, or in `removed` */
+
+    File **files;
+    SliceRef *refs; /* by slice number */
+    SliceRef *last_linked;
+    uint16_t *resident_parts; /* by expert, a bit for each part in the directory */
+    uint64_t resident_bytes, pinned_resident_bytes;
+
+    uint64_t *pins;         /* a bitmap of experts */
+    uint64_t *pins_applied; /* as the refs have it; it catches up from `pins_cursor`, a word */
+    size_t pins_cursor;
+    uint64_t pinned_bytes, pinned_blocks; /* of `pins` */
+    bool pins_lost;                       /* a pinned slice may be absent, and is to be read */
+
+    TAILQ_HEAD(, CacheClient) clients; /* the last to make a decision first */
+    Prior *prior;
+    size_t n_prior_updates;
+    bool *visited; /* by group, since it last had no client */
+    Background background[N_BACKGROUND_KINDS];
+    bool is_busy; /* it is in the cache's `busy` */
+    TAILQ_ENTRY(Model) in_busy;
+};
+
+typedef enum { HOLD_NONE, HOLD_RESERVATION, HOLD_LEASE } Hold;
+
+typedef struct {
+    SliceRef *ref; /* NULL for a slice in memory */
+    uint8_t hold;
+    bool later;   /* it is not of the current stage */
+    bool charged; /* this request's read brought it in */
+} RequestItem;
+
+/* Items are numbered by stage, then expert. Only a window of them, from `first` to `end`, is held and read,
+ * so that no call is long however large the request. */
+#define REQUEST_WINDOW 1024
+
+typedef struct {
+    uint64_t id; /* 0 when there is no request */
+    uint32_t group, parts[MAX_PARTS];
+    uint32_t *experts;
+    uint64_t *released;  /* a bitmap of the current stage */
+    RequestItem *window; /* a ring */
+    size_t experts_capacity, released_capacity, window_capacity;
+    size_t stage_size, n_items, stage, first, end;
+    uint64_t stage_bytes, later_bytes; /* charged and not yet released */
+    uint64_t epoch;                    /* the cache's, when the holds were last worked out */
+    bool revoked;
+    int error;
+} CacheRequest;
+
+/* One client's share of one device. */
+typedef struct ReadOwner {
+    CacheClient *client;
+    ReadQueue *queue;
+    TAILQ_ENTRY(ReadOwner) in_queue;
+    size_t cursor;      /* earlier items of the request need no read from this device */
+    uint64_t served;    /* bytes, on the queue's clock */
+    uint64_t active_at; /* its last demand read */
+    uint64_t searched;  /* for allocator_find_run() */
+    bool lacks_room;    /* it is in the cache's `line` */
+    TAILQ_ENTRY(ReadOwner) in_line;
+} ReadOwner;
+
+struct ReadQueue {
+    const ReadLimits *limits;
+    TAILQ_ENTRY(ReadQueue) link;
+    TAILQ_HEAD(, ReadOwner) owners;
+    uint32_t n_in_flight;
+    uint64_t bytes_in_flight, background_bytes;
+    uint64_t busy_blocks; /* the bytes of arena that its reads keep from being evicted */
+    uint64_t clock;       /* the most bytes that any owner has been served */
+    uint64_t demand_at, background_at, progress_at;
+};
+
+struct CacheClient {
+    Model *model;
+    TAILQ_ENTRY(CacheClient) in_model;
+    void *userdata;
+    Policy *policy;
+    CacheRequest request;
+    bool yielding;
+
+    ReadOwner *owners;
+    size_t n_owners;
+    ReadOwner **owner_of_file;
+
+    SliceRef **guesses; /* an entry is NULL once it has been dealt with */
+    size_t n_guesses, guesses_capacity;
+    uint32_t guessed_group;
+};
+
+typedef struct {
+    bool under_way;   /* between the allocator's marks at the front and the back */
+    uint64_t skipped; /* the bytes of the gaps that this pass has left among the pins */
+    Block *source;    /* the old block of the MOVING slice, if there is one */
+    uint64_t copied;
+} Compaction;
+
+struct Cache {
+    CacheHooks hooks;
+    char *arena;
+    Allocator allocator; /* its limit is the budget */
+    bool preload;
+
+    TAILQ_HEAD(, Model) models, removed;
+    TAILQ_HEAD(, Model) busy; /* those that may have background reads to do; the first is served next */
+    STAILQ_HEAD(, PriorUpdate) prior_updates;
+    void *files; /* a tsearch() tree */
+    LIST_HEAD(, File) stale_files;
+    size_t n_linked;
+
+    TAILQ_HEAD(, ReadQueue) queues;
+    TAILQ_HEAD(, ReadOwner) line; /* demand reads that wait for room, the longest waiting first */
+    uint64_t line_moved_at, line_open_until;
+    uint64_t last_request_id;
+    uint64_t epoch; /* grows whenever a held slice leaves the arena */
+
+    double tokens;       /* the policies' time */
+    bool pins_changed;   /* some model's `pins_applied` may be behind */
+    bool pins_scattered; /* they may not all be at the front */
+    Compaction compaction;
+    CacheNeeds needs;
+    uint64_t resident_bytes, pinned_blocks, evictions, compacted_bytes;
+};
+
+static inline uint64_t cache_budget(const Cache *cache) {
+    return cache->allocator.limit;
+}
+
+static inline bool cache_is_growing(const Cache *cache) {
+    return cache->allocator.capacity < cache_budget(cache);
+}
+
+static inline uint64_t slice_block_size(const Slice *slice) {
+    return block_size_of(slice->length);
+}
+
+/* The bytes of its block that are read: whole units, up to the one with its last byte. */
+static inline uint64_t slice_read_size(const Slice *slice) {
+    return align_up(slice->offset % READ_UNIT + slice->length, READ_UNIT);
+}
+
+/* Whether it has a block, and a piece that nobody has issued. */
+static inline bool slice_is_partial(const Slice *slice) {
+    return slice->state == SLICE_LOADING && !slice->doomed && slice->issued < slice_read_size(slice);
+}
+
+static inline bool slice_needs_read(const Slice *slice) {
+    return slice->state == SLICE_ABSENT || slice_is_partial(slice);
+}
+
+static inline uint32_t ref_file(const SliceRef *ref) {
+    return ref->model->layout->extents[ref - ref->model->refs].file;
+}

@@ -1,0 +1,324 @@
+#include "cache/queues.h"
+
+#include <errno.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "cache/background.h"
+#include "cache/requests.h"
+#include "cache/store.h"
+
+#define MOST_PIECES 128
+/* Reads that can wait are issued only while less than this part of the window is in flight. */
+#define SHALLOW_SHARE 4
+/* A client that made a demand read this recently will probably make another. */
+#define RECENT (100 * MILLISECOND)
+
+/* This is longer than the gaps between one token's layers, so warming takes no time from a cold client. */
+#define QUIET (20 * MILLISECOND)
+#define BACKGROUND_PIECES_BESIDE_DEMAND 2
+/* Pins and loads get a piece this often even from a device that demand keeps busy. */
+#define BACKGROUND_INTERVAL (100 * MILLISECOND)
+#define BACKGROUND_EFFORT 8192
+
+/* What the first in line waits for may be held by a device that has hung. */
+#define LINE_TIMEOUT SECOND
+#define LINE_OPEN (9 * SECOND)
+
+/* One call of cache_next_read(). */
+typedef struct {
+    Cache *cache;
+    uint64_t now;
+    ReadOwner *first_in_line;  /* only it may place a slice; NULL if anyone may */
+    uint64_t smallest_refused; /* no room was found for a block of this size, so none is for a larger one */
+    CacheRead *ret;
+} Pick;
+
+bool queues_attach(Cache *cache, ReadOwner *owner, const ReadLimits *device) {
+    ReadQueue *queue;
+
+    TAILQ_FOREACH (queue, &cache->queues, link)
+        if (queue->limits == device)
+            break;
+    if (!queue) {
+        queue = calloc(1, sizeof(*queue));
+        if (!queue)
+            return false;
+        queue->limits = device;
+        TAILQ_INIT(&queue->owners);
+        TAILQ_INSERT_TAIL(&cache->queues, queue, link);
+    }
+    owner->queue = queue;
+    owner->served = queue->clock;
+    TAILQ_INSERT_TAIL(&queue->owners, owner, in_queue);
+    return true;
+}
+
+static void free_if_unused(Cache *cache, ReadQueue *queue) {
+    if (queue->n_in_flight || !TAILQ_EMPTY(&queue->owners))
+        return;
+    TAILQ_REMOVE(&cache->queues, queue, link);
+    free(queue);
+}
+
+void queues_detach(Cache *cache, ReadOwner *owner) {
+    TAILQ_REMOVE(&owner->queue->owners, owner, in_queue);
+    free_if_unused(cache, owner->queue);
+}
+
+static bool is_full(const ReadQueue *queue) {
+    return queue->bytes_in_flight >= queue->limits->window || queue->n_in_flight == MOST_PIECES;
+}
+
+static bool is_shallow(const ReadQueue *queue) {
+    return queue->bytes_in_flight - queue->background_bytes < queue->limits->window / SHALLOW_SHARE;
+}
+
+/* If the device hangs, the slices that it is reading can never be evicted. They get half of the arena. */
+static bool may_take_block(const Cache *cache, const ReadQueue *queue, const Slice *slice) {
+    uint64_t unpinned = cache_budget(cache) - MIN(cache_budget(cache), cache->pinned_blocks);
+
+    return !queue->busy_blocks || queue->busy_blocks + slice_block_size(slice) <= unpinned / 2;
+}
+
+static bool is_barred(const Pick *pick, const ReadOwner *owner, const Slice *slice) {
+    if (pick->first_in_line && pick->first_in_line != owner)
+        return true;
+    return slice_block_size(slice) >= pick->smallest_refused;
+}
+
+static void issue(Pick *pick, ReadOwner *owner, const SliceRef *ref, ReadClass class) {
+    ReadQueue *queue = owner->queue;
+    Slice *slice = ref->slice;
+    uint64_t left = slice_read_size(slice) - slice->issued, piece = queue->limits->piece;
+    uint64_t length = left <= piece + piece / 2 ? left : piece;
+
+    *pick->ret = (CacheRead){
+        .client = owner->client->userdata,
+        .file = ref_file(ref),
+        .file_offset = align_down(slice->offset, READ_UNIT) + slice->issued,
+        .arena_offset = slice->block->offset + slice->issued,
+        .length = length,
+        .needed = MIN(length, slice->offset % READ_UNIT + slice->length - slice->issued),
+        .class = class,
+        .starts_slice = !slice->issued,
+        .slice = slice,
+        .queue = queue,
+        .request_id = class <= READ_AHEAD ? owner->client->request.id : 0,
+    };
+    slice->issued += (uint32_t)length;
+    queue->busy_blocks += slice->n_in_flight++ ? 0 : slice_block_size(slice);
+    queue->n_in_flight++;
+    queue->bytes_in_flight += length;
+    queue->background_bytes += class == READ_BACKGROUND ? length : 0;
+    *(class == READ_BACKGROUND ? &queue->background_at : &queue->demand_at) = pick->now;
+}
+
+/* A client that was idle may catch up by a window, but cannot save up its share. */
+static uint64_t turn_of(const ReadOwner *owner) {
+    const ReadQueue *queue = owner->queue;
+
+    return MAX(owner->served, queue->clock - MIN(queue->clock, queue->limits->window));
+}
+
+/* What the owner could have read now. It joins or leaves the line for room as need be. */
+static Wish wish_of(Pick *pick, ReadOwner *owner) {
+    Wish wish = request_next_wish(owner);
+    bool lacks_room = false;
+
+    if (wish.ref && !wish.ref->slice->block) {
+        const Slice *slice = wish.ref->slice;
+
+        if (!store_may_ever_fit(pick->cache, slice)) {
+            request_fail(owner->client, EFBIG);
+            return (Wish){0};
+        }
+        bool may_take = may_take_block(pick->cache, owner->queue, slice),
+             barred = is_barred(pick, owner, slice);
+        lacks_room = wish.class == READ_DEMAND && may_take && (barred || owner->lacks_room);
+        if (!may_take || barred)
+            wish = request_partial_wish(owner);
+    }
+    if (lacks_room)
+        owner_join_line(owner, pick->now);
+    else
+        owner_leave_line(owner);
+    if (wish.ref)
+        return wish;
+
+    wish = guess_next_wish(owner);
+    if (wish.ref && !wish.ref->slice->block &&
+        (lacks_room || is_barred(pick, owner, wish.ref->slice) ||
+         !may_take_block(pick->cache, owner->queue, wish.ref->slice)))
+        return (Wish){0};
+    return wish;
+}
+
+static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
+    Cache *cache = pick->cache;
+    Slice *slice = wish->ref->slice;
+    bool growing = cache_is_growing(cache), demand = wish->class == READ_DEMAND;
+    Eviction allowed = growing ? EVICT_NOTHING : demand ? EVICT_RESERVED : EVICT_UNWANTED;
+    Placement placement = store_place(cache, slice, allowed, &owner->searched);
+
+    if (placement == PLACED) {
+        cache->line_moved_at = owner->lacks_room ? pick->now : cache->line_moved_at;
+        owner_leave_line(owner);
+        return true;
+    }
+    pick->smallest_refused = slice_block_size(slice);
+    if (placement == PLACE_NO_ROOM && !wish->item)
+        guess_drop(owner->client, wish->ref);
+    if (placement == PLACE_STILL_LOOKING || !wish->item)
+        cache->needs.another_turn = true;
+    else if (growing)
+        cache->needs.memory = true;
+    else
+        cache->needs.room |= !wish->item->later;
+    if (demand) {
+        owner_join_line(owner, pick->now);
+        if (!pick->first_in_line && pick->now >= cache->line_open_until)
+            pick->first_in_line = owner;
+    }
+    return false;
+}
+
+typedef enum { ISSUED, HELD_BACK, NOTHING_WANTED, TRY_ANOTHER } Outcome;
+
+static Outcome pick_for_client(Pick *pick, ReadQueue *queue) {
+    uint64_t laggard = UINT64_MAX;
+    ReadOwner *owner, *best = NULL;
+    Wish wanted = {0};
+
+    TAILQ_FOREACH (owner, &queue->owners, in_queue) {
+        Wish wish = wish_of(pick, owner);
+
+        if (owner->active_at + RECENT > pick->now && owner->active_at)
+            laggard = MIN(laggard, turn_of(owner));
+        if (wish.ref && (!best || wish.class < wanted.class ||
+                         (wish.class == wanted.class && turn_of(owner) < turn_of(best)))) {
+            best = owner;
+            wanted = wish;
+        }
+    }
+    if (!best)
+        return NOTHING_WANTED;
+
+    /* A decoding client asks for little at a time, and would get little if it found the window full. */
+    bool is_ahead =
+        laggard != UINT64_MAX && turn_of(best) > laggard + queue->limits->piece && !best->lacks_room;
+    if ((wanted.class != READ_DEMAND || is_ahead) && !is_shallow(queue))
+        return HELD_BACK;
+    if (!wanted.ref->slice->block && !place(pick, best, &wanted))
+        return TRY_ANOTHER;
+
+    issue(pick, best, wanted.ref, wanted.class);
+    wish_issued(best->client, &wanted);
+    best->served = turn_of(best) + pick->ret->length;
+    best->active_at = wanted.class == READ_DEMAND ? pick->now : best->active_at;
+    queue->clock = MAX(queue->clock, best->served);
+    return ISSUED;
+}
+
+static bool pick_for_job(Pick *pick, ReadQueue *queue, Model *model, BackgroundKind kind, int *effort) {
+    CacheClient *client = TAILQ_FIRST(&model->clients);
+    SliceRef *ref = client && *effort > 0 ? background_next(model, kind, effort) : NULL;
+    ReadOwner *owner = ref ? client->owner_of_file[ref_file(ref)] : NULL;
+
+    if (!owner || owner->queue != queue)
+        return false;
+    if (!ref->slice->block &&
+        (is_barred(pick, NULL, ref->slice) || !may_take_block(pick->cache, queue, ref->slice) ||
+         !background_place(model, kind, ref->slice)))
+        return false;
+    issue(pick, owner, ref, READ_BACKGROUND);
+    model->background[kind].started = true;
+    TAILQ_REMOVE(&pick->cache->busy, model, in_busy);
+    TAILQ_INSERT_TAIL(&pick->cache->busy, model, in_busy);
+    return true;
+}
+
+static bool pick_background(Pick *pick, ReadQueue *queue) {
+    CacheNeeds *needs = &pick->cache->needs;
+    uint64_t quiet_at = queue->demand_at + QUIET;
+    bool demand_in_flight = queue->bytes_in_flight > queue->background_bytes;
+    bool quiet = !demand_in_flight && (!queue->demand_at || pick->now >= quiet_at);
+    int effort = BACKGROUND_EFFORT;
+    Model *model;
+
+    if (TAILQ_EMPTY(&pick->cache->busy))
+        return false;
+    if (!quiet && !demand_in_flight)
+        needs->again_at = MIN(needs->again_at, quiet_at);
+    if (!quiet && queue->background_bytes >= BACKGROUND_PIECES_BESIDE_DEMAND * queue->limits->piece)
+        return false;
+    for (BackgroundKind kind = 0; kind <= (quiet ? BACKGROUND_PRELOAD : BACKGROUND_LOAD); kind++)
+        TAILQ_FOREACH (model, &pick->cache->busy, in_busy)
+            if (pick_for_job(pick, queue, model, kind, &effort))
+                return true;
+    return false;
+}
+
+static bool pick_from(Pick *pick, ReadQueue *queue) {
+    bool overdue = queue->n_in_flight && pick->now >= queue->background_at + BACKGROUND_INTERVAL;
+    Outcome outcome = TRY_ANOTHER;
+
+    if (is_full(queue))
+        return false;
+    pick->smallest_refused = UINT64_MAX;
+    if (overdue && pick_background(pick, queue))
+        return true;
+    while (outcome == TRY_ANOTHER)
+        outcome = pick_for_client(pick, queue);
+    return outcome == ISSUED || (outcome == NOTHING_WANTED && pick_background(pick, queue));
+}
+
+/* An owner whose device has no room for a read keeps its place, but holds nobody up. */
+static ReadOwner *first_in_line(Cache *cache, uint64_t now) {
+    ReadOwner *owner;
+
+    TAILQ_FOREACH (owner, &cache->line, in_line)
+        if (!is_full(owner->queue))
+            break;
+    if (owner && now >= cache->line_open_until && now >= cache->line_moved_at + LINE_TIMEOUT)
+        cache->line_open_until = now + LINE_OPEN;
+    if (owner && now >= cache->line_open_until)
+        return owner;
+    cache->line_moved_at = MAX(now, cache->line_open_until);
+    return NULL;
+}
+
+bool cache_next_read(Cache *cache, uint64_t now, CacheRead *ret) {
+    Pick pick = {cache, now, first_in_line(cache, now), UINT64_MAX, ret};
+    ReadQueue *queue;
+
+    TAILQ_FOREACH (queue, &cache->queues, link)
+        if (pick_from(&pick, queue)) {
+            TAILQ_REMOVE(&cache->queues, queue, link);
+            TAILQ_INSERT_TAIL(&cache->queues, queue, link);
+            return true;
+        }
+    /* The owner that barred the others may have left the line without placing anything. */
+    cache->needs.another_turn |= pick.first_in_line && !pick.first_in_line->lacks_room;
+    return false;
+}
+
+void cache_read_done(Cache *cache, const CacheRead *read, int error, uint64_t now) {
+    ReadQueue *queue = read->queue;
+    const ReadOwner *owner;
+
+    queue->n_in_flight--;
+    queue->bytes_in_flight -= read->length;
+    queue->background_bytes -= read->class == READ_BACKGROUND ? read->length : 0;
+    queue->busy_blocks -= read->slice->n_in_flight == 1 ? slice_block_size(read->slice) : 0;
+    queue->progress_at = now;
+    queue->demand_at = read->class == READ_BACKGROUND ? queue->demand_at : now;
+    store_piece_done(cache, read->slice, !error);
+
+    /* Others who wait for the slice try again, through their own descriptors. */
+    if (error && read->request_id)
+        TAILQ_FOREACH (owner, &queue->owners, in_queue)
+            if (owner->client->request.id == read->request_id)
+                request_fail(owner->client, error);
+    free_if_unused(cache, queue);
+}

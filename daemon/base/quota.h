@@ -1,0 +1,44 @@
+/* What each uid may make the daemon hold. A Charge lives in the object that it pays for, and is set to zero
+ * when that goes. Only the event loop uses these. docs/protocol.md lists the limits. */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+/* A stored profile or set of pins counts as this many bytes at least, which bounds their number too. */
+#define SMALLEST_STATE_CHARGE ((uint64_t)64 << 10)
+
+typedef enum {
+    RESOURCE_CONNECTIONS,
+    RESOURCE_SUBSCRIPTIONS,
+    RESOURCE_DESCRIPTORS,
+    RESOURCE_MEMORY, /* the daemon's own, in bytes */
+    RESOURCE_STATE,  /* bytes in the state directory */
+    RESOURCE_LEASES, /* bytes of arena; daemon/leases.c applies the limit, and only when room is short */
+    N_RESOURCES
+} Resource;
+
+typedef struct {
+    uid_t uid;
+    uint64_t used[N_RESOURCES];
+    bool logged[N_RESOURCES];
+} User;
+
+typedef struct {
+    User *user; /* NULL if nobody pays */
+    Resource resource;
+    uint64_t amount;
+} Charge;
+
+/* `n_descriptors` is how many the whole daemon may open. */
+void quota_init(uint64_t n_descriptors);
+/* Users are never freed. NULL when out of memory. */
+User *user_get(uid_t uid);
+
+/* Fails, and changes nothing, if a rise would take the user over the quota. */
+int charge_set(Charge *charge, uint64_t amount);
+/* This is for what is held already, or whose size is known only afterwards. */
+void charge_force(Charge *charge, uint64_t amount);
+/* Fails if the user has nothing left. */
+int quota_check(User *user, Resource resource);

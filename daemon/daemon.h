@@ -1,0 +1,57 @@
+/* Everything that the event loop owns. Only the loop's thread touches it.
+ *
+ * A miss, from end to end:
+ *
+ * 1. The client looks its slices up in the model's directory and finds one absent (client/lib/request.c). It
+ *    sends a Step, and once it has computed all that it can, a Progress that asks to wait.
+ * 2. receive.c unpacks them, and dispatch.c makes the Step a request of the cache, which leases its slices.
+ * 3. After every event, schedule.c asks the cache what to read. The cache picks a client for each device that
+ *    has room (cache/queues.c), evicts the cheapest slices to make a block (cache/store.c), and returns a
+ * piece.
+ * 4. The device's thread reads the piece straight into the arena, and posts it back (io/device.c).
+ * 5. schedule.c reports it to the cache, which publishes the slice in the directory after its last piece.
+ * 6. leases.c sees that the waiting client has a slice, and sends Ready.
+ * 7. The client computes with the slice, checks that its generation has not changed, and releases it.
+ *
+ * Handlers only change state. The reads and answers that become possible are started after them, in one
+ * place. A turn of the loop is short: whatever may stall or is long goes to a worker, or is done in steps. */
+#pragma once
+
+#include "daemon/memory/arena.h"
+#include "daemon/model/models.h"
+#include "daemon/settings.h"
+
+#define NEVER UINT64_MAX
+
+typedef struct Peer Peer;
+typedef TAILQ_HEAD(, Peer) PeerList;
+
+typedef struct {
+    uint64_t uring, pool, buffered; /* slices, by the way that their first piece was read */
+    uint64_t failed;
+    size_t n_in_background; /* pieces in flight */
+} ReadCounts;
+
+typedef struct {
+    const Origin *origin;
+    Settings settings;
+    uint64_t default_budget;
+
+    sd_event *loop;
+    Arena arena;
+    Cache *cache;
+    Models models;
+
+    PeerList peers;
+    PeerList backlog; /* those with work left over from an earlier turn */
+    PeerList waiting; /* those that are owed a Ready */
+    PeerList subscribers;
+    uint64_t last_peer_id;
+
+    uint64_t started_at, last_departure;
+    uint64_t leases_checked_at;
+
+    Wire__Counters counters;
+    ReadCounts reads;
+    uint64_t revocations, longest_turn_ns;
+} Daemon;
