@@ -122,6 +122,68 @@ def test_a_moved_file_is_not_pinned_twice(daemon, model, scratch):
     ]
 
 
+def pin_copy(daemon, model, path, experts):
+    path.parent.mkdir(exist_ok=True)
+    return daemon.json("pin", shutil.copy(model, path), "--experts", experts)
+
+
+def absent_pins(daemon):
+    return sorted((pins["path"], pins["experts"]) for pins in daemon.stats()["absent_pins"])
+
+
+@pytest.mark.parametrize("name", ["{}/gone.gguf", "./gone.gguf", "gone.gguf"])
+def test_the_pins_of_a_deleted_model_are_shown_and_removed(daemon, model, scratch, name):
+    path, name = scratch / "gone.gguf", name.format(scratch)
+    pin_copy(daemon.start("8M"), model, path, "3-5")
+    daemon.stop()
+    path.unlink()
+    daemon.start("8M")
+    for verb in "models", "stats":
+        assert re.search(rf"^gone.gguf +9 +\S+ +{path}$", daemon.ctl(verb).stdout, re.MULTILINE)
+    one_line(daemon.ctl("restore"), "gone.gguf", "expertctl unpin")
+    one_line(daemon.ctl("unpin", name, "--layers", 0, cwd=scratch, status=1), "all at once")
+    one_line(daemon.ctl("unpin", model.parent / "gone.gguf", status=1), "No such file")
+    assert absent_pins(daemon) == [(str(path), 9)]
+
+    assert "Unpinned 9 experts of gone.gguf" in daemon.ctl("unpin", name, cwd=scratch).stdout
+    daemon.stop()
+    assert absent_pins(daemon.start("8M")) == []
+    assert daemon.ctl("restore").stderr == ""
+
+
+def test_deleted_models_of_one_name_are_unpinned_by_path(daemon, model, models, scratch):
+    first, second = scratch / "a/model.gguf", scratch / "b/model.gguf"
+    pin_copy(daemon.start("8M"), model, first, "0")
+    pin_copy(daemon, models(seed=1), second, "0-1")
+    daemon.stop()
+    for path in first, second:
+        shutil.rmtree(path.parent)
+    one_line(daemon.start("8M").ctl("unpin", "model.gguf", status=1), "several", "path")
+    assert daemon.json("unpin", first) == {"experts": 3, "bytes": 0, "model": "model.gguf"}
+    assert absent_pins(daemon) == [(str(second), 6)]
+
+
+@pytest.mark.parametrize("successor", ["another model", "a fragment"])
+def test_unpin_removes_the_pins_of_a_model_that_was_replaced(daemon, model, models, scratch, successor):
+    path = scratch / "model.gguf"
+    pin_copy(daemon.start("8M"), model, path, "0-1")
+    daemon.stop()
+    path.write_bytes(models(seed=1).read_bytes() if successor == "another model" else b"GGUF")
+    assert daemon.start("8M").json("unpin", path)["experts"] == 6
+    assert absent_pins(daemon) == []
+
+
+def test_restore_reopens_every_pinned_file_of_one_fingerprint(daemon, model, scratch):
+    daemon.start("8M")
+    sizes = {
+        name: pin_copy(daemon, model, scratch / name, f"0-{name[0]}")["bytes"]
+        for name in ("1.gguf", "2.gguf")
+    }
+    daemon.stop()
+    assert {entry["model"]: entry["bytes"] for entry in daemon.start("8M").json("restore")} == sizes
+    assert {entry["name"]: entry["pinned_bytes"] for entry in daemon.json("models")} == sizes
+
+
 def test_restore_loads_and_pins_the_configured_models(daemon, model, models, scratch):
     other = Path(shutil.copy(models(seed=1), scratch / "other model.gguf"))
     config = scratch / "models.conf"
@@ -282,6 +344,16 @@ def test_models_clients_and_plan(daemon, model):
     daemon.stop()
     assert daemon.start(plan["arena_bytes"]).json("load", model)["bytes"] == plan["expert_bytes"]
     assert "100.0% of the experts" in daemon.ctl("plan", model).stdout
+
+
+def test_stats_show_the_device_and_the_longest_turn(daemon, model):
+    daemon.start("2M").start_verifier(model, "--steps", 30, "--stay", stdin=-1).stdout.readline()
+    [device] = daemon.stats()["devices"]
+    text, metrics = daemon.ctl("stats").stdout, daemon.ctl("stats", "--prometheus").stdout
+    assert re.search(rf"^DEVICE +READ .*\n{device['name']} +[\d.]+ MiB", text, re.MULTILINE)
+    assert re.search(r"[\d.]+ [mu]?s of CPU in its longest turn", text)
+    for name in f'device_read_bytes_total{{device="{device["name"]}"}}', "longest_turn_seconds":
+        assert float(metrics.split(f"\nexpertd_{name} ")[1].split()[0]) > 0
 
 
 def test_doctor(daemon, model, scratch):

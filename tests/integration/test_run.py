@@ -50,6 +50,24 @@ def test_runs_that_start_together_end_up_with_one_daemon(daemon, model):
     assert not any(count.private for count in counts)
 
 
+def test_run_leaves_a_state_directory_to_the_daemon_that_has_it(daemons, model):
+    first, second = daemons(), daemons()
+    second.env["XDG_STATE_HOME"] = first.env["XDG_STATE_HOME"]
+    first.run("true", flags=["--arena", "32M"])
+    result = Logits(model, prompt(10)).check(second, flags=["--arena", "32M"])
+    pinned = first.json("pin", model, "--layers", 0)["bytes"]
+    warning = second.ctl("pin", model, "--layers", 1, "--experts", 0)
+
+    pid = first.stats()["pid"]
+    os.kill(pid, signal.SIGTERM)
+    eventually(lambda: process_state(pid) in ("gone", "Z"))
+    first.run("true", flags=["--arena", "32M"])
+    assert [restored["bytes"] for restored in first.json("restore")] == [pinned]
+    [notice] = notices(result)
+    assert f"another daemon is using {first.folder}/expertd" in notice
+    one_line(warning, "will not survive a restart")
+
+
 def test_the_default_arena_leaves_room_for_the_rest(daemon, model):
     daemon.run("true", "-m", model)
     plan = daemon.json("plan", model)
