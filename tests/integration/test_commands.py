@@ -236,7 +236,7 @@ def test_resize_frees_memory_while_clients_run(daemon, model):
     for size in "48M", "2M", "10M":
         daemon.ctl("resize", size)
     for job, process in zip(jobs, processes, strict=True):
-        job.check_started(process, most_private=10)
+        job.check_started(process)
     one_line(daemon.ctl("resize", "64M", status=1), "48.0 MiB", "ArenaMax")
 
 
