@@ -1,4 +1,4 @@
-# Each folder includes only those after it: verbs, model, trace, launch, remote, output.
+# Each folder includes only those after it: verbs, model, trace, launch, output, remote.
 commands_need = [cache, client, config, deepseek, stored]
 commands = declare_dependency(
   link_with: static_library(

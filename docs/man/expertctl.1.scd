@@ -24,8 +24,8 @@ file, any shard of one, or a folder of safetensors. *unpin*, *evict*,
 	Show the hit rate, bytes read, disk throughput, read latency, time stalled and
 	operations, in total, by model and by client. *stats* also shows each device
 	that holds an open model, and the longest turn of the daemon's event loop.
-	*stats* and *models* list the pins of models that are not loaded; in JSON these
-	are the _absent_pins_ of *stats*.
+	*stats* and *models* list your pins on models that are not loaded, or everyone's
+	for an administrator. In JSON these are the _absent_pins_ of *stats*.
 
 *top* [*--model* _NAME_]
 	Shows a live view, with maps of which experts are resident and which are used

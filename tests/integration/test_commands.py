@@ -173,6 +173,18 @@ def test_unpin_removes_the_pins_of_a_model_that_was_replaced(daemon, model, mode
     assert absent_pins(daemon) == []
 
 
+def test_absent_pins_go_by_their_own_files_name(daemon, model, scratch):
+    """The files have one fingerprint, under which the daemon stores only one name."""
+    pin_copy(daemon.start("8M"), model, scratch / "base.gguf", "0")
+    pin_copy(daemon, model, scratch / "tuned.gguf", "0-1")
+    daemon.stop()
+    (scratch / "base.gguf").unlink()
+    rows = daemon.start("8M").ctl("models").stdout.splitlines()[-2:]
+    assert sorted(row.split()[:2] for row in rows) == [["base.gguf", "3"], ["tuned.gguf", "6"]]
+    assert "3 experts of base.gguf" in daemon.ctl("unpin", "base.gguf").stdout
+    assert absent_pins(daemon) == [(str(scratch / "tuned.gguf"), 6)]
+
+
 def test_restore_reopens_every_pinned_file_of_one_fingerprint(daemon, model, scratch):
     daemon.start("8M")
     sizes = {

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "client/ctl/remote/lookup.h"
 
 static bool stat_folder_of(const char *path, struct stat *ret) {
     char folder[PATH_MAX];
@@ -51,7 +52,7 @@ int absent_pins_find(const Wire__Stats *stats, const char *model, const Wire__Ab
     for (size_t i = 0; i < stats->n_absent_pins; i++) {
         const Wire__AbsentPins *pins = stats->absent_pins[i];
 
-        if (strcmp(pins->name, model) != 0 && strcmp(pins->fingerprint, model) != 0)
+        if (strcmp(absent_pins_name(pins), model) != 0 && strcmp(pins->fingerprint, model) != 0)
             continue;
         if (found && strcmp(found->path, pins->path) != 0)
             return fail(ENOTUNIQ, "several pinned models are called %s; give a path from `expertctl models`",

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "base/size.h"
 #include "client/ctl/output/table.h"
+#include "client/ctl/remote/lookup.h"
 
 #define COUNTER_HEADINGS ">HITS\t>READ\t>DISK/S\t>LATENCY\t>STALLED\t>DECODE\t>PREFILL"
 
@@ -90,7 +91,7 @@ int overview_absent_pins(FILE *to, const Wire__Stats *stats) {
     for (size_t i = 0; i < stats->n_absent_pins; i++) {
         const Wire__AbsentPins *pins = stats->absent_pins[i];
 
-        table_add(&table, "%s", pins->name);
+        table_add(&table, "%s", absent_pins_name(pins));
         table_add(&table, "%" PRIu64, pins->experts);
         add_user(&table, pins->uid);
         table_add(&table, "%s", *pins->path ? pins->path : "-");

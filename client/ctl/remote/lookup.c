@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/text.h"
 
 const Wire__ModelStats *stats_find_model(const Wire__Stats *stats, uint64_t id) {
     for (size_t i = 0; i < stats->n_models; i++)
@@ -30,4 +31,12 @@ int stats_find_named(const Wire__Stats *stats, const char *name, uint64_t *ret_i
         return fail(ENOTUNIQ, "several models are called %s; give a path, or an id from `expertctl models`",
                     name);
     return n_found ? 0 : fail(ENOENT, "%s is neither a file nor a model that the daemon has", name);
+}
+
+const char *absent_pins_name(const Wire__AbsentPins *pins) {
+    const char *file = path_last_component(pins->path);
+
+    /* A shard's name is its model's with a suffix. */
+    bool is_shard = text_starts_with(file, pins->name) && file[strlen(pins->name)] == '-';
+    return !*file || is_shard ? pins->name : file;
 }

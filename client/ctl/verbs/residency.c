@@ -9,6 +9,7 @@
 #include "base/size.h"
 #include "base/text.h"
 #include "client/ctl/model/absent_pins.h"
+#include "client/ctl/remote/lookup.h"
 #include "client/ctl/verbs/verbs.h"
 
 #define CHOICES                                                                                              \
@@ -102,7 +103,7 @@ int residency_change(Target *target, ResidencyChange change, const Criteria *cri
 static void report_absent(const Wire__AbsentPins *pins, const Wire__Done *done, json_object *results) {
     char name[256];
 
-    text_copy_plain(name, sizeof(name), pins->name);
+    text_copy_plain(name, sizeof(name), absent_pins_name(pins));
     if (!results) {
         printf("Unpinned %" PRIu64 " experts of %s, which is not loaded.\n", done->experts, name);
     } else if (json_object_array_length(results)) {
@@ -129,7 +130,8 @@ static int unpin_absent(const char *model, bool narrowed, json_object *results) 
     if (r == 0)
         r = absent_pins_find(stats->stats, model, &pins);
     if (pins && narrowed)
-        r = fail(EINVAL, "%s is not loaded, so its pins can only be removed all at once", pins->name);
+        r = fail(EINVAL, "%s is not loaded, so its pins can only be removed all at once",
+                 absent_pins_name(pins));
     else if (pins && (r = absent_pins_remove(&remote, pins, &answer)) == 0)
         report_absent(pins, answer->done, results);
     wire__to_client__free_unpacked(answer, NULL);
