@@ -250,13 +250,12 @@ class Logits:
         """Asserts stock's bits from a run that was paged through the daemon alone."""
         return self.check_started(self.start(daemon, *flags, **options))
 
-    def check_started(self, process, most_private=0):
-        """A client reads a slice itself if it is overwritten twice while in use, which a storm can cause."""
+    def check_started(self, process):
         result = self.finish(process)
         assert same(result.logits, self.stock())
         counts = summary(result)
         assert counts.decode + counts.prefill > 0
-        assert counts.private <= most_private, notices(result)
+        assert counts.private == 0, notices(result)
         return result
 
 

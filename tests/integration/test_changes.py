@@ -112,7 +112,7 @@ def test_a_server_goes_on_while_its_file_is_touched_again_and_again(daemon, path
         answer = pool.submit(server.complete, TEXT, 64)
         eventually(lambda: os.utime(path) or answer.done())
     assert answer.result() == expected
-    server.stop()
+    finish_paged(server)
 
 
 @pytest.mark.parametrize("times", ["moved", "restored"])

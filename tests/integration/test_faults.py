@@ -256,7 +256,7 @@ def test_many_clients_in_what_pins_leave(daemon, model, job):
     pinned = daemon.stats()["pinned_bytes"]
     assert pinned > MIB
     floods = [daemon.start_verifier(model, "--steps", 30, "--top-k", 64, "--seed", seed) for seed in range(6)]
-    job.check_started(job.start(daemon), most_private=10)
+    job.check(daemon)
     for flood in floods:
         finish(flood)
     assert daemon.stats()["pinned_bytes"] == pinned

@@ -63,6 +63,21 @@ def test_a_daemon_that_keeps_stalling_is_left_alone_for_a_while(daemon, model):
     finish(engine.process)
 
 
+def test_a_request_goes_on_when_the_daemon_finds_that_its_file_has_changed(daemon, model, scratch):
+    """Each touch withdraws the slice that is held, so the request is made again from its middle."""
+    path, n_slices = shutil.copy(model, scratch), 2 * 3
+    sleeper = daemon.start("8M").start_verifier(path, "--steps", 1, "--top-k", 2, "--stops", n_slices + 3)
+    for stop in range(n_slices + 3):
+        eventually(lambda: process_state(sleeper.pid) in "TZ")
+        if stop % 3 == 1:
+            os.utime(path)
+            daemon.verify(path)
+        sleeper.send_signal(signal.SIGCONT)
+    counts = json.loads(finish(sleeper).stdout)
+    assert (counts["accepted"], counts["retries"], counts["private_reads"]) == (n_slices, 3, 0)
+    assert len(daemon.stats()["models"]) == 1
+
+
 def test_a_failed_read_names_the_shard_and_the_offset(daemon, model, scratch):
     run(LLAMA / "llama-gguf-split", "--split-max-tensors", 15, model, scratch / "part")
     first, _, third = sorted(scratch.glob("part-*"))
