@@ -76,24 +76,21 @@ void cache_model_remove(Model *model) {
     cache->needs.another_turn = true;
 }
 
-static void finish_removals(Cache *cache) {
-    Model *model;
+static void finish_removal(Cache *cache) {
+    Model *model = TAILQ_FIRST(&cache->removed);
 
-    for (int n = 0; n < SLICES_PER_TURN && (model = TAILQ_FIRST(&cache->removed)); n++) {
-        void *userdata = model->userdata;
+    if (!model)
+        return;
+    cache->needs.another_turn = true;
+    for (int n = 0; n < SLICES_PER_TURN && model->last_linked; n++)
+        store_unlink_last(model);
+    if (model->last_linked || model->n_prior_updates)
+        return;
 
-        if (model->last_linked) {
-            store_unlink_last(model);
-            continue;
-        }
-        if (model->n_prior_updates)
-            break;
-        TAILQ_REMOVE(&cache->removed, model, link);
-        model_free(model);
-        cache->hooks.model_gone(userdata);
-        n += SLICES_PER_TURN / 16;
-    }
-    cache->needs.another_turn |= !TAILQ_EMPTY(&cache->removed);
+    void *userdata = model->userdata;
+    TAILQ_REMOVE(&cache->removed, model, link);
+    model_free(model);
+    cache->hooks.model_gone(userdata);
 }
 
 static Slice *oldest_stale(const File *file) {
@@ -271,7 +268,7 @@ static void update_priors(Cache *cache) {
 
 void models_tend(Cache *cache) {
     update_priors(cache);
-    finish_removals(cache);
+    finish_removal(cache);
     drop_stale_slices(cache);
     if (cache->pins_changed)
         apply_pins(cache);

@@ -14,7 +14,7 @@
 /* The union of the model's sets but `except`, for free(). NULL when out of memory. */
 static uint64_t *union_of(const ModelRecord *model, const PinSet *except) {
     size_t n_words = bitmap_words(model->layout->n_experts);
-    uint64_t *all = calloc(n_words, sizeof(uint64_t));
+    uint64_t *all = calloc(MAX(n_words, 1), sizeof(uint64_t));
     const PinSet *set;
 
     LIST_FOREACH (set, &model->state->pin_sets, link)

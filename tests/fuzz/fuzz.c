@@ -146,6 +146,7 @@ static void fuzz_protocol(char *text) {
         if (pins_remove_absent(NULL, true, pinned.text, &(Wire__Done){0}) < 0)
             abort();
     }
+    daemon->models.last_id = 0;
     configure_resize(daemon, daemon->arena.memory.size);
     run_until_idle(&server);
     for (Resource resource = 0; resource < N_RESOURCES; resource++)

@@ -294,10 +294,9 @@ static void drain(World *w) {
 }
 
 static void invariants_hold_through_a_million_operations(void **state) {
-    static World world;
+    static World world = {.seed = 1};
     World *w = &world;
 
-    w->seed = getenv("SEED") ? strtoull(getenv("SEED"), NULL, 10) : 1;
     w->cache = fixture_cache(CEILING, (char *)w->arena);
     cache_set_preload(w->cache, true);
     for (unsigned i = 1; i <= OPERATIONS; i++) {

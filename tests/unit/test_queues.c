@@ -282,7 +282,7 @@ static double drive(Meter *meter, uint64_t *now, double bandwidth, uint64_t late
     struct {
         MeterMark mark;
         uint64_t bytes, ends_at;
-    } reads[MOST_IN_FLIGHT];
+    } reads[MOST_IN_FLIGHT] = {0};
     uint64_t n_started = 0, free_at = 0, start_at = *now, bytes = 0;
 
     for (uint64_t n_ended = 0; n_ended < 4000 || n_ended < n_started; n_ended++) {
