@@ -17,6 +17,9 @@ foreground. Clients are started with *expertctl run*.
 SIGTERM and SIGINT end it. SIGHUP, like *expertctl reload*, reads the
 configuration again; if that is wrong, the old settings stay.
 
+If its socket or its state directory is deleted, the daemon makes it again
+within a second. Only systemd can do that for a socket that it passed.
+
 # OPTIONS
 
 Each option has a key in the configuration file. An option overrides its key,
@@ -36,7 +39,8 @@ and the log says so. A _SIZE_ is like 512M, 4G, 1.5GiB or 40%, in powers of 1024
 
 *--state-dir* _DIR_, *StateDir=*
 	Where profiles and pins are kept. By default systemd's $STATE_DIRECTORY,
-	else nowhere.
+	else nowhere. The daemon locks the directory, and does not start if another
+	daemon has it.
 
 *--preload* _yes_|_no_, *Preload=*
 	Whether to read all of a model that fits, while the disk is idle. By
