@@ -1,5 +1,5 @@
 /* Reads that no client is waiting for: pins, loads, warming from a profile, and preloading a model that fits.
- * They go through any client's files, so they pause while a model has none. */
+ * They go through a client's files, so they pause while a model has none. */
 #pragma once
 
 #include "cache/objects.h"

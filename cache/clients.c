@@ -56,6 +56,7 @@ CacheClient *cache_client_new(Model *model, const ReadLimits *const *devices, vo
     if (TAILQ_EMPTY(&model->clients))
         memset(model->visited, 0, model->layout->n_groups * sizeof(bool));
     TAILQ_INSERT_TAIL(&model->clients, client, in_model);
+    LIST_INSERT_HEAD(&model->by_age, client, in_age);
     /* Pins that could not be read before may be readable through this client's descriptors. */
     model->pins_lost = model->cache->pins_changed = true;
     return client;
@@ -65,6 +66,7 @@ void cache_client_free(CacheClient *client) {
     Model *model = client->model;
 
     cache_request_end(client);
+    LIST_REMOVE(client, in_age);
     TAILQ_REMOVE(&model->clients, client, in_model);
     if (TAILQ_EMPTY(&model->clients))
         cache_model_cancel_loads(model);

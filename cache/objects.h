@@ -114,6 +114,7 @@ struct Model {
     bool pins_lost;                       /* a pinned slice may be absent, and is to be read */
 
     TAILQ_HEAD(, CacheClient) clients; /* the last to make a decision first */
+    LIST_HEAD(, CacheClient) by_age; /* the same, the newest first; its descriptors serve background reads */
     Prior *prior;
     size_t n_prior_updates;
     bool *visited; /* by group, since it last had no client */
@@ -176,6 +177,7 @@ struct ReadQueue {
 struct CacheClient {
     Model *model;
     TAILQ_ENTRY(CacheClient) in_model;
+    LIST_ENTRY(CacheClient) in_age;
     void *userdata;
     Policy *policy;
     CacheRequest request;

@@ -221,7 +221,7 @@ static Outcome pick_for_client(Pick *pick, ReadQueue *queue) {
 }
 
 static bool pick_for_job(Pick *pick, ReadQueue *queue, Model *model, BackgroundKind kind, int *effort) {
-    CacheClient *client = TAILQ_FIRST(&model->clients);
+    CacheClient *client = LIST_FIRST(&model->by_age);
     SliceRef *ref = client && *effort > 0 ? background_next(model, kind, effort) : NULL;
     ReadOwner *owner = ref ? client->owner_of_file[ref_file(ref)] : NULL;
 

@@ -57,11 +57,15 @@ static void piece_ended(DeviceRead *read) {
 }
 
 static void start_piece(Daemon *daemon, const CacheRead *order, uint64_t now) {
-    Piece *piece = malloc(sizeof(*piece));
     Handle *handle = order->client;
+    const ModelFile *file = handle->files[order->file];
+    int r = model_file_is_outdated(file) ? fail(ESTALE, "%s has changed since it was opened", file->path) : 0;
+    Piece *piece = r < 0 ? NULL : malloc(sizeof(*piece));
 
     if (!piece) {
-        cache_read_done(daemon->cache, order, ENOMEM, now);
+        r = r < 0 ? r : fail_no_memory();
+        text_copy_plain(handle->read_failure, sizeof(handle->read_failure), error_text());
+        cache_read_done(daemon->cache, order, -r, now);
         return;
     }
     *piece =

@@ -4,8 +4,10 @@
 #include <inttypes.h>
 #include <malloc.h>
 #include <signal.h>
+#include <stdlib.h>
 #include <sys/resource.h>
 #include <systemd/sd-daemon.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
@@ -277,8 +279,9 @@ static bool run_while(Server *server, bool (*is_busy)(const Server *), uint64_t 
     return !is_busy(server);
 }
 
-/* The state is saved and unlocked before the socket goes, so a daemon that starts next can use both. */
-static void server_stop(Server *server) {
+/* The state is saved and unlocked before the socket goes, so a daemon that starts next can use both.
+ * It returns false if a thread has stalled. What that thread may still touch is then not freed. */
+static bool server_stop(Server *server) {
     Daemon *daemon = &server->daemon;
 
     sd_notify(false, "STOPPING=1");
@@ -294,22 +297,21 @@ static void server_stop(Server *server) {
     server->accepting = sd_event_source_unref(server->accepting);
     listener_close(&server->listener);
 
-    /* What a stalled thread may still touch is left for the kernel to free. */
-    if (run_while(server, is_working, STOP_TIMEOUT)) {
-        models_remove_all(&daemon->models);
-        server->has_work = true;
-    }
-    if (!run_while(server, is_working, server->has_work ? STOP_TIMEOUT : 0))
-        return;
+    if (!run_while(server, is_working, STOP_TIMEOUT))
+        return false;
+    models_remove_all(&daemon->models);
+    server->has_work = true;
+    if (!run_while(server, is_working, STOP_TIMEOUT))
+        return false;
     workers_stop();
     cache_free(daemon->cache);
     arena_deinit(&daemon->arena);
     sd_event_source_disable_unref(server->alarm);
     sd_event_unref(daemon->loop);
+    return true;
 }
 
 int server_run(const Origin *origin) {
-    /* It is static since a stalled thread may outlive this call. */
     static Server server;
     int r = server_start(&server, origin);
 
@@ -319,7 +321,15 @@ int server_run(const Origin *origin) {
     }
     while (r >= 0 && !server.stopping)
         r = server_turn(&server, UINT64_MAX);
-    server_stop(&server);
+    if (r < 0)
+        log_line(LOG_ERR, "%s", error_text());
+
+    bool is_quiet = server_stop(&server);
+    if (!is_quiet)
+        log_line(LOG_WARNING, "exiting without waiting for a file system that does not answer");
     log_flush();
-    return MIN(r, 0);
+    /* Exit handlers must not run beside a thread that may wake up. */
+    if (!is_quiet || r < 0)
+        _exit(r < 0 ? EXIT_FAILURE : EXIT_SUCCESS);
+    return 0;
 }

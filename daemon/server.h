@@ -15,7 +15,8 @@ typedef struct {
     bool stopping;
 } Server;
 
-/* Serves until SIGTERM, SIGINT or the idle limit. */
+/* Serves until SIGTERM, SIGINT or the idle limit. It fails only if it cannot start, and may end the process.
+ */
 int server_run(const Origin *origin);
 
 /* These are the pieces of that. `server` is zeroed. A turn returns 1 if it handled an event. */

@@ -57,6 +57,10 @@ int model_file_inspect(ModelFile *file) {
     return file->path ? 0 : fail_no_memory();
 }
 
+bool model_file_is_outdated(const ModelFile *file) {
+    return file->facts.size != file->known->facts.size || file->facts.mtime_ns != file->known->facts.mtime_ns;
+}
+
 /* Some file systems accept O_DIRECT and go through the page cache all the same. */
 static void drop_cached_pages(const FileRead *read) {
     uint64_t unit = read->buffered ? DIRECT_UNIT : COMPRESSED_UNIT, start = align_down(read->offset, unit);

@@ -39,6 +39,10 @@ void model_file_free(ModelFile *file);
 /* Checks that it is a readable regular file, and turns on O_DIRECT if it can. It may stall. */
 int model_file_inspect(ModelFile *file);
 
+/* Whether the file has been opened again since, with another size or mtime. On FUSE an old descriptor may go
+ * on giving the old bytes, so it must not fill slots that others share. */
+bool model_file_is_outdated(const ModelFile *file);
+
 /* Takes the result of one system call, a count or a negative errno. Returns whether the read has ended.
  * It may stall. */
 bool file_read_advance(FileRead *read, int64_t result);

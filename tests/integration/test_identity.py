@@ -1,14 +1,17 @@
 """Cached bytes serve a later client only if they are sure to be its file's."""
 
 import contextlib
+import errno
+import json
 import os
 import re
 import shutil
 
 import pytest
 from filesystems import make_image, mounted, mounted_image, overlay, require_root
-from harness import Logits, prompt, same
+from harness import Logits, eventually, finish, prompt, same
 from page_cache import expert_ranges
+from protocol import Connection, request
 
 KERNEL = tuple(map(int, re.findall(r"\d+", os.uname().release)[:2]))
 EVERY_SLICE = ("--steps", 3, "--top-k", 64)
@@ -73,3 +76,31 @@ def test_a_daemon_that_may_not_watch_the_file_trusts_only_old_mounts(daemon, mod
     with mounted(scratch, scratch / "volume", "--bind") as volume:
         daemon.verify(volume / model.name, *EVERY_SLICE)
     assert daemon.stats()["reads"] == 2 * reads
+
+
+@pytest.mark.parametrize(("change", "code"), [("utime", errno.ESTALE), ("chmod", 0)])
+def test_an_old_descriptor_fills_no_slot_once_the_file_has_been_written(daemon, model, scratch, change, code):
+    """On FUSE, such a descriptor may still give the old bytes."""
+    path = shutil.copy(model, scratch)
+    with Connection(daemon.start("8M", "--preload", "no")) as old, Connection(daemon) as new:
+        identity = old.open(path).model_opened.model
+        old.ask(pin={"model": identity, "experts": [0]})
+        old.settle()
+        os.utime(path, (1, 1)) if change == "utime" else os.chmod(path, 0o600)
+        assert new.open(path).model_opened.model == identity
+
+        old.send(request([1]))
+        assert old.ask(progress={"wait": True}).ready.code == code
+        assert new.settle().pinned_bytes == 4096
+        assert [generation for generation, _ in new.directory()[:2]] == [3, 0 if code else 1]
+
+
+def test_a_client_goes_on_through_the_daemon_after_another_has_seen_its_file_change(daemon, model, scratch):
+    path = shutil.copy(model, scratch)
+    client = daemon.start("8M", "--preload", "no").start_verifier(path, "--script", "/dev/stdin", stdin=-1)
+    eventually(lambda: daemon.stats()["models"])
+    os.utime(path, (1, 1))
+    daemon.ctl("load", path, "--experts", 0)
+    client.stdin.write("1 0 5 6\n")
+    counts = json.loads(finish(client).stdout)
+    assert (counts["accepted"], counts["private_reads"]) == (6, 0)

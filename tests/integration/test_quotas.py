@@ -75,6 +75,26 @@ def test_talking_does_not_keep_leases_that_starve_another_client(daemon, model, 
     assert (counts["accepted"], counts["private_reads"]) == (6, 0)
 
 
+def test_a_user_with_most_of_the_arena_gives_way_to_another(daemon, model, connect):
+    """The first is never silent and the second never waits, so no other rule revokes a lease."""
+    daemon.start("1M")
+    greedy, modest = connect(GREEDY), connect(MODEST)
+    modest.open(model, n_experts=5, size=QUARTER)
+    lease_the_arena(greedy, model)
+    modest.send(request([4]))
+    eventually(lambda: greedy.stats() and modest.stats() and modest.directory()[4][0] % 2)
+
+
+def test_the_quota_on_subscriptions(daemon, connect):
+    daemon.start("1M")
+    peers = [connect(GREEDY) for _ in range(33)]
+    assert all(peer.ask(subscribe={}).HasField("done") for peer in peers[:32])
+    assert_over_quota(peers[32].ask(subscribe={}))
+    assert connect(MODEST).ask(subscribe={}).HasField("done")
+    peers[0].close()
+    eventually(lambda: peers[32].ask(subscribe={}).HasField("done"))
+
+
 @pytest.mark.parametrize("upload", ["whole", "partial"])
 def test_the_quota_on_descriptors(daemon, model, connect, upload):
     """The quota is a quarter of the daemon's limit: enough for four such peers, and not for five."""
