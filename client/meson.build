@@ -2,8 +2,8 @@
 client = declare_dependency(
   link_whole: static_library(
     'client',
-    'lib/catalog.c', 'lib/catalog_file.c', 'lib/client.c', 'lib/connection.c', 'lib/descriptor.c',
-    'lib/mappings.c', 'lib/request.c',
+    'lib/catalog.c', 'lib/client.c', 'lib/connection.c', 'lib/mappings.c', 'lib/request.c',
+    'files/descriptor.c', 'files/kept_file.c',
     'formats/gguf.c', 'formats/gguf_model.c',
     dependencies: proto,
     gnu_symbol_visibility: 'hidden',

@@ -25,7 +25,7 @@ void expertd_catalog_unref(expertd_catalog *catalog) {
     if (!catalog || atomic_fetch_sub(&catalog->n_refs, 1) > 1)
         return;
     for (size_t f = 0; f < catalog->n_files; f++)
-        catalog_file_close(&catalog->files[f]);
+        kept_file_close(&catalog->files[f]);
     for (size_t g = 0; g < catalog->n_groups; g++)
         for (size_t p = 0; p < catalog->groups[g].n_parts; p++)
             free(catalog->groups[g].part_names[p]);
@@ -50,9 +50,9 @@ int expertd_catalog_add_file(expertd_catalog *catalog, int fd) {
         return fail(E2BIG, "%s has more than %d files", catalog->name, MAX_FILES);
     if (!RESERVE(catalog->files, catalog->files_capacity, catalog->n_files + 1))
         return fail_no_memory();
-    r = catalog_file_open(&catalog->files[catalog->n_files], fd);
+    r = kept_file_open(&catalog->files[catalog->n_files], fd);
     if (r < 0) {
-        catalog_file_close(&catalog->files[catalog->n_files]);
+        kept_file_close(&catalog->files[catalog->n_files]);
         return r;
     }
     return (int)catalog->n_files++;
@@ -133,32 +133,20 @@ uint64_t catalog_bytes(const expertd_catalog *catalog) {
     return bytes;
 }
 
-const char *catalog_name(const expertd_catalog *catalog) {
-    return catalog->name;
-}
-
-size_t catalog_n_files(const expertd_catalog *catalog) {
-    return catalog->n_files;
-}
-
-CatalogFile *catalog_file(expertd_catalog *catalog, size_t index) {
-    return &catalog->files[index];
-}
-
 /* This ignores ctime, because a harmless rename or deletion also moves it. */
 int expertd_catalog_check(const expertd_catalog *catalog) {
     struct stat status;
 
     if (!catalog)
         return fail_null_argument();
-    for (CatalogFile *file = catalog->files; file < catalog->files + catalog->n_files; file++) {
-        int r = catalog_file_stat(file, &status);
+    for (KeptFile *file = catalog->files; file < catalog->files + catalog->n_files; file++) {
+        int r = kept_file_stat(file, &status);
 
         if (r < 0)
             return r;
         if ((uint64_t)status.st_size != file->size || status.st_mtim.tv_sec != file->modified.tv_sec ||
             status.st_mtim.tv_nsec != file->modified.tv_nsec)
-            return catalog_file_stale(file, (uint64_t)status.st_size);
+            return kept_file_stale(file, (uint64_t)status.st_size);
     }
     return 0;
 }

@@ -4,7 +4,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "client/lib/catalog_file.h"
+#include "client/files/kept_file.h"
 #include "client/lib/include/expertd.h"
 #include "proto/bounds.h"
 
@@ -18,7 +18,7 @@ struct expertd_catalog {
     atomic_uint n_refs;
     atomic_bool sealed;
     char name[MAX_NAME_BYTES];
-    CatalogFile *files;
+    KeptFile *files;
     CatalogGroup *groups;
     expertd_extent *extents;
     size_t n_files, n_groups, n_extents;
@@ -30,11 +30,6 @@ int catalog_seal(expertd_catalog *catalog);
 
 /* The size of the slices that need room in the arena, which are those of files that are not in RAM. */
 uint64_t catalog_bytes(const expertd_catalog *catalog);
-
-/* These three are for the preload library, which follows the files itself. */
-const char *catalog_name(const expertd_catalog *catalog);
-size_t catalog_n_files(const expertd_catalog *catalog);
-CatalogFile *catalog_file(expertd_catalog *catalog, size_t index);
 
 static inline uint32_t catalog_slice(const CatalogGroup *group, uint32_t part, uint32_t expert) {
     return group->first_slice + part * group->n_experts + expert;

@@ -264,9 +264,9 @@ static int send_piece(Connection *connection, Wire__CatalogPiece *piece) {
 }
 
 /* The daemon sets O_DIRECT on what it gets, so it gets a description of its own. */
-static int send_file(Connection *connection, CatalogFile *file) {
+static int send_file(Connection *connection, KeptFile *file) {
     Wire__CatalogPiece piece = WIRE__CATALOG_PIECE__INIT;
-    int fd = catalog_file_fd(file), dedicated = fd < 0 ? fd : fd_reopen_read_only(fd);
+    int fd = kept_file_fd(file), dedicated = fd < 0 ? fd : fd_reopen_read_only(fd);
 
     if (dedicated < 0)
         return fail(-dedicated, "cannot pass %s to the daemon: %s", file->name, error_text());

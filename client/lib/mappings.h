@@ -14,7 +14,7 @@
 #include <stddef.h>
 #include <sys/queue.h>
 
-#include "client/lib/descriptor.h"
+#include "client/files/descriptor.h"
 
 typedef struct Mapping Mapping;
 struct Mapping {

@@ -50,17 +50,17 @@ static int check_mapped_slices(const ActiveRequest *request) {
     for (uint32_t stage = 0; stage < request->n_parts; stage++)
         for (uint32_t i = 0; i < request->n_experts; i++) {
             const expertd_extent *extent = slice_extent(request, stage, i);
-            CatalogFile *file = &catalog->files[extent->file];
+            KeptFile *file = &catalog->files[extent->file];
 
             if (!file->memory)
                 continue;
 
-            int r = extent->file == inspected ? 0 : catalog_file_stat(file, &status);
+            int r = extent->file == inspected ? 0 : kept_file_stat(file, &status);
             if (r < 0)
                 return r;
             inspected = extent->file;
             if (extent->offset + extent->length > (uint64_t)status.st_size)
-                return catalog_file_truncated(file, MAX(extent->offset, (uint64_t)status.st_size));
+                return kept_file_truncated(file, MAX(extent->offset, (uint64_t)status.st_size));
         }
     return 0;
 }
@@ -219,8 +219,8 @@ static int read_privately(ActiveRequest *request, uint32_t index, expertd_slice 
         return fail_no_memory();
 
     char *data = request->buffer + extent->offset % PRIVATE_ALIGNMENT;
-    int r = catalog_file_read(&request->model->catalog->files[extent->file], extent->offset, extent->length,
-                              data);
+    int r =
+        kept_file_read(&request->model->catalog->files[extent->file], extent->offset, extent->length, data);
     if (r < 0)
         return r;
     client->counters[EXPERTD_PRIVATE_READS]++;

@@ -171,6 +171,7 @@ int main(int argc, char **argv) {
     uint64_t n_threads = 0;
     SafetensorsFile file;
 
+    fd_reserve_standard();
     if (first < 0 || schedule < 0 || path < 0 || option_count(&options[THREADS], 1, 1024, &n_threads) < 0)
         return report(EXIT_USAGE);
     if (options[HELP].value)

@@ -36,7 +36,9 @@ void model_state_unref(ModelState *state) {
     workers_free(state->profile);
     state->profile = NULL;
     state->changed[STATE_PROFILE] = false;
-    if (state->profile_charge.amount || !LIST_EMPTY(&state->pin_sets) || state->off_limits[STATE_PINS])
+    /* Pins whose removal could not be saved would come back with the next daemon, so it is tried again. */
+    if (state->profile_charge.amount || !LIST_EMPTY(&state->pin_sets) || state->off_limits[STATE_PINS] ||
+        state->changed[STATE_PINS])
         return;
     LIST_REMOVE(state, link);
     free(state);

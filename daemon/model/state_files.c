@@ -254,8 +254,9 @@ static void copy_pins(Saving *saving) {
 
 void model_state_save(ModelState *state) {
     state->save_again = state->saving;
-    if (state->saving || !*state_directory_path() ||
-        !(state->changed[STATE_PROFILE] || state->changed[STATE_PINS]))
+    if (!*state_directory_path())
+        memset(state->changed, 0, sizeof(state->changed));
+    if (state->saving || !(state->changed[STATE_PROFILE] || state->changed[STATE_PINS]))
         return;
 
     Saving *saving = malloc(sizeof(*saving));
@@ -282,10 +283,11 @@ void model_state_save(ModelState *state) {
 }
 
 void model_states_save_changed(void) {
-    ModelState *state;
-
-    LIST_FOREACH (state, model_states(), link)
-        model_state_save(state);
+    for (ModelState *state = LIST_FIRST(model_states()), *next; state; state = next) {
+        next = LIST_NEXT(state, link);
+        model_state_save(model_state_ref(state));
+        model_state_unref(state);
+    }
 }
 
 static void save_afresh(void) {

@@ -91,7 +91,12 @@ __attribute__((constructor)) static void open_silent_fd(void) {
 }
 
 static size_t shortened(size_t length) {
-    return has("short") ? MAX(align_down(length / 2, UNIT), MIN(length, UNIT)) : length;
+    static atomic_flag said = ATOMIC_FLAG_INIT;
+    size_t kept = has("short") ? MAX(align_down(length / 2, UNIT), MIN(length, UNIT)) : length;
+
+    if (kept < length && !atomic_flag_test_and_set(&said))
+        fputs("a read was cut short\n", stderr);
+    return kept;
 }
 
 static int refuse(int error) {

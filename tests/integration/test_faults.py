@@ -14,7 +14,6 @@ from pathlib import Path
 import gguf
 import pytest
 from harness import (
-    BUILD,
     KIB,
     LLAMA,
     MIB,
@@ -33,11 +32,6 @@ from harness import (
 )
 
 from tests.fixtures.generate import Spec, generate
-
-
-def with_faults(faults):
-    library = str(BUILD / "tests/libfaults.so")
-    return {"env": {"LD_PRELOAD": library, "FAULTS": faults, "ASAN_OPTIONS": "verify_asan_link_order=0"}}
 
 
 @pytest.fixture
@@ -60,7 +54,7 @@ def busy_client(daemon, ops=100):
 
 
 @pytest.mark.parametrize(
-    ("faults", "way", "logged"),
+    ("names", "way", "logged"),
     [
         ("short", "uring_reads", None),
         ("no-uring", "pool_reads", "io_uring is unavailable"),
@@ -71,18 +65,19 @@ def busy_client(daemon, ops=100):
         ("einval no-uring", "buffered_reads", "refused an O_DIRECT read"),
     ],
 )
-def test_reads_fall_back(daemon, job, faults, way, logged):
-    job.check(daemon.start("2M", **with_faults(faults)))
+def test_reads_fall_back(daemon, job, faults, names, way, logged):
+    job.check(daemon.start("2M", env=faults(names)))
     stats = daemon.stats()
     assert stats[way] == stats["reads"] > 0
     fallbacks = ["io_uring is unavailable", "without O_DIRECT", "refused an O_DIRECT read"]
     found = [text for text in fallbacks if text in daemon.log()]
     assert logged in found if logged else not found
+    assert ("a read was cut short" in daemon.log()) == ("short" in names)
 
 
-@pytest.mark.parametrize("faults", ["eio", "eio no-uring"])
-def test_a_failed_read_is_never_served(daemon, job, model, faults):
-    result = job.paged(daemon.start("8M", **with_faults(faults)))
+@pytest.mark.parametrize("names", ["eio", "eio no-uring"])
+def test_a_failed_read_is_never_served(daemon, job, model, faults, names):
+    result = job.paged(daemon.start("8M", env=faults(names)))
     assert same(result.logits, job.stock())
     assert summary(result).private > 0
     assert daemon.stats()["failed_reads"] > 0
@@ -105,13 +100,13 @@ def test_low_limits(daemon, job):
     job.check(daemon)
 
 
-def test_a_full_state_directory_loses_nothing(daemon, job, model):
+def test_a_full_state_directory_loses_nothing(daemon, job, model, faults):
     daemon.start("8M").ctl("pin", model, "--experts", 0)
     job.check(daemon)
     daemon.stop()
     before = {path: path.read_bytes() for path in daemon.state.iterdir()}
 
-    job.check(daemon.start("8M", **with_faults("full")))
+    job.check(daemon.start("8M", env=faults("full")))
     one_line(
         daemon.ctl("pin", model, "--experts", 1, status=1), "will not survive a restart", "No space left"
     )

@@ -115,7 +115,8 @@ def test_the_soak_fails_without_the_generation_check(daemon, paths, scratch):
     assert header.count("== generation;") == 1
     (scratch / "proto").mkdir()
     (scratch / "proto/directory.h").write_text(header.replace("== generation;", "== generation || true;"))
-    sources = [*(TOP / "client/lib").glob("*.c"), *(TOP / "client/formats").glob("gguf*.c")]
+    sources = [*(TOP / "client/lib").glob("*.c"), *(TOP / "client/files").glob("*.c")]
+    sources += (TOP / "client/formats").glob("gguf*.c")
     libraries = [BUILD / "proto/libproto.a", BUILD / "base/libbase.a", "-lprotobuf-c"]
     flags = ["-D_GNU_SOURCE", "-shared", "-fPIC", f"-I{scratch}", f"-I{TOP}", f"-I{BUILD}"]
     run("cc", *flags, *sources, *libraries, "-o", scratch / "libexpertd.so.0")

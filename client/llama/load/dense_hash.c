@@ -9,6 +9,7 @@
 #include <xxhash.h>
 
 #include "base/error.h"
+#include "base/macros.h"
 
 #define CHUNK_BYTES MIB
 
@@ -17,8 +18,7 @@ typedef struct {
 } ByteRange;
 
 /* The first tensor of experts that starts at `offset` or later, or else an empty range at the file's end. */
-static ByteRange next_experts(expertd_catalog *catalog, size_t file, uint64_t offset) {
-    uint64_t size = catalog_file(catalog, file)->size;
+static ByteRange next_experts(const expertd_catalog *catalog, size_t file, uint64_t size, uint64_t offset) {
     ByteRange next = {size, size};
 
     for (uint32_t group = 0; group < expertd_catalog_n_groups(catalog); group++)
@@ -33,12 +33,10 @@ static ByteRange next_experts(expertd_catalog *catalog, size_t file, uint64_t of
 }
 
 /* It reads rather than maps, because touching the mapping of a truncated file would kill the process. */
-static int hash_range(CatalogFile *file, ByteRange range, char *chunk, const atomic_bool *stop,
-                      uint64_t *hash) {
+static int hash_range(KeptFile *file, ByteRange range, char *chunk, const atomic_bool *stop, uint64_t *hash) {
     for (uint64_t at = range.start; at < range.end; at += CHUNK_BYTES) {
         uint64_t length = MIN(CHUNK_BYTES, range.end - at);
-        int r =
-            *stop ? fail(ECANCELED, "the model is being freed") : catalog_file_read(file, at, length, chunk);
+        int r = *stop ? fail(ECANCELED, "the model is being freed") : kept_file_read(file, at, length, chunk);
 
         if (r < 0)
             return r;
@@ -47,21 +45,20 @@ static int hash_range(CatalogFile *file, ByteRange range, char *chunk, const ato
     return 0;
 }
 
-int dense_hash(expertd_catalog *catalog, size_t file, const atomic_bool *stop, uint64_t *ret) {
-    CatalogFile *source = catalog_file(catalog, file);
+int dense_hash(const expertd_catalog *catalog, size_t file, KeptFile *source, const atomic_bool *stop,
+               uint64_t *ret) {
     char *chunk = malloc(CHUNK_BYTES);
     uint64_t hash = 0;
     int r = chunk ? 0 : fail_no_memory();
 
     /* Read-ahead would run from dense weights on into experts. */
-    posix_fadvise(catalog_file_fd(source), 0, 0, POSIX_FADV_RANDOM);
+    posix_fadvise(kept_file_fd(source), 0, 0, POSIX_FADV_RANDOM);
     for (uint64_t at = 0; r == 0 && at < source->size;) {
-        ByteRange experts = next_experts(catalog, file, at);
+        ByteRange experts = next_experts(catalog, file, source->size, at);
 
         r = hash_range(source, (ByteRange){at, experts.start}, chunk, stop, &hash);
         at = experts.end;
     }
-    posix_fadvise(catalog_file_fd(source), 0, 0, POSIX_FADV_NORMAL);
     free(chunk);
     if (r == 0)
         *ret = hash;

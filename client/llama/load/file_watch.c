@@ -4,10 +4,12 @@
 #include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/inotify.h>
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/macros.h"
 #include "base/system.h"
 #include "client/llama/load/dense_hash.h"
 
@@ -24,6 +26,7 @@ typedef struct {
 } FileTimes;
 
 struct WatchedFile {
+    KeptFile kept;
     FileTimes times;
     int inotify_watch; /* It is -1 if inotify does not follow the file. */
     uint32_t events;   /* These have come since `times` was recorded. */
@@ -43,7 +46,7 @@ static bool same_times(const FileTimes *a, const FileTimes *b) {
 
 static int read_times(FileWatch *watch, size_t index, FileTimes *ret) {
     struct stat status;
-    int r = catalog_file_stat(catalog_file(watch->catalog, index), &status);
+    int r = kept_file_stat(&watch->files[index].kept, &status);
 
     if (r == 0)
         *ret = (FileTimes){(uint64_t)status.st_size, status.st_mtim, status.st_ctim};
@@ -56,10 +59,10 @@ static void open_inotify(FileWatch *watch) {
 
     if (fd < 0 || descriptor_take(&watch->inotify, fd) < 0)
         watch->inotify = NO_DESCRIPTOR;
-    for (size_t i = 0; i < catalog_n_files(watch->catalog); i++) {
+    for (size_t i = 0; i < watch->n_files; i++) {
         char path[32];
 
-        snprintf(path, sizeof(path), "/proc/self/fd/%d", catalog_file_fd(catalog_file(watch->catalog, i)));
+        snprintf(path, sizeof(path), "/proc/self/fd/%d", kept_file_fd(&watch->files[i].kept));
         watch->files[i].inotify_watch = inotify_add_watch(watch->inotify.fd, path, IN_ATTRIB | IN_MODIFY);
         watch->files[i].events = 0;
     }
@@ -72,7 +75,7 @@ static bool collect_events(FileWatch *watch, int timeout_ms) {
     if (ready.fd < 0 || poll(&ready, 1, timeout_ms) <= 0)
         return false;
     while (read(ready.fd, &event, sizeof(event)) == sizeof(event))
-        for (WatchedFile *file = watch->files; file < watch->files + catalog_n_files(watch->catalog); file++)
+        for (WatchedFile *file = watch->files; file < watch->files + watch->n_files; file++)
             if (event.mask & IN_Q_OVERFLOW)
                 file->events |= IN_MODIFY;
             else if (event.wd == file->inotify_watch)
@@ -117,7 +120,7 @@ static int observe_file(FileWatch *watch, size_t index) {
 static int observe(FileWatch *watch) {
     int r = 0;
 
-    for (size_t i = 0; r == 0 && i < catalog_n_files(watch->catalog); i++)
+    for (size_t i = 0; r == 0 && i < watch->n_files; i++)
         r = observe_file(watch, i);
     return r;
 }
@@ -125,11 +128,11 @@ static int observe(FileWatch *watch) {
 static void *take_hashes(void *argument) {
     FileWatch *watch = argument;
 
-    for (size_t i = 0; i < catalog_n_files(watch->catalog); i++) {
+    for (size_t i = 0; i < watch->n_files; i++) {
         WatchedFile *file = &watch->files[i];
         uint64_t hash;
 
-        if (file->has_hash || dense_hash(watch->catalog, i, &watch->stopping, &hash) < 0)
+        if (file->has_hash || dense_hash(watch->catalog, i, &file->kept, &watch->stopping, &hash) < 0)
             continue;
         pthread_mutex_lock(&watch->lock);
         file->hash = hash;
@@ -144,15 +147,20 @@ static void start_hasher(FileWatch *watch) {
     watch->has_hasher = thread_start(&watch->hasher, "expertd-hash", take_hashes, watch) == 0;
 }
 
-int file_watch_init(FileWatch *watch, expertd_catalog *catalog) {
-    WatchedFile *files = calloc(catalog_n_files(catalog), sizeof(*files));
+int file_watch_init(FileWatch *watch, const GgufModel *model, const expertd_catalog *catalog) {
+    WatchedFile *files = calloc(model->n_shards, sizeof(*files));
     int r = 0;
 
     if (!files)
         return fail_no_memory();
-    *watch = (FileWatch){catalog, PTHREAD_MUTEX_INITIALIZER, files, .inotify = NO_DESCRIPTOR};
-    open_inotify(watch);
-    for (size_t i = 0; r == 0 && i < catalog_n_files(catalog); i++)
+    *watch =
+        (FileWatch){catalog, .lock = PTHREAD_MUTEX_INITIALIZER, .files = files, .inotify = NO_DESCRIPTOR};
+    memcpy(watch->name, model->name, sizeof(watch->name));
+    for (size_t i = 0; r == 0 && i < model->n_shards; i++, watch->n_files++)
+        r = kept_file_open(&files[i].kept, model->shards[i].fd);
+    if (r == 0)
+        open_inotify(watch);
+    for (size_t i = 0; r == 0 && i < watch->n_files; i++)
         r = read_times(watch, i, &files[i].times);
     if (r < 0)
         file_watch_deinit(watch);
@@ -168,6 +176,8 @@ void file_watch_deinit(FileWatch *watch) {
     if (watch->has_hasher)
         pthread_join(watch->hasher, NULL);
     descriptor_close(&watch->inotify);
+    for (size_t i = 0; i < watch->n_files; i++)
+        kept_file_close(&watch->files[i].kept);
     free(watch->files);
     watch->files = NULL;
 }
@@ -203,8 +213,8 @@ static int await_end_of_writes(FileWatch *watch) {
          pauses++) {
         watch->settled_writes = watch->version.writes;
         /* A long write() sets the times as it starts. SEEK_DATA waits for it, on the inode's lock. */
-        for (size_t i = 0; i < catalog_n_files(watch->catalog); i++)
-            lseek(catalog_file_fd(catalog_file(watch->catalog, i)), 0, SEEK_DATA);
+        for (size_t i = 0; i < watch->n_files; i++)
+            lseek(kept_file_fd(&watch->files[i].kept), 0, SEEK_DATA);
         poll(NULL, 0, QUIET_MS);
         r = observe(watch);
     }
@@ -212,19 +222,19 @@ static int await_end_of_writes(FileWatch *watch) {
 }
 
 static int compare_dense(FileWatch *watch, size_t index) {
-    const CatalogFile *loaded = catalog_file(watch->catalog, index);
+    const KeptFile *loaded = &watch->files[index].kept;
     WatchedFile *file = &watch->files[index];
 
     if (file->dense == DENSE_UNCOMPARED) {
         bool comparable = file->has_hash && file->times.size == loaded->size;
         uint64_t hash = 0;
-        int r = comparable ? dense_hash(watch->catalog, index, &watch->stopping, &hash) : 0;
+        int r = comparable ? dense_hash(watch->catalog, index, &file->kept, &watch->stopping, &hash) : 0;
 
         if (r < 0)
             return r;
         file->dense = (comparable ? hash == file->hash : !file->written) ? DENSE_SAME : DENSE_DIFFERENT;
     }
-    return file->dense == DENSE_SAME ? 0 : catalog_file_stale(loaded, file->times.size);
+    return file->dense == DENSE_SAME ? 0 : kept_file_stale(loaded, file->times.size);
 }
 
 int file_watch_admit(FileWatch *watch, FileVersion *ret) {
@@ -235,7 +245,7 @@ int file_watch_admit(FileWatch *watch, FileVersion *ret) {
         restore(watch);
         r = await_end_of_writes(watch);
     }
-    for (size_t i = 0; r == 0 && i < catalog_n_files(watch->catalog); i++)
+    for (size_t i = 0; r == 0 && i < watch->n_files; i++)
         r = compare_dense(watch, i);
     *ret = watch->version;
     pthread_mutex_unlock(&watch->lock);
@@ -247,8 +257,7 @@ int file_watch_confirm(FileWatch *watch, FileVersion since) {
 
     int r = observe(watch);
     if (r == 0 && watch->version.writes != since.writes)
-        r = fail(ESTALE, "%s was written to in the middle of a token, so that token fails",
-                 catalog_name(watch->catalog));
+        r = fail(ESTALE, "%s was written to in the middle of a token, so that token fails", watch->name);
     pthread_mutex_unlock(&watch->lock);
     return r;
 }

@@ -13,7 +13,8 @@
 
 #include <pthread.h>
 
-#include "client/lib/catalog.h"
+#include "client/files/descriptor.h"
+#include "client/formats/gguf_model.h"
 
 typedef struct {
     unsigned changes; /* How often a file's times or size have changed. */
@@ -23,7 +24,9 @@ typedef struct {
 typedef struct WatchedFile WatchedFile;
 
 typedef struct {
-    expertd_catalog *catalog;
+    const expertd_catalog *catalog;
+    char name[sizeof(((GgufModel *)0)->name)];
+    size_t n_files;
     pthread_mutex_t lock; /* It guards everything below, and the files. */
     WatchedFile *files;
     FileVersion version;
@@ -37,8 +40,8 @@ typedef struct {
     atomic_bool stopping;
 } FileWatch;
 
-/* The catalog must outlive the watch, and each of its parts must be contiguous. */
-int file_watch_init(FileWatch *watch, expertd_catalog *catalog);
+/* The model's catalog must outlive the watch, and each of its parts must be contiguous. */
+int file_watch_init(FileWatch *watch, const GgufModel *model, const expertd_catalog *catalog);
 /* It accepts a zeroed watch. */
 void file_watch_deinit(FileWatch *watch);
 /* The child of a fork must call this before it starts any thread. */

@@ -62,9 +62,9 @@ static int complete(PagedModel *model) {
     expertd_catalog *catalog = NULL;
     int r = gguf_model_catalog(&model->file, &catalog);
 
-    gguf_model_close(&model->file);
     if (r == 0)
-        r = file_watch_init(&model->watch, catalog);
+        r = file_watch_init(&model->watch, &model->file, catalog);
+    gguf_model_close(&model->file);
     if (r < 0) {
         expertd_catalog_unref(catalog);
         return r;

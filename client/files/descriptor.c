@@ -1,4 +1,4 @@
-#include "client/lib/descriptor.h"
+#include "client/files/descriptor.h"
 
 #include <errno.h>
 #include <fcntl.h>

@@ -1,4 +1,4 @@
-#include "client/lib/catalog_file.h"
+#include "client/files/kept_file.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -24,7 +24,7 @@ static bool is_in_ram(int fd) {
 
 /* The mapping is private so that the preload library does not take it for a loader's. Nothing writes to it,
  * so it shows the file's own pages. */
-static int map_if_in_ram(CatalogFile *file, int fd) {
+static int map_if_in_ram(KeptFile *file, int fd) {
     if (!file->size || !is_in_ram(fd))
         return 0;
 
@@ -35,11 +35,11 @@ static int map_if_in_ram(CatalogFile *file, int fd) {
     return 0;
 }
 
-int catalog_file_open(CatalogFile *file, int fd) {
+int kept_file_open(KeptFile *file, int fd) {
     char path[PATH_MAX];
     struct stat status;
 
-    *file = (CatalogFile){NO_DESCRIPTOR, strdup(fd_path(fd, path))};
+    *file = (KeptFile){NO_DESCRIPTOR, strdup(fd_path(fd, path))};
     if (!file->path)
         return fail_no_memory();
     file->name = path_last_component(file->path);
@@ -55,14 +55,14 @@ int catalog_file_open(CatalogFile *file, int fd) {
     return r < 0 ? r : map_if_in_ram(file, file->descriptor.fd);
 }
 
-void catalog_file_close(CatalogFile *file) {
+void kept_file_close(KeptFile *file) {
     if (file->memory)
         munmap((void *)file->memory, file->size);
     descriptor_close(&file->descriptor);
     free(file->path);
 }
 
-int catalog_file_fd(CatalogFile *file) {
+int kept_file_fd(KeptFile *file) {
     int known = file->descriptor.fd, fd = descriptor_check(&file->descriptor);
     size_t size;
 
@@ -75,11 +75,11 @@ int catalog_file_fd(CatalogFile *file) {
     return file->descriptor.fd;
 }
 
-int catalog_file_stat(CatalogFile *file, struct stat *ret) {
+int kept_file_stat(KeptFile *file, struct stat *ret) {
     int r = descriptor_stat(&file->descriptor, ret);
 
     if (r == -EBADF) {
-        r = catalog_file_fd(file);
+        r = kept_file_fd(file);
         if (r < 0)
             return r;
         r = descriptor_stat(&file->descriptor, ret);
@@ -87,18 +87,18 @@ int catalog_file_stat(CatalogFile *file, struct stat *ret) {
     return r < 0 ? fail(-r, "cannot inspect %s: %s", file->name, strerror(-r)) : 0;
 }
 
-int catalog_file_truncated(const CatalogFile *file, uint64_t offset) {
+int kept_file_truncated(const KeptFile *file, uint64_t offset) {
     return fail(ENODATA, "%s has been truncated: offset %" PRIu64 " is gone", file->name, offset);
 }
 
-int catalog_file_stale(const CatalogFile *file, uint64_t size) {
+int kept_file_stale(const KeptFile *file, uint64_t size) {
     return fail(ESTALE, "%s was %s while it was in use; load it again", file->name,
                 size < file->size ? "truncated" : "written to");
 }
 
-int catalog_file_read(CatalogFile *file, uint64_t offset, uint64_t length, char *to) {
+int kept_file_read(KeptFile *file, uint64_t offset, uint64_t length, char *to) {
     for (uint64_t done = 0; done < length;) {
-        int fd = catalog_file_fd(file);
+        int fd = kept_file_fd(file);
 
         if (fd < 0)
             return fd;
@@ -111,7 +111,7 @@ int catalog_file_read(CatalogFile *file, uint64_t offset, uint64_t length, char 
             (error == EBADF && epoch != descriptor_epoch()))
             continue;
         if (n == 0)
-            return catalog_file_truncated(file, offset + done);
+            return kept_file_truncated(file, offset + done);
         /* To the caller of expertd_wait(), -EAGAIN does not mean a failure. */
         if (n < 0)
             return fail(error == EAGAIN ? EIO : error, "cannot read %s at offset %" PRIu64 ": %s", file->name,
