@@ -183,18 +183,25 @@ static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
     return false;
 }
 
+static bool is_active(const Pick *pick, const ReadOwner *owner) {
+    return owner->active_at && owner->active_at + RECENT > pick->now;
+}
+
 typedef enum { ISSUED, HELD_BACK, NOTHING_WANTED, TRY_ANOTHER } Outcome;
 
 static Outcome pick_for_client(Pick *pick, ReadQueue *queue) {
     uint64_t laggard = UINT64_MAX;
     ReadOwner *owner, *best = NULL;
     Wish wanted = {0};
+    size_t n_active = 0;
 
     TAILQ_FOREACH (owner, &queue->owners, in_queue) {
         Wish wish = wish_of(pick, owner);
 
-        if (owner->active_at + RECENT > pick->now && owner->active_at)
+        if (is_active(pick, owner)) {
             laggard = MIN(laggard, turn_of(owner));
+            n_active++;
+        }
         if (wish.ref && (!best || wish.class < wanted.class ||
                          (wish.class == wanted.class && turn_of(owner) < turn_of(best)))) {
             best = owner;
@@ -207,7 +214,10 @@ static Outcome pick_for_client(Pick *pick, ReadQueue *queue) {
     /* A decoding client asks for little at a time, and would get little if it found the window full. */
     bool is_ahead =
         laggard != UINT64_MAX && turn_of(best) > laggard + queue->limits->piece && !best->lacks_room;
-    if ((wanted.class != READ_DEMAND || is_ahead) && !is_shallow(queue))
+    /* A client's own next demand is for what it reads ahead, so that can delay only others. */
+    bool is_alone = n_active == is_active(pick, best);
+    bool may_fill = wanted.class == READ_DEMAND ? !is_ahead : wanted.class == READ_AHEAD && is_alone;
+    if (!may_fill && !is_shallow(queue))
         return HELD_BACK;
     if (!wanted.ref->slice->block && !place(pick, best, &wanted))
         return TRY_ANOTHER;
