@@ -30,9 +30,10 @@ class Layout:
 LAYOUTS = {"0.3 MiB": Layout(18, 128, 314_560), "15 MiB": Layout(3, 16, 15 * MIB + 32)}
 
 
-def disk_bandwidth(model: Path) -> float:
-    """The better of two depths, since no one depth suits every disk."""
-    return max(machine.disk_bandwidth(model, 0.3, depth) for depth in (8, 32))
+def disk_bandwidths(model: Path, layout: Layout) -> list[float]:
+    """With reads of 1 MiB, and with none larger than a slice. No one depth suits every disk."""
+    sizes = (MIB, min(MIB, layout.size // 4096 * 4096))
+    return [max(machine.disk_bandwidth(model, 0.25, depth, size) for depth in (8, 32)) for size in sizes]
 
 
 def time_load(daemon: Daemon, model: Path, layout: Layout) -> float:
@@ -47,31 +48,35 @@ def time_load(daemon: Daemon, model: Path, layout: Layout) -> float:
     return seconds
 
 
-def time_demand(daemon: Daemon, model: Path, script: list[str]) -> float:
+def time_demand(daemon: Daemon, model: Path, *scripts: list[str]) -> float:
+    """Each script has a client of its own."""
     start = time.monotonic()
-    daemon.perform("".join(script), model, "--unchecked")
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(lambda script: daemon.perform("".join(script), model, "--unchecked"), scripts))
     return time.monotonic() - start
 
 
-def measure(build: Path, model: Path, layout: Layout) -> Iterator[tuple[str, float, float]]:
+def measure(build: Path, model: Path, layout: Layout) -> Iterator[tuple[str, float, list[float]]]:
     """Gives each way of reading with its rate, and the mean of the disk's just before and just after."""
     prompt = every_expert_once(layout.layers, layout.experts, layout.experts, n_tokens=512)
     decoding = every_expert_once(layout.layers, layout.experts, TOP_K)
+    half = len(decoding) // 2
     with running_daemon(build, ARENA, "--preload", "no") as daemon:
         ways: dict[str, Callable[[], float]] = {
             "`load`, into a new arena": lambda: time_load(daemon, model, layout),
             "`load`": lambda: time_load(daemon, model, layout),
             "demand, a prompt": lambda: time_demand(daemon, model, prompt),
             "demand, decoding": lambda: time_demand(daemon, model, decoding),
+            "demand, two decoding": lambda: time_demand(daemon, model, decoding[:half], decoding[half:]),
         }
-        after = disk_bandwidth(model)
+        after = disk_bandwidths(model, layout)
         for way, time_reads in ways.items():
             bytes_before = daemon.stats()["bytes_read"]
             seconds = time_reads()
             rate = (daemon.stats()["bytes_read"] - bytes_before) / seconds
             daemon.ctl("evict", model)
-            before, after = after, disk_bandwidth(model)
-            yield way, rate, (before + after) / 2
+            before, after = after, disk_bandwidths(model, layout)
+            yield way, rate, [(a + b) / 2 for a, b in zip(before, after, strict=True)]
 
 
 def main() -> None:
@@ -86,15 +91,16 @@ def main() -> None:
             machine.drop_from_page_cache(model)
         for slices, name in comparison.in_turns(itertools.product(LAYOUTS, builds), arguments.repeats):
             for way, rate, disk in measure(builds[name], models[slices], LAYOUTS[slices]):
-                rates[name, slices, way].append((rate, disk))
+                rates[name, slices, way].append((rate, *disk))
     comparison.print_table(
-        ["Build", "Slices", "Reads", "Daemon GB/s", "Disk GB/s", "Share of the disk's"],
+        ["Build", "Slices", "Reads", "Daemon GB/s", "Disk GB/s", "Share of the disk's", "At this size"],
         (
             [
                 *key,
-                spread((rate / 1e9 for rate, _ in runs), ".2f"),
-                spread((disk / 1e9 for _, disk in runs), ".2f"),
-                spread((rate / disk for rate, disk in runs), ".0%"),
+                spread((rate / 1e9 for rate, _, _ in runs), ".2f"),
+                spread((disk / 1e9 for _, disk, _ in runs), ".2f"),
+                spread((rate / disk for rate, disk, _ in runs), ".0%"),
+                spread((rate / disk for rate, _, disk in runs), ".0%"),
             ]
             for key, runs in rates.items()
         ),

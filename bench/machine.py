@@ -77,12 +77,12 @@ def drop_from_page_cache(model: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def disk_bandwidth(model: Path, seconds: float = 1.5, depth: int = 8) -> float:
-    """Bytes a second, of random direct reads of 1 MiB. They go into huge pages, as the daemon's do: with
-    small ones a virtual disk can be half as fast."""
+def disk_bandwidth(model: Path, seconds: float = 1.5, depth: int = 8, size: int = MIB) -> float:
+    """Bytes a second, of random direct reads of up to 1 MiB. They go into huge pages, as the daemon's do:
+    with small ones a virtual disk can be half as fast."""
     path = max(shards(model), key=lambda shard: shard.stat().st_size)
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
-    n_places = path.stat().st_size // MIB
+    n_places = path.stat().st_size // size
     memory = mmap.mmap(-1, (depth + 4) * MIB, mmap.MAP_PRIVATE)
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
@@ -91,9 +91,9 @@ def disk_bandwidth(model: Path, seconds: float = 1.5, depth: int = 8) -> float:
 
     def read(lane: int) -> int:
         # The first and last 2 MiB may not be aligned to a huge page.
-        buffer, total = memoryview(memory)[(lane + 2) * MIB :][:MIB], 0
+        buffer, total = memoryview(memory)[(lane + 2) * MIB :][:size], 0
         while time.monotonic() < start + seconds:
-            total += os.preadv(descriptor, [buffer], random.randrange(n_places) * MIB)
+            total += os.preadv(descriptor, [buffer], random.randrange(n_places) * size)
         return total
 
     with ThreadPoolExecutor(depth) as pool:

@@ -153,6 +153,21 @@ static void reads_that_can_wait_leave_most_of_the_window_for_demand(void **state
     bench_free(b);
 }
 
+static void read_ahead_fills_the_window_unless_another_client_is_active(void **state) {
+    Bench *b = bench_new(GIB);
+    size_t c = add_client(b, &disk, 3, BYTES_OF(1)), other = add_client(b, &disk, 1, BYTES_OF(1));
+
+    ask(b, c, 0, 0, 3);
+    assert_int_equal(start(b), 9);
+    finish_all(b);
+    ask(b, other, 0, 0, 8);
+    start(b);
+    finish_all(b);
+    ask(b, c, 1, 0, 3);
+    assert_int_equal(start(b), 4);
+    bench_free(b);
+}
+
 static void a_demand_promotes_the_rest_of_a_guess_and_drops_the_other_guesses(void **state) {
     Bench *b = bench_new(GIB);
     size_t c = add_client(b, &disk, 1, BYTES_OF(10));
@@ -321,6 +336,7 @@ static void the_window_follows_the_device(void **state) {
 
 RUN_TESTS(TEST(a_large_slice_fills_the_window_in_pieces_and_is_published_whole),
           TEST(the_classes_go_in_order), TEST(reads_that_can_wait_leave_most_of_the_window_for_demand),
+          TEST(read_ahead_fills_the_window_unless_another_client_is_active),
           TEST(a_demand_promotes_the_rest_of_a_guess_and_drops_the_other_guesses),
           TEST(a_guess_evicts_nothing_that_is_held),
           TEST(background_reads_give_way_to_demand_but_are_not_starved),
