@@ -6,9 +6,13 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
+#include "base/clock.h"
 #include "base/error.h"
+
+#define SHORTEST_TURN (100 * MICROSECOND)
 
 int fd_above_stdio(int fd) {
     if (fd < 0 || fd > STDERR_FILENO)
@@ -73,4 +77,21 @@ int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void
         return fail(code, "cannot start a thread: %s", strerror(code));
     pthread_setname_np(*thread, name);
     return 0;
+}
+
+void thread_prefer_short_turns(void) {
+    /* This is the kernel's struct sched_attr, which glibc declares only since 2.41. */
+    struct {
+        uint32_t size, policy;
+        uint64_t flags;
+        int32_t nice;
+        uint32_t priority;
+        uint64_t runtime, deadline, period;
+    } attributes = {0};
+
+    if (syscall(SYS_sched_getattr, 0, &attributes, sizeof(attributes), 0) < 0 ||
+        attributes.policy != SCHED_OTHER)
+        return;
+    attributes.runtime = SHORTEST_TURN;
+    syscall(SYS_sched_setattr, 0, &attributes, 0);
 }

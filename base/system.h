@@ -25,3 +25,8 @@ void *map_huge_aligned(int fd, size_t size, int protection);
 
 /* Starts a thread that takes none of the process's signals. Returns a negative errno. */
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
+
+/* Asks for the scheduler's shortest slice. Since Linux 6.12, such a thread takes a core from a computing one
+ * as soon as it wakes. It gets no more processor time than before, and threads that it starts inherit the
+ * slice. */
+void thread_prefer_short_turns(void);

@@ -7,9 +7,9 @@ import socket
 import subprocess
 import sys
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -68,9 +68,9 @@ def speeds(answers: list[Any], other: list[Any] | None) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = comparison.parser("serving", __doc__, repeats=10)
+    parser = comparison.parser("serving", __doc__, repeats=20)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--tokens", type=int, default=48, help="to generate (default: %(default)s)")
+    parser.add_argument("--tokens", type=int, default=32, help="to generate (default: %(default)s)")
     arguments = parser.parse_args()
     builds, answers, request = (
         comparison.builds(arguments),
@@ -83,19 +83,20 @@ def main() -> None:
     if plan.returncode:
         sys.exit(plan.returncode)
     arena = json.loads(plan.stdout)["expert_bytes"] // 5
+    stats: dict[str, Counter[str]] = defaultdict(Counter)
 
-    with comparison.workspace() as folder, ExitStack() as stack:
+    with comparison.workspace() as folder:
         with server(folder / "stock.sock", arguments.model, None) as address:
             stock = ask(address, "/completion", request)["completion_probabilities"]
-        daemons = {name: stack.enter_context(running_daemon(build, arena)) for name, build in builds.items()}
-        servers = {
-            name: stack.enter_context(server(folder / f"{name}.sock", arguments.model, daemon))
-            for name, daemon in daemons.items()
-        }
-        # The first round fills the arenas. Its answers are checked, but its times are left out.
-        for name in comparison.in_turns(builds, 1 + arguments.repeats):
-            answers[name].append(ask(servers[name], "/completion", request))
-        stats = {name: daemon.stats() for name, daemon in daemons.items()}
+        # Two servers of one build can differ by a tenth, so each request has a new server and a new daemon.
+        for turn, name in enumerate(comparison.in_turns(builds, arguments.repeats)):
+            with (
+                running_daemon(builds[name], arena) as daemon,
+                server(folder / f"{turn}.sock", arguments.model, daemon) as address,
+            ):
+                ask(address, "/completion", request | {"n_predict": 2})
+                answers[name].append(ask(address, "/completion", request))
+                stats[name].update({key: daemon.stats()[key] for key in ("bytes_read", "private_reads")})
 
     same = {name: all(each["completion_probabilities"] == stock for each in answers[name]) for name in builds}
     headings = "Prompt tok/s", "Times other", "Generation tok/s", "Times other"
@@ -104,7 +105,7 @@ def main() -> None:
         (
             [
                 name,
-                *speeds(runs[1:], answers["other"][1:] if name == "this" and arguments.against else None),
+                *speeds(runs, answers["other"] if name == "this" and arguments.against else None),
                 f"{stats[name]['bytes_read'] / 2**30:.1f}",
                 stats[name]["private_reads"],
                 "yes" if same[name] else "NO",

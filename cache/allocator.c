@@ -203,6 +203,12 @@ static void consider(Search *search, Block *start) {
     allocator->shortlist[at] = start;
 }
 
+/* A client's arithmetic has emptied the processor's caches, and these loads can overlap. */
+static void prefetch_owners(const Block *block) {
+    for (int n = 0; block && n < NEW_RUNS_COMPARED; n++, block = TAILQ_NEXT(block, by_address))
+        __builtin_prefetch(block->owner);
+}
+
 Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context,
                           uint64_t *searched) {
     Search search = {allocator, size, price, context};
@@ -210,6 +216,7 @@ Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price,
     Block *start = allocator->marks[MARK_SEARCH];
     uint64_t n_new = 0;
 
+    prefetch_owners(start);
     /* The list is rebuilt in place, since the new one never grows past the entry that is being read. */
     allocator->n_shortlisted = 0;
     for (size_t i = 0; i < n_earlier && search.n_visited < BLOCKS_PER_SEARCH; i++)

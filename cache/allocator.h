@@ -32,7 +32,7 @@ typedef struct {
 } Allocator;
 
 /* What losing one byte of the owner's block would cost; negative if it must stay. */
-typedef float (*BlockPrice)(const void *owner, void *context);
+typedef float (*BlockPrice)(void *owner, void *context);
 
 void allocator_init(Allocator *allocator, uint64_t limit);
 void allocator_deinit(Allocator *allocator);

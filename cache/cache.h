@@ -229,6 +229,7 @@ typedef struct {
     uint64_t needed;                            /* the file may end after this many of the bytes */
     ReadClass class;
     bool starts_slice;
+    uint64_t depth; /* unless 0, it should wait until the device is reading fewer bytes than this */
 
     /* These are the cache's own. */
     struct Slice *slice;

@@ -44,6 +44,8 @@ struct Slice {
     uint32_t n_leases, n_reservations, n_pins, n_in_flight;
     uint32_t issued;  /* the bytes of its block that pieces have covered or are covering */
     uint64_t version; /* of the file, when the slice was placed */
+    float worth;
+    uint32_t priced_in; /* the cache's `turn` in which `worth` was worked out */
     Block *block;
     SliceRef *refs;
     TAILQ_ENTRY(Slice) in_file;
@@ -218,6 +220,7 @@ struct Cache {
     uint64_t last_request_id;
     uint64_t epoch; /* grows whenever a held slice leaves the arena */
 
+    uint32_t turn;
     double tokens;       /* the policies' time */
     bool pins_changed;   /* some model's `pins_applied` may be behind */
     bool pins_scattered; /* they may not all be at the front */

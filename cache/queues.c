@@ -102,6 +102,7 @@ static void issue(Pick *pick, ReadOwner *owner, const SliceRef *ref, ReadClass c
         .needed = MIN(length, slice->offset % READ_UNIT + slice->length - slice->issued),
         .class = class,
         .starts_slice = !slice->issued,
+        .depth = class == READ_AHEAD ? queue->limits->window / SHALLOW_SHARE : 0,
         .slice = slice,
         .queue = queue,
         .request_id = class <= READ_AHEAD ? owner->client->request.id : 0,

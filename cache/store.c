@@ -215,37 +215,52 @@ float store_chance(Model *model, uint32_t group, uint32_t expert) {
     return chance;
 }
 
+static bool is_abandoned(const Slice *slice) {
+    for (const SliceRef *ref = slice->refs; ref; ref = ref->next)
+        if (!TAILQ_EMPTY(&ref->model->clients))
+            return false;
+    return true;
+}
+
+/* The misses of one step compare many of the same slices, so a worth is kept until the turn ends. */
+static float slice_worth(const Cache *cache, Slice *slice) {
+    size_t n_policies = 0;
+
+    if (slice->priced_in == cache->turn)
+        return slice->worth;
+    slice->priced_in = cache->turn;
+    slice->worth = 0;
+    for (const SliceRef *ref = slice->refs; ref; ref = ref->next) {
+        const CacheClient *client = TAILQ_FIRST(&ref->model->clients);
+
+        slice->worth += prior_worth(ref->model->prior, ref->group, ref->expert, cache->tokens);
+        for (; client && n_policies < MOST_POLICIES; n_policies++, client = TAILQ_NEXT(client, in_model))
+            slice->worth += policy_worth(client->policy, ref->group, ref->expert, cache->tokens);
+    }
+    return slice->worth;
+}
+
 typedef struct {
-    double now;
+    const Cache *cache;
     Eviction allowed;
 } Pricing;
 
-static float slice_price(const void *owner, void *context) {
-    const Slice *slice = owner;
+static float slice_price(void *owner, void *context) {
+    Slice *slice = owner;
     const Pricing *pricing = context;
-    size_t n_policies = 0;
-    float worth = 0;
 
     if (slice->n_in_flight || slice->n_leases || slice->n_pins)
         return -1;
     if (slice->n_reservations)
         return pricing->allowed == EVICT_RESERVED ? RESERVED_PRICE : -1;
-
-    for (const SliceRef *ref = slice->refs; ref; ref = ref->next) {
-        const CacheClient *client = TAILQ_FIRST(&ref->model->clients);
-
-        if (pricing->allowed == EVICT_ABANDONED && client)
-            return -1;
-        worth += prior_worth(ref->model->prior, ref->group, ref->expert, pricing->now);
-        for (; client && n_policies < MOST_POLICIES; n_policies++, client = TAILQ_NEXT(client, in_model))
-            worth += policy_worth(client->policy, ref->group, ref->expert, pricing->now);
-    }
-    return worth;
+    if (pricing->allowed == EVICT_ABANDONED && !is_abandoned(slice))
+        return -1;
+    return slice_worth(pricing->cache, slice);
 }
 
 /* Returns a hole of at least `size` bytes, or NULL. */
 static Block *make_room(Cache *cache, uint64_t size, Eviction allowed, uint64_t *searched) {
-    Pricing pricing = {cache->tokens, allowed};
+    Pricing pricing = {cache, allowed};
     Block *block = allocator_find_run(&cache->allocator, size, slice_price, &pricing, searched);
 
     for (; block; block = TAILQ_NEXT(block, by_address)) {

@@ -73,6 +73,7 @@ void cache_tend(Cache *cache) {
     bool crowded = cache->needs.room;
 
     assert(passes_debug_check(cache));
+    cache->turn++;
     cache->needs = (CacheNeeds){.again_at = UINT64_MAX};
     models_tend(cache);
     background_tend(cache);

@@ -77,6 +77,7 @@ static void start_piece(Daemon *daemon, const CacheRead *order, uint64_t now) {
         .length = order->length,
         .needed = order->needed,
     };
+    piece->read.depth = order->depth;
     daemon->reads.n_in_background += order->class == READ_BACKGROUND;
     stats_count(daemon, handle->peer, handle,
                 &(Wire__Counters){.reads = order->starts_slice, .bytes_read = order->length});
@@ -88,8 +89,14 @@ static bool start_reads(Daemon *daemon) {
     uint64_t now = now_ns(), deadline = now + PICKING_TIME;
     CacheRead order;
 
-    for (; now < deadline && cache_next_read(daemon->cache, now, &order); now = now_ns())
+    for (bool had_demand = false; now < deadline && cache_next_read(daemon->cache, now, &order);
+         now = now_ns()) {
+        /* The device can work on the demand reads while room is found for the others. */
+        if (had_demand && order.class != READ_DEMAND)
+            devices_submit();
+        had_demand = order.class == READ_DEMAND;
         start_piece(daemon, &order, now);
+    }
     devices_submit();
     return now < deadline;
 }

@@ -23,6 +23,9 @@ struct RingThread {
     int wake_fd;
     struct io_uring ring;
     bool has_ring;
+    JobList waiting;   /* reads enter the ring in order, so those that are held back cannot starve */
+    size_t n_pressing; /* of those, the ones without a depth */
+    uint64_t bytes_in_ring;
 };
 
 static DeviceList devices;
@@ -76,6 +79,7 @@ static void prepare(RingThread *thread, DeviceRead *read) {
     io_uring_prep_read(entry, part->file->fd, part->to + part->done, (unsigned)(part->length - part->done),
                        part->offset + part->done);
     io_uring_sqe_set_data(entry, read);
+    thread->bytes_in_ring += part->length;
 }
 
 /* It returns false once the device has gone. */
@@ -90,9 +94,25 @@ static bool take_inbox(RingThread *thread) {
     pthread_mutex_unlock(&thread->lock);
     for (Job *job = TAILQ_FIRST(&reads), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);
-        prepare(thread, CONTAINER_OF(job, DeviceRead, job));
+        TAILQ_INSERT_TAIL(&thread->waiting, job, link);
+        thread->n_pressing += !CONTAINER_OF(job, DeviceRead, job)->depth;
     }
     return !stopping;
+}
+
+/* Reads that are fed in here follow one another without a round trip through the event loop. */
+static void submit(RingThread *thread) {
+    for (Job *job; (job = TAILQ_FIRST(&thread->waiting));) {
+        DeviceRead *read = CONTAINER_OF(job, DeviceRead, job);
+
+        if (!thread->n_pressing && thread->bytes_in_ring >= read->depth)
+            break;
+        thread->n_pressing -= !read->depth;
+        TAILQ_REMOVE(&thread->waiting, job, link);
+        prepare(thread, read);
+    }
+    if (thread->has_ring && io_uring_sq_ready(&thread->ring))
+        io_uring_submit(&thread->ring);
 }
 
 static void reap(RingThread *thread) {
@@ -104,6 +124,7 @@ static void reap(RingThread *thread) {
         int result = completion->res;
 
         io_uring_cqe_seen(&thread->ring, completion);
+        thread->bytes_in_ring -= read->file_read.length;
         if (file_read_advance(&read->file_read, result))
             TAILQ_INSERT_TAIL(&ended, &read->job, link);
         else if (result < 0)
@@ -118,6 +139,7 @@ static void reap(RingThread *thread) {
 static void *run_ring(void *argument) {
     RingThread *thread = argument;
 
+    thread_prefer_short_turns();
     thread->has_ring = open_ring(&thread->ring) == 0;
 
     struct pollfd watched[] = {{thread->wake_fd, POLLIN},
@@ -129,11 +151,9 @@ static void *run_ring(void *argument) {
         poll(watched, N_ELEMENTS(watched), unsubmitted ? 1 : -1);
         if (watched[0].revents && !take_inbox(thread))
             break;
-        if (!thread->has_ring)
-            continue;
-        reap(thread);
-        if (io_uring_sq_ready(&thread->ring))
-            io_uring_submit(&thread->ring);
+        if (thread->has_ring)
+            reap(thread);
+        submit(thread);
     }
     if (thread->has_ring)
         io_uring_queue_exit(&thread->ring);
@@ -152,6 +172,7 @@ static RingThread *ring_thread_start(void) {
     *thread =
         (RingThread){.lock = PTHREAD_MUTEX_INITIALIZER, .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
     TAILQ_INIT(&thread->inbox);
+    TAILQ_INIT(&thread->waiting);
     if (thread->wake_fd >= 0 && thread_start(&id, "expertd-device", run_ring, thread) == 0) {
         pthread_detach(id);
         return thread;

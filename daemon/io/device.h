@@ -26,6 +26,7 @@ typedef struct DeviceRead DeviceRead;
 struct DeviceRead {
     FileRead file_read;
     void (*ended)(DeviceRead *read); /* on the event loop */
+    uint64_t depth; /* unless 0, it is held back until the device is reading fewer bytes than this */
 
     bool by_worker;            /* rather than by io_uring */
     uint64_t read_ns, disk_ns; /* its latency, and its share of the device's busy time */

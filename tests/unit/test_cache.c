@@ -466,7 +466,7 @@ static void a_request_holds_only_a_window_of_its_slices(void **state) {
     cache_free(cache);
 }
 
-static float counted_price(const void *owner, void *n_calls) {
+static float counted_price(void *owner, void *n_calls) {
     ++*(size_t *)n_calls;
     return *(const float *)owner;
 }
