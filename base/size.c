@@ -75,6 +75,13 @@ int size_parse_arena(const char *text, uint64_t *ret) {
     return 0;
 }
 
+int size_parse_target(const char *text, uint64_t *ret) {
+    if (strcasecmp(text, "auto") != 0)
+        return size_parse_arena(text, ret);
+    *ret = ARENA_AUTO;
+    return 0;
+}
+
 SizeText size_format(uint64_t bytes) {
     static const char *const units[] = {"B", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};
     double value = (double)bytes;

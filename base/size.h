@@ -3,12 +3,15 @@
 #include <stdint.h>
 
 #define ARENA_SMALLEST ((uint64_t)64 << 10)
+#define ARENA_AUTO UINT64_MAX
 
 /* Reads "512M", "4G", "1.5GiB" (powers of 1024), plain bytes, or "40%" of `whole`. */
 int size_parse(const char *text, uint64_t whole, uint64_t *ret);
 
 /* size_parse() with percentages of the machine's memory, and the limits of an arena. */
 int size_parse_arena(const char *text, uint64_t *ret);
+/* The same, or ARENA_AUTO for "auto". */
+int size_parse_target(const char *text, uint64_t *ret);
 
 typedef struct {
     char text[16];

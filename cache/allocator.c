@@ -2,6 +2,7 @@
 
 #include <math.h>
 #include <stdlib.h>
+#include <string.h>
 
 #include "base/macros.h"
 
@@ -19,8 +20,14 @@ static unsigned bin_of(uint64_t size) {
     return power * 4 + (unsigned)(size >> (power - 2) & 3);
 }
 
-static void file_hole(Allocator *allocator, Block *hole) {
-    LIST_INSERT_HEAD(&allocator->bins[bin_of(hole->size)], hole, in_bin);
+static void file_block(Allocator *allocator, Block *block) {
+    LIST_INSERT_HEAD(&allocator->bins[block->state][bin_of(block->size)], block, in_bin);
+}
+
+static void set_state(Allocator *allocator, Block *block, BlockState state) {
+    allocator->bytes[block->state] -= block->size;
+    allocator->bytes[state] += block->size;
+    block->state = state;
 }
 
 /* It returns n_shortlisted if the block is not on the list. */
@@ -52,9 +59,25 @@ static void merge(Allocator *allocator, Block *first, Block *second) {
     forget(allocator, second);
 }
 
-void allocator_init(Allocator *allocator, uint64_t limit) {
-    *allocator = (Allocator){.limit = limit};
+/* Makes `rest` the part of `block` from `at` on. Neither is in a bin. */
+static void split(Allocator *allocator, Block *block, uint64_t at, Block *rest) {
+    *rest = (Block){.offset = at, .size = block->offset + block->size - at, .state = block->state};
+    block->size -= rest->size;
+    TAILQ_INSERT_AFTER(&allocator->blocks, block, rest, by_address);
+    allocator->n_blocks++;
+}
+
+bool allocator_init(Allocator *allocator, uint64_t size) {
+    Block *all = malloc(sizeof(*all));
+
+    *allocator = (Allocator){.size = size, .n_blocks = 1, .bytes[BLOCK_ABSENT] = size};
     TAILQ_INIT(&allocator->blocks);
+    if (!all)
+        return false;
+    *all = (Block){.size = size, .state = BLOCK_ABSENT};
+    TAILQ_INSERT_TAIL(&allocator->blocks, all, by_address);
+    file_block(allocator, all);
+    return true;
 }
 
 void allocator_deinit(Allocator *allocator) {
@@ -62,33 +85,48 @@ void allocator_deinit(Allocator *allocator) {
         next = TAILQ_NEXT(block, by_address);
         free(block);
     }
-    allocator_init(allocator, 0);
 }
 
-bool allocator_grow(Allocator *allocator, uint64_t capacity) {
-    Block *block = malloc(sizeof(*block));
-
-    if (!block)
-        return false;
-    *block = (Block){.offset = allocator->capacity, .size = capacity - allocator->capacity};
-    TAILQ_INSERT_TAIL(&allocator->blocks, block, by_address);
-    allocator->n_blocks++;
-    allocator->capacity = capacity;
-    allocator_give_back(allocator, block);
-    return true;
+static Block *first_from_bin(const Allocator *allocator, BlockState state, unsigned bin) {
+    while (bin < ALLOCATOR_BINS && LIST_EMPTY(&allocator->bins[state][bin]))
+        bin++;
+    return bin < ALLOCATOR_BINS ? LIST_FIRST(&allocator->bins[state][bin]) : NULL;
 }
 
-void allocator_shrink(Allocator *allocator, uint64_t capacity) {
-    Block *hole = TAILQ_LAST(&allocator->blocks, BlockList);
+Block *allocator_first(const Allocator *allocator, BlockState state, uint64_t least) {
+    return first_from_bin(allocator, state, bin_of(least));
+}
 
-    LIST_REMOVE(hole, in_bin);
-    allocator->free_bytes -= allocator->capacity - capacity;
-    allocator->capacity = capacity;
-    hole->size = capacity - hole->offset;
-    if (hole->size)
-        file_hole(allocator, hole);
-    else
-        forget(allocator, hole);
+Block *allocator_next(const Allocator *allocator, const Block *block) {
+    Block *next = LIST_NEXT(block, in_bin);
+
+    return next ? next : first_from_bin(allocator, block->state, bin_of(block->size) + 1);
+}
+
+Block *allocator_begin_change(Allocator *allocator, Block *block, uint64_t start, uint64_t end) {
+    Block *middle = malloc(sizeof(*middle)), *after = malloc(sizeof(*after));
+
+    if (!middle || !after) {
+        free(middle);
+        free(after);
+        return NULL;
+    }
+    LIST_REMOVE(block, in_bin);
+    if (end < block->offset + block->size) {
+        split(allocator, block, end, after);
+        file_block(allocator, after);
+    } else {
+        free(after);
+    }
+    if (start > block->offset) {
+        split(allocator, block, start, middle);
+        file_block(allocator, block);
+        block = middle;
+    } else {
+        free(middle);
+    }
+    set_state(allocator, block, BLOCK_CHANGING);
+    return block;
 }
 
 static Block *best_hole(const Allocator *allocator, uint64_t size) {
@@ -97,9 +135,8 @@ static Block *best_hole(const Allocator *allocator, uint64_t size) {
     for (unsigned bin = bin_of(size); !best && bin < ALLOCATOR_BINS; bin++) {
         unsigned compared = 0;
 
-        LIST_FOREACH (hole, &allocator->bins[bin], in_bin) {
-            if (hole->size >= size && hole->offset + size <= allocator->limit &&
-                (!best || hole->size < best->size))
+        LIST_FOREACH (hole, &allocator->bins[BLOCK_HOLE][bin], in_bin) {
+            if (hole->size >= size && (!best || hole->size < best->size))
                 best = hole;
             if (++compared == HOLES_COMPARED)
                 break;
@@ -116,18 +153,15 @@ Block *allocator_take(Allocator *allocator, uint64_t size, void *owner) {
 
 Block *allocator_take_from(Allocator *allocator, Block *block, uint64_t size, void *owner) {
     LIST_REMOVE(block, in_bin);
-    block->owner = owner;
 
     /* With no memory to describe the rest of the hole, the owner gets all of it. */
     Block *rest = block->size > size ? malloc(sizeof(*rest)) : NULL;
     if (rest) {
-        *rest = (Block){.offset = block->offset + size, .size = block->size - size};
-        block->size = size;
-        TAILQ_INSERT_AFTER(&allocator->blocks, block, rest, by_address);
-        allocator->n_blocks++;
-        file_hole(allocator, rest);
+        split(allocator, block, block->offset + size, rest);
+        file_block(allocator, rest);
     }
-    allocator->free_bytes -= block->size;
+    block->owner = owner;
+    set_state(allocator, block, BLOCK_TAKEN);
     return block;
 }
 
@@ -137,21 +171,21 @@ void allocator_extend(Allocator *allocator, Block *block, uint64_t size) {
     merge(allocator, block, allocator_take_from(allocator, hole, size - block->size, block->owner));
 }
 
-Block *allocator_give_back(Allocator *allocator, Block *block) {
+Block *allocator_settle(Allocator *allocator, Block *block, BlockState state) {
     Block *before = TAILQ_PREV(block, BlockList, by_address), *after = TAILQ_NEXT(block, by_address);
 
     block->owner = NULL;
-    allocator->free_bytes += block->size;
-    if (after && !after->owner) {
+    set_state(allocator, block, state);
+    if (after && after->state == state) {
         LIST_REMOVE(after, in_bin);
         merge(allocator, block, after);
     }
-    if (before && !before->owner) {
+    if (before && before->state == state) {
         LIST_REMOVE(before, in_bin);
         merge(allocator, before, block);
         block = before;
     }
-    file_hole(allocator, block);
+    file_block(allocator, block);
     return block;
 }
 
@@ -169,10 +203,8 @@ typedef struct {
 static float run_cost(Search *search, const Block *block, float ceiling) {
     float cost = 0;
 
-    if (block->offset + search->size > search->allocator->limit)
-        return INFINITY;
     for (uint64_t missing = search->size; missing; block = TAILQ_NEXT(block, by_address)) {
-        if (!block)
+        if (!block || block->state == BLOCK_ABSENT || block->state == BLOCK_CHANGING)
             return INFINITY;
 
         uint64_t overlap = MIN(block->size, missing), overhang = MIN(block->size - overlap, search->size);
@@ -224,7 +256,7 @@ Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price,
     for (search.n_visited = 0; n_new < allocator->n_blocks && search.n_visited < BLOCKS_PER_SEARCH &&
                                (!allocator->n_shortlisted || n_new < NEW_RUNS_COMPARED);
          n_new++) {
-        if (!start || start->offset + size > allocator->limit)
+        if (!start)
             start = TAILQ_FIRST(&allocator->blocks);
         consider(&search, start);
         search.n_visited++;
@@ -235,27 +267,35 @@ Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price,
     return allocator->n_shortlisted ? allocator->shortlist[0] : NULL;
 }
 
+static bool bins_are_sane(const Allocator *allocator, BlockState state) {
+    uint64_t bytes = 0;
+    const Block *block;
+
+    for (unsigned bin = 0; bin < ALLOCATOR_BINS; bin++)
+        LIST_FOREACH (block, &allocator->bins[state][bin], in_bin) {
+            if (block->state != state || bin_of(block->size) != bin)
+                return false;
+            bytes += block->size;
+        }
+    return bytes == allocator->bytes[state];
+}
+
 bool allocator_is_sane(const Allocator *allocator) {
-    uint64_t end = 0, free_bytes = 0, binned_bytes = 0, n_blocks = 0, n_shortlisted = 0;
-    bool after_hole = false;
+    uint64_t end = 0, bytes[N_BLOCK_STATES] = {0}, n_blocks = 0, n_shortlisted = 0;
+    BlockState previous = BLOCK_TAKEN;
     const Block *block;
 
     TAILQ_FOREACH (block, &allocator->blocks, by_address) {
-        if (block->offset != end || !block->size || (after_hole && !block->owner))
+        if (block->offset != end || !block->size || (block->state == previous && previous <= BLOCK_ABSENT) ||
+            !block->owner == (block->state == BLOCK_TAKEN))
             return false;
-        after_hole = !block->owner;
-        free_bytes += after_hole ? block->size : 0;
+        previous = block->state;
+        bytes[block->state] += block->size;
         end += block->size;
         n_blocks++;
         n_shortlisted += shortlist_find(allocator, block) < allocator->n_shortlisted;
     }
-    for (unsigned bin = 0; bin < ALLOCATOR_BINS; bin++)
-        LIST_FOREACH (block, &allocator->bins[bin], in_bin) {
-            if (block->owner || bin_of(block->size) != bin)
-                return false;
-            binned_bytes += block->size;
-        }
-    return end == allocator->capacity && n_blocks == allocator->n_blocks &&
-           n_shortlisted == allocator->n_shortlisted && free_bytes == allocator->free_bytes &&
-           binned_bytes == free_bytes;
+    return end == allocator->size && n_blocks == allocator->n_blocks &&
+           n_shortlisted == allocator->n_shortlisted && memcmp(bytes, allocator->bytes, sizeof(bytes)) == 0 &&
+           bins_are_sane(allocator, BLOCK_HOLE) && bins_are_sane(allocator, BLOCK_ABSENT);
 }

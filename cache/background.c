@@ -1,6 +1,9 @@
 #include "cache/background.h"
 
+#include <stdlib.h>
+
 #include "base/bitmap.h"
+#include "cache/pages.h"
 #include "cache/store.h"
 
 #define SLICES_SETTLED_PER_TURN 8192
@@ -14,14 +17,23 @@ static void wake(Model *model) {
 }
 
 void background_begin(Model *model, BackgroundKind kind, uint32_t *order, size_t n, uint64_t bytes) {
+    Background *job = &model->background[kind];
+
     background_cancel(model, kind);
-    model->background[kind] = (Background){.order = order, .n = n, .pending_bytes = bytes};
+    *job = (Background){.order = order, .n = n, .pending_bytes = bytes};
+    /* Without the memory, a load may evict some of itself. */
+    if (kind == BACKGROUND_LOAD &&
+        (job->listed = calloc(bitmap_words(model->layout->n_experts), sizeof(uint64_t))))
+        job->search.loading = model;
+    for (size_t i = 0; job->listed && i < n; i++)
+        bitmap_add(job->listed, order[i]);
     wake(model);
 }
 
 void background_cancel(Model *model, BackgroundKind kind) {
     if (model->background[kind].order)
         model->cache->hooks.discard(model->background[kind].order);
+    free(model->background[kind].listed);
     model->background[kind] = (Background){0};
 }
 
@@ -133,26 +145,28 @@ static bool all_in_use_fit(const Cache *cache) {
     return blocks <= cache_budget(cache);
 }
 
+static bool is_worth_placing(const Cache *cache, BackgroundKind kind, const Slice *slice) {
+    if (slice->n_pins && cache->pinned_placed + slice_block_size(slice) > cache->pin_room)
+        return false;
+    return store_may_ever_fit(cache, slice) && (kind != BACKGROUND_PRELOAD || all_in_use_fit(cache));
+}
+
 bool background_place(Model *model, BackgroundKind kind, Slice *slice) {
     Cache *cache = model->cache;
-    bool asked_for = kind <= BACKGROUND_LOAD, growing = cache_is_growing(cache);
+    bool asked_for = kind <= BACKGROUND_LOAD, growing = cache_may_grow(cache);
     Eviction allowed = growing ? EVICT_NOTHING : asked_for ? EVICT_UNWANTED : EVICT_ABANDONED;
+    Placement placement = is_worth_placing(cache, kind, slice)
+                              ? store_place(cache, slice, allowed, &model->background[kind].search)
+                              : PLACE_NEVER;
 
-    if (!store_may_ever_fit(cache, slice) || (kind == BACKGROUND_PRELOAD && !all_in_use_fit(cache))) {
-        background_cancel(model, kind);
-        return false;
-    }
-
-    Placement placement = store_place(cache, slice, allowed, &model->background[kind].searched);
-    if (placement == PLACED)
-        return true;
+    if (growing && placement != PLACE_NEVER && (placement != PLACED || pages_are_running_out(cache)))
+        cache_need_memory(cache,
+                          asked_for || pages_are_worth_waiting_for(cache) ? MEMORY_AWAITED : MEMORY_WELCOME);
     if (placement == PLACE_STILL_LOOKING)
         cache->needs.another_turn = true;
-    else if (growing)
-        cache->needs.memory = true;
-    else if (asked_for)
-        cache->needs.room = true;
-    else
+    else if (placement == PLACE_NEVER || (placement == PLACE_NO_ROOM && !growing && !asked_for))
         background_cancel(model, kind);
-    return false;
+    else if (placement == PLACE_NO_ROOM && !growing)
+        cache->needs.room = true;
+    return placement == PLACED;
 }

@@ -4,8 +4,10 @@
  * caller repeats these steps after every event:
  *
  *     cache_tend()          does a little of the work that is too long for one call
- *     cache_next_read()     until it returns false; the caller starts each read, and reports
- * cache_read_done() cache_needs()         says what the cache is waiting for
+ *     cache_next_release()  until it returns false; the caller frees those pages, then calls
+ * cache_pages_done() cache_next_read()     until it returns false; the caller starts each read, then calls
+ * cache_read_done() cache_needs()         says what the cache is waiting for, and whether to call
+ * cache_next_commit()
  *
  * The work of a call does not grow with a model or with the arena, except for flat passes over one group or
  * one bitmap. One thread makes all calls. Callers have checked every index. */
@@ -76,30 +78,44 @@ typedef struct {
 } CacheHooks;
 
 typedef struct {
-    uint64_t budget;
-    uint64_t capacity; /* nothing lies beyond this; it follows the budget as memory is added or emptied */
+    uint64_t target; /* the most that the budget can be; pins are limited by this */
+    uint64_t budget; /* the most memory that the arena may have now */
+    uint64_t least;  /* free memory is kept, rather than released, up to this much in all */
+} ArenaSizes;
+
+typedef struct {
+    uint64_t target, budget;
+    uint64_t capacity; /* the memory that it has; this follows the budget */
     uint64_t free_bytes, resident_bytes;
     uint64_t pinned_blocks; /* the bytes of arena that pins take, or will once they are read */
+    uint64_t unpinned;      /* the part of the budget that pins cannot have */
     uint64_t evictions, compacted_bytes;
+    bool pins_give_way; /* the budget is too low for all of them */
 } CacheStats;
+
+typedef enum {
+    MEMORY_UNWANTED,
+    MEMORY_WELCOME, /* worth a processor that has nothing else to do */
+    MEMORY_MISSED,  /* slices are being read again for lack of it */
+    MEMORY_AWAITED, /* a read waits for it, or soon will */
+} MemoryNeed;
 
 /* What stopped the calls since the last cache_tend() from doing more. */
 typedef struct {
     bool another_turn; /* there is work that waits for nothing */
-    bool memory;       /* a read found no room, and the capacity is below the budget */
+    MemoryNeed memory; /* for more of the budget to be committed */
     bool room;         /* a read found no room, because of leases or other reads */
     uint64_t again_at; /* background reads wait until then; UINT64_MAX if none do */
 } CacheNeeds;
 
-/* `arena` is touched only to move pinned slices. NULL when out of memory. */
-Cache *cache_new(uint64_t budget, char *arena, CacheHooks hooks);
+/* The arena has `size` addresses and no memory yet, and `size` is its target and budget. Its memory comes and
+ * goes in units of `page`. `arena` is touched only to move pinned slices. NULL when out of memory. */
+Cache *cache_new(uint64_t size, uint64_t page, char *arena, CacheHooks hooks);
 /* Every model must have been removed, and every read reported. */
 void cache_free(Cache *cache);
 
-/* Pins must be within cache_pin_limit() of the new budget. */
-void cache_set_budget(Cache *cache, uint64_t budget);
-/* Lets the cache use the first `committed` bytes of the arena, as far as its budget goes. */
-void cache_use_memory(Cache *cache, uint64_t committed);
+/* If the budget equals the target, pins must be within cache_pin_limit() of it. */
+void cache_set_sizes(Cache *cache, ArenaSizes sizes);
 /* Whether to read all of a model that fits while its device is idle. */
 void cache_set_preload(Cache *cache, bool preload);
 /* How much of an arena of `budget` pins may take. The rest is for demand reads. */
@@ -110,6 +126,28 @@ CacheNeeds cache_needs(const Cache *cache);
 CacheStats cache_stats(const Cache *cache);
 /* Checks every invariant, and so visits every slice. */
 bool cache_is_sane(const Cache *cache);
+
+/* ---- Pages. While a range is being committed or released, nothing lies in it and nothing is placed there,
+ * so a late release can never clear a slice. ---- */
+
+typedef struct {
+    uint64_t offset, size;
+    bool is_sweep;       /* it should have no memory already */
+    struct Block *block; /* the cache's own */
+} PageRange;
+
+/* Chooses up to `most` bytes to commit. It returns false if the budget has no room for more. */
+bool cache_next_commit(Cache *cache, uint64_t most, PageRange *ret);
+bool cache_next_release(Cache *cache, PageRange *ret);
+/* Ends a commit, which may have been skipped, or a release. */
+void cache_pages_done(Cache *cache, const PageRange *range, bool has_memory);
+/* For an arena whose memory is all there, or is never touched. */
+void cache_commit_all(Cache *cache);
+
+/* Has the free pages released. */
+void cache_trim(Cache *cache);
+/* Has all that is absent released again, since a client that reads late can fault a page back in. */
+void cache_sweep(Cache *cache);
 
 /* ---- Models. They share a slice when they list the same extent of the same file. ---- */
 
@@ -148,11 +186,12 @@ bool cache_model_is_stale(const Model *model);
 CacheModelStats cache_model_stats(const Model *model);
 ExpertUsage cache_model_usage(Model *model, uint32_t expert);
 
-/* Pins as many experts of this bitmap as the limit allows, and no others. Returns how many did not fit.
+/* Pins as many experts of this bitmap as the target allows, and no others. Returns how many did not fit.
  * Like all background reads, theirs happen only while the model has a client. */
 size_t cache_model_pin(Model *model, const uint64_t *experts);
 const uint64_t *cache_model_pins(const Model *model);
-/* Replaces the model's earlier plan of that kind. One that a user `asked` for may evict what others use. */
+/* Replaces the model's earlier plan of that kind. One that a user `asked` for outranks all that lies idle,
+ * and may evict what others use. */
 void cache_model_load(Model *model, LoadPlan plan, bool asked);
 void cache_model_cancel_loads(Model *model);
 /* Evicts the parts that are neither pinned nor in a request, and returns their bytes. */

@@ -63,7 +63,7 @@ static bool model_is_sane(const Model *model, Balance *balance) {
 }
 
 static bool blocks_are_sane(const Cache *cache, Balance *balance) {
-    uint64_t resident = 0;
+    uint64_t resident = 0, pinned = 0;
     const Block *block;
 
     TAILQ_FOREACH (block, &cache->allocator.blocks, by_address) {
@@ -74,9 +74,11 @@ static bool blocks_are_sane(const Cache *cache, Balance *balance) {
         if (slice->block != block || (slice->state != SLICE_MOVING && block->size < slice_block_size(slice)))
             return false;
         resident += slice->state >= SLICE_MOVING ? slice->length : 0;
+        pinned += slice->n_pins ? slice_block_size(slice) : 0;
         balance->in_flight += slice->state == SLICE_LOADING ? slice->n_in_flight : 0;
     }
-    return resident == cache->resident_bytes && allocator_is_sane(&cache->allocator);
+    return resident == cache->resident_bytes && pinned == cache->pinned_placed &&
+           allocator_is_sane(&cache->allocator);
 }
 
 bool cache_is_sane(const Cache *cache) {

@@ -3,6 +3,7 @@
 
 #include "cache/background.h"
 #include "cache/models.h"
+#include "cache/pages.h"
 #include "cache/queues.h"
 
 static void client_free(CacheClient *client) {
@@ -53,8 +54,11 @@ CacheClient *cache_client_new(Model *model, const ReadLimits *const *devices, vo
         client_free(client);
         return NULL;
     }
-    if (TAILQ_EMPTY(&model->clients))
+    if (TAILQ_EMPTY(&model->clients)) {
         memset(model->visited, 0, model->layout->n_groups * sizeof(bool));
+        model->n_visited = 0;
+    }
+    model->cache->pages.is_unused = false;
     TAILQ_INSERT_TAIL(&model->clients, client, in_model);
     LIST_INSERT_HEAD(&model->by_age, client, in_age);
     /* Pins that could not be read before may be readable through this client's descriptors. */
@@ -72,6 +76,7 @@ void cache_client_free(CacheClient *client) {
         cache_model_cancel_loads(model);
     model_absorb(model, client->policy);
     client_free(client);
+    pages_trim_if_unused(model->cache);
 }
 
 void cache_client_observe(CacheClient *client, const Step *step) {
@@ -79,8 +84,10 @@ void cache_client_observe(CacheClient *client, const Step *step) {
 
     if (!model->visited[step->group])
         background_preload_from(model, model->layout->groups[step->group].first_expert);
+    model->n_visited += !model->visited[step->group];
     model->visited[step->group] = true;
 
+    model->cache->price_round++;
     model->cache->tokens += 1.0 / (double)model->layout->n_groups;
     policy_observe(client->policy, step, model->cache->tokens);
     TAILQ_REMOVE(&model->clients, client, in_model);

@@ -24,6 +24,11 @@ static bool is_pin(const Block *block) {
     return slice && slice->n_pins && slice->state == SLICE_RESIDENT;
 }
 
+/* A gap ends at one of these. */
+static bool is_wall(const Block *block) {
+    return is_pin(block) || block->state == BLOCK_ABSENT || block->state == BLOCK_CHANGING;
+}
+
 static bool must_stay(const Packing *packing, const Block *block) {
     const Slice *slice = block->owner;
 
@@ -46,7 +51,7 @@ static void go_on_moving(Packing *packing) {
     if (compaction->copied < size)
         return;
 
-    allocator_give_back(&cache->allocator, compaction->source);
+    allocator_settle(&cache->allocator, compaction->source, BLOCK_HOLE);
     compaction->source = NULL;
     if (slice->block->size < size)
         allocator_extend(&cache->allocator, slice->block, size);
@@ -75,12 +80,9 @@ static void begin_move(Packing *packing, Block *pin, Block *gap, uint64_t end) {
 
 /* What is left behind the pins must still hold the largest slice. */
 static uint64_t gaps_allowed(const Cache *cache) {
-    uint64_t unpinned = cache_budget(cache) - MIN(cache_budget(cache), cache->pinned_blocks), largest = 0;
-    const Model *model;
+    uint64_t unpinned = cache_unpinned(cache);
 
-    TAILQ_FOREACH (model, &cache->models, link)
-        largest = MAX(largest, model->layout->largest_block);
-    return MIN(unpinned / GAP_SHARE, unpinned - MIN(unpinned, largest));
+    return MIN(unpinned / GAP_SHARE, unpinned - MIN(unpinned, cache->largest_block));
 }
 
 /* Deals with the gap at `front`. It returns false if a slice that must stay is in the way. */
@@ -90,13 +92,13 @@ static bool fill_gap(Packing *packing, Block *front, Block *last_pin) {
     Block *after = front, *mover = last_pin;
     bool blocked = false;
 
-    for (; after->offset < end && !is_pin(after);
+    for (; after->offset < end && !is_wall(after);
          after = TAILQ_NEXT(after, by_address), packing->blocks_left--)
         blocked |= must_stay(packing, after);
     if (after->offset < end) {
         uint64_t gap = after->offset - front->offset;
 
-        if (compaction->skipped + gap <= gaps_allowed(packing->cache)) {
+        if (!is_pin(after) || compaction->skipped + gap <= gaps_allowed(packing->cache)) {
             compaction->skipped += gap;
             packing->cache->allocator.marks[MARK_FRONT] = after;
             return true;
@@ -110,7 +112,7 @@ static bool fill_gap(Packing *packing, Block *front, Block *last_pin) {
     return true;
 }
 
-/* Everything before the front mark is pins and skipped gaps. No pin lies behind the back mark. */
+/* Everything before the front mark is walls and skipped gaps. No pin lies behind the back mark. */
 static void pack(Packing *packing) {
     Cache *cache = packing->cache;
     Block **marks = cache->allocator.marks;
@@ -120,42 +122,20 @@ static void pack(Packing *packing) {
 
         if (cache->compaction.source) {
             go_on_moving(packing);
-        } else if (!front || !back || front->offset >= back->offset) {
+        } else if (!front || !back || front->offset >= back->offset || cache->pins_give_way) {
+            cache->pins_scattered |= cache->pins_give_way;
             cache->compaction.under_way = false;
             cache->needs.another_turn |= cache->pins_scattered;
             return;
         } else if (!is_pin(back)) {
             marks[MARK_BACK] = TAILQ_PREV(back, BlockList, by_address);
-        } else if (is_pin(front)) {
+        } else if (is_wall(front)) {
             marks[MARK_FRONT] = TAILQ_NEXT(front, by_address);
         } else if (!fill_gap(packing, front, back)) {
             return;
         }
     }
     cache->needs.another_turn = true;
-}
-
-/* Works from the end. It stops at a pin, which pack() must move, and at a read, which must end. */
-static void trim(Cache *cache) {
-    Allocator *allocator = &cache->allocator;
-
-    for (int n = 0; allocator->capacity > cache_budget(cache); n++) {
-        Block *last = TAILQ_LAST(&allocator->blocks, BlockList);
-
-        if (n == BLOCKS_PER_TURN) {
-            cache->needs.another_turn = true;
-            return;
-        }
-        if (!last->owner) {
-            allocator_shrink(allocator, MAX(last->offset, cache_budget(cache)));
-        } else if (is_pin(last)) {
-            cache->pins_scattered |= !cache->compaction.under_way;
-            cache->needs.another_turn |= !cache->compaction.under_way;
-            return;
-        } else if (((Slice *)last->owner)->state == SLICE_MOVING || !store_drop(cache, last->owner)) {
-            return;
-        }
-    }
 }
 
 static bool pins_are_arriving(const Cache *cache) {
@@ -170,11 +150,11 @@ static bool pins_are_arriving(const Cache *cache) {
 void compaction_tend(Cache *cache, bool crowded) {
     Allocator *allocator = &cache->allocator;
     Compaction *compaction = &cache->compaction;
-    bool shrinking = allocator->capacity > cache_budget(cache);
+    bool shrinking = cache_excess(cache);
     /* Slices that are about to lose their pins are not worth moving. */
     bool pins_known = !cache->pins_changed && TAILQ_EMPTY(&cache->removed);
 
-    if (!compaction->under_way && cache->pins_scattered && pins_known &&
+    if (!compaction->under_way && cache->pins_scattered && pins_known && !cache->pins_give_way &&
         (shrinking || crowded || !pins_are_arriving(cache))) {
         *compaction = (Compaction){.under_way = true};
         cache->pins_scattered = false;
@@ -186,5 +166,4 @@ void compaction_tend(Cache *cache, bool crowded) {
 
         pack(&(Packing){cache, respected, BLOCKS_PER_TURN, BYTES_PER_TURN});
     }
-    trim(cache);
 }

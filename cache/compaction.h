@@ -1,5 +1,5 @@
-/* Rearranges the arena. It packs pinned slices at the front, so that they never cut the rest into pieces too
- * small to use, and it empties what lies beyond a lowered budget.
+/* Packs pinned slices at the front, so that they never cut the rest into pieces too small to use, and so that
+ * the other pages can be released without them. It rests while pins give way.
  *
  * A gap among the pins is filled with the last pin, so the bytes copied are in proportion to what changed.
  * Packing waits for slices that a client holds, unless the arena must shrink. */

@@ -5,6 +5,7 @@
 
 #include "base/bitmap.h"
 #include "cache/background.h"
+#include "cache/pages.h"
 #include "cache/store.h"
 
 #define SLICES_PER_TURN 1024
@@ -59,6 +60,7 @@ Model *cache_model_new(Cache *cache, const Layout *layout, const uint64_t *file_
     model->pins_applied = model->pins + words;
     TAILQ_INIT(&model->clients);
     TAILQ_INSERT_TAIL(&cache->models, model, link);
+    models_weigh(cache);
     return model;
 }
 
@@ -91,6 +93,7 @@ static void finish_removal(Cache *cache) {
     TAILQ_REMOVE(&cache->removed, model, link);
     model_free(model);
     cache->hooks.model_gone(userdata);
+    pages_trim_if_unused(cache);
 }
 
 static Slice *oldest_stale(const File *file) {
@@ -158,7 +161,7 @@ static void count_pin(Model *model, uint32_t expert, int sign) {
 
 size_t cache_model_pin(Model *model, const uint64_t *experts) {
     Cache *cache = model->cache;
-    uint64_t limit = cache_pin_limit(cache, cache_budget(cache));
+    uint64_t limit = cache_pin_limit(cache, cache->sizes.target);
     size_t words = bitmap_words(model->layout->n_experts), n_left_out = 0;
 
     for (size_t word = 0; word < words; word++)
@@ -266,7 +269,22 @@ static void update_priors(Cache *cache) {
     cache->needs.another_turn |= !STAILQ_EMPTY(&cache->prior_updates);
 }
 
+void models_weigh(Cache *cache) {
+    uint64_t room = cache_pin_limit(cache, cache_budget(cache)), earlier_room = cache->pin_room;
+    Model *model;
+
+    cache->pins_give_way = cache_budget(cache) < cache->sizes.target && cache->pinned_blocks > room;
+    cache->pin_room = cache->pins_give_way ? room : UINT64_MAX;
+    cache->largest_block = 0;
+    TAILQ_FOREACH (model, &cache->models, link) {
+        cache->largest_block = MAX(cache->largest_block, model->layout->largest_block);
+        if (cache->pin_room > earlier_room && model->pinned_blocks)
+            model->pins_lost = cache->pins_changed = true;
+    }
+}
+
 void models_tend(Cache *cache) {
+    models_weigh(cache);
     update_priors(cache);
     finish_removal(cache);
     drop_stale_slices(cache);
@@ -275,6 +293,11 @@ void models_tend(Cache *cache) {
 }
 
 void cache_model_load(Model *model, LoadPlan plan, bool asked) {
+    Model *other;
+
+    if (asked)
+        TAILQ_FOREACH (other, &model->cache->models, link)
+            prior_demote(other->prior, other->layout->n_groups);
     queue_prior_update(model, NULL, plan.shares);
     background_begin(model, asked ? BACKGROUND_LOAD : BACKGROUND_WARM, plan.experts, plan.n_experts,
                      plan.bytes);

@@ -7,3 +7,5 @@
 /* Takes over the policy of a client that has left. */
 void model_absorb(Model *model, Policy *departed);
 void models_tend(Cache *cache);
+/* Works out the largest block, and how much room the budget has for pins. */
+void models_weigh(Cache *cache);

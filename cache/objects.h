@@ -11,9 +11,11 @@
  * 3. A leased slice is never evicted for another. Leases are taken whether or not the slice is there yet.
  * 4. A reserved slice is evicted only when a client is waiting for room, and as a last resort.
  * 5. A pinned slice is never evicted for another, but it may be moved.
- * 6. Holds and pins give way to a new version of the file, and to a lower budget. */
+ * 6. Holds and pins give way to a new version of the file, and to a lower budget. While the budget is too low
+ * for all pins, 5 holds only for as many as it has room for. */
 #pragma once
 
+#include "base/macros.h"
 #include "cache/allocator.h"
 #include "cache/policy.h"
 #include "proto/bounds.h"
@@ -39,13 +41,14 @@ struct Slice {
     uint32_t length;
     uint8_t state, n_refs;
     bool doomed : 1;
-    bool failed : 1; /* a read failed since it was last placed */
-    bool shared : 1; /* it is in its file's tree */
+    bool failed : 1;  /* a read failed since it was last placed */
+    bool evicted : 1; /* it has been resident before */
+    bool shared : 1;  /* it is in its file's tree */
     uint32_t n_leases, n_reservations, n_pins, n_in_flight;
     uint32_t issued;  /* the bytes of its block that pieces have covered or are covering */
     uint64_t version; /* of the file, when the slice was placed */
     float worth;
-    uint32_t priced_in; /* the cache's `turn` in which `worth` was worked out */
+    uint32_t priced_in; /* the cache's `price_round` in which `worth` was worked out */
     Block *block;
     SliceRef *refs;
     TAILQ_ENTRY(Slice) in_file;
@@ -72,6 +75,13 @@ typedef enum {
     N_BACKGROUND_KINDS
 } BackgroundKind;
 
+/* A search for room, which may take several turns. */
+typedef struct {
+    uint64_t n_blocks;    /* passed so far */
+    bool met_hold;        /* one of them must stay only for a while */
+    const Model *loading; /* unless NULL, the slices of its load must stay */
+} RoomSearch;
+
 typedef struct {
     size_t index; /* in a list of experts */
     uint32_t part;
@@ -83,8 +93,9 @@ typedef struct {
     ListPosition next;      /* every piece of the slices before this has been issued */
     ListPosition settled;   /* and those before this have ended */
     uint64_t pending_bytes; /* from `settled` on; only a plan keeps count */
-    uint64_t searched;      /* for allocator_find_run() */
-    bool started;           /* this job has issued a piece of the slice at `next` */
+    uint64_t *listed;       /* of a load: `order`, as a bitmap */
+    RoomSearch search;
+    bool started; /* this job has issued a piece of the slice at `next` */
 } Background;
 
 /* Something for the prior to learn: a departed client's policy, or else shares. */
@@ -120,6 +131,7 @@ struct Model {
     Prior *prior;
     size_t n_prior_updates;
     bool *visited; /* by group, since it last had no client */
+    size_t n_visited;
     Background background[N_BACKGROUND_KINDS];
     bool is_busy; /* it is in the cache's `busy` */
     TAILQ_ENTRY(Model) in_busy;
@@ -160,8 +172,8 @@ typedef struct ReadOwner {
     size_t cursor;      /* earlier items of the request need no read from this device */
     uint64_t served;    /* bytes, on the queue's clock */
     uint64_t active_at; /* its last demand read */
-    uint64_t searched;  /* for allocator_find_run() */
-    bool lacks_room;    /* it is in the cache's `line` */
+    RoomSearch search;
+    bool lacks_room; /* it is in the cache's `line` */
     TAILQ_ENTRY(ReadOwner) in_line;
 } ReadOwner;
 
@@ -201,10 +213,43 @@ typedef struct {
     uint64_t copied;
 } Compaction;
 
+#define MOST_SEGMENTS 4096
+
+/* An aligned part of the arena, which is the unit in which memory is chosen for release. */
+typedef struct {
+    double cost;      /* of losing all that lies in it */
+    uint64_t present; /* its memory */
+    uint64_t to_give; /* how much of that is still to be released */
+} Segment;
+
+typedef struct {
+    enum { RECLAIM_IDLE, RECLAIM_SURVEY, RECLAIM_HARVEST } phase;
+    uint64_t segment_size, n_segments;
+    uint64_t grouped_for;   /* the size of segment that the models' slices asked for at the last look */
+    uint64_t surveyed_from; /* the walk goes from the arena's end to its start */
+    bool has_released;      /* in this round */
+    bool regroups;          /* this round releases every partial segment, whatever the budget */
+    bool must_regroup;
+    Segment segments[MOST_SEGMENTS];
+} Reclaim;
+
+typedef struct {
+    uint64_t size; /* of one */
+    Bin to_release, to_sweep;
+    uint64_t regret;    /* bytes that were read again while the budget had room, less those committed since */
+    bool expects_reads; /* there has been a demand read since the last trim */
+    bool trims;
+    bool is_cut_up; /* a release has left memory on both its sides since the last regrouping */
+    bool is_unused; /* no model has a client */
+} Pages;
+
 struct Cache {
     CacheHooks hooks;
     char *arena;
-    Allocator allocator; /* its limit is the budget */
+    Allocator allocator;
+    ArenaSizes sizes;
+    Pages pages;
+    uint64_t largest_block; /* of any model, as of this turn */
     bool preload;
 
     TAILQ_HEAD(, Model) models, removed;
@@ -220,21 +265,41 @@ struct Cache {
     uint64_t last_request_id;
     uint64_t epoch; /* grows whenever a held slice leaves the arena */
 
-    uint32_t turn;
-    double tokens;       /* the policies' time */
-    bool pins_changed;   /* some model's `pins_applied` may be behind */
-    bool pins_scattered; /* they may not all be at the front */
+    uint32_t price_round; /* grows with each turn and each decision */
+    double tokens;        /* the policies' time */
+    bool pins_changed;    /* some model's `pins_applied` may be behind */
+    bool pins_scattered;  /* they may not all be at the front */
+    bool pins_give_way;
+    uint64_t pin_room;      /* the bytes of arena that they may keep from other slices */
+    uint64_t pinned_placed; /* and those that they have */
     Compaction compaction;
     CacheNeeds needs;
     uint64_t resident_bytes, pinned_blocks, evictions, compacted_bytes;
+    Reclaim reclaim;
 };
 
 static inline uint64_t cache_budget(const Cache *cache) {
-    return cache->allocator.limit;
+    return cache->sizes.budget;
 }
 
-static inline bool cache_is_growing(const Cache *cache) {
-    return cache->allocator.capacity < cache_budget(cache);
+static inline uint64_t cache_capacity(const Cache *cache) {
+    return cache->allocator.bytes[BLOCK_HOLE] + cache->allocator.bytes[BLOCK_TAKEN];
+}
+
+static inline bool cache_may_grow(const Cache *cache) {
+    return cache_capacity(cache) < cache_budget(cache);
+}
+
+static inline uint64_t cache_excess(const Cache *cache) {
+    return cache_capacity(cache) - MIN(cache_capacity(cache), cache_budget(cache));
+}
+
+static inline uint64_t cache_unpinned(const Cache *cache) {
+    return cache_budget(cache) - MIN(cache_budget(cache), MIN(cache->pinned_blocks, cache->pin_room));
+}
+
+static inline void cache_need_memory(Cache *cache, MemoryNeed need) {
+    cache->needs.memory = MAX(cache->needs.memory, need);
 }
 
 static inline uint64_t slice_block_size(const Slice *slice) {

@@ -9,6 +9,7 @@
 
 #define RING (POLICY_HISTORY + 1)
 #define HALF_LIFE_TOKENS 24.0F
+#define DEMOTION_HALF_LIVES 13
 #define FAST_RATE 0.5F
 #define FAST_SHARE 0.4F
 #define SLOW_SHARE 0.6F
@@ -172,6 +173,11 @@ void prior_absorb(Prior *prior, uint32_t group, const Policy *departed, double n
     for (uint32_t e = first; e < first + prior->groups[group].n_experts; e++)
         prior->chance[e] = flushed(MIN(kept * prior->chance[e] + added * departed->slow[e], 1));
     prior->fed_at[group] = now;
+}
+
+void prior_demote(Prior *prior, size_t n_groups) {
+    for (size_t group = 0; group < n_groups; group++)
+        prior->fed_at[group] -= DEMOTION_HALF_LIVES * HALF_LIFE_TOKENS;
 }
 
 void prior_suggest(Prior *prior, uint32_t group, const float *shares, double now) {

@@ -59,6 +59,9 @@ void prior_absorb(Prior *prior, uint32_t group, const Policy *departed, double n
 /* Raises each expert's chance to what one with that share of the tokens would have. */
 void prior_suggest(Prior *prior, uint32_t group, const float *shares, double now);
 
+/* Ages it, so that whatever is suggested next outranks all that it knows. */
+void prior_demote(Prior *prior, size_t n_groups);
+
 /* The next client will start from the first group. */
 static inline float prior_worth(const Prior *prior, uint32_t group, uint32_t expert, double now) {
     return prior_chance(prior, group, expert, now) / (float)(group + 1);

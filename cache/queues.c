@@ -5,6 +5,8 @@
 
 #include "base/clock.h"
 #include "cache/background.h"
+#include "cache/pages.h"
+#include "cache/reclaim.h"
 #include "cache/requests.h"
 #include "cache/store.h"
 
@@ -76,9 +78,7 @@ static bool is_shallow(const ReadQueue *queue) {
 
 /* If the device hangs, the slices that it is reading can never be evicted. They get half of the arena. */
 static bool may_take_block(const Cache *cache, const ReadQueue *queue, const Slice *slice) {
-    uint64_t unpinned = cache_budget(cache) - MIN(cache_budget(cache), cache->pinned_blocks);
-
-    return !queue->busy_blocks || queue->busy_blocks + slice_block_size(slice) <= unpinned / 2;
+    return !queue->busy_blocks || queue->busy_blocks + slice_block_size(slice) <= cache_unpinned(cache) / 2;
 }
 
 static bool is_barred(const Pick *pick, const ReadOwner *owner, const Slice *slice) {
@@ -158,22 +158,30 @@ static Wish wish_of(Pick *pick, ReadOwner *owner) {
 static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
     Cache *cache = pick->cache;
     Slice *slice = wish->ref->slice;
-    bool growing = cache_is_growing(cache), demand = wish->class == READ_DEMAND;
-    Eviction allowed = growing ? EVICT_NOTHING : demand ? EVICT_RESERVED : EVICT_UNWANTED;
-    Placement placement = store_place(cache, slice, allowed, &owner->searched);
+    bool growing = cache_may_grow(cache), demand = wish->class == READ_DEMAND;
+    Eviction allowed = pages_are_worth_waiting_for(cache) ? EVICT_NOTHING
+                       : demand && !growing               ? EVICT_RESERVED
+                                                          : EVICT_UNWANTED;
+    Placement placement = store_place(cache, slice, allowed, &owner->search);
 
     if (placement == PLACED) {
+        pages_note_read(cache, slice);
         cache->line_moved_at = owner->lacks_room ? pick->now : cache->line_moved_at;
         owner_leave_line(owner);
         return true;
     }
+    if (placement == PLACE_NEVER && wish->item && !wish->item->later) {
+        reclaim_note_misfit(cache);
+        request_fail(owner->client, EFBIG);
+        return false;
+    }
     pick->smallest_refused = slice_block_size(slice);
-    if (placement == PLACE_NO_ROOM && !wish->item)
+    if (placement != PLACE_STILL_LOOKING && !wish->item)
         guess_drop(owner->client, wish->ref);
     if (placement == PLACE_STILL_LOOKING || !wish->item)
         cache->needs.another_turn = true;
     else if (growing)
-        cache->needs.memory = true;
+        cache_need_memory(cache, MEMORY_AWAITED);
     else
         cache->needs.room |= !wish->item->later;
     if (demand) {

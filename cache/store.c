@@ -5,8 +5,11 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* This is above the worth of any slice that nobody has asked for. */
+#include "base/bitmap.h"
+
+/* These are above the worth of any slice that nobody has asked for. */
 #define RESERVED_PRICE 1e4F
+#define PINNED_PRICE 1e6F
 /* These two bound the work on one slice, whatever catalogs and however many clients there are. */
 #define MOST_REFS 64
 #define MOST_POLICIES 32
@@ -110,14 +113,17 @@ static Block *vacate(Cache *cache, Slice *slice) {
     TAILQ_REMOVE(&slice->file->placed, slice, in_file);
     slice->block = NULL;
     slice->doomed = false;
+    cache->pinned_placed -= slice->n_pins ? slice_block_size(slice) : 0;
     cache->epoch += slice->n_leases || slice->n_reservations;
-    /* A pin whose read failed is not tried again at once, or a bad sector would be read for ever. */
-    for (const SliceRef *ref = slice->refs; slice->n_pins && !slice->failed && ref; ref = ref->next) {
+    /* A pin whose read failed is not tried again at once, or a bad sector would be read for ever. One that
+     * gave way waits for a higher budget. */
+    bool is_missed = slice->n_pins && !slice->failed && !cache->pins_give_way;
+    for (const SliceRef *ref = slice->refs; is_missed && ref; ref = ref->next) {
         ref->model->pins_lost |= ref->pinned;
         cache->pins_changed = true;
     }
     assert(slice_is_sane(slice));
-    return allocator_give_back(&cache->allocator, block);
+    return allocator_settle(&cache->allocator, block, BLOCK_HOLE);
 }
 
 static void free_if_unlisted(Cache *cache, Slice *slice) {
@@ -197,13 +203,18 @@ void store_unlink_last(Model *model) {
 }
 
 void store_pin(SliceRef *ref, bool pinned) {
+    Cache *cache = ref->model->cache;
+    Slice *slice = ref->slice;
+
     if (ref->pinned == pinned)
         return;
     ref_count(ref, -1);
     ref->pinned = pinned;
     ref_count(ref, 1);
-    ref->slice->n_pins += pinned ? 1 : (uint32_t)-1;
-    ref->model->cache->pins_scattered |= ref->slice->block != NULL;
+    slice->n_pins += pinned ? 1 : (uint32_t)-1;
+    if (slice->block && slice->n_pins == pinned)
+        cache->pinned_placed += pinned ? slice_block_size(slice) : -slice_block_size(slice);
+    cache->pins_scattered |= slice->block != NULL;
 }
 
 float store_chance(Model *model, uint32_t group, uint32_t expert) {
@@ -215,20 +226,20 @@ float store_chance(Model *model, uint32_t group, uint32_t expert) {
     return chance;
 }
 
-static bool is_abandoned(const Slice *slice) {
+bool slice_is_abandoned(const Slice *slice) {
     for (const SliceRef *ref = slice->refs; ref; ref = ref->next)
         if (!TAILQ_EMPTY(&ref->model->clients))
             return false;
     return true;
 }
 
-/* The misses of one step compare many of the same slices, so a worth is kept until the turn ends. */
-static float slice_worth(const Cache *cache, Slice *slice) {
+/* The misses of one step compare many of the same slices, so a worth is kept for a while. */
+float slice_worth(const Cache *cache, Slice *slice) {
     size_t n_policies = 0;
 
-    if (slice->priced_in == cache->turn)
+    if (slice->priced_in == cache->price_round)
         return slice->worth;
-    slice->priced_in = cache->turn;
+    slice->priced_in = cache->price_round;
     slice->worth = 0;
     for (const SliceRef *ref = slice->refs; ref; ref = ref->next) {
         const CacheClient *client = TAILQ_FIRST(&ref->model->clients);
@@ -243,25 +254,42 @@ static float slice_worth(const Cache *cache, Slice *slice) {
 typedef struct {
     const Cache *cache;
     Eviction allowed;
+    RoomSearch *search;
 } Pricing;
+
+static bool is_in_load(const Slice *slice, const Model *model) {
+    const uint64_t *listed = model->background[BACKGROUND_LOAD].listed;
+
+    for (const SliceRef *ref = slice->refs; listed && ref; ref = ref->next)
+        if (ref->model == model && bitmap_has(listed, ref->expert))
+            return true;
+    return false;
+}
 
 static float slice_price(void *owner, void *context) {
     Slice *slice = owner;
     const Pricing *pricing = context;
+    const Cache *cache = pricing->cache;
+    bool is_pressing = pricing->allowed == EVICT_RESERVED;
 
-    if (slice->n_in_flight || slice->n_leases || slice->n_pins)
+    if (slice->n_in_flight || slice->n_leases || (slice->n_reservations && !is_pressing)) {
+        pricing->search->met_hold = true;
         return -1;
+    }
+    if (slice->n_pins && cache->pinned_placed <= cache->pin_room)
+        return cache->pins_give_way && is_pressing ? PINNED_PRICE : -1;
     if (slice->n_reservations)
-        return pricing->allowed == EVICT_RESERVED ? RESERVED_PRICE : -1;
-    if (pricing->allowed == EVICT_ABANDONED && !is_abandoned(slice))
+        return RESERVED_PRICE;
+    if ((pricing->allowed == EVICT_ABANDONED && !slice_is_abandoned(slice)) ||
+        (pricing->search->loading && is_in_load(slice, pricing->search->loading)))
         return -1;
-    return slice_worth(pricing->cache, slice);
+    return slice_worth(cache, slice);
 }
 
 /* Returns a hole of at least `size` bytes, or NULL. */
-static Block *make_room(Cache *cache, uint64_t size, Eviction allowed, uint64_t *searched) {
-    Pricing pricing = {cache, allowed};
-    Block *block = allocator_find_run(&cache->allocator, size, slice_price, &pricing, searched);
+static Block *make_room(Cache *cache, uint64_t size, Eviction allowed, RoomSearch *search) {
+    Pricing pricing = {cache, allowed, search};
+    Block *block = allocator_find_run(&cache->allocator, size, slice_price, &pricing, &search->n_blocks);
 
     for (; block; block = TAILQ_NEXT(block, by_address)) {
         if (block->owner)
@@ -272,23 +300,33 @@ static Block *make_room(Cache *cache, uint64_t size, Eviction allowed, uint64_t 
     return block;
 }
 
-Placement store_place(Cache *cache, Slice *slice, Eviction allowed, uint64_t *searched) {
+/* Whether the arena's memory or its pins are about to lie elsewhere. */
+static bool is_being_rearranged(const Cache *cache) {
+    return cache_may_grow(cache) || cache->allocator.bytes[BLOCK_CHANGING] || cache->reclaim.phase ||
+           cache->pins_changed || !TAILQ_EMPTY(&cache->removed) || cache->compaction.under_way ||
+           (cache->pins_scattered && !cache->pins_give_way);
+}
+
+Placement store_place(Cache *cache, Slice *slice, Eviction allowed, RoomSearch *search) {
     Allocator *allocator = &cache->allocator;
     uint64_t size = slice_block_size(slice);
 
     assert(slice->state == SLICE_ABSENT && slice_is_sane(slice));
     slice->block = allocator_take(allocator, size, slice);
     for (Eviction level = MIN(allowed, EVICT_UNWANTED); level && !slice->block && level <= allowed; level++) {
-        Block *hole = make_room(cache, size, level, level == allowed ? searched : &(uint64_t){0});
+        Block *hole = make_room(cache, size, level, level == allowed ? search : &(RoomSearch){0});
 
         slice->block = hole ? allocator_take_from(allocator, hole, size, slice) : NULL;
     }
-    if (!slice->block && allowed && *searched < allocator->n_blocks)
+    if (!slice->block && allowed && search->n_blocks < allocator->n_blocks)
         return PLACE_STILL_LOOKING;
-    *searched = 0;
-    if (!slice->block)
-        return PLACE_NO_ROOM;
 
+    bool may_pass = search->met_hold || is_being_rearranged(cache);
+    *search = (RoomSearch){.loading = search->loading};
+    if (!slice->block)
+        return may_pass ? PLACE_NO_ROOM : PLACE_NEVER;
+
+    cache->pinned_placed += slice->n_pins ? size : 0;
     slice->issued = 0;
     slice->failed = false;
     slice->version = slice->file->version;
@@ -299,7 +337,7 @@ Placement store_place(Cache *cache, Slice *slice, Eviction allowed, uint64_t *se
 }
 
 bool store_may_ever_fit(const Cache *cache, const Slice *slice) {
-    return slice->n_pins || slice_block_size(slice) + cache->pinned_blocks <= cache_budget(cache);
+    return (slice->n_pins && !cache->pins_give_way) || slice_block_size(slice) <= cache_unpinned(cache);
 }
 
 void store_piece_done(Cache *cache, Slice *slice, bool succeeded) {
@@ -321,6 +359,7 @@ void store_piece_done(Cache *cache, Slice *slice, bool succeeded) {
 Block *store_evict(Cache *cache, Slice *slice) {
     assert(slice_is_sane(slice));
     cache->evictions += slice->state == SLICE_RESIDENT;
+    slice->evicted = true;
     return vacate(cache, slice);
 }
 

@@ -15,11 +15,11 @@ void store_pin(SliceRef *ref, bool pinned);
 
 /* Abandoned slices are of models without clients. Unwanted ones are in no request. */
 typedef enum { EVICT_NOTHING, EVICT_ABANDONED, EVICT_UNWANTED, EVICT_RESERVED } Eviction;
-typedef enum { PLACED, PLACE_STILL_LOOKING, PLACE_NO_ROOM } Placement;
+/* PLACE_NO_ROOM may pass when a hold ends or memory comes. PLACE_NEVER will not pass by itself. */
+typedef enum { PLACED, PLACE_STILL_LOOKING, PLACE_NO_ROOM, PLACE_NEVER } Placement;
 
-/* Gives an ABSENT slice a block, evicting no more boldly than allowed. A long search for room takes several
- * calls, which share the count in `searched`. */
-Placement store_place(Cache *cache, Slice *slice, Eviction allowed, uint64_t *searched);
+/* Gives an ABSENT slice a block, evicting no more boldly than allowed. A long search takes several calls. */
+Placement store_place(Cache *cache, Slice *slice, Eviction allowed, RoomSearch *search);
 /* Whether the slice would fit if everything but the pins were evicted. */
 bool store_may_ever_fit(const Cache *cache, const Slice *slice);
 /* Ends a piece or a move. The slice may be freed. */
@@ -34,5 +34,9 @@ void store_begin_move(Slice *slice);
 
 /* The rules that concern one slice. */
 bool slice_is_sane(const Slice *slice);
+/* Whether no model that lists the slice has a client. */
+bool slice_is_abandoned(const Slice *slice);
+/* What the policies would give to keep one of its bytes. */
+float slice_worth(const Cache *cache, Slice *slice);
 /* The sum of the model's clients' and its prior's chances of choosing the expert. */
 float store_chance(Model *model, uint32_t group, uint32_t expert);

@@ -5,6 +5,8 @@
 #include "cache/background.h"
 #include "cache/compaction.h"
 #include "cache/models.h"
+#include "cache/pages.h"
+#include "cache/reclaim.h"
 
 /* Debug builds check everything around every turn, unless that would make a large cache crawl. */
 #define MOST_SLICES_CHECKED 4096
@@ -13,14 +15,18 @@ static bool passes_debug_check(const Cache *cache) {
     return !CHECK_CACHE || cache->n_linked > MOST_SLICES_CHECKED || cache_is_sane(cache);
 }
 
-Cache *cache_new(uint64_t budget, char *arena, CacheHooks hooks) {
+Cache *cache_new(uint64_t size, uint64_t page, char *arena, CacheHooks hooks) {
     Cache *cache = calloc(1, sizeof(*cache));
 
-    if (!cache)
+    if (!cache || !allocator_init(&cache->allocator, size)) {
+        free(cache);
         return NULL;
+    }
     cache->hooks = hooks;
     cache->arena = arena;
-    allocator_init(&cache->allocator, budget);
+    cache->sizes = (ArenaSizes){size, size};
+    cache->pages.size = page;
+    cache->pin_room = UINT64_MAX;
     TAILQ_INIT(&cache->models);
     TAILQ_INIT(&cache->removed);
     TAILQ_INIT(&cache->busy);
@@ -50,11 +56,15 @@ static void restart_preloading(Cache *cache) {
     }
 }
 
-void cache_set_budget(Cache *cache, uint64_t budget) {
+void cache_set_sizes(Cache *cache, ArenaSizes sizes) {
+    bool has_grown = sizes.budget > cache_budget(cache);
+
     /* The gaps that may be left among the pins depend on the budget. */
-    cache->pins_scattered |= budget < cache_budget(cache);
-    cache->allocator.limit = budget;
-    restart_preloading(cache);
+    cache->pins_scattered |= sizes.budget < cache_budget(cache);
+    cache->sizes = sizes;
+    models_weigh(cache);
+    if (has_grown)
+        restart_preloading(cache);
 }
 
 void cache_set_preload(Cache *cache, bool preload) {
@@ -62,22 +72,16 @@ void cache_set_preload(Cache *cache, bool preload) {
     restart_preloading(cache);
 }
 
-void cache_use_memory(Cache *cache, uint64_t committed) {
-    uint64_t usable = MIN(committed, cache_budget(cache));
-
-    if (cache->allocator.capacity < usable)
-        allocator_grow(&cache->allocator, usable);
-}
-
 void cache_tend(Cache *cache) {
     bool crowded = cache->needs.room;
 
     assert(passes_debug_check(cache));
-    cache->turn++;
+    cache->price_round++;
     cache->needs = (CacheNeeds){.again_at = UINT64_MAX};
     models_tend(cache);
     background_tend(cache);
     compaction_tend(cache, crowded);
+    reclaim_tend(cache);
     assert(passes_debug_check(cache));
 }
 
@@ -85,14 +89,18 @@ CacheNeeds cache_needs(const Cache *cache) {
     CacheNeeds needs = cache->needs;
 
     needs.another_turn |= cache->pins_changed;
+    needs.memory = cache_may_grow(cache) ? MAX(needs.memory, pages_need_ahead(cache)) : MEMORY_UNWANTED;
     return needs;
 }
 
 CacheStats cache_stats(const Cache *cache) {
     return (CacheStats){
         .budget = cache_budget(cache),
-        .capacity = cache->allocator.capacity,
-        .free_bytes = cache->allocator.free_bytes,
+        .target = cache->sizes.target,
+        .capacity = cache_capacity(cache),
+        .free_bytes = cache->allocator.bytes[BLOCK_HOLE],
+        .unpinned = cache_unpinned(cache),
+        .pins_give_way = cache->pins_give_way,
         .resident_bytes = cache->resident_bytes,
         .pinned_blocks = cache->pinned_blocks,
         .evictions = cache->evictions,

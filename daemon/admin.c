@@ -5,6 +5,9 @@
 
 #include "base/bitmap.h"
 #include "base/error.h"
+#include "base/size.h"
+#include "daemon/base/log.h"
+#include "daemon/budget.h"
 #include "daemon/configure.h"
 #include "daemon/model/loading.h"
 #include "daemon/model/pins.h"
@@ -185,7 +188,10 @@ static int evict_some(Peer *peer, int result) {
     command->model = next ? model_begin_task(next) : NULL;
     command->next = 0;
     model_end_task(model);
-    return next ? peer_defer(peer, NULL, evict_some) : command_end(peer, 0);
+    if (next)
+        return peer_defer(peer, NULL, evict_some);
+    cache_trim(peer->daemon->cache);
+    return command_end(peer, 0);
 }
 
 static int on_evict(Peer *peer, const Wire__Evict *message) {
@@ -211,9 +217,29 @@ static int on_resize(Peer *peer, const Wire__Resize *message) {
     int r = require_admin(peer, "resize the arena");
 
     if (r == 0)
-        r = configure_resize(peer->daemon, message->arena_bytes);
-    done.bytes = cache_stats(peer->daemon->cache).budget;
+        r = budget_resize(peer->daemon,
+                          message->auto_size ? ARENA_AUTO : MIN(message->arena_bytes, ARENA_AUTO - 1),
+                          peer->daemon->least);
+    configure_tell_status(peer->daemon);
+    done.bytes = cache_stats(peer->daemon->cache).target;
     return conclude(peer, r, &done);
+}
+
+/* Those who await a stop hear of it before they are dropped, so they do not start another daemon. */
+static int on_stop(Peer *peer) {
+    Wire__Done done = WIRE__DONE__INIT;
+    int r = peer->daemon->origin->is_automatic ? require_admin(peer, "stop the daemon")
+                                               : fail(EPERM, "this daemon was not started by expertctl");
+    Peer *other;
+
+    if (r < 0)
+        return peer_refuse(peer, r);
+    log_line(LOG_INFO, "stopping, as process %d asked", (int)peer->credentials.pid);
+    peer->daemon->stopping = true;
+    TAILQ_FOREACH (other, &peer->daemon->peers, link)
+        if (other->awaits_stop && conclude(other, 0, &done) == 0)
+            channel_flush(&other->channel);
+    return conclude(peer, 0, &done);
 }
 
 static int read_settings(Peer *peer) {
@@ -253,6 +279,11 @@ int admin_dispatch(Peer *peer) {
         return on_reload(peer);
     case WIRE__TO_DAEMON__BODY_SUBSCRIBE:
         return conclude(peer, subscribers_add(peer), &(Wire__Done)WIRE__DONE__INIT);
+    case WIRE__TO_DAEMON__BODY_STOP:
+        return on_stop(peer);
+    case WIRE__TO_DAEMON__BODY_AWAIT_STOP:
+        peer->awaits_stop = true;
+        return 0;
     default:
         return fail(EOPNOTSUPP, "a message is of a kind that this daemon does not know");
     }

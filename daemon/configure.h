@@ -3,8 +3,6 @@
 
 #include "daemon/daemon.h"
 
-int configure_resize(Daemon *daemon, uint64_t budget);
-
 /* Reads the configuration file again. It may stall, so it is for workers. */
 int configure_read(const Daemon *daemon, Settings *ret);
 /* Takes the result of that, applies the settings if it succeeded, and logs the outcome. */

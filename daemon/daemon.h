@@ -17,7 +17,7 @@
  * place. A turn of the loop is short: whatever may stall or is long goes to a worker, or is done in steps. */
 #pragma once
 
-#include "daemon/memory/arena.h"
+#include "daemon/memory/watch.h"
 #include "daemon/model/models.h"
 #include "daemon/settings.h"
 
@@ -29,16 +29,18 @@ typedef TAILQ_HEAD(, Peer) PeerList;
 typedef struct {
     uint64_t uring, pool, buffered; /* slices, by the way that their first piece was read */
     uint64_t failed;
-    size_t n_in_background; /* pieces in flight */
 } ReadCounts;
 
 typedef struct {
     const Origin *origin;
     Settings settings;
-    uint64_t default_budget;
+    uint64_t target, least; /* as the settings or the last resize have them */
+    bool pins_gave_way;
+    bool stopping;
 
     sd_event *loop;
     Arena arena;
+    MemoryWatch memory;
     Cache *cache;
     Models models;
 

@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "base/error.h"
+#include "base/size.h"
 #include "base/text.h"
 #include "daemon/admin.h"
 #include "daemon/leases.h"
@@ -13,6 +14,7 @@
 
 static int on_hello(Peer *peer, const Wire__Hello *hello) {
     const SealedMemfd *arena = &peer->daemon->arena.memory;
+    CacheStats cache = cache_stats(peer->daemon->cache);
     Wire__Welcome welcome = WIRE__WELCOME__INIT;
 
     if (!hello->version)
@@ -23,7 +25,14 @@ static int on_hello(Peer *peer, const Wire__Hello *hello) {
     welcome.version = MIN(hello->version, PROTOCOL_VERSION);
     welcome.arena_bytes = arena->size;
     welcome.committed_bytes = peer->daemon->arena.committed;
-    welcome.budget_bytes = cache_stats(peer->daemon->cache).budget;
+    welcome.budget_bytes = cache.budget;
+    welcome.target_bytes = cache.target;
+    welcome.min_bytes = MIN(peer->daemon->least, cache.target);
+    welcome.auto_size = peer->daemon->target == ARENA_AUTO;
+    welcome.automatic = peer->daemon->origin->is_automatic;
+    /* A program that has just started may have taken much since the last look. */
+    if (!peer->observer)
+        memory_watch_rouse(&peer->daemon->memory);
 
     int r = peer->observer ? 0 : channel_attach(&peer->channel, arena->fd);
     return r < 0 ? r : peer_answer(peer, TO_CLIENT(WELCOME, welcome, &welcome));

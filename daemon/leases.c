@@ -99,8 +99,7 @@ static void make_yield(Peer *peer, uint64_t now) {
 }
 
 static bool revoke_leases(Daemon *daemon, uint64_t now, const Shortage *shortage) {
-    CacheStats cache = cache_stats(daemon->cache);
-    uint64_t half = (cache.budget - MIN(cache.budget, cache.pinned_blocks)) / 2, before = daemon->revocations;
+    uint64_t half = cache_stats(daemon->cache).unpinned / 2, before = daemon->revocations;
     Peer *peer;
 
     TAILQ_FOREACH (peer, &daemon->peers, link) {

@@ -6,14 +6,16 @@
 #include "daemon/base/log.h"
 #include "daemon/server.h"
 
-enum { CONFIG = N_SETTINGS, HELP, VERSION, N_OPTIONS };
+enum { CONFIG = N_SETTINGS, AUTOMATIC, HELP, VERSION, N_OPTIONS };
 
 static const char usage[] =
     "Usage: expertd [OPTIONS...]\n"
     "\n"
     "Keep the useful experts of Mixture-of-Experts models in one shared, bounded arena.\n"
     "\n"
-    "      --arena SIZE         512M, 4G, 1.5GiB or 40% (default: half of the available memory)\n"
+    "      --arena SIZE         the most that it takes: 512M, 4G, 1.5GiB, 40% or auto (default:\n"
+    "                           auto, all that is free); it gives way when memory runs short\n"
+    "      --arena-min SIZE     how much of it never gives way (default: 0)\n"
     "      --arena-max SIZE     how far it may be resized upward (default: its size at the start)\n"
     "      --socket PATH        where to listen (default: $EXPERTD_SOCKET, else the system's\n"
     "                           socket for root and the user's for others)\n"
@@ -22,6 +24,7 @@ static const char usage[] =
     "      --preload yes|no     read all of a model that fits, when idle (default: yes)\n"
     "      --admin-group GROUP  may resize, reload, and remove others' pins\n"
     "      --exit-idle SECONDS  exit after this long without a client or a pin\n"
+    "      --automatic          let expertctl resize it, stop it and start it again\n"
     "  -h, --help               show this text\n"
     "      --version            show the version\n";
 
@@ -32,7 +35,8 @@ static int report(int status) {
 }
 
 int main(int argc, char **argv) {
-    Option options[N_OPTIONS] = {[CONFIG] = {"config", true}, [HELP] = {"help"}, [VERSION] = {"version"}};
+    Option options[N_OPTIONS] = {
+        [CONFIG] = {"config", true}, [AUTOMATIC] = {"automatic"}, [HELP] = {"help"}, [VERSION] = {"version"}};
 
     for (Setting i = 0; i < N_SETTINGS; i++)
         options[i] = (Option){setting_names[i].flag, true};
@@ -43,7 +47,7 @@ int main(int argc, char **argv) {
         return EXIT_SUCCESS;
     }
 
-    Origin origin = {.file = options[CONFIG].value};
+    Origin origin = {.file = options[CONFIG].value, .is_automatic = options[AUTOMATIC].value};
     for (Setting i = 0; i < N_SETTINGS; i++)
         origin.flags[i] = options[i].value;
     if (settings_check_flags(&origin) < 0)

@@ -30,7 +30,7 @@ struct Peer {
     User *user;
     Charge connection, descriptors, buffers;
     char program[64];
-    bool greeted, observer;
+    bool greeted, observer, awaits_stop;
     bool failed; /* it is to be freed once its task has ended */
     Wire__Counters counters;
 

@@ -7,9 +7,9 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "daemon/base/log.h"
+#include "daemon/budget.h"
 #include "daemon/stats.h"
 
-#define COMMIT_AHEAD (32 * MIB)
 #define PICKING_TIME MILLISECOND
 
 /* A piece, from when the cache has chosen it until the cache has been told of its end. */
@@ -46,7 +46,6 @@ static void piece_ended(DeviceRead *read) {
         (*(read->file_read.buffered ? &counts->buffered
            : read->by_worker        ? &counts->pool
                                     : &counts->uring))++;
-    counts->n_in_background -= piece->order.class == READ_BACKGROUND;
     stats_count(daemon, piece->handle->peer, piece->handle,
                 &(Wire__Counters){.read_ns = piece->order.starts_slice ? read->read_ns : 0,
                                   .disk_ns = read->disk_ns});
@@ -78,7 +77,6 @@ static void start_piece(Daemon *daemon, const CacheRead *order, uint64_t now) {
         .needed = order->needed,
     };
     piece->read.depth = order->depth;
-    daemon->reads.n_in_background += order->class == READ_BACKGROUND;
     stats_count(daemon, handle->peer, handle,
                 &(Wire__Counters){.reads = order->starts_slice, .bytes_read = order->length});
     device_start(handle->devices[order->file], &piece->read, now);
@@ -101,24 +99,15 @@ static bool start_reads(Daemon *daemon) {
     return now < deadline;
 }
 
-static uint64_t tend_arena(Daemon *daemon, bool lacks_memory) {
-    CacheStats cache = cache_stats(daemon->cache);
-
-    if (cache.capacity <= cache.budget)
-        arena_release_above(&daemon->arena, cache.budget);
-    /* Only background reads get memory ahead of need. A client's threads all stop at a barrier whenever one
-     * of them loses its core, so a few waits cost it less than work in the background does. */
-    if (lacks_memory || (daemon->reads.n_in_background && cache.free_bytes < COMMIT_AHEAD))
-        arena_commit_more(&daemon->arena, cache.budget, lacks_memory);
-    return arena_sweep(&daemon->arena);
-}
-
 uint64_t schedule_work(Daemon *daemon, uint64_t now) {
-    cache_use_memory(daemon->cache, daemon->arena.committed);
     cache_tend(daemon->cache);
+    arena_release(&daemon->arena);
+    budget_tell_of_pins(daemon);
 
     bool finished = start_reads(daemon);
     CacheNeeds needs = cache_needs(daemon->cache);
-    uint64_t sweep_at = tend_arena(daemon, needs.memory);
-    return !finished || needs.another_turn ? now : MIN(needs.again_at, sweep_at);
+    uint64_t commit_at = arena_commit(&daemon->arena, needs.memory, now);
+    if (daemon->arena.committed > daemon->memory.kept)
+        memory_watch_rouse(&daemon->memory);
+    return !finished || needs.another_turn ? now : MIN(needs.again_at, commit_at);
 }

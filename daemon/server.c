@@ -1,20 +1,23 @@
 #include "daemon/server.h"
 
 #include <errno.h>
+#include <fcntl.h>
 #include <inttypes.h>
 #include <malloc.h>
 #include <signal.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <sys/sysinfo.h>
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
-#include "base/memory.h"
 #include "base/size.h"
 #include "daemon/base/log.h"
+#include "daemon/budget.h"
 #include "daemon/configure.h"
 #include "daemon/leases.h"
 #include "daemon/model/state_directory.h"
@@ -84,6 +87,7 @@ static uint64_t run_clocks(Server *server, uint64_t now) {
     if (now >= server->inspect_at) {
         listener_inspect(&server->listener, on_listener_replaced, server);
         state_files_inspect();
+        arena_sweep(&daemon->arena);
         server->inspect_at = now + INSPECT_INTERVAL;
     }
     if (now >= server->save_at) {
@@ -97,7 +101,7 @@ static uint64_t run_clocks(Server *server, uint64_t now) {
     uint64_t exit_at = idle_exit_time(daemon);
     if (now >= exit_at) {
         log_line(LOG_INFO, "exiting, as there are no clients and no pins");
-        server->stopping = true;
+        server->daemon.stopping = true;
     }
     return MIN(MIN(server->accept_at, server->inspect_at), MIN(server->save_at, exit_at));
 }
@@ -131,7 +135,7 @@ static void after_event(Server *server) {
     leases_answer_waiting(daemon);
     subscribers_feed(daemon);
     wake_by(server, leases_check(daemon, now), now);
-    if (!server->stopping)
+    if (!server->daemon.stopping)
         wake_by(server, run_clocks(server, now), now);
     /* A peer that was dropped just now may have left room or work behind. */
     server->has_work |= !TAILQ_EMPTY(&daemon->backlog) || daemon->last_departure != last_departure;
@@ -162,7 +166,7 @@ static int on_signal(sd_event_source *source, const struct signalfd_siginfo *inf
     if (info->ssi_signo == SIGHUP)
         configure_reload(&server->daemon);
     else
-        server->stopping = true;
+        server->daemon.stopping = true;
     return 0;
 }
 
@@ -196,19 +200,33 @@ static void raise_descriptor_limit(void) {
         setrlimit(RLIMIT_NOFILE, &(struct rlimit){limit.rlim_max, limit.rlim_max});
 }
 
+/* The daemon is only an accelerator, so if the kernel must kill, it should choose the daemon. */
+static void volunteer_for_oom_killer(void) {
+    int fd = open("/proc/self/oom_score_adj", O_WRONLY | O_CLOEXEC);
+
+    if (fd < 0 || dprintf(fd, "1000") < 0)
+        log_line(LOG_WARNING, "cannot raise oom_score_adj: %s", strerror(errno));
+    if (fd >= 0)
+        close(fd);
+}
+
+/* The memfd is sparse, so for `auto` it can be as large as the RAM. A cgroup's limit may be raised later. */
+static uint64_t ceiling_of(const Settings *settings) {
+    if (settings->ceiling_bytes || settings->arena_bytes != ARENA_AUTO)
+        return align_down(settings->ceiling_bytes ? settings->ceiling_bytes : settings->arena_bytes,
+                          READ_UNIT);
+    return align_down((uint64_t)get_phys_pages() * (uint64_t)getpagesize(), HUGE_PAGE);
+}
+
 static int make_cache(Daemon *daemon) {
     const Settings *settings = &daemon->settings;
-    uint64_t half = align_down(memory_read("").available / 2, HUGE_PAGE);
+    Arena *arena = &daemon->arena;
+    int r = arena_init(arena, ceiling_of(settings));
 
-    daemon->default_budget = settings->ceiling_bytes ? MIN(half, settings->ceiling_bytes) : half;
-
-    uint64_t budget =
-        align_down(settings->arena_bytes ? settings->arena_bytes : daemon->default_budget, READ_UNIT);
-    int r = budget ? arena_init(&daemon->arena, MAX(budget, align_down(settings->ceiling_bytes, READ_UNIT)))
-                   : fail(ENOMEM, "cannot tell how much memory is available; give --arena");
     if (r < 0)
         return r;
-    daemon->cache = cache_new(budget, daemon->arena.memory.bytes, models_cache_hooks);
+    daemon->cache = arena->cache =
+        cache_new(arena->memory.size, HUGE_PAGE, arena->memory.bytes, models_cache_hooks);
     if (!daemon->cache)
         return fail_no_memory();
     cache_set_preload(daemon->cache, settings->preload);
@@ -248,13 +266,17 @@ int server_start(Server *server, const Origin *origin) {
         r = workers_start(daemon->loop);
     if (r == 0)
         r = log_start_thread();
+    if (r == 0)
+        r = budget_start(daemon);
     if (r < 0)
         return r;
 
+    volunteer_for_oom_killer();
     state_files_scan();
     devices_init();
-    log_line(LOG_INFO, "listening on %s with an arena of %s", server->listener.path.text,
-             size_format(cache_stats(daemon->cache).budget).text);
+    log_line(LOG_INFO, "listening on %s with an arena of %s%s", server->listener.path.text,
+             daemon->target == ARENA_AUTO ? "up to " : "",
+             size_format(cache_stats(daemon->cache).target).text);
     sd_notify(false, "READY=1");
     configure_tell_status(daemon);
     return 0;
@@ -266,7 +288,7 @@ static bool is_saving(const Server *server) {
 
 static bool is_working(const Server *server) {
     return !TAILQ_EMPTY(&server->daemon.peers) || !LIST_EMPTY(devices_in_use()) || workers_are_busy() ||
-           server->has_work;
+           server->daemon.arena.n_releases || server->has_work;
 }
 
 /* Returns whether `is_busy` became false in time. */
@@ -285,7 +307,7 @@ static bool server_stop(Server *server) {
     Daemon *daemon = &server->daemon;
 
     sd_notify(false, "STOPPING=1");
-    server->stopping = true;
+    server->daemon.stopping = true;
     sd_event_source_set_enabled(server->accepting, SD_EVENT_OFF);
     for (Peer *peer = TAILQ_FIRST(&daemon->peers), *next; peer; peer = next) {
         next = TAILQ_NEXT(peer, link);
@@ -303,6 +325,7 @@ static bool server_stop(Server *server) {
     server->has_work = true;
     if (!run_while(server, is_working, STOP_TIMEOUT))
         return false;
+    memory_watch_stop(&daemon->memory);
     workers_stop();
     cache_free(daemon->cache);
     arena_deinit(&daemon->arena);
@@ -319,7 +342,7 @@ int server_run(const Origin *origin) {
         listener_close(&server.listener);
         return r;
     }
-    while (r >= 0 && !server.stopping)
+    while (r >= 0 && !server.daemon.stopping)
         r = server_turn(&server, UINT64_MAX);
     if (r < 0)
         log_line(LOG_ERR, "%s", error_text());

@@ -12,7 +12,6 @@ typedef struct {
     uint64_t warned_at;                                /* of a lack of descriptors */
     uint64_t processor_ns; /* that the loop had used by the end of the last turn */
     bool has_work;         /* the next turn must not wait for an event */
-    bool stopping;
 } Server;
 
 /* Serves until SIGTERM, SIGINT or the idle limit. It fails only if it cannot start, and may end the process.

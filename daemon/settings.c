@@ -13,13 +13,9 @@
 #include "daemon/base/log.h"
 
 const SettingName setting_names[N_SETTINGS] = {
-    {"Arena", "arena"},
-    {"ArenaMax", "arena-max"},
-    {"Socket", "socket"},
-    {"StateDir", "state-dir"},
-    {"ExitIdle", "exit-idle"},
-    {"Preload", "preload"},
-    {"AdminGroup", "admin-group"},
+    {"Arena", "arena"},     {"ArenaMin", "arena-min"},     {"ArenaMax", "arena-max"},
+    {"Socket", "socket"},   {"StateDir", "state-dir"},     {"ExitIdle", "exit-idle"},
+    {"Preload", "preload"}, {"AdminGroup", "admin-group"},
 };
 
 static int set_path(char setting[PATH_MAX], const char *value) {
@@ -39,6 +35,11 @@ static int set_seconds(uint64_t *setting, const char *value) {
     return 0;
 }
 
+static int set_least(uint64_t *setting, const char *value) {
+    *setting = 0;
+    return strcmp(value, "0") == 0 ? 0 : size_parse_arena(value, setting);
+}
+
 static int set_group(gid_t *setting, const char *name) {
     const struct group *group = getgrnam(name);
 
@@ -51,7 +52,9 @@ static int set_group(gid_t *setting, const char *name) {
 static int set(Settings *settings, Setting which, const char *value) {
     switch (which) {
     case SETTING_ARENA:
-        return size_parse_arena(value, &settings->arena_bytes);
+        return size_parse_target(value, &settings->arena_bytes);
+    case SETTING_ARENA_MIN:
+        return set_least(&settings->least_bytes, value);
     case SETTING_ARENA_MAX:
         return size_parse_arena(value, &settings->ceiling_bytes);
     case SETTING_SOCKET:
@@ -85,31 +88,37 @@ static int set_key(void *userdata, const char *key, const char *value) {
                    ? fail(EINVAL, "%s: %s", setting_names[i].key, error_text())
                    : 0;
     }
-    return fail(
-        EINVAL,
-        "unknown key '%s'; the keys are Arena, ArenaMax, Socket, StateDir, ExitIdle, Preload and AdminGroup",
-        key);
+    return fail(EINVAL,
+                "unknown key '%s'; the keys are Arena, ArenaMin, ArenaMax, Socket, StateDir, ExitIdle, "
+                "Preload and AdminGroup",
+                key);
 }
 
 static int apply_flags(const Origin *origin, Settings *settings) {
     for (Setting i = 0; i < N_SETTINGS; i++)
         if (origin->flags[i] && set(settings, i, origin->flags[i]) < 0)
             return fail(EINVAL, "--%s: %s", setting_names[i].flag, error_text());
-    if (settings->ceiling_bytes && settings->arena_bytes > settings->ceiling_bytes)
+
+    uint64_t most = settings->ceiling_bytes ? settings->ceiling_bytes : UINT64_MAX;
+    if (settings->least_bytes > MIN(settings->arena_bytes, most))
+        return fail(EINVAL, "the arena's minimum, %s, is more than it may take, %s",
+                    size_format(settings->least_bytes).text,
+                    size_format(MIN(settings->arena_bytes, most)).text);
+    if (settings->arena_bytes != ARENA_AUTO && settings->arena_bytes > most)
         return fail(EINVAL, "the arena, %s, is larger than its maximum, %s",
                     size_format(settings->arena_bytes).text, size_format(settings->ceiling_bytes).text);
     return 0;
 }
 
 int settings_check_flags(const Origin *origin) {
-    return apply_flags(origin, &(Settings){0});
+    return apply_flags(origin, &(Settings){.arena_bytes = ARENA_AUTO});
 }
 
 int settings_read(const Origin *origin, Settings *ret) {
     Reading reading = {ret};
     const char *from_systemd = getenv("STATE_DIRECTORY");
 
-    *ret = (Settings){.preload = true, .admin_group = NO_GROUP};
+    *ret = (Settings){.arena_bytes = ARENA_AUTO, .preload = true, .admin_group = NO_GROUP};
     if (from_systemd)
         set_path(ret->state_directory, from_systemd);
 

@@ -8,6 +8,7 @@
 
 typedef enum {
     SETTING_ARENA,
+    SETTING_ARENA_MIN,
     SETTING_ARENA_MAX,
     SETTING_SOCKET,
     SETTING_STATE_DIR,
@@ -27,13 +28,15 @@ extern const SettingName setting_names[N_SETTINGS];
 typedef struct {
     const char *file;
     const char *flags[N_SETTINGS];
+    bool is_automatic; /* expertctl started the daemon, and may stop it or start it again */
 } Origin;
 
 #define NO_GROUP ((gid_t)-1)
 
 /* Zero or "" where not set. */
 typedef struct {
-    uint64_t arena_bytes, ceiling_bytes;
+    uint64_t arena_bytes; /* ARENA_AUTO where not set */
+    uint64_t least_bytes, ceiling_bytes;
     char socket[PATH_MAX], state_directory[PATH_MAX];
     uint64_t idle_seconds;
     bool preload;

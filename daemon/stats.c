@@ -9,6 +9,8 @@
 #include "base/array.h"
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/size.h"
+#include "daemon/budget.h"
 
 /* This keeps the answer within one message. */
 #define MOST_ABSENT_PINS 256
@@ -132,9 +134,14 @@ static void describe_daemon(Wire__Stats *stats, Daemon *daemon) {
     stats->uptime_ns = now_ns() - daemon->started_at;
     stats->arena_bytes = cache.budget;
     stats->ceiling_bytes = daemon->arena.memory.size;
-    stats->pin_limit_bytes = cache_pin_limit(daemon->cache, cache.budget);
+    stats->pin_limit_bytes = cache_pin_limit(daemon->cache, cache.target);
     stats->has_io_uring = devices_have_io_uring();
-    stats->resizing = daemon->arena.target > cache.budget || daemon->arena.releasing;
+    stats->resizing =
+        cache.capacity > cache.budget || daemon->arena.n_releases || daemon->arena.committed > cache.budget;
+    stats->target_bytes = cache.target;
+    stats->min_bytes = MIN(daemon->least, cache.target);
+    stats->auto_size = daemon->target == ARENA_AUTO;
+    stats->pins_give_way = cache.pins_give_way;
     stats->state_dir = daemon->settings.state_directory;
     stats->committed_bytes = arena_real_size(&daemon->arena);
     stats->resident_bytes = cache.resident_bytes;
@@ -154,6 +161,7 @@ int stats_answer(Peer *asker) {
     Daemon *daemon = asker->daemon;
     Wire__Stats stats = WIRE__STATS__INIT;
     bool admin = peer_is_admin(asker), lacks_memory = false;
+    MemoryVerdict reason = budget_reason(daemon);
     Entries lists[N_LISTS] = {0};
     const Device *device;
     ModelRecord *model;
@@ -161,6 +169,7 @@ int stats_answer(Peer *asker) {
     Peer *peer;
 
     describe_daemon(&stats, daemon);
+    stats.limited_by = reason.limit;
     TAILQ_FOREACH (peer, &daemon->peers, link)
         if (peer->greeted && !peer->observer)
             describe_client(&lists[CLIENTS], peer);

@@ -22,9 +22,9 @@ enum {
 #define SHARED_BUILD_REMEDY "use a build with BUILD_SHARED_LIBS=ON, the default"
 
 typedef struct {
-    uint64_t key; /* 0 in a process's own RunStats */
-    uint64_t arena_bytes;
-    bool strict; /* a model that cannot be paged must fail to load */
+    uint64_t key;        /* 0 in a process's own RunStats */
+    uint64_t kept_bytes; /* of the arena, which will not give way to this command */
+    bool strict;         /* a model that cannot be paged must fail to load */
     _Atomic uint64_t counters[N_RUN_COUNTERS];
     atomic_bool reached;   /* llama.cpp began to load a model through the hooks */
     atomic_bool mapped;    /* a model with experts was set up for paging */

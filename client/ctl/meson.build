@@ -3,9 +3,10 @@ commands_need = [cache, client, config, deepseek, stored]
 commands = declare_dependency(
   link_with: static_library(
     'commands',
-    'launch/autostart.c', 'launch/child.c', 'launch/command.c', 'launch/installation.c', 'launch/linkage.c',
-    'launch/paged_command.c', 'launch/sizing.c',
-    'model/absent_pins.c', 'model/checkpoint.c', 'model/selection.c', 'model/storage.c', 'model/target.c',
+    'launch/autostart.c', 'launch/child.c', 'launch/command.c', 'launch/installation.c', 'launch/keeper.c',
+    'launch/linkage.c', 'launch/paged_command.c',
+    'model/absent_pins.c', 'model/checkpoint.c', 'model/selection.c', 'model/sizing.c', 'model/storage.c',
+    'model/target.c',
     'output/heatmap.c', 'output/json.c', 'output/overview.c', 'output/prometheus.c', 'output/say.c',
     'output/screen.c', 'output/table.c',
     'remote/lookup.c', 'remote/remote.c',

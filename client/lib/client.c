@@ -151,10 +151,6 @@ uint64_t expertd_model_id(const expertd_model *model) {
     return model && model->registration.directory.bytes ? model->registration.id : 0;
 }
 
-uint64_t expertd_model_arena_growth(const expertd_model *model) {
-    return model ? MIN(model->client->connection.arena_uncommitted, catalog_bytes(model->catalog)) : 0;
-}
-
 static uint64_t take_increase(expertd_client *client, expertd_counter counter) {
     uint64_t increase = client->counters[counter] - client->reported[counter];
 

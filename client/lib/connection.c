@@ -118,8 +118,6 @@ static void finish_greeting(Connection *connection, uint64_t deadline) {
         degrade(connection, r == -ETIMEDOUT ? CONNECTION_GREETING : CONNECTION_BROKEN, r);
         return;
     }
-    connection->arena_uncommitted =
-        answer->welcome->budget_bytes - MIN(answer->welcome->budget_bytes, answer->welcome->committed_bytes);
     r = channel_take_fd(&connection->channel);
     if (r >= 0)
         r = mappings_add_arena(&connection->mappings, r, answer->welcome->arena_bytes);

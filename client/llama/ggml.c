@@ -36,7 +36,7 @@ typedef struct {
     size_t (*tensor_overhead)(void);
     Tensor *(*new_tensor)(void *context, int type, int64_t, int64_t, int64_t);
     Tensor *(*set_name)(Tensor *, const char *);
-    Tensor *(*mul_mat)(void *context, Tensor *, Tensor *);
+    Tensor *(*get_rows)(void *context, Tensor *, Tensor *);
     Tensor *(*mul_mat_id)(void *context, Tensor *, Tensor *, Tensor *);
     Tensor *(*custom)(void *context, int type, int64_t, int64_t, int64_t, int64_t, Tensor **, int,
                       CustomFunction, int n_tasks, void *userdata);
@@ -69,7 +69,7 @@ static const char *learn_layout(Ggml *ggml, const Builders *build, void *context
     if (graph->size != 8 || graph->n_nodes != 1 || graph->nodes != build->graph_nodes(graph))
         return "struct ggml_cgraph";
 
-    ggml->op_mul_mat = build->mul_mat(context, input, input)->op;
+    ggml->op_get_rows = build->get_rows(context, input, ids)->op;
     ggml->op_mul_mat_id = node->op;
     ggml->op_custom = custom->op;
     ggml->compute_flag = node->flags;
@@ -85,7 +85,7 @@ static void check_layout(Ggml *ggml, void *library) {
     resolve(ggml, library, "ggml_tensor_overhead", &build.tensor_overhead);
     resolve(ggml, library, "ggml_new_tensor_3d", &build.new_tensor);
     resolve(ggml, library, "ggml_set_name", &build.set_name);
-    resolve(ggml, library, "ggml_mul_mat", &build.mul_mat);
+    resolve(ggml, library, "ggml_get_rows", &build.get_rows);
     resolve(ggml, library, "ggml_mul_mat_id", &build.mul_mat_id);
     resolve(ggml, library, "ggml_custom_4d", &build.custom);
     resolve(ggml, library, "ggml_new_graph_custom", &build.new_graph);

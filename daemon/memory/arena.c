@@ -1,100 +1,234 @@
 #include "daemon/memory/arena.h"
 
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
+#include <sys/sysinfo.h>
+#include <unistd.h>
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/macros.h"
 #include "base/system.h"
 
-#define LEAST_COMMIT (4 * HUGE_PAGE)
-#define LARGEST_COMMIT (16 * HUGE_PAGE)
+/* In a virtual machine, one core can be slower to get new memory than the drive is to fill it. */
+#define AWAITED_COMMITS 4
+#define AWAITED_COMMIT (4 * HUGE_PAGE)
+#define BUSY_PAUSE (20 * MILLISECOND)
+/* Each takes a few milliseconds at most, so the count of committed bytes keeps up. */
+#define QUICK_RELEASE (16 * HUGE_PAGE)
+#define SLOW_RELEASE (2 * HUGE_PAGE)
 
-/* MADV_COLLAPSE works even where shmem_enabled is "never", but needs one page of the range to exist. */
+typedef struct {
+    Job job;
+    Arena *arena;
+    PageRange range;
+    bool needs_idle_processor;
+    bool has_memory; /* once it has run */
+    uint64_t released;
+} Change;
+
+/* A client's threads all stop at a barrier whenever one of them loses its processor. */
+static bool has_idle_processor(void) {
+    int fd = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
+    char text[128] = "";
+
+    if (fd < 0)
+        return true;
+
+    char *slash = read(fd, text, sizeof(text) - 1) > 0 ? strchr(text, '/') : NULL;
+    close(fd);
+    if (!slash)
+        return true;
+    *slash = '\0';
+    /* The count of running threads includes this one. */
+    return !strchr(text, ' ') || strtol(strrchr(text, ' '), NULL, 10) <= get_nprocs();
+}
+
+/* MADV_COLLAPSE works even where shmem_enabled is "never", but needs one page of the range to exist. Returns
+ * whether the page is huge, which it is if its far end has come with its first byte. */
+static bool commit_page(char *page, size_t size) {
+    size_t small_page = (size_t)getpagesize();
+    unsigned char is_huge = 0;
+
+    *(volatile char *)page = 0;
+    if (size == HUGE_PAGE) {
+        madvise(page, size, MADV_COLLAPSE);
+        mincore(page + size - small_page, small_page, &is_huge);
+    }
+    /* Linux has had this advice since 5.14. */
+    if (madvise(page, size, MADV_POPULATE_WRITE) < 0)
+        for (size_t at = 0; at < size; at += small_page)
+            ((volatile char *)page)[at] = 0;
+    return is_huge & 1;
+}
+
+static uint64_t end_of_page(uint64_t at, uint64_t end) {
+    return MIN(align_down(at, HUGE_PAGE) + HUGE_PAGE, end);
+}
+
 static void commit(Job *job) {
-    const Lane *lane = CONTAINER_OF(job, Lane, job);
+    Change *change = CONTAINER_OF(job, Change, job);
+    Arena *arena = change->arena;
+    uint64_t end = change->range.offset + change->range.size;
 
-    for (uint64_t at = lane->start; at < lane->end; at = align_down(at, HUGE_PAGE) + HUGE_PAGE) {
-        char *page = lane->arena->memory.bytes + at;
-        size_t size = MIN(HUGE_PAGE - at % HUGE_PAGE, lane->end - at);
+    change->has_memory = !change->needs_idle_processor || has_idle_processor();
+    for (uint64_t at = change->range.offset; change->has_memory && at < end; at = end_of_page(at, end)) {
+        uint64_t size = end_of_page(at, end) - at;
+        bool is_huge = commit_page(arena->memory.bytes + at, size);
 
-        *(volatile char *)page = 0;
-        if (size == HUGE_PAGE)
-            madvise(page, size, MADV_COLLAPSE);
-        madvise(page, size, MADV_POPULATE_WRITE);
+        arena->committed += size;
+        if (!is_huge && size == HUGE_PAGE) {
+            arena->is_small[at / HUGE_PAGE] = true;
+            arena->small_bytes += HUGE_PAGE;
+        }
     }
 }
 
-static void release(Job *job) {
-    const Lane *lane = CONTAINER_OF(job, Lane, job);
+static void commit_done(Job *job) {
+    Change *change = CONTAINER_OF(job, Change, job);
 
-    madvise(lane->arena->memory.bytes + lane->start, lane->end - lane->start, MADV_REMOVE);
+    change->arena->n_commits--;
+    if (!change->has_memory)
+        change->arena->busy_until = now_ns() + BUSY_PAUSE;
+    cache_pages_done(change->arena->cache, &change->range, change->has_memory);
+    free(change);
 }
 
-static void lane_finished(Job *job) {
-    Arena *arena = CONTAINER_OF(job, Lane, job)->arena;
+uint64_t arena_commit(Arena *arena, MemoryNeed need, uint64_t now) {
+    bool is_awaited = need == MEMORY_AWAITED;
 
-    if (--arena->n_running)
-        return;
-    arena->committed = arena->target;
-    arena->releasing = false;
+    if (need == MEMORY_WELCOME && now < arena->busy_until)
+        return arena->busy_until;
+    while (need != MEMORY_UNWANTED && arena->n_commits < (is_awaited ? AWAITED_COMMITS : 1)) {
+        Change *change = malloc(sizeof(*change));
+        PageRange range;
+
+        if (!change || !cache_next_commit(arena->cache, is_awaited ? AWAITED_COMMIT : HUGE_PAGE, &range)) {
+            free(change);
+            break;
+        }
+        *change = (Change){{.run = commit, .done = commit_done}, arena, range, need == MEMORY_WELCOME};
+        arena->n_commits++;
+        workers_submit(&change->job);
+    }
+    return UINT64_MAX;
 }
 
-static void start_lane(Arena *arena, void (*run)(Job *), uint64_t start, uint64_t end) {
-    Lane *lane = &arena->lanes[arena->n_running++];
+/* Returns whether the whole range has now been released. */
+static bool release_some(Arena *arena, Change *change, uint64_t most) {
+    const PageRange *range = &change->range;
+    uint64_t start = range->offset + change->released;
+    uint64_t size = range->is_sweep ? range->size : MIN(range->size - change->released, most);
 
-    *lane = (Lane){{.run = run, .done = lane_finished}, arena, start, end};
-    workers_submit(&lane->job);
+    madvise(arena->memory.bytes + start, size, MADV_REMOVE);
+    change->released += size;
+    if (range->is_sweep)
+        return true;
+    arena->committed -= size;
+    for (uint64_t page = start / HUGE_PAGE; page * HUGE_PAGE < start + size; page++) {
+        arena->small_bytes -= arena->is_small[page] ? HUGE_PAGE : 0;
+        arena->is_small[page] = false;
+    }
+    return change->released == range->size;
 }
 
-static void start_release(Arena *arena, uint64_t kept) {
-    arena->committed = arena->target = kept;
-    arena->releasing = true;
-    start_lane(arena, release, kept, arena->memory.size);
+static void *run_releaser(void *argument) {
+    Arena *arena = argument;
+
+    thread_prefer_short_turns();
+    pthread_mutex_lock(&arena->lock);
+    while (!arena->stopping) {
+        JobList *queue = TAILQ_EMPTY(&arena->quick) ? &arena->slow : &arena->quick;
+        JobList ended = TAILQ_HEAD_INITIALIZER(ended);
+        Job *job = TAILQ_FIRST(queue);
+
+        if (!job) {
+            pthread_cond_wait(&arena->work_arrived, &arena->lock);
+            continue;
+        }
+        pthread_mutex_unlock(&arena->lock);
+        bool has_ended = release_some(arena, CONTAINER_OF(job, Change, job),
+                                      queue == &arena->quick ? QUICK_RELEASE : SLOW_RELEASE);
+        pthread_mutex_lock(&arena->lock);
+        if (has_ended) {
+            TAILQ_REMOVE(queue, job, link);
+            TAILQ_INSERT_TAIL(&ended, job, link);
+            workers_post(&ended);
+        }
+    }
+    pthread_mutex_unlock(&arena->lock);
+    return NULL;
+}
+
+static void release_done(Job *job) {
+    Change *change = CONTAINER_OF(job, Change, job);
+
+    change->arena->n_releases--;
+    cache_pages_done(change->arena->cache, &change->range, false);
+    free(change);
+}
+
+static bool is_slow(const Arena *arena, const PageRange *range) {
+    return range->is_sweep ||
+           memchr(arena->is_small + range->offset / HUGE_PAGE, true, range->size / HUGE_PAGE);
+}
+
+void arena_release(Arena *arena) {
+    size_t before = arena->n_releases;
+
+    for (PageRange range; cache_next_release(arena->cache, &range);) {
+        Change *change = malloc(sizeof(*change));
+
+        if (!change) {
+            release_some(arena, &(Change){.range = range}, UINT64_MAX);
+            cache_pages_done(arena->cache, &range, false);
+            continue;
+        }
+        *change = (Change){{.done = release_done}, arena, range};
+        arena->n_releases++;
+
+        JobList *queue = is_slow(arena, &range) ? &arena->slow : &arena->quick;
+        pthread_mutex_lock(&arena->lock);
+        TAILQ_INSERT_TAIL(queue, &change->job, link);
+        pthread_mutex_unlock(&arena->lock);
+    }
+    if (arena->n_releases > before)
+        pthread_cond_signal(&arena->work_arrived);
+}
+
+void arena_sweep(Arena *arena) {
+    /* What is under way may or may not have memory. If a sweep is needless, it costs next to nothing. */
+    if (!arena->n_releases && arena_real_size(arena) > align_up(arena->committed, (uint64_t)getpagesize()))
+        cache_sweep(arena->cache);
 }
 
 int arena_init(Arena *arena, uint64_t size) {
-    *arena = (Arena){0};
+    *arena = (Arena){.lock = PTHREAD_MUTEX_INITIALIZER, .work_arrived = PTHREAD_COND_INITIALIZER};
+    TAILQ_INIT(&arena->quick);
+    TAILQ_INIT(&arena->slow);
+    arena->is_small = calloc(size / HUGE_PAGE + 1, sizeof(bool));
 
-    int r = sealed_memfd_init(&arena->memory, "expertd-arena", size);
-    if (r == 0)
-        madvise(arena->memory.bytes, size, MADV_HUGEPAGE);
-    return r;
+    int r = arena->is_small ? sealed_memfd_init(&arena->memory, "expertd-arena", size) : fail_no_memory();
+    if (r < 0)
+        return r;
+    madvise(arena->memory.bytes, size, MADV_HUGEPAGE);
+    /* A core dump would fill every hole. */
+    madvise(arena->memory.bytes, size, MADV_DONTDUMP);
+    return thread_start(&arena->releaser, "expertd-release", run_releaser, arena);
 }
 
 void arena_deinit(Arena *arena) {
+    pthread_mutex_lock(&arena->lock);
+    arena->stopping = true;
+    pthread_mutex_unlock(&arena->lock);
+    pthread_cond_signal(&arena->work_arrived);
+    pthread_join(arena->releaser, NULL);
     sealed_memfd_deinit(&arena->memory);
-}
-
-void arena_commit_more(Arena *arena, uint64_t budget, bool awaited) {
-    uint64_t share = MIN(arena->committed / ARENA_LANES, LARGEST_COMMIT);
-    bool together = awaited && share >= LEAST_COMMIT;
-
-    if (arena->n_running)
-        return;
-    while (arena->n_running < (together ? ARENA_LANES : 1) && arena->target < budget) {
-        uint64_t start = arena->target;
-
-        arena->target = MIN(align_down(start + (together ? share : LEAST_COMMIT), HUGE_PAGE), budget);
-        start_lane(arena, commit, start, arena->target);
-    }
-}
-
-void arena_release_above(Arena *arena, uint64_t budget) {
-    if (arena->n_running || arena->committed <= budget)
-        return;
-    start_release(arena, budget);
-    arena->sweep_at = now_ns() + SECOND;
-}
-
-uint64_t arena_sweep(Arena *arena) {
-    if (!arena->sweep_at || arena->n_running)
-        return UINT64_MAX;
-    if (now_ns() < arena->sweep_at)
-        return arena->sweep_at;
-    arena->sweep_at = 0;
-    start_release(arena, arena->committed);
-    return UINT64_MAX;
+    free(arena->is_small);
 }
 
 uint64_t arena_real_size(const Arena *arena) {

@@ -1,44 +1,44 @@
-/* The arena's memory. It is committed from the front, in huge pages, as it is needed, so that an unused arena
- * costs nothing and reads never fault. One change is made at a time; while that runs, the calls below do
- * nothing, and are to be repeated. */
+/* The arena's memory. The cache says which ranges to commit and to release, and this does it off the event
+ * loop.
+ *
+ * Pages are committed by workers, as huge pages where the kernel has any, so that reads never fault. They are
+ * released by a thread of its own, which never waits for a device. */
 #pragma once
 
-#include <stdbool.h>
-#include <stdint.h>
+#include <pthread.h>
+#include <stdatomic.h>
 
+#include "cache/cache.h"
 #include "daemon/io/workers.h"
 #include "daemon/memory/sealed_memfd.h"
 
-/* In a virtual machine, one core can be slower to get new memory than the drive is to fill it. */
-#define ARENA_LANES 4
-
-typedef struct Arena Arena;
-
 typedef struct {
-    Job job;
-    Arena *arena;
-    uint64_t start, end;
-} Lane;
-
-struct Arena {
     SealedMemfd memory;
-    uint64_t committed;
-    uint64_t target; /* above `committed` while the lanes commit */
-    bool releasing;
-    uint64_t sweep_at; /* 0 if none is due */
-    Lane lanes[ARENA_LANES];
-    size_t n_running;
-};
+    Cache *cache;
+    bool *is_small; /* by page: it is made of small pages, which are sixty times slower to release */
+    _Atomic uint64_t committed, small_bytes;
 
+    size_t n_commits, n_releases; /* under way */
+    uint64_t busy_until;          /* every processor had work at the last look */
+
+    pthread_t releaser;
+    pthread_mutex_t lock; /* guards the rest */
+    pthread_cond_t work_arrived;
+    JobList quick, slow; /* releases of huge pages go first */
+    bool stopping;
+} Arena;
+
+/* The caller then sets `cache`. */
 int arena_init(Arena *arena, uint64_t size);
+/* Nothing may be under way. */
 void arena_deinit(Arena *arena);
 
-/* A little on one core; or, if it is `awaited`, up to as much again as there is, on several. */
-void arena_commit_more(Arena *arena, uint64_t budget, bool awaited);
-/* Nothing above `budget` may be in use. */
-void arena_release_above(Arena *arena, uint64_t budget);
-/* Releases again a second later, since a client that was reading can fault a hole back in.
- * Returns when that is due; UINT64_MAX if it is not. */
-uint64_t arena_sweep(Arena *arena);
+/* Starts the releases that the cache has chosen. */
+void arena_release(Arena *arena);
+/* Starts as many commits as the need is worth. Returns when to call it again; UINT64_MAX if there is no need.
+ */
+uint64_t arena_commit(Arena *arena, MemoryNeed need, uint64_t now);
+/* Has absent pages released again, if a client has faulted some back in. */
+void arena_sweep(Arena *arena);
 
 uint64_t arena_real_size(const Arena *arena);

@@ -6,12 +6,11 @@
 #include "base/bitmap.h"
 #include "base/error.h"
 
-/* Loaded experts count as if this share of tokens chose them, so that they do not evict each other. */
+/* Loaded experts count as if this share of tokens chose them, which puts them above all that lies idle. */
 #define LOADED_SHARE 0.02F
 
 Loading *loading_begin(ModelRecord *model) {
     size_t bitmap_size = bitmap_words(model->layout->n_experts) * sizeof(uint64_t);
-    CacheStats cache = cache_stats(model->models->cache);
     Loading *loading = malloc(sizeof(*loading) + bitmap_size);
 
     if (!loading)
@@ -20,7 +19,7 @@ Loading *loading_begin(ModelRecord *model) {
         .model = model_begin_task(model),
         .state = model_state_ref(model->state),
         .pinned = memcpy(loading + 1, cache_model_pins(model->cached), bitmap_size),
-        .room = cache.budget - MIN(cache.budget, cache.pinned_blocks),
+        .room = cache_stats(model->models->cache).unpinned,
     };
     return loading;
 }

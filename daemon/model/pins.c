@@ -47,7 +47,7 @@ static void save_sets(ModelState *state) {
 
 static int check_room(const ModelRecord *model, const PinSet *replaced, const uint64_t *added) {
     CacheStats cache = cache_stats(model->models->cache);
-    uint64_t limit = cache_pin_limit(model->models->cache, cache.budget), total = cache.pinned_blocks;
+    uint64_t limit = cache_pin_limit(model->models->cache, cache.target), total = cache.pinned_blocks;
     uint64_t *others = union_of(model, replaced);
     const uint64_t *pinned = cache_model_pins(model->cached);
 
@@ -66,7 +66,7 @@ static int check_room(const ModelRecord *model, const PinSet *replaced, const ui
     return fail(ENOSPC,
                 "pins would take %s, but may take %s of the %s arena: demand reads need the rest (%s is "
                 "pinned now)",
-                size_format(total).text, size_format(limit).text, size_format(cache.budget).text,
+                size_format(total).text, size_format(limit).text, size_format(cache.target).text,
                 size_format(cache.pinned_blocks).text);
 }
 

@@ -12,7 +12,7 @@
 #include "client/ctl/model/selection.h"
 #include "client/ctl/trace/policies.h"
 #include "client/mx/checkpoint.h"
-#include "daemon/configure.h"
+#include "daemon/budget.h"
 #include "daemon/model/pins.h"
 #include "daemon/peer.h"
 #include "daemon/receive.h"
@@ -147,7 +147,7 @@ static void fuzz_protocol(char *text) {
             abort();
     }
     daemon->models.last_id = 0;
-    configure_resize(daemon, daemon->arena.memory.size);
+    budget_resize(daemon, daemon->arena.memory.size, 0);
     run_until_idle(&server);
     for (Resource resource = 0; resource < N_RESOURCES; resource++)
         if (user_get(geteuid())->used[resource])

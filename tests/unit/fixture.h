@@ -21,6 +21,9 @@ typedef struct {
     DirectoryEntry directory[];
 } FakeModel;
 
+/* Tiny arenas have pages of this size, so that they too have many. */
+#define FIXTURE_SMALL_PAGE (4 * READ_UNIT)
+
 /* A device that takes any slice in one piece. */
 static const ReadLimits fixture_device = {.window = 64 * MIB, .piece = 16 * MIB};
 
@@ -30,11 +33,12 @@ static inline void fixture_free_model(void *model) {
 }
 
 static inline Cache *fixture_cache(uint64_t budget, char *arena) {
-    Cache *cache = cache_new(budget, arena, (CacheHooks){free, fixture_free_model});
+    Cache *cache = cache_new(budget, budget < 64 * MIB ? FIXTURE_SMALL_PAGE : HUGE_PAGE, arena,
+                             (CacheHooks){free, fixture_free_model});
 
     if (!cache)
         abort();
-    cache_use_memory(cache, budget);
+    cache_commit_all(cache);
     return cache;
 }
 
@@ -100,6 +104,8 @@ static inline size_t fixture_settle(Cache *cache) {
     for (bool has_read = true; has_read || cache_needs(cache).another_turn; n_turns++) {
         cache_tend(cache);
         has_read = false;
+        for (PageRange range; cache_next_release(cache, &range);)
+            cache_pages_done(cache, &range, false);
         for (CacheRead read; cache_next_read(cache, 0, &read); has_read = true)
             cache_read_done(cache, &read, 0, 0);
     }

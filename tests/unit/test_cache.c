@@ -1,5 +1,6 @@
 /* The real cache, allocator and policy under random operations. The arena is real memory: a piece stamps each
- * of its units when it starts and when it ends, and clients check the stamps through the directory. */
+ * of its units when it starts and when it ends, and clients check the stamps through the directory. A release
+ * or a commit spoils its range at any later time, as a late punch would. */
 #include <errno.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -16,6 +17,7 @@
 #define N_FILES 3
 #define N_CLIENTS 6
 #define N_READS 5
+#define N_CHANGES 8
 #define EXPERTS 8
 #define GARBAGE UINT64_MAX
 
@@ -33,6 +35,11 @@ typedef struct {
 } Read;
 
 typedef struct {
+    PageRange range;
+    bool commits;
+} Change;
+
+typedef struct {
     Cache *cache;
     uint64_t seed, now;
     FakeModel *models[N_MODELS];
@@ -41,7 +48,10 @@ typedef struct {
     Client clients[N_CLIENTS];
     Read reads[N_READS];
     size_t n_reads;
-    uint64_t n_finished, n_checked, n_shrinks, n_pieces[READ_BACKGROUND + 1], n_later_pieces;
+    Change changes[N_CHANGES];
+    size_t n_changes;
+    bool has_memory[CEILING / READ_UNIT];
+    uint64_t n_squeezes, n_finished, n_checked, n_shrinks, n_pieces[READ_BACKGROUND + 1], n_later_pieces;
     uint64_t arena[CEILING / sizeof(uint64_t)];
 } World;
 
@@ -58,10 +68,11 @@ static uint64_t stamp_of(uint64_t file, uint64_t version, uint64_t offset) {
 static void stamp(World *w, const Read *read, bool right) {
     const CacheRead *order = &read->order;
 
-    assert_true(order->arena_offset + order->length <= cache_stats(w->cache).capacity);
-    for (uint64_t at = 0; at < order->length; at += READ_UNIT)
+    for (uint64_t at = 0; at < order->length; at += READ_UNIT) {
+        assert_true(w->has_memory[(order->arena_offset + at) / READ_UNIT]);
         w->arena[(order->arena_offset + at) / sizeof(uint64_t)] =
             right ? stamp_of(read->file, read->version, order->file_offset + at) : GARBAGE;
+    }
 }
 
 /* Returns whether the slice is in the directory. Unless old bytes are still being dropped, it must be right.
@@ -82,7 +93,7 @@ static bool check_slice(World *w, const FakeModel *model, size_t number) {
 
 static void check_everything(World *w) {
     assert_true(cache_is_sane(w->cache));
-    assert_true(cache_stats(w->cache).pinned_blocks < cache_stats(w->cache).budget);
+    assert_true(cache_stats(w->cache).pinned_blocks < cache_stats(w->cache).target);
     for (size_t m = 0; m < N_MODELS; m++)
         for (size_t i = 0; w->models[m] && i < w->models[m]->layout.n_slices; i++)
             check_slice(w, w->models[m], i);
@@ -167,13 +178,38 @@ static void begin(World *w, Client *client) {
         cache_client_guess(client->cached, &guess);
 }
 
+static void finish_change(World *w) {
+    if (!w->n_changes)
+        return;
+
+    Change *chosen = &w->changes[pick(w, w->n_changes)], change = *chosen;
+    bool has_memory = change.commits && pick(w, 8);
+    *chosen = w->changes[--w->n_changes];
+    for (uint64_t at = change.range.offset; at < change.range.offset + change.range.size; at += READ_UNIT) {
+        assert_int_equal(w->has_memory[at / READ_UNIT], !change.commits && !change.range.is_sweep);
+        w->has_memory[at / READ_UNIT] = has_memory;
+        w->arena[at / sizeof(uint64_t)] = GARBAGE;
+    }
+    cache_pages_done(w->cache, &change.range, has_memory);
+}
+
 static void tend(World *w) {
     CacheStats before = cache_stats(w->cache);
+    PageRange range;
 
-    if (cache_needs(w->cache).memory)
-        cache_use_memory(w->cache, before.capacity + 16 * READ_UNIT);
+    if (cache_needs(w->cache).memory && w->n_changes < N_CHANGES &&
+        cache_next_commit(w->cache, 16 * READ_UNIT, &range)) {
+        uint64_t held = range.size;
+
+        for (size_t i = 0; i < N_ELEMENTS(w->has_memory); i++)
+            held += w->has_memory[i] * READ_UNIT;
+        assert_true(held <= before.budget);
+        w->changes[w->n_changes++] = (Change){range, true};
+    }
     cache_tend(w->cache);
-    w->n_shrinks += before.capacity > before.budget && cache_stats(w->cache).capacity == before.budget;
+    while (w->n_changes < N_CHANGES && cache_next_release(w->cache, &range))
+        w->changes[w->n_changes++] = (Change){range, false};
+    w->n_shrinks += before.capacity > before.budget && cache_stats(w->cache).capacity <= before.budget;
 }
 
 static void toggle_pin(World *w, size_t m) {
@@ -194,10 +230,14 @@ static void load(World *w, FakeModel *model) {
 }
 
 static void resize(World *w) {
-    uint64_t budget = (4 + pick(w, CEILING / READ_UNIT - 3)) * READ_UNIT;
+    uint64_t target = (4 + pick(w, CEILING / READ_UNIT - 3)) * READ_UNIT;
+    uint64_t budget = pick(w, 2) ? target : (1 + pick(w, target / READ_UNIT)) * READ_UNIT;
 
-    if (cache_stats(w->cache).pinned_blocks <= cache_pin_limit(w->cache, budget))
-        cache_set_budget(w->cache, budget);
+    if (cache_stats(w->cache).pinned_blocks <= cache_pin_limit(w->cache, target))
+        cache_set_sizes(w->cache, (ArenaSizes){target, budget, pick(w, 2) * budget});
+    w->n_squeezes += cache_stats(w->cache).pins_give_way;
+    if (pick(w, 4) == 0)
+        (pick(w, 2) ? cache_trim : cache_sweep)(w->cache);
 }
 
 static void toggle_model(World *w, size_t m) {
@@ -253,6 +293,8 @@ static void operate(World *w) {
     w->now += MILLISECOND;
     if (dice < 270)
         start_read(w);
+    else if (dice < 310)
+        finish_change(w);
     else if (dice < 520)
         finish_read(w, true);
     else if (dice < 930 && client->has_request && dice > 520)
@@ -271,17 +313,18 @@ static void operate(World *w) {
  * only when the cache has stopped, and the cache may not stop while it claims to wait for nothing. */
 static void drain(World *w) {
     for (unsigned round = 0, n_idle = 0; n_idle < 3; round++) {
-        bool busy = w->n_reads;
+        bool busy = w->n_reads || w->n_changes;
 
         assert_true(round < 5000);
         finish_read(w, false);
+        finish_change(w);
         tend(w);
         while (start_read(w))
             busy = true;
 
         CacheNeeds needs = cache_needs(w->cache);
         w->now = needs.again_at == UINT64_MAX ? w->now + MILLISECOND : MAX(w->now, needs.again_at);
-        busy |= needs.another_turn || needs.memory || needs.again_at != UINT64_MAX;
+        busy |= w->n_changes || needs.another_turn || needs.memory || needs.again_at != UINT64_MAX;
         for (size_t c = 0; !busy && c < N_CLIENTS; c++)
             n_idle = advance(w, &w->clients[c]) ? UINT32_MAX : n_idle;
         n_idle = busy ? 0 : n_idle + 1;
@@ -298,6 +341,7 @@ static void invariants_hold_through_a_million_operations(void **state) {
     World *w = &world;
 
     w->cache = fixture_cache(CEILING, (char *)w->arena);
+    memset(w->has_memory, true, sizeof(w->has_memory));
     cache_set_preload(w->cache, true);
     for (unsigned i = 1; i <= OPERATIONS; i++) {
         operate(w);
@@ -318,6 +362,7 @@ static void invariants_hold_through_a_million_operations(void **state) {
     assert_int_equal(end.resident_bytes + end.pinned_blocks, 0);
     assert_true(w->n_finished > 3000 && w->n_checked > 100000 && end.evictions > 10000);
     assert_true(end.compacted_bytes > 1000 * READ_UNIT && w->n_shrinks > 100 && w->n_later_pieces > 10000);
+    assert_true(w->n_squeezes > 50);
     for (ReadClass class = 0; class <= READ_BACKGROUND; class ++)
         assert_true(w->n_pieces[class] > 1000);
     cache_free(w->cache);
@@ -411,7 +456,9 @@ static void large_pins_keep_their_bytes_as_they_move(void **state) {
     }
     pins &= 0xEDEDEDED;
     cache_model_pin(model->cached, &pins);
-    cache_set_budget(cache, cache_stats(cache).pinned_blocks + 4 * model->layout.largest_block);
+
+    uint64_t size = align_up(cache_stats(cache).pinned_blocks + 4 * model->layout.largest_block, HUGE_PAGE);
+    cache_set_sizes(cache, (ArenaSizes){size, size});
     do {
         uint64_t before = cache_stats(cache).compacted_bytes;
 
@@ -466,6 +513,12 @@ static void a_request_holds_only_a_window_of_its_slices(void **state) {
     cache_free(cache);
 }
 
+static void fill_with_memory(Allocator *allocator, uint64_t size) {
+    assert_true(allocator_init(allocator, size));
+    allocator_settle(allocator, allocator_begin_change(allocator, TAILQ_FIRST(&allocator->blocks), 0, size),
+                     BLOCK_HOLE);
+}
+
 static float counted_price(void *owner, void *n_calls) {
     ++*(size_t *)n_calls;
     return *(const float *)owner;
@@ -478,8 +531,7 @@ static void short_searches_add_up_to_a_whole_one(void **state) {
     Block *found = NULL;
     uint64_t searched = 0;
 
-    allocator_init(&allocator, UINT64_MAX);
-    assert_true(allocator_grow(&allocator, N_ELEMENTS(prices) * READ_UNIT));
+    fill_with_memory(&allocator, N_ELEMENTS(prices) * READ_UNIT);
     for (size_t i = 0; i < N_ELEMENTS(prices); i++) {
         prices[i] = i == cheapest ? 1 : i == next_cheapest ? 2 : 3;
         assert_non_null(allocator_take(&allocator, READ_UNIT, &prices[i]));
@@ -503,8 +555,7 @@ static void a_search_past_many_blocks_that_must_stay_is_done_in_steps(void **sta
     Allocator allocator;
     Block *found = NULL;
 
-    allocator_init(&allocator, UINT64_MAX);
-    assert_true(allocator_grow(&allocator, n_blocks * READ_UNIT));
+    fill_with_memory(&allocator, n_blocks * READ_UNIT);
     for (size_t i = 1; i <= n_blocks; i++)
         assert_non_null(allocator_take(&allocator, READ_UNIT, i < n_blocks ? &must_stay : &evictable));
     for (uint64_t searched = 0; !found;) {

@@ -3,12 +3,12 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
-#include <sys/socket.h>
 #include <sys/stat.h>
 #include <sys/wait.h>
 #include <unistd.h>
@@ -16,6 +16,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/size.h"
 #include "base/text.h"
 #include "client/ctl/launch/installation.h"
 #include "client/ctl/output/say.h"
@@ -89,6 +90,7 @@ static int spawn(Autostart *autostart) {
                     (char *)autostart->socket,
                     "--arena",
                     autostart->arena,
+                    "--automatic",
                     "--exit-idle",
                     IDLE_SECONDS,
                     *autostart->state && !autostart->state_is_taken ? "--state-dir" : NULL,
@@ -96,6 +98,7 @@ static int spawn(Autostart *autostart) {
                     NULL};
     posix_spawn_file_actions_t files;
     posix_spawnattr_t attributes;
+    sigset_t none;
     int r = installation_daemon(program);
 
     if (r < 0)
@@ -108,7 +111,9 @@ static int spawn(Autostart *autostart) {
     posix_spawn_file_actions_addclosefrom_np(&files, STDERR_FILENO + 1);
     posix_spawn_file_actions_addchdir_np(&files, "/");
     posix_spawnattr_init(&attributes);
-    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID);
+    sigemptyset(&none);
+    posix_spawnattr_setsigmask(&attributes, &none);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
     r = posix_spawn(&autostart->pid, program, &files, &attributes, argv, environ);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&files);
@@ -161,14 +166,6 @@ static int start_and_connect(Autostart *autostart, Remote *remote) {
     }
 }
 
-static pid_t daemon_pid(const Remote *remote) {
-    struct ucred peer = {0};
-    socklen_t size = sizeof(peer);
-
-    getsockopt(remote->channel.fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
-    return peer.pid;
-}
-
 /* A relative path would break, because the daemon and the command may both change directory. */
 static int make_socket_absolute(void) {
     const char *path = address_from_environment();
@@ -178,7 +175,7 @@ static int make_socket_absolute(void) {
     return r == 0 && path && setenv("EXPERTD_SOCKET", absolute, true) < 0 ? fail_no_memory() : r;
 }
 
-int autostart_or_connect(Remote *remote, uint64_t arena_bytes, bool *ret_started) {
+int autostart_or_connect(Remote *remote, uint64_t target, bool *ret_started) {
     SocketPath own = address_of_user_daemon();
     Autostart autostart = {.log = -1};
 
@@ -190,7 +187,7 @@ int autostart_or_connect(Remote *remote, uint64_t arena_bytes, bool *ret_started
         return r;
     remote_close(remote);
     autostart.socket = address_from_environment() ? address_from_environment() : own.text;
-    snprintf(autostart.arena, sizeof(autostart.arena), "%" PRIu64, arena_bytes);
+    snprintf(autostart.arena, sizeof(autostart.arena), target == ARENA_AUTO ? "auto" : "%" PRIu64, target);
     if (!find_state_directory(autostart.state))
         *autostart.state = '\0';
     r = open_log(&autostart);
@@ -198,7 +195,7 @@ int autostart_or_connect(Remote *remote, uint64_t arena_bytes, bool *ret_started
         r = start_and_connect(&autostart, remote);
     if (autostart.log >= 0)
         close(autostart.log);
-    *ret_started = r == 0 && autostart.pid && daemon_pid(remote) == autostart.pid;
+    *ret_started = r == 0 && autostart.pid && remote->pid == autostart.pid;
     if (*ret_started && autostart.state_is_taken)
         say("another daemon is using %s, so the one started at %s keeps no pins or profiles", autostart.state,
             autostart.socket);

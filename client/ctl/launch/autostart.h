@@ -5,5 +5,6 @@
 
 #include "client/ctl/remote/remote.h"
 
-/* Opens `remote`. `ret_started` tells whether the daemon is one that this call started. */
-int autostart_or_connect(Remote *remote, uint64_t arena_bytes, bool *ret_started);
+/* Opens `remote`. `ret_started` tells whether the daemon is one that this call started, with that `target`,
+ * which may be ARENA_AUTO. */
+int autostart_or_connect(Remote *remote, uint64_t target, bool *ret_started);

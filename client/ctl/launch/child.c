@@ -11,7 +11,7 @@
 
 #include "base/error.h"
 
-enum { STATUS_NOT_EXECUTABLE = 126, STATUS_NOT_FOUND = 127, STATUS_SIGNALLED = 128 };
+enum { STATUS_NOT_EXECUTABLE = 126, STATUS_NOT_FOUND = 127 };
 
 static _Noreturn void exec_command(char **command, const sigset_t *mask, pid_t parent, int errors) {
     prctl(PR_SET_PDEATHSIG, SIGKILL);
@@ -55,6 +55,7 @@ bool child_poll(Child *child) {
 
     if (read(child->signals, &info, sizeof(info)) != sizeof(info))
         return false;
+    child->is_ending |= info.ssi_signo == SIGTERM;
     /* A terminal's signal has already reached the whole process group. */
     if (info.ssi_signo != SIGCHLD && (info.ssi_code != SI_KERNEL || info.ssi_signo == SIGHUP))
         kill(child->pid, (int)info.ssi_signo);
@@ -62,7 +63,7 @@ bool child_poll(Child *child) {
     for (pid_t pid; (pid = waitpid(-1, &status, WNOHANG)) > 0;)
         if (pid == child->pid) {
             child->status = WIFSIGNALED(status) ? STATUS_SIGNALLED + WTERMSIG(status) : WEXITSTATUS(status);
-            child->interrupted = WIFSIGNALED(status) && WTERMSIG(status) == SIGINT;
+            child->signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
             return true;
         }
     return false;
@@ -71,7 +72,7 @@ bool child_poll(Child *child) {
 int child_exit_status(const Child *child) {
     sigset_t interrupt;
 
-    if (child->interrupted) {
+    if (child->signal == SIGINT) {
         sigemptyset(&interrupt);
         sigaddset(&interrupt, SIGINT);
         raise(SIGINT);

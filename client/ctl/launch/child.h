@@ -6,11 +6,15 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+/* A shell's status for a command that a signal killed is this plus the signal. */
+#define STATUS_SIGNALLED 128
+
 typedef struct {
     pid_t pid;
-    int signals; /* a descriptor that is readable when child_poll() has work */
-    int status;  /* the exit status, once it has ended */
-    bool interrupted;
+    int signals;    /* a descriptor that is readable when child_poll() has work */
+    int status;     /* the exit status, once it has ended */
+    int signal;     /* the one that killed it, or 0 */
+    bool is_ending; /* it has been asked to end */
 } Child;
 
 /* On failure, `status` is what a shell would give. */

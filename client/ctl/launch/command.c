@@ -62,7 +62,6 @@ Command command_inspect(char **argv) {
         argv = word;
 
     const char *model = setting(argv, "-m --model", "LLAMA_ARG_MODEL");
-    const char *context = setting(argv, "-c --ctx-size", "LLAMA_ARG_CTX_SIZE");
     bool downloads = setting(argv, "-mu --model-url", "LLAMA_ARG_MODEL_URL") ||
                      setting(argv, "-hf -hfr --hf-repo", "LLAMA_ARG_HF_REPO");
     bool benchmark = command.program && text_ends_with(command.program, "llama-bench");
@@ -73,7 +72,6 @@ Command command_inspect(char **argv) {
         command.model = model;
     command.other_models =
         benchmark || setting(argv, "-md --model-draft --spec-draft-model", "LLAMA_ARG_SPEC_DRAFT_MODEL");
-    command.n_tokens = context && *context != '-' ? strtoul(context, NULL, 10) : 0;
     return command;
 }
 

@@ -2,13 +2,11 @@
 #pragma once
 
 #include <stdbool.h>
-#include <stdint.h>
 
 typedef struct {
     const char *program; /* the llama.cpp program, perhaps after a wrapper such as taskset; or NULL */
     const char *model;   /* NULL if it is not a local file, or not known */
     bool other_models;
-    uint64_t n_tokens; /* the size of the context; 0 if llama.cpp chooses */
 } Command;
 
 Command command_inspect(char **argv);

@@ -29,8 +29,17 @@ int installation_daemon(char ret[PATH_MAX]) {
     return find("expertd", ".", "../daemon", ret);
 }
 
+/* setenv() never frees a value that it replaces. */
+static const char *others;
+
+void installation_unset_preload(void) {
+    if (others)
+        setenv("LD_PRELOAD", others, true);
+    else
+        unsetenv("LD_PRELOAD");
+}
+
 int installation_set_preload(void) {
-    const char *others = getenv("LD_PRELOAD");
     char library[PATH_MAX], *value = NULL;
     int r = find("libexpertd-llama.so", LIBDIR_FROM_BINDIR, ".", library);
 
@@ -44,6 +53,7 @@ int installation_set_preload(void) {
             return fail_errno("cannot open %s", library);
         snprintf(library, sizeof(library), "/proc/%d/fd/%d", (int)getpid(), fd);
     }
+    others = getenv("LD_PRELOAD");
     /* The library goes last, because a sanitizer's runtime must be loaded first. */
     if (asprintf(&value, "%s%s%s", others ? others : "", others ? ":" : "", library) < 0)
         return fail_no_memory();

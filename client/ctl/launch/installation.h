@@ -6,3 +6,5 @@
 int installation_daemon(char ret[PATH_MAX]);
 /* Adds the preload library to $LD_PRELOAD. */
 int installation_set_preload(void);
+/* Undoes that. */
+void installation_unset_preload(void);

@@ -2,20 +2,23 @@
 #pragma once
 
 #include "client/ctl/launch/child.h"
-#include "client/ctl/remote/remote.h"
+#include "client/ctl/launch/keeper.h"
 #include "proto/run_stats.h"
 
 typedef struct {
     char **command;
-    uint64_t arena_bytes; /* for a daemon that has to be started; 0 for the default */
+    uint64_t target; /* of an automatic daemon; 0 if the user gave none */
     bool strict;
 
     Remote remote;       /* keeps an idle daemon from exiting */
     RunStats *run_stats; /* NULL if the command runs untouched */
     Child child;
+    Keeper keeper;
 } PagedCommand;
 
 /* Checks the command, finds or starts a daemon, and sets up the environment. */
 int paged_command_prepare(PagedCommand *paged);
+/* Returns when the child has ended. Meanwhile it keeps an automatic daemon running. */
+void paged_command_wait(PagedCommand *paged);
 /* Call this after the child has ended. Prints the summary, and returns the exit status. */
 int paged_command_finish(PagedCommand *paged);

@@ -49,7 +49,7 @@ uint64_t checkpoint_expert_bytes(const Checkpoint *model, uint32_t group, uint32
 }
 
 Sizing checkpoint_sizing(const Checkpoint *model, uint64_t n_tokens, uint64_t memory) {
-    if (model->gguf.n_shards)
-        return sizing_for_gguf(&model->gguf, n_tokens, memory);
-    return sizing_for(model->dense_bytes, 0, false, memory);
+    uint64_t kv_cache = model->gguf.n_shards ? gguf_model_kv_bytes(&model->gguf, n_tokens) : 0;
+
+    return sizing_for(model->dense_bytes, kv_cache, !n_tokens, memory);
 }

@@ -1,7 +1,8 @@
 /* A model that the user named, in any format that expertctl reads. */
 #pragma once
 
-#include "client/ctl/launch/sizing.h"
+#include "client/ctl/model/sizing.h"
+#include "client/formats/gguf_model.h"
 #include "client/mx/checkpoint.h"
 
 typedef struct {
@@ -18,4 +19,5 @@ int checkpoint_open(Checkpoint *model, const char *path);
 void checkpoint_close(Checkpoint *model);
 
 uint64_t checkpoint_expert_bytes(const Checkpoint *model, uint32_t group, uint32_t expert);
+/* With `n_tokens` 0, llama.cpp chooses the context. */
 Sizing checkpoint_sizing(const Checkpoint *model, uint64_t n_tokens, uint64_t memory);

@@ -129,7 +129,7 @@ static int keep_hottest(const Target *target, const char *size, const RankedExpe
             ENODATA,
             "%s has no profile of those experts yet: run it once, or choose by --layers, --experts or --all",
             target->profile->name);
-    size_parse(size, target->remote.arena_bytes, &room);
+    size_parse(size, target->remote.target_bytes, &room);
     for (const RankedExpert *c = candidates; n_kept < *n && c->share > 0; c++, n_kept++) {
         taken += checkpoint_expert_bytes(&target->file, c->group, c->expert);
         if (taken > room)

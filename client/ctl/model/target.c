@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/memory.h"
 #include "base/size.h"
 #include "client/ctl/launch/autostart.h"
 #include "client/ctl/output/say.h"
@@ -16,6 +15,7 @@
 #include "proto/stored.h"
 
 #define BAR_WIDTH 30
+#define WHOLLY_RESIDENT 2 /* in a Usage's residence */
 #define LONGEST_PAUSE_MICROSECONDS 100000U
 
 static int open_by_name(Target *target, const char *name) {
@@ -40,13 +40,11 @@ static int open_file(Target *target, const char *path, bool may_launch) {
     /* Symbolic links are not resolved: shards are found by name, and a download cache's links lead to blobs
      * with other names. */
     r = path_make_absolute(path, target->path);
-
-    uint64_t arena = checkpoint_sizing(&target->file, 0, memory_read("").available).arena;
     if (r == 0)
-        r = may_launch ? autostart_or_connect(&target->remote, arena, &started)
+        r = may_launch ? autostart_or_connect(&target->remote, ARENA_AUTO, &started)
                        : remote_open(&target->remote);
     if (started)
-        say("started a daemon for this user, with an arena of %s", size_format(arena).text);
+        say("started a daemon for this user; `expertctl stop` ends it");
     if (r == 0)
         r = expertd_connect(NULL, EXPERTD_PASSIVE, &target->client);
     if (r == 0)
@@ -122,6 +120,31 @@ int target_settle(Target *target, const char *activity, uint64_t bytes, bool sav
     if (on_terminal)
         fputs("\r\033[K", stderr);
     return MIN(r, 0);
+}
+
+int target_count_resident(Target *target, const uint32_t *experts, size_t n_experts, Wire__Done *ret) {
+    const expertd_catalog *catalog = target->file.catalog;
+    Wire__GetUsage question = WIRE__GET_USAGE__INIT;
+    Wire__ToClient *answer = NULL;
+
+    question.model = target->id;
+
+    int r = remote_ask(&target->remote, TO_DAEMON(GET_USAGE, get_usage, &question),
+                       WIRE__TO_CLIENT__BODY_USAGE, &answer);
+    for (size_t i = 0; r == 0 && i < n_experts; i++) {
+        const ProtobufCBinaryData *residence = &answer->usage->residence;
+        uint32_t group = 0, expert = experts[i];
+
+        if (expert >= residence->len || residence->data[expert] < WHOLLY_RESIDENT)
+            continue;
+        while (group + 1 < expertd_catalog_n_groups(catalog) &&
+               expert >= expertd_catalog_n_experts(catalog, group))
+            expert -= expertd_catalog_n_experts(catalog, group++);
+        ret->experts++;
+        ret->bytes += checkpoint_expert_bytes(&target->file, group, expert);
+    }
+    wire__to_client__free_unpacked(answer, NULL);
+    return r;
 }
 
 int target_read_profile(const Target *target, const char *path, Wire__Profile **ret) {

@@ -32,3 +32,6 @@ int target_settle(Target *target, const char *activity, uint64_t bytes, bool sav
 
 /* Reads a profile file, and refuses another model's. Free `ret` with wire__profile__free_unpacked(). */
 int target_read_profile(const Target *target, const char *path, Wire__Profile **ret);
+
+/* Adds up those of the experts that are in the arena now. The target must be a file. */
+int target_count_resident(Target *target, const uint32_t *experts, size_t n_experts, Wire__Done *ret);

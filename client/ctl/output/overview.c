@@ -23,12 +23,25 @@ static Figure latency(const Wire__Counters *n) {
     return figure_duration(n->reads ? n->read_ns / n->reads : 0);
 }
 
+BudgetText overview_budget(const Wire__Stats *stats) {
+    BudgetText budget;
+
+    snprintf(budget.text, sizeof(budget.text), "%s of a target of %s%s, set by %s%s",
+             size_format(stats->arena_bytes).text, size_format(stats->target_bytes).text,
+             stats->auto_size ? " (auto)" : "", stats->limited_by,
+             stats->pins_give_way ? "; pins are giving way" : "");
+    return budget;
+}
+
 void overview_totals(FILE *to, const Wire__Stats *stats) {
     const Wire__Counters *n = stats->counters;
 
     print_field(to, "Daemon", "process %u, up %s", stats->pid, figure_duration(stats->uptime_ns).text);
     print_field(to, "Arena", "%s of %s in use, %s pinned", size_format(stats->resident_bytes).text,
                 size_format(stats->arena_bytes).text, size_format(stats->pinned_bytes).text);
+    /* An older daemon's budget is fixed. */
+    if (stats->target_bytes)
+        print_field(to, "Budget", "%s", overview_budget(stats).text);
     print_field(to, "Hits", "%s of %" PRIu64 " slices, %" PRIu64 " evictions", hit_rate(n).text,
                 n->hits + n->misses, stats->evictions);
     print_field(to, "Read", "%s at %s/s, %s a read", size_format(n->bytes_read).text, throughput(n).text,

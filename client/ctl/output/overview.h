@@ -10,3 +10,10 @@ int overview_models(FILE *to, const Wire__Stats *stats);
 int overview_clients(FILE *to, const Wire__Stats *stats);
 int overview_absent_pins(FILE *to, const Wire__Stats *stats);
 int overview_devices(FILE *to, const Wire__Stats *stats);
+
+typedef struct {
+    char text[400];
+} BudgetText;
+
+/* The budget, the target, and what limits it now. */
+BudgetText overview_budget(const Wire__Stats *stats);

@@ -1,18 +1,38 @@
 #include "client/ctl/remote/remote.h"
 
+#include <sys/socket.h>
+
 #include "base/clock.h"
+#include "base/size.h"
 
 #define GREETING_TIMEOUT (3 * SECOND)
 #define ANSWER_TIMEOUT (10 * SECOND)
 
+static void note_welcome(Remote *remote, const Wire__Welcome *welcome) {
+    struct ucred peer = {0};
+    socklen_t size = sizeof(peer);
+
+    getsockopt(remote->channel.fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
+    remote->pid = peer.pid;
+    /* An older daemon's budget is fixed. */
+    remote->target_bytes = welcome->target_bytes ? welcome->target_bytes : welcome->budget_bytes;
+    remote->min_bytes = welcome->target_bytes ? welcome->min_bytes : welcome->budget_bytes;
+    remote->target_is_auto = welcome->auto_size;
+    remote->is_automatic = welcome->automatic;
+}
+
 int remote_open(Remote *remote) {
     Wire__ToClient *answer = NULL;
+
+    *remote = (Remote){0};
+
     int r = exchange_begin(&remote->channel, NULL, true);
 
     if (r == 0)
         r = exchange_receive(&remote->channel, now_ns() + GREETING_TIMEOUT, WIRE__TO_CLIENT__BODY_WELCOME,
                              &answer);
-    remote->arena_bytes = !answer ? 0 : answer->welcome->budget_bytes;
+    if (r == 0)
+        note_welcome(remote, answer->welcome);
     wire__to_client__free_unpacked(answer, NULL);
     return r;
 }
@@ -32,4 +52,20 @@ int remote_stats(Remote *remote, Wire__ToClient **ret) {
     Wire__GetStats question = WIRE__GET_STATS__INIT;
 
     return remote_ask(remote, TO_DAEMON(GET_STATS, get_stats, &question), WIRE__TO_CLIENT__BODY_STATS, ret);
+}
+
+int remote_resize(Remote *remote, uint64_t target) {
+    Wire__Resize message = WIRE__RESIZE__INIT;
+    Wire__ToClient *answer = NULL;
+
+    message.auto_size = target == ARENA_AUTO;
+    message.arena_bytes = message.auto_size ? 0 : target;
+
+    int r = remote_ask(remote, TO_DAEMON(RESIZE, resize, &message), WIRE__TO_CLIENT__BODY_DONE, &answer);
+    if (r == 0) {
+        remote->target_bytes = answer->done->bytes;
+        remote->target_is_auto = message.auto_size;
+    }
+    wire__to_client__free_unpacked(answer, NULL);
+    return r;
 }

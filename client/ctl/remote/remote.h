@@ -1,11 +1,15 @@
 /* expertctl's connection to the daemon. It gets no arena, and is not listed among the clients. */
 #pragma once
 
+#include <sys/types.h>
+
 #include "proto/exchange.h"
 
 typedef struct {
     Channel channel;
-    uint64_t arena_bytes;
+    pid_t pid; /* the daemon's; 0 if it is in another PID namespace */
+    uint64_t target_bytes, min_bytes;
+    bool target_is_auto, is_automatic;
 } Remote;
 
 /* remote_close() is safe after a failure too. */
@@ -16,3 +20,5 @@ void remote_close(Remote *remote);
 int remote_ask(Remote *remote, const Wire__ToDaemon *question, Wire__ToClient__BodyCase kind,
                Wire__ToClient **ret);
 int remote_stats(Remote *remote, Wire__ToClient **ret);
+/* `target` may be ARENA_AUTO. */
+int remote_resize(Remote *remote, uint64_t target);

@@ -58,7 +58,8 @@ static int64_t replay(Cache *cache, CacheClient *client, const Trace *trace) {
 int64_t policy_live_misses(const Trace *trace, size_t n_slots) {
     static const ReadLimits device = {.window = READ_UNIT, .piece = READ_UNIT};
     size_t n_all = (size_t)trace->n_groups * trace->n_experts;
-    Cache *cache = cache_new(MIN(n_slots, n_all) * block_size_of(1), NULL, (CacheHooks){free, free});
+    Cache *cache =
+        cache_new(MIN(n_slots, n_all) * block_size_of(1), READ_UNIT, NULL, (CacheHooks){free, free});
     DirectoryEntry *directory = calloc(n_all, sizeof(*directory));
     Layout layout;
     Model *model = lay_out(&layout, trace) && cache && directory
@@ -67,7 +68,7 @@ int64_t policy_live_misses(const Trace *trace, size_t n_slots) {
     CacheClient *client = model ? cache_client_new(model, &(const ReadLimits *){&device}, NULL) : NULL;
 
     if (client)
-        cache_use_memory(cache, UINT64_MAX);
+        cache_commit_all(cache);
 
     int64_t misses = client && cache_stats(cache).capacity ? replay(cache, client, trace) : fail_no_memory();
     if (client)

@@ -9,13 +9,14 @@
 #include "client/ctl/output/table.h"
 #include "client/ctl/verbs/verbs.h"
 
-static const char usage[] = "Usage: expertctl plan MODEL [OPTIONS...]\n"
-                            "\n"
-                            "Show what a model needs in memory, and suggest an arena. Needs no daemon.\n"
-                            "\n"
-                            "  --memory SIZE  to plan for (default: what is available now)\n"
-                            "  --context N    tokens, as with llama.cpp's -c (default: the model's)\n"
-                            "  --json         for programs\n";
+static const char usage[] =
+    "Usage: expertctl plan MODEL [OPTIONS...]\n"
+    "\n"
+    "Show what a model needs in memory, and what is left for the arena. Needs no daemon.\n"
+    "\n"
+    "  --memory SIZE  to plan for (default: what is available now)\n"
+    "  --context N    tokens, as with llama.cpp's -c (default: the model's)\n"
+    "  --json         for programs\n";
 
 typedef struct {
     uint64_t memory, expert_bytes, token_bytes, n_experts;
@@ -86,7 +87,7 @@ int verb_plan(int argc, char **argv) {
     enum { MEMORY, CONTEXT, JSON, HELP };
     Option options[] = {{"memory", true}, {"context", true}, {"json"}, {"help"}};
     int first = options_parse_all(argc, argv, options, N_ELEMENTS(options), 1);
-    Memory here = memory_read("");
+    MemorySummary here = memory_read("");
     uint64_t memory = here.available, n_tokens = 0;
     Checkpoint model;
 

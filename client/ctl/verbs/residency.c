@@ -83,6 +83,7 @@ static void report(const Target *target, ResidencyChange change, size_t n_asked,
 
 int residency_change(Target *target, ResidencyChange change, const Criteria *criteria, json_object *results) {
     Wire__ToClient *answer = NULL;
+    Wire__Done stayed = WIRE__DONE__INIT;
     Selection chosen = {0};
     int r = selection_make(target, criteria, &chosen);
 
@@ -92,8 +93,13 @@ int residency_change(Target *target, ResidencyChange change, const Criteria *cri
         r = target_settle(target, changes[change].activity,
                           *changes[change].activity ? answer->done->bytes : 0,
                           change != CHANGE_LOAD && change != CHANGE_EVICT);
+    if (r == 0 && *changes[change].activity)
+        r = target_count_resident(target, chosen.experts, chosen.n_experts, &stayed);
     if (r == 0)
-        report(target, change, chosen.n_experts, answer->done, results);
+        report(target, change, chosen.n_experts, change == CHANGE_LOAD ? &stayed : answer->done, results);
+    if (r == 0 && (change == CHANGE_PIN || change == CHANGE_REPIN) && stayed.experts < chosen.n_experts)
+        say("memory is short, so %" PRIu64 " of them will be read when there is room",
+            chosen.n_experts - stayed.experts);
     wire__to_client__free_unpacked(answer, NULL);
     free(chosen.experts);
     return r;

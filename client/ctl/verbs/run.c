@@ -10,8 +10,8 @@ static const char usage[] = "Usage: expertctl run [OPTIONS...] -- COMMAND...\n"
                             "Run llama.cpp with its experts paged through the daemon. If none is running,\n"
                             "start one for this user, which exits after a minute without clients.\n"
                             "\n"
-                            "  --arena SIZE  of that daemon: 512M, 4G, 1.5GiB or 40% (default: the memory\n"
-                            "                available, less the dense weights, KV cache and a margin)\n"
+                            "  --arena SIZE  the most that that daemon's arena takes: 512M, 4G, 1.5GiB, 40%\n"
+                            "                or auto (default: auto, all the memory that is free)\n"
                             "  --strict      fail if nothing is paged\n";
 
 int verb_run(int argc, char **argv) {
@@ -22,7 +22,7 @@ int verb_run(int argc, char **argv) {
 
     if (first == argc && !options[HELP].value)
         first = fail(EINVAL, "run needs a command, as in: expertctl run -- llama-server -m model.gguf");
-    if (first >= 0 && options[ARENA].value && size_parse_arena(options[ARENA].value, &run.arena_bytes) < 0)
+    if (first >= 0 && options[ARENA].value && size_parse_target(options[ARENA].value, &run.target) < 0)
         first = fail(EINVAL, "--arena: %s", error_text());
 
     int status = check_usage(first, &options[HELP], usage);
@@ -35,7 +35,6 @@ int verb_run(int argc, char **argv) {
         remote_close(&run.remote);
         return run.child.status;
     }
-    while (!child_poll(&run.child))
-        continue;
+    paged_command_wait(&run);
     return paged_command_finish(&run);
 }

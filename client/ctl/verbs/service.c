@@ -1,15 +1,20 @@
-/* The verbs resize and reload, which change the daemon as a whole. */
+/* The verbs resize, reload and stop, which change the daemon as a whole. */
 #include <errno.h>
+#include <poll.h>
 #include <stdio.h>
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "base/size.h"
 #include "client/ctl/output/json.h"
+#include "client/ctl/output/overview.h"
 #include "client/ctl/remote/remote.h"
 #include "client/ctl/verbs/verbs.h"
+#include "proto/address.h"
 
 #define POLL_MICROSECONDS 20000
+#define EXIT_TIMEOUT_MS 60000
 
 enum { JSON, HELP, N_OPTIONS };
 
@@ -28,8 +33,11 @@ static int await_arena(Remote *remote, bool json) {
         json_object *object = json_object_new_object();
 
         json_add_count(object, "arena_bytes", answer->stats->arena_bytes);
+        json_add_count(object, "target_bytes", MAX(answer->stats->target_bytes, answer->stats->arena_bytes));
         json_add_count(object, "ceiling_bytes", answer->stats->ceiling_bytes);
         r = json_print(object);
+    } else if (answer->stats->arena_bytes < answer->stats->target_bytes) {
+        printf("The arena's budget is %s.\n", overview_budget(answer->stats).text);
     } else {
         printf("The arena is %s, of at most %s.\n", size_format(answer->stats->arena_bytes).text,
                size_format(answer->stats->ceiling_bytes).text);
@@ -38,13 +46,17 @@ static int await_arena(Remote *remote, bool json) {
     return r;
 }
 
-static int request_and_wait(const Wire__ToDaemon *message, bool json) {
+/* With a `target` of 0, it reloads. */
+static int change_and_wait(uint64_t target, bool json) {
+    Wire__Reload reload = WIRE__RELOAD__INIT;
     Wire__ToClient *answer = NULL;
     Remote remote;
     int r = remote_open(&remote);
 
     if (r == 0)
-        r = remote_ask(&remote, message, WIRE__TO_CLIENT__BODY_DONE, &answer);
+        r = target ? remote_resize(&remote, target)
+                   : remote_ask(&remote, TO_DAEMON(RELOAD, reload, &reload), WIRE__TO_CLIENT__BODY_DONE,
+                                &answer);
     if (r == 0)
         r = await_arena(&remote, json);
     wire__to_client__free_unpacked(answer, NULL);
@@ -54,28 +66,72 @@ static int request_and_wait(const Wire__ToDaemon *message, bool json) {
 
 int verb_resize(int argc, char **argv) {
     Option options[N_OPTIONS] = {{"json"}, {"help"}};
-    Wire__Resize message = WIRE__RESIZE__INIT;
+    uint64_t target = 0;
     int first = options_parse_all(argc, argv, options, N_OPTIONS, 1);
 
-    if (first >= 0 && !options[HELP].value && size_parse_arena(argv[first], &message.arena_bytes) < 0)
+    if (first >= 0 && !options[HELP].value && size_parse_target(argv[first], &target) < 0)
         first = -EINVAL;
 
     int status = check_usage(first, &options[HELP],
                              "Usage: expertctl resize SIZE [--json]\n\n"
-                             "Change the arena's size while clients run, until the next reload or restart.\n"
-                             "SIZE is like 512M, 4G, 1.5GiB or 40%, up to the daemon's ArenaMax.\n");
-    return status != KEEP_GOING ? status
-                                : request_and_wait(TO_DAEMON(RESIZE, resize, &message), options[JSON].value);
+                             "Set the most that the arena takes, until the next reload or restart.\n"
+                             "SIZE is like 512M, 4G, 1.5GiB, 40% or auto, up to the daemon's ArenaMax.\n");
+    return status != KEEP_GOING ? status : change_and_wait(target, options[JSON].value);
 }
 
 int verb_reload(int argc, char **argv) {
     Option options[N_OPTIONS] = {{"json"}, {"help"}};
-    Wire__Reload message = WIRE__RELOAD__INIT;
     int status =
         check_usage(options_parse_all(argc, argv, options, N_OPTIONS, 0), &options[HELP],
                     "Usage: expertctl reload [--json]\n\n"
                     "Have the daemon read its configuration again. If it is wrong, the old one stays.\n");
 
-    return status != KEEP_GOING ? status
-                                : request_and_wait(TO_DAEMON(RELOAD, reload, &message), options[JSON].value);
+    return status != KEEP_GOING ? status : change_and_wait(0, options[JSON].value);
+}
+
+/* Returns once the process has saved its state and gone, so that its memory is free. */
+static int stop(Remote *remote) {
+    Wire__Stop message = WIRE__STOP__INIT;
+    Wire__ToClient *answer = NULL;
+
+    if (!remote->is_automatic)
+        return fail(EPERM, "expertctl did not start this daemon; use `systemctl [--user] stop expertd`, or "
+                           "end it as it was started");
+
+    struct pollfd process = {(int)syscall(SYS_pidfd_open, remote->pid, 0), POLLIN};
+    int r = remote_ask(remote, TO_DAEMON(STOP, stop, &message), WIRE__TO_CLIENT__BODY_DONE, &answer);
+    wire__to_client__free_unpacked(answer, NULL);
+    if (process.fd < 0)
+        return r;
+    if (r == 0 && poll(&process, 1, EXIT_TIMEOUT_MS) == 0)
+        r = fail(ETIMEDOUT, "the daemon, process %d, has not ended yet", (int)remote->pid);
+    close(process.fd);
+    return r;
+}
+
+int verb_stop(int argc, char **argv) {
+    Option options[N_OPTIONS] = {{"json"}, {"help"}};
+    int status =
+        check_usage(options_parse_all(argc, argv, options, N_OPTIONS, 0), &options[HELP],
+                    "Usage: expertctl stop [--json]\n\n"
+                    "End a daemon that expertctl started. Its pins and profiles are saved. Commands that\n"
+                    "still run go on without it, more slowly.\n");
+    Remote remote;
+
+    if (status != KEEP_GOING)
+        return status;
+
+    int r = remote_open(&remote);
+    bool was_running = !address_is_vacant(r);
+    r = r == 0 ? stop(&remote) : was_running ? r : 0;
+    remote_close(&remote);
+    if (r == 0 && options[JSON].value) {
+        json_object *object = json_object_new_object();
+
+        json_object_object_add(object, "stopped", json_object_new_boolean(was_running));
+        r = json_print(object);
+    } else if (r == 0) {
+        puts(was_running ? "Stopped the daemon." : "No daemon is running.");
+    }
+    return conclude(r);
 }

@@ -206,7 +206,7 @@ int verb_trace(int argc, char **argv) {
     if (first >= 0 &&
         (option_count(&options[PID], 1, INT32_MAX, &pid) < 0 ||
          option_count(&options[TOKENS], 1, INT64_MAX, &tracing.recorder.most_tokens) < 0 ||
-         (options[ARENA].value && size_parse_arena(options[ARENA].value, &tracing.run.arena_bytes) < 0)))
+         (options[ARENA].value && size_parse_target(options[ARENA].value, &tracing.run.target) < 0)))
         first = -EINVAL;
     else if (first >= 0 && !options[OUTPUT].value && (tracing.run.command || options[JSON].value))
         first = fail(EINVAL, "with a command or --json, give --output FILE");

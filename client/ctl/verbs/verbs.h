@@ -22,6 +22,7 @@ int verb_doctor(int argc, char **argv);
 int verb_trace(int argc, char **argv);
 int verb_simulate(int argc, char **argv);
 int verb_reload(int argc, char **argv);
+int verb_stop(int argc, char **argv);
 int verb_restore(int argc, char **argv);
 
 /* Says error_text() if `result` is a failure. Returns the exit status. */

@@ -111,9 +111,6 @@ void expertd_close(expertd_model *model);
 
 /* The id that `expertctl models` shows, or 0 while no daemon has the model. */
 uint64_t expertd_model_id(const expertd_model *model);
-/* How much more memory the arena may come to take for this model, as of when the client connected. An engine
- * that sizes its own buffers from free memory should leave this much. */
-uint64_t expertd_model_arena_growth(const expertd_model *model);
 
 /* Requests. A client has one at a time. */
 

@@ -166,8 +166,6 @@ static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_m
         return STATUS_FAILED;
     }
 
-    dense_keep(run->runner.ggml, run->runner.graph, run->session);
-
     PagedMatmul *matmuls = scratch_reserve(&run->session->nodes, most_matmuls * sizeof(PagedMatmul));
     int status = STATUS_FAILED;
     if (matmuls) {
@@ -186,6 +184,7 @@ int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
     const MappedTensor *first = NULL;
     size_t most_matmuls = 0;
 
+    dense_unmap_unused(ggml, graph);
     for (int i = 0; i < graph->n_nodes; i++)
         if (multiplies_experts(ggml, graph->nodes[i])) {
             first = first ? first : paged_weights(graph->nodes[i], NULL);

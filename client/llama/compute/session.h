@@ -10,14 +10,6 @@
 #include "client/llama/compute/routing.h"
 #include "proto/run_stats.h"
 
-/* What load/dense.c remembers between graphs, to notice memory pressure. */
-typedef struct {
-    bool measured, watching;
-    int64_t spare;
-    long major_faults, blocks_read;
-    uint64_t next_look;
-} DenseWatch;
-
 typedef struct Session Session;
 struct Session {
     Session *next;
@@ -26,7 +18,6 @@ struct Session {
     unsigned file_changes; /* The count at which `model` was opened. */
     uint64_t counted[N_RUN_COUNTERS];
 
-    DenseWatch dense;
     Kernels kernels;
     Routing routing;
     Scratch nodes, converted, wave, gathered, results;

@@ -1,12 +1,13 @@
-/* Keeps in memory the dense weights that llama.cpp multiplies straight from its mapping of the file. Every
- * token reads all of them, so under memory pressure the kernel would evict and reread them without end.
+/* Keeps this process's mapping of the dense weights down to those that it uses.
  *
- * They are locked. Without the right to lock, they are watched, and at the first sign of pressure replaced by
- * anonymous copies. Embedding tables, and the originals of repacked weights, stay evictable. */
+ * The daemon leaves room for page cache that is mapped, so the weights that every token reads stay in memory,
+ * in one copy for all processes, and nothing is locked. The rest must not look as if it were in use: the
+ * originals of weights that were repacked or sent to a GPU, and the rows of a table that were looked up once.
+ * Their pages are taken out of the mapping. They stay in the page cache, and come back if they are touched.
+ */
 #pragma once
 
-#include "client/llama/compute/session.h"
 #include "client/llama/ggml.h"
 
-/* Call this before each run of a graph that has paged experts. */
-void dense_keep(const Ggml *ggml, const Graph *graph, Session *session);
+/* Call this before each run of a graph on the CPU. */
+void dense_unmap_unused(const Ggml *ggml, const Graph *graph);

@@ -38,7 +38,7 @@ void loading_note_experts(const Tensor *weights) {
 size_t loading_memory_to_fit(size_t physical) {
     uint64_t limit = expert_bytes ? memory_read("").total : 0;
 
-    return limit ? MIN(physical, limit) + expert_bytes - MIN(expert_bytes, notice_run_stats()->arena_bytes)
+    return limit ? MIN(physical, limit) + expert_bytes - MIN(expert_bytes, notice_run_stats()->kept_bytes)
                  : physical;
 }
 

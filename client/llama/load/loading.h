@@ -9,8 +9,8 @@ void loading_note_probe(const Ggml *ggml);
 
 /* Records that the loader has put these experts on the CPU, in a real load or in --fit's dry run. */
 void loading_note_experts(const Tensor *weights);
-/* Returns the RAM to report to --fit. The experts' size is added, since they need none, and the arena's room
- * for them is taken off. */
+/* Returns the RAM to report to --fit. The experts' size is added, since they need none, and only the part
+ * of the arena that never gives way is taken off. */
 size_t loading_memory_to_fit(size_t physical);
 
 /* Whether an mmap() with these arguments may be a loader's. */

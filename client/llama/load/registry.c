@@ -11,6 +11,7 @@ struct MappedShard {
     PagedModel *model;
     char *base;
     uint32_t shard;
+    bool is_new;
     size_t n_tensors, n_mapped;
     MappedTensor tensors[]; /* They are sorted by address. */
 };
@@ -109,8 +110,10 @@ static void number_tensors(MappedShard *mapping, const expertd_catalog *catalog)
 void registry_complete(PagedModel *model, expertd_catalog *catalog) {
     lock();
     for (MappedShard *mapping = mappings; mapping; mapping = mapping->next)
-        if (mapping->model == model)
+        if (mapping->model == model) {
             number_tensors(mapping, catalog);
+            mapping->is_new = true;
+        }
     model->sessions.catalog = catalog;
     unlock();
 }
@@ -178,6 +181,17 @@ MappedTensor *registry_find(const void *address) {
     }
     unlock();
     return found;
+}
+
+void registry_visit_new_tensors(void (*visit)(MappedTensor *)) {
+    lock();
+    for (MappedShard *mapping = mappings; mapping; mapping = mapping->next) {
+        for (size_t i = 0; mapping->is_new && i < mapping->n_tensors; i++)
+            if (mapping->tensors[i].mapped)
+                visit(&mapping->tensors[i]);
+        mapping->is_new = false;
+    }
+    unlock();
 }
 
 bool registry_first_experts(char **start, char **end) {

@@ -24,8 +24,8 @@ typedef struct {
     size_t size;
     PagedModel *model;
     bool experts, mapped;
-    uint32_t group, part; /* These are set for experts. */
-    atomic_int residence; /* For other tensors, how far dense.c has got with keeping them in memory. */
+    uint32_t group, part;         /* These are set for experts. */
+    _Atomic uint64_t n_rows_read; /* For a table, since dense.c last took its pages out of the mapping. */
 } MappedTensor;
 
 /* Adds the model's newest shard, mapped at `base`. */
@@ -39,5 +39,7 @@ void registry_forget(const char *start, size_t size);
 bool registry_is_empty(void);
 /* The tensor of a complete model that starts at `address`. Valid for as long as the host keeps the model. */
 MappedTensor *registry_find(const void *address);
+/* Calls `visit` for the tensors of complete models that no earlier call has seen. It must not allocate. */
+void registry_visit_new_tensors(void (*visit)(MappedTensor *));
 /* Narrows [*start, *end) to its first stretch of experts. False if it has none. */
 bool registry_first_experts(char **start, char **end);

@@ -1,4 +1,4 @@
-#include "client/ctl/launch/sizing.h"
+#include "client/ctl/model/sizing.h"
 
 #include "base/macros.h"
 
@@ -17,11 +17,4 @@ Sizing sizing_for(uint64_t dense, uint64_t kv_cache, bool kv_may_shrink, uint64_
         sizing.kv_cache = MIN(kv_cache, rest / 2);
     sizing.arena = MAX(align_down(rest - sizing.kv_cache, HUGE_PAGE), LEAST_ARENA);
     return sizing;
-}
-
-Sizing sizing_for_gguf(const GgufModel *model, uint64_t n_tokens, uint64_t memory) {
-    if (!model->n_shards)
-        return (Sizing){.arena = MAX(align_down(memory / 2, HUGE_PAGE), LEAST_ARENA)};
-    return sizing_for(gguf_model_bytes(model, false), gguf_model_kv_bytes(model, n_tokens), !n_tokens,
-                      memory);
 }

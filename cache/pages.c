@@ -1,0 +1,145 @@
+#include "cache/pages.h"
+
+#define MOST_AWAITED (512 * MIB)
+#define MOST_AHEAD GIB
+#define BACKGROUND_AHEAD (32 * MIB)
+#define MOST_REGRET (64 * MIB)
+
+bool pages_are_worth_waiting_for(const Cache *cache) {
+    return cache_may_grow(cache) && cache_capacity(cache) < MOST_AWAITED;
+}
+
+/* Holes that are too small for some slice do not count. Memory that is on its way does. */
+static bool has_spare(const Cache *cache, uint64_t wanted) {
+    const Allocator *allocator = &cache->allocator;
+    uint64_t spare = allocator->bytes[BLOCK_CHANGING];
+
+    for (const Block *hole = allocator_first(allocator, BLOCK_HOLE, 2 * cache->largest_block);
+         hole && spare < wanted; hole = allocator_next(allocator, hole))
+        spare += hole->size;
+    return spare >= wanted;
+}
+
+bool pages_are_running_out(const Cache *cache) {
+    return !has_spare(cache, BACKGROUND_AHEAD);
+}
+
+void pages_note_read(Cache *cache, const Slice *slice) {
+    Pages *pages = &cache->pages;
+
+    pages->expects_reads = true;
+    if (slice->evicted && cache_may_grow(cache))
+        pages->regret = MIN(pages->regret + slice_block_size(slice), MOST_REGRET);
+}
+
+/* Groups that no client has visited may be on a GPU. */
+static uint64_t bytes_lacking(const Cache *cache) {
+    uint64_t lacking = 0;
+    const Model *model;
+
+    TAILQ_FOREACH (model, &cache->models, link) {
+        uint64_t in_use = model->layout->bytes * model->n_visited / model->layout->n_groups;
+
+        lacking += TAILQ_EMPTY(&model->clients) ? 0 : in_use - MIN(in_use, model->resident_bytes);
+    }
+    return lacking;
+}
+
+MemoryNeed pages_need_ahead(const Cache *cache) {
+    if (!cache->pages.expects_reads || has_spare(cache, MIN(bytes_lacking(cache), MOST_AHEAD)))
+        return MEMORY_UNWANTED;
+    return cache->pages.regret ? MEMORY_MISSED : MEMORY_WELCOME;
+}
+
+static PageRange range_of(Block *block, bool is_sweep) {
+    return (PageRange){block->offset, block->size, is_sweep, block};
+}
+
+/* The smallest gap is filled first, from its start, so that the memory joins up again. Pages that are being
+ * released still count, or the arena could exceed its budget. */
+bool cache_next_commit(Cache *cache, uint64_t most, PageRange *ret) {
+    Allocator *allocator = &cache->allocator;
+    uint64_t held = allocator->size - allocator->bytes[BLOCK_ABSENT];
+    Block *block = held < cache_budget(cache) ? allocator_first(allocator, BLOCK_ABSENT, 0) : NULL;
+
+    if (!block)
+        return false;
+
+    uint64_t end = block->offset + MIN(MIN(most, block->size), cache_budget(cache) - held);
+    if (align_down(end, cache->pages.size) > block->offset)
+        end = align_down(end, cache->pages.size);
+    block = allocator_begin_change(allocator, block, block->offset, end);
+    if (block)
+        *ret = range_of(block, false);
+    return block;
+}
+
+bool cache_next_release(Cache *cache, PageRange *ret) {
+    bool is_sweep = LIST_EMPTY(&cache->pages.to_release);
+    Block *block = LIST_FIRST(is_sweep ? &cache->pages.to_sweep : &cache->pages.to_release);
+
+    if (!block)
+        return false;
+    LIST_REMOVE(block, in_bin);
+    *ret = range_of(block, is_sweep);
+    return true;
+}
+
+void cache_pages_done(Cache *cache, const PageRange *range, bool has_memory) {
+    allocator_settle(&cache->allocator, range->block, has_memory ? BLOCK_HOLE : BLOCK_ABSENT);
+    cache->pages.regret -= has_memory ? MIN(cache->pages.regret, range->size) : 0;
+    /* A commit that was under way at a trim must not outlast it. */
+    cache->pages.trims |= has_memory && cache->pages.is_unused;
+}
+
+void cache_commit_all(Cache *cache) {
+    for (PageRange range; cache_next_commit(cache, UINT64_MAX, &range);)
+        cache_pages_done(cache, &range, true);
+}
+
+Block *pages_release(Cache *cache, Block *hole, uint64_t start, uint64_t end, uint64_t most) {
+    uint64_t page = cache->pages.size, hole_end = hole->offset + hole->size;
+    const Block *before = TAILQ_PREV(hole, BlockList, by_address), *after = TAILQ_NEXT(hole, by_address);
+    /* A budget that is no multiple of a page leaves part of one. */
+    bool starts_page = start <= hole->offset && before && before->state == BLOCK_ABSENT;
+    bool ends_page = end >= hole_end && (!after || after->state == BLOCK_ABSENT);
+
+    start = starts_page ? hole->offset : align_up(MAX(start, hole->offset), page);
+    end = ends_page ? hole_end : align_down(MIN(end, hole_end), page);
+    if (start >= end || !most)
+        return NULL;
+    start = MAX(start, align_down(end - MIN(end, most), page));
+
+    Block *block = allocator_begin_change(&cache->allocator, hole, start, end);
+    if (!block)
+        return NULL;
+    after = TAILQ_NEXT(block, by_address);
+    cache->pages.is_cut_up |= after && (after->state == BLOCK_HOLE || after->state == BLOCK_TAKEN);
+    LIST_INSERT_HEAD(&cache->pages.to_release, block, in_bin);
+    return block;
+}
+
+void cache_trim(Cache *cache) {
+    cache->pages.trims = cache->needs.another_turn = true;
+    cache->pages.expects_reads = false;
+    cache->pages.regret = 0;
+}
+
+void pages_trim_if_unused(Cache *cache) {
+    const Model *model;
+
+    TAILQ_FOREACH (model, &cache->models, link)
+        if (!TAILQ_EMPTY(&model->clients))
+            return;
+    cache->pages.is_unused = true;
+    cache_trim(cache);
+}
+
+void cache_sweep(Cache *cache) {
+    Allocator *allocator = &cache->allocator;
+
+    for (Block *block;
+         (block = allocator_first(allocator, BLOCK_ABSENT, 0)) &&
+         (block = allocator_begin_change(allocator, block, block->offset, block->offset + block->size));)
+        LIST_INSERT_HEAD(&cache->pages.to_sweep, block, in_bin);
+}

@@ -1,0 +1,250 @@
+#include "cache/reclaim.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "cache/pages.h"
+#include "cache/store.h"
+
+#define SLICES_PER_SEGMENT 8
+#define LARGEST_SEGMENT (256 * MIB)
+#define EFFORT_PER_TURN 16384
+/* Pricing a slice, and evicting it, take about as long as passing over this many. */
+#define PRICING_EFFORT 2
+#define EVICTION_EFFORT 8
+
+/* Each class outweighs a segment full of the one before. */
+#define ABANDONED_PRICE 0.01
+#define IN_USE_PRICE 1.0
+#define HELD_PRICE 1e3
+#define PINNED_PRICE 1e15
+/* A segment that has been begun is finished before another of its class. */
+#define PARTIAL_DISCOUNT 0.5
+
+static uint64_t segment_size_for_slices(const Cache *cache) {
+    uint64_t size = cache->pages.size;
+
+    while (size < MIN(SLICES_PER_SEGMENT * cache->largest_block, LARGEST_SEGMENT))
+        size *= 2;
+    return size;
+}
+
+/* Releases the pages of holes of about `least` bytes or more, until the capacity is down to `goal`. It
+ * returns false if it ran out of effort. */
+static bool release_holes(Cache *cache, uint64_t least, uint64_t goal) {
+    Allocator *allocator = &cache->allocator;
+    Block *hole = allocator_first(allocator, BLOCK_HOLE, least);
+
+    for (int effort = EFFORT_PER_TURN; hole && cache_capacity(cache) > goal;) {
+        Block *next = allocator_next(allocator, hole);
+
+        if (pages_release(cache, hole, 0, UINT64_MAX, cache_capacity(cache) - goal) &&
+            (effort -= EVICTION_EFFORT) < 0)
+            return false;
+        hole = next;
+    }
+    return true;
+}
+
+static void begin_walk(Cache *cache) {
+    cache->allocator.marks[MARK_RECLAIM] = TAILQ_LAST(&cache->allocator.blocks, BlockList);
+}
+
+static void begin_round(Cache *cache, bool regroups) {
+    const Block *last = TAILQ_LAST(&cache->allocator.blocks, BlockList);
+    uint64_t top = last->offset + (last->state == BLOCK_ABSENT ? 0 : last->size);
+    Reclaim *reclaim = &cache->reclaim;
+
+    reclaim->phase = RECLAIM_SURVEY;
+    reclaim->segment_size = segment_size_for_slices(cache);
+    while (reclaim->segment_size * MOST_SEGMENTS < top)
+        reclaim->segment_size *= 2;
+    reclaim->surveyed_from = top;
+    reclaim->n_segments = align_up(top, reclaim->segment_size) / reclaim->segment_size;
+    reclaim->has_released = false;
+    reclaim->regroups = regroups;
+    memset(reclaim->segments, 0, reclaim->n_segments * sizeof(Segment));
+    begin_walk(cache);
+}
+
+static double price_of(const Cache *cache, Slice *slice) {
+    if (slice->n_pins)
+        return PINNED_PRICE;
+    if (slice->n_in_flight || slice->n_leases || slice->n_reservations)
+        return HELD_PRICE;
+    return slice_is_abandoned(slice) ? ABANDONED_PRICE * (0.001 + slice_worth(cache, slice))
+                                     : IN_USE_PRICE + slice_worth(cache, slice);
+}
+
+/* Blocks merge between turns, so only the part below what has been surveyed counts. */
+static void survey(Cache *cache, const Block *block) {
+    Reclaim *reclaim = &cache->reclaim;
+    uint64_t end = MIN(block->offset + block->size, reclaim->surveyed_from);
+    double price = block->owner ? price_of(cache, block->owner) : 0;
+
+    reclaim->surveyed_from = MIN(reclaim->surveyed_from, block->offset);
+    if (block->state == BLOCK_ABSENT || block->state == BLOCK_CHANGING)
+        return;
+    for (uint64_t at = block->offset, next; at < end; at = next) {
+        Segment *segment = &reclaim->segments[at / reclaim->segment_size];
+
+        next = MIN(align_down(at, reclaim->segment_size) + reclaim->segment_size, end);
+        segment->present += next - at;
+        segment->cost += price * (double)(next - at);
+    }
+}
+
+static bool has_pins(const Segment *segment) {
+    return segment->cost >= PINNED_PRICE;
+}
+
+typedef struct {
+    double price;
+    Segment *segment;
+} Offer;
+
+/* Among equals the highest goes first, so that the memory stays together. */
+static int compare_offers(const void *left, const void *right) {
+    const Offer *a = left, *b = right;
+
+    if (a->price != b->price)
+        return a->price < b->price ? -1 : 1;
+    return (a->segment < b->segment) - (a->segment > b->segment);
+}
+
+/* A size that the user has set leaves room for every pin, so it can wait until they have been packed. */
+static bool waits_for_compaction(const Cache *cache) {
+    return cache_budget(cache) == cache->sizes.target &&
+           (cache->pins_changed || cache->pins_scattered || cache->compaction.under_way);
+}
+
+static void choose(Cache *cache) {
+    Reclaim *reclaim = &cache->reclaim;
+    uint64_t left = cache_excess(cache);
+    Offer offers[MOST_SEGMENTS];
+    size_t n = 0;
+
+    for (Segment *segment = reclaim->segments; segment < reclaim->segments + reclaim->n_segments; segment++) {
+        bool is_partial =
+            segment->present < reclaim->segment_size && (!has_pins(segment) || cache->pins_give_way);
+
+        if (reclaim->regroups && is_partial) {
+            segment->to_give = segment->present;
+            left -= MIN(left, segment->present);
+        } else if (segment->present && !(has_pins(segment) && waits_for_compaction(cache))) {
+            offers[n++] = (Offer){
+                segment->cost / (double)segment->present * (is_partial ? PARTIAL_DISCOUNT : 1), segment};
+        }
+    }
+    qsort(offers, n, sizeof(*offers), compare_offers);
+    for (size_t i = 0; i < n && left; i++) {
+        offers[i].segment->to_give = MIN(left, offers[i].segment->present);
+        left -= offers[i].segment->to_give;
+    }
+}
+
+/* The last segment that overlaps [start, end) and has memory to give, or NULL. */
+static Segment *last_chosen(Reclaim *reclaim, uint64_t start, uint64_t end) {
+    uint64_t size = reclaim->segment_size;
+
+    for (uint64_t i = MIN((end + size - 1) / size, reclaim->n_segments); start < end && i > start / size; i--)
+        if (reclaim->segments[i - 1].to_give)
+            return &reclaim->segments[i - 1];
+    return NULL;
+}
+
+/* Releases the chosen pages of a hole. What is left of its start merges with the next slice to be evicted. */
+static void release_chosen(Cache *cache, Block *hole) {
+    Reclaim *reclaim = &cache->reclaim;
+    uint64_t start = hole->offset + hole->size;
+
+    for (Segment *segment;
+         hole->state == BLOCK_HOLE && (segment = last_chosen(reclaim, hole->offset, start));) {
+        start = (uint64_t)(segment - reclaim->segments) * reclaim->segment_size;
+
+        const Block *gone =
+            pages_release(cache, hole, start, start + reclaim->segment_size, segment->to_give);
+        segment->to_give -= gone ? MIN(segment->to_give, gone->size) : 0;
+        reclaim->has_released |= gone != NULL;
+    }
+}
+
+/* Returns the block, or the hole that it has become part of. */
+static Block *harvest(Cache *cache, Block *block, int *effort) {
+    Slice *slice = block->owner;
+
+    if (slice && !slice->n_in_flight &&
+        last_chosen(&cache->reclaim, block->offset, block->offset + block->size)) {
+        block = store_evict(cache, slice);
+        *effort -= EVICTION_EFFORT;
+    }
+    if (block->state == BLOCK_HOLE)
+        release_chosen(cache, block);
+    return block;
+}
+
+/* It returns false if it ran out of effort. */
+static bool walk(Cache *cache, int *effort) {
+    Block *block = cache->allocator.marks[MARK_RECLAIM];
+
+    for (; block && *effort > 0; block = TAILQ_PREV(block, BlockList, by_address), --*effort)
+        if (cache->reclaim.phase == RECLAIM_HARVEST) {
+            block = harvest(cache, block, effort);
+        } else {
+            survey(cache, block);
+            *effort -= PRICING_EFFORT;
+        }
+    cache->allocator.marks[MARK_RECLAIM] = block;
+    return !block;
+}
+
+static void go_on(Cache *cache) {
+    Reclaim *reclaim = &cache->reclaim;
+    int effort = EFFORT_PER_TURN;
+
+    if (reclaim->phase == RECLAIM_SURVEY && walk(cache, &effort)) {
+        choose(cache);
+        reclaim->phase = RECLAIM_HARVEST;
+        begin_walk(cache);
+    }
+    if (reclaim->phase == RECLAIM_HARVEST && walk(cache, &effort)) {
+        reclaim->phase = RECLAIM_IDLE;
+        cache->pages.is_cut_up &= !reclaim->regroups;
+    }
+    /* A round that could release nothing is tried again when a read has ended or a pin has moved. */
+    cache->needs.another_turn |= reclaim->phase || (reclaim->has_released && cache_excess(cache));
+}
+
+void reclaim_note_misfit(Cache *cache) {
+    cache->reclaim.must_regroup |= cache->pages.is_cut_up;
+    cache->needs.another_turn |= cache->reclaim.must_regroup;
+}
+
+/* Earlier releases may have left pieces that suit the slices of a new model badly. */
+static bool begins_regrouping(Cache *cache) {
+    Reclaim *reclaim = &cache->reclaim;
+    uint64_t size = segment_size_for_slices(cache);
+    bool regroups = reclaim->must_regroup || (cache->pages.is_cut_up && size > reclaim->grouped_for);
+
+    reclaim->grouped_for = size;
+    reclaim->must_regroup = false;
+    return regroups;
+}
+
+void reclaim_tend(Cache *cache) {
+    if (cache->pages.trims) {
+        cache->pages.trims =
+            !release_holes(cache, cache->pages.size, align_up(cache->sizes.least, cache->pages.size));
+        cache->needs.another_turn |= cache->pages.trims;
+    }
+    if (!cache->reclaim.phase) {
+        bool regroups = begins_regrouping(cache);
+
+        if (cache_excess(cache))
+            release_holes(cache, segment_size_for_slices(cache), cache_budget(cache));
+        if (!cache_excess(cache) && !regroups)
+            return;
+        begin_round(cache, regroups);
+    }
+    go_on(cache);
+}

@@ -1,0 +1,31 @@
+/* Works out how much memory the machine can spare for the arena: all that is free, less a headroom.
+ *
+ * The kernel cannot reclaim the arena, so the headroom must last while the daemon notices a program that is
+ * growing and releases pages. The allowance falls at once, and rises only to what has stayed free for a
+ * while. Nothing here reads a clock or a file. */
+#pragma once
+
+#include "base/memory.h"
+
+/* One look at one limit. */
+typedef struct {
+    uint64_t committed; /* the arena's memory */
+    uint64_t free, headroom;
+} MemorySample;
+
+/* `small_bytes` of the arena are in small pages. */
+MemorySample memory_sample(const Memory *memory, uint64_t committed, uint64_t small_bytes);
+/* Whether the first leaves the arena less. */
+bool memory_sample_is_tighter(const MemorySample *a, const MemorySample *b);
+
+/* It starts zeroed. */
+typedef struct {
+    uint64_t bytes;
+    uint64_t least_room, wait, rises_at; /* it rises if the room has not been less during the wait */
+    uint64_t risen_at, cut_at;
+    uint64_t room, sampled_at;
+} Allowance;
+
+void allowance_update(Allowance *allowance, const MemorySample *sample, uint64_t now);
+/* How long the free memory is sure to last, within the limits of what is worth polling. */
+uint64_t allowance_interval(const Allowance *allowance, const MemorySample *sample, unsigned n_processors);
