@@ -15,6 +15,7 @@ import numpy as np
 from bench import machine, report
 from bench.runs import Contender, RunFailed, Workload, measure
 from tests.fixtures import traces
+from tests.fixtures.devices import Unavailable
 from tests.fixtures.generate import MIXED, Spec, generate, replay_prompt
 
 COMPLETION = str(Path(os.environ.get("LLAMA_BIN", "")) / "llama-completion")
@@ -130,7 +131,7 @@ def main() -> None:
             else:
                 work, name = replay_workload(arguments, Path(folder))
             rows = run_all(arguments, work)
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, Unavailable) as error:
             sys.exit(f"bench: {error}")
     version = subprocess.run([COMPLETION, "--version"], capture_output=True, text=True)
     prompt = "a given prompt" if arguments.model else f"{arguments.prompt_tokens} prompt tokens"

@@ -71,7 +71,9 @@ class Daemon:
 
 
 @contextmanager
-def running_daemon(build: Path, arena: int, *flags: str, wrapper: Sequence[str] = ()) -> Iterator[Daemon]:
+def running_daemon(
+    build: Path, arena: int | str, *flags: str, wrapper: Sequence[str] = ()
+) -> Iterator[Daemon]:
     """A new daemon, with no pins and no profiles."""
     with tempfile.TemporaryDirectory() as folder:
         socket, log = Path(folder, "socket"), Path(folder, "log")

@@ -15,7 +15,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.builds import BUILD
-from bench.machine import Cgroup, drop_from_page_cache, memory_limit
+from bench.machine import drop_from_page_cache
+from tests.fixtures.cgroups import Cgroup, memory_limit
 
 EXPERTCTL = BUILD / "client/expertctl"
 
@@ -97,8 +98,7 @@ def _daemon(
 ) -> Iterator[None]:
     """Started by expertctl as for a user, with no profile."""
     arena = ["--arena", contender.arena] if contender.arena else []
-    context = str(work.context * len(work.prompts))
-    start = [str(EXPERTCTL), "run", *arena, "--", "true", "-m", str(work.model), "-c", context]
+    start = [str(EXPERTCTL), "run", *arena, "--", "true"]
     started = subprocess.run(cgroup.wrap(start), env=env, capture_output=True, text=True)
     if started.returncode:
         raise RunFailed(started.stderr)

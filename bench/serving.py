@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -44,9 +44,11 @@ def is_ready(address: Path) -> bool:
 
 
 @contextmanager
-def server(address: Path, model: Path, daemon: Daemon | None) -> Iterator[Path]:
+def server(
+    address: Path, model: Path, daemon: Daemon | None, *flags: str, wrapper: Sequence[str] = ()
+) -> Iterator[Path]:
     prefix = [daemon.expertctl, "run", "--strict", "--"] if daemon else []
-    command = [*prefix, SERVER, "-m", model, "--no-repack", "-c", 2048, "--host", address]
+    command = [*wrapper, *prefix, SERVER, "-m", model, "--no-repack", "-c", 2048, "--host", address, *flags]
     log = address.with_suffix(".log")
     with (
         log.open("w") as output,

@@ -60,6 +60,15 @@ need_llama() {
     export LLAMA_BIN
 }
 
+# Sets LLAMA_GPU_BIN to a llama.cpp whose GPU is Mesa's software Vulkan device.
+need_software_gpu() {
+    local folder=$deps/llama-gpu
+
+    [ -e "$folder/complete" ] || "$top/scripts/get-llama" "$folder" libggml0-backend-vulkan mesa-vulkan-drivers
+    VK_DRIVER_FILES=$(find "$folder/root" -name 'lvp_icd*.json')
+    export LLAMA_GPU_BIN=$folder/bin GGML_VK_VISIBLE_DEVICES=0 VK_DRIVER_FILES
+}
+
 # Unpacked rather than installed, because its package would start a server.
 need_promtool() {
     local folder=$deps/prometheus

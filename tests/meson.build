@@ -2,9 +2,11 @@
 cmocka = dependency('cmocka')
 
 executable('test_base', 'unit/test_base.c', dependencies: [base, cmocka])
+executable('test_budget', 'unit/test_budget.c', '../daemon/memory/allowance.c', dependencies: [cache, cmocka])
 executable('test_cache', 'unit/test_cache.c', dependencies: [cache, cmocka])
 executable('test_queues', 'unit/test_queues.c', '../daemon/io/meter.c', dependencies: [cache, cmocka])
 executable('test_rounds', 'unit/test_rounds.c', '../client/llama/compute/rounds.c', dependencies: [base, cmocka])
+executable('neighbour', 'hosts/neighbour.c', dependencies: base, override_options: ['b_sanitize=none'])
 executable('miss_cost', '../bench/miss_cost.c', dependencies: cache)
 
 executable(

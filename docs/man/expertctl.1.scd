@@ -14,15 +14,25 @@ Every command has *--help*, and all but *run* have *--json*. A _MODEL_ is a GGUF
 file, any shard of one, or a folder of safetensors. *unpin*, *evict*,
 *profile save* and *profile show* also accept a name or id from *expertctl models*.
 
-*run* [*--arena* _SIZE_] [*--strict*] *--* _COMMAND_...
+*run* [*--arena* _SIZE_|_auto_] [*--strict*] *--* _COMMAND_...
 	Runs llama.cpp with its experts paged, and passes on its exit status. With no
 	daemon, starts one for this user, which exits after a minute without clients
 	or pins. If another daemon is using the user's state directory, the new one
 	runs without it, and *run* says so. *--strict* fails if nothing is paged.
 
+	*--arena* sets the most that such an automatic daemon's arena takes, also if it
+	is running already. If the daemon is lost, *run* starts it again, after a pause
+	of 0.5 s that doubles up to 64 s. If the kernel kills the command for lack of
+	memory, *run* says so, and names the limit.
+
+*stop*
+	Ends an automatic daemon, and waits until it has saved its state. Commands that
+	still run go on without it, and do not start it again.
+
 *stats* [*--prometheus*], *models*, *clients*
 	Show the hit rate, bytes read, disk throughput, read latency, time stalled and
-	operations, in total, by model and by client. *stats* also shows each device
+	operations, in total, by model and by client. *stats* also shows the budget
+	and what sets it, each device
 	that holds an open model, and the longest turn of the daemon's event loop.
 	*stats* and *models* list your pins on models that are not loaded, or everyone's
 	for an administrator. In JSON these are the _absent_pins_ of *stats*.
@@ -33,7 +43,7 @@ file, any shard of one, or a folder of safetensors. *unpin*, *evict*,
 
 *plan* _MODEL_ [*--memory* _SIZE_] [*--context* _N_]
 	Shows the sizes of the dense weights and the experts, how much one token needs,
-	and a suggested arena. It needs no daemon.
+	and what is likely to be left for the arena. It needs no daemon.
 
 *doctor* [*--* _COMMAND_...]
 	Checks the daemon, permissions, io_uring, O_DIRECT and huge pages, and
@@ -44,23 +54,25 @@ file, any shard of one, or a folder of safetensors. *unpin*, *evict*,
 
 *pin* _MODEL_ [_CHOICE_], *unpin* _MODEL_ [_CHOICE_]
 	A pin lasts until it is removed, across restarts. Pins may take seven eighths
-	of the arena. By default *pin* takes the hottest experts, up to 25% of the
-	arena, and *unpin* takes all of yours.
+	of the arena's target. By default *pin* takes the hottest experts, up to 25% of
+	that, and *unpin* takes all of yours.
 
 	Pins belong to a user and a file, so a model and its fine-tune each have their
 	own. If the file has been deleted or replaced, give *unpin* the path or name
 	that *models* shows. Such pins can only be removed all at once.
 
 *load* _MODEL_ [_CHOICE_], *evict* _MODEL_ [_CHOICE_]
-	Read experts now, the hottest first, or drop them. By default, all.
+	Read experts now, the hottest first, or drop them. By default, all. What *load*
+	reads outranks the experts that lie idle, and it reports what stayed. *evict*
+	returns the memory.
 
 *profile save*|*load* _MODEL_ _FILE_, *profile show* _MODEL_|_FILE_ [*--top* _N_]
 	The daemon counts each expert's hits and misses, and warms the arena from
 	them when the model is next opened. *show* gives each layer's Gini
 	coefficient and the share of its _N_ most used experts.
 
-*resize* _SIZE_, *reload*
-	Change the arena while clients run, or read the configuration again.
+*resize* _SIZE_|_auto_, *reload*
+	Change the arena's target while clients run, or read the configuration again.
 
 *restore* [*--config* _FILE_]
 	Reads stored pins back without waiting for a client. The pins of a file that
@@ -85,7 +97,7 @@ file, any shard of one, or a folder of safetensors. *unpin*, *evict*,
 	Every expert.
 
 *--size* _SIZE_, *--profile* _FILE_
-	The hottest of those, up to _SIZE_ (a percentage is of the arena), by _FILE_
+	The hottest of those, up to _SIZE_ (a percentage is of the target), by _FILE_
 	or else by the daemon's profile.
 
 # OUTPUT FILES

@@ -17,6 +17,8 @@ foreground. Clients are started with *expertctl run*.
 SIGTERM and SIGINT end it. SIGHUP, like *expertctl reload*, reads the
 configuration again; if that is wrong, the old settings stay.
 
+It raises its own oom_score_adj to 1000, since its clients can go on without it.
+
 If its socket or its state directory is deleted, the daemon makes it again
 within a second. Only systemd can do that for a socket that it passed.
 
@@ -25,13 +27,18 @@ within a second. Only systemd can do that for a socket that it passed.
 Each option has a key in the configuration file. An option overrides its key,
 and the log says so. A _SIZE_ is like 512M, 4G, 1.5GiB or 40%, in powers of 1024.
 
-*--arena* _SIZE_, *Arena=*
-	The memory for experts. By default, half of what is available at the start,
-	within any cgroup limit.
+*--arena* _SIZE_|_auto_, *Arena=*
+	The target: the most memory that the experts take. By default auto, which is
+	all that is free on the host and in the daemon's cgroups, less a headroom.
+	Either way, the arena gives memory back when other programs need it.
+
+*--arena-min* _SIZE_, *ArenaMin=*
+	How much of the arena never gives way. By default, 0. With the same size as
+	Arena, the arena is fixed.
 
 *--arena-max* _SIZE_, *ArenaMax=*
-	How far the arena can be raised without a restart. By default, its size at
-	the start.
+	How far the target can be raised without a restart. By default, its size at
+	the start, or all of the RAM for auto.
 
 *--socket* _PATH_, *Socket=*
 	By default the one that systemd passes, else $EXPERTD_SOCKET, else
@@ -52,6 +59,10 @@ and the log says so. A _SIZE_ is like 512M, 4G, 1.5GiB or 40%, in powers of 1024
 
 *--exit-idle* _SECONDS_, *ExitIdle=*
 	Exit after this long with no connection and no pin. By default, never.
+
+*--automatic*
+	Marks a daemon that *expertctl* has started, and may resize, stop and start
+	again. It has no key.
 
 *--config* _FILE_
 	Lines of Key=value, under an optional [expertd]. Letter case, spaces, quotes,

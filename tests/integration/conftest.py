@@ -1,4 +1,5 @@
 import collections
+import contextlib
 import functools
 import os
 import shutil
@@ -8,6 +9,7 @@ from pathlib import Path
 import harness
 import pytest
 
+from tests.fixtures.cgroups import memory_limit
 from tests.fixtures.devices import Unavailable
 from tests.fixtures.generate import Spec, generate
 
@@ -57,6 +59,32 @@ def daemons():
 @pytest.fixture
 def daemon(daemons):
     return daemons()
+
+
+@pytest.fixture
+def limited():
+    """Puts a daemon, and all that its expertctl starts, under a memory limit. Nothing there may be killed."""
+    with contextlib.ExitStack() as stack:
+
+        def confine(daemon, limit):
+            cgroup = stack.enter_context(memory_limit(limit))
+            daemon.wrapper = cgroup.wrap()
+            stack.callback(release, daemon, cgroup)
+            return cgroup
+
+        def release(daemon, cgroup):
+            daemon.wrapper = []
+            assert cgroup.oom_kills() == 0
+            if daemon.process:
+                daemon.stop()
+
+        yield confine
+
+
+@pytest.fixture
+def gpu():
+    """The programs of a llama.cpp that has a GPU."""
+    return Path(os.environ.get("LLAMA_GPU_BIN") or pytest.skip("$LLAMA_GPU_BIN names no build with a GPU"))
 
 
 @pytest.fixture

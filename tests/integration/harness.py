@@ -128,12 +128,13 @@ class Daemon:
         self.state = self.folder / "state"
         self.env = {"EXPERTD_SOCKET": str(self.socket), "XDG_STATE_HOME": str(self.folder)}
         self.process = None
+        self.wrapper = []  # for the daemon and for expertctl, and so for what that starts
 
     def start(self, arena, *arguments, wrapper=(), **options):
         arguments = [*(["--arena", arena] if arena else []), "--state-dir", self.state, *arguments]
         with (self.folder / "log").open("a") as log:
             self.process = start(
-                *wrapper, EXPERTD, "--socket", self.socket, *arguments, stderr=log, **options
+                *self.wrapper, *wrapper, EXPERTD, "--socket", self.socket, *arguments, stderr=log, **options
             )
         eventually(lambda: self.process.poll() is not None or self.answers())
         assert self.process.poll() is None, self.log()
@@ -168,7 +169,7 @@ class Daemon:
             shutil.rmtree(self.folder)
 
     def ctl(self, *arguments, env=None, **options):
-        return run(EXPERTCTL, *arguments, env=self.env | (env or {}), **options)
+        return run(*self.wrapper, EXPERTCTL, *arguments, env=self.env | (env or {}), **options)
 
     def json(self, *arguments):
         return json.loads(self.ctl(*arguments, "--json").stdout)
@@ -177,7 +178,16 @@ class Daemon:
         return self.json("stats")
 
     def launch(self, *command, flags=(), env=None, **options):
-        return start(EXPERTCTL, "run", *flags, "--", *command, env=self.env | HOST | (env or {}), **options)
+        return start(
+            *self.wrapper,
+            EXPERTCTL,
+            "run",
+            *flags,
+            "--",
+            *command,
+            env=self.env | HOST | (env or {}),
+            **options,
+        )
 
     def run(self, *command, status=0, **options):
         return finish(self.launch(*command, **options), status)
@@ -267,17 +277,17 @@ def same(first, second):
 class Server:
     """llama-server on a Unix socket."""
 
-    def __init__(self, folder, daemon, *flags, wrapper=(), **options):
+    def __init__(self, folder, daemon, *arguments, wrapper=(), programs=LLAMA, **options):
         self.socket = Path(tempfile.mktemp(suffix=".sock"))
         self.log = Path(tempfile.mktemp(dir=folder))
         with self.log.open("w") as log:
             launch = daemon.launch if daemon else start
             self.process = launch(
                 *wrapper,
-                LLAMA / "llama-server",
+                programs / "llama-server",
                 "--host",
                 self.socket,
-                *flags,
+                *arguments,
                 stdout=log,
                 stderr=log,
                 **options,

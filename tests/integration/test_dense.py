@@ -1,65 +1,84 @@
-"""A client's own memory: its dense weights stay, and little is added."""
+"""A client's own memory: its dense weights stay in one copy, and what it does not use is left free."""
 
-import ctypes
-import os
 import re
 from pathlib import Path
 
+import gguf
 import pytest
-from harness import KIB, MIB, Server, eventually, prompt, status_kib
+from harness import KIB, MIB, Server, prompt, status_kib
+from page_cache import cached_share
 
 from bench.machine import drop_from_page_cache
-
-PROCESS_MADVISE, MADV_PAGEOUT = 440, 21
 
 pytestmark = pytest.mark.plain_build
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def wide_model(models):
-    """6 MiB of dense weights, under the usual limit on locked memory."""
-    return models(layers=4, embedding=1024, experts=16)
-
-
-def page_out(pid, path):
-    maps = Path(f"/proc/{pid}/maps").read_text()
-    spans = [
-        [int(end, 16) for end in span] for span in re.findall(rf"^(\w+)-(\w+) .*{path}$", maps, re.MULTILINE)
-    ]
-    process = os.pidfd_open(pid)
-    for start, end in spans:
-        vector = (ctypes.c_size_t * 2)(start, end - start)
-        done = ctypes.CDLL(None).syscall(PROCESS_MADVISE, process, vector, ctypes.c_long(1), MADV_PAGEOUT, 0)
-        if done < 0:
-            pytest.skip("paging out another process needs CAP_SYS_NICE")
-    os.close(process)
+    """About 100 MiB of dense weights, and 400 MiB of experts."""
+    path = models(layers=16, embedding=2048, experts=26, top_k=2)
     drop_from_page_cache(path)
+    return path
 
 
-def test_dense_weights_are_locked_and_little_is_added(daemon, wide_model, scratch):
-    flags = ["-m", wide_model, "-nr", "-c", 1024, "-np", 1]
-    stock, paged = Server(scratch, None, *flags), Server(scratch, daemon.start("8M"), *flags)
-    assert paged.complete(prompt(512), 2) == stock.complete(prompt(512), 2)
-    pid, dense = daemon.stats()["clients"][0]["pid"], daemon.json("plan", wide_model)["dense_bytes"]
-    assert 0.8 * dense < status_kib(pid, "VmLck") * KIB < 1.1 * dense
-    assert (status_kib(pid, "RssAnon") - status_kib(stock.process.pid, "RssAnon")) * KIB < 64 * MIB
+def mapped_bytes(pid, path):
+    """How much of the file is in the process's page tables."""
+    smaps = Path(f"/proc/{pid}/smaps").read_text()
+    return sum(map(int, re.findall(rf"{path}\n(?:.*\n)*?Rss: +(\d+)", smaps))) * KIB
 
 
-def test_without_the_right_to_lock_they_are_copied_under_pressure(daemon, wide_model, scratch):
-    no_right = ["setpriv", "--bounding-set=-ipc_lock"] if os.getuid() == 0 else []
-    wrapper = ["prlimit", "--memlock=0", *no_right]
-    server = Server(scratch, daemon.start("8M"), "-m", wide_model, "-nr", "-c", 1024, wrapper=wrapper)
-    expected = server.complete(prompt(8), 4)
-    pid = daemon.stats()["clients"][0]["pid"]
+def ranges_of(path, word):
+    tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if word in tensor.name]
+    return [(tensor.data_offset, tensor.data_offset + tensor.n_bytes) for tensor in tensors]
 
-    def pieces():
-        return Path(f"/proc/{pid}/maps").read_text().count(str(wide_model))
 
-    def is_copied_after_pressure():
-        page_out(pid, wide_model)
-        assert server.complete(prompt(8), 4) == expected
-        return pieces() > 16
+def test_they_stay_in_one_copy_beside_a_full_arena(daemon, wide_model, limited, scratch):
+    flags = ["-m", wide_model, "-nr", "-c", 256, "-np", 1]
+    stock = Server(scratch, None, *flags)
+    expected, stock_own = stock.complete(prompt(16), 2), status_kib(stock.process.pid, "RssAnon")
+    stock.stop()
+    attention = ranges_of(wide_model, "attn_")
+    drop_from_page_cache(wide_model)
 
-    assert (status_kib(pid, "VmLck"), pieces()) == (0, 1)
-    eventually(is_copied_after_pressure)
-    assert server.complete(prompt(8), 4) == expected
+    limited(daemon, 600 * MIB)
+    servers = [Server(scratch, daemon, *flags, wrapper=["prlimit", "--memlock=8388608"]) for _ in range(2)]
+    for _ in range(2):
+        assert [server.complete(prompt(16), 2) for server in servers] == [expected] * 2
+        assert "do not fit" in daemon.ctl("load", wide_model).stdout
+        assert cached_share(wide_model, attention) > 0.99
+    for client in daemon.stats()["clients"]:
+        assert status_kib(client["pid"], "VmLck") == 0
+        assert (status_kib(client["pid"], "RssAnon") - stock_own) * KIB < 16 * MIB
+
+
+def server_with(daemon, model, scratch, *flags, **options):
+    server = Server(scratch, daemon, "-m", model, "-c", 256, "-np", 1, *flags, **options)
+    server.complete(prompt(8), 2)
+    return server, mapped_bytes(daemon.stats()["clients"][-1]["pid"], model)
+
+
+def test_the_originals_of_repacked_weights_are_not_kept(daemon, models, scratch):
+    model = models(layers=16, embedding=2048, experts=26, top_k=2)
+    _, in_place = server_with(daemon.start("64M"), model, scratch, "-nr")
+    _, repacked = server_with(daemon, model, scratch)
+    assert repacked < in_place / 2
+
+
+def test_weights_on_a_gpu_leave_their_memory_to_the_arena(daemon, wide_model, limited, scratch, gpu):
+    cgroup = limited(daemon, 1000 * MIB)
+    _, mapped = server_with(daemon, wide_model, scratch, "-ngl", 99, "--cpu-moe", programs=gpu)
+    assert mapped < 8 * MIB
+    daemon.ctl("load", wide_model)
+    stats = daemon.stats()
+    assert stats["resident_bytes"] == stats["models"][0]["expert_bytes"] or cgroup.unused_bytes() <= 192 * MIB
+
+
+def test_a_large_table_is_not_kept_for_the_rows_that_were_read(daemon, models, scratch):
+    """The embeddings take 128 MiB, and the prompts read a row from every part of them."""
+    model = models(layers=1, embedding=2048, experts=8, vocabulary=16384)
+    [(start, end)] = ranges_of(model, "token_embd")
+    server, before = server_with(daemon.start("64M"), model, scratch, "-nr")
+    for first in range(0, 64, 8):
+        server.complete(list(range(200 + first, 16384, 64))[:200], 1)
+    server.complete(prompt(8), 2)
+    assert mapped_bytes(daemon.stats()["clients"][0]["pid"], model) - before < (end - start) / 4

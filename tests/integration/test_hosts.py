@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 from harness import (
     BUILD,
+    GIB,
     HOST,
     LLAMA,
     PRELOAD,
@@ -34,6 +35,7 @@ from harness import (
 from page_cache import cached_share, expert_ranges
 
 from bench.machine import drop_from_page_cache
+from tests.fixtures.cgroups import memory_limit
 
 EMBEDDER = BUILD / "tests/host"
 LIBRARIES = next((LLAMA.parent / "root/usr/lib").glob("*-linux-gnu"), LLAMA)
@@ -361,6 +363,19 @@ def test_fit_does_not_count_experts_as_memory(daemon, model, scratch):
     assert "-c 16384" in daemon.start("64M").run(*command).stdout.replace("-c 0", "-c 16384")
 
 
+@pytest.mark.plain_build
+@pytest.mark.parametrize("inside", [False, True])
+def test_fit_in_a_container_counts_only_the_arena_that_stays_in_it(daemon, model, scratch, inside):
+    command = [LLAMA / "llama-fit-params", "-m", sparse_giant(model, scratch / "giant.gguf")]
+    with memory_limit(3 * GIB) as container:
+        daemon.start("2G", "--arena-min", "2G", wrapper=container.wrap() if inside else [])
+        daemon.wrapper = container.wrap()
+        result = daemon.run(*command, status=None)
+        daemon.stop()
+    daemon.wrapper = []
+    assert ("-c 16384" in result.stdout.replace("-c 0", "-c 16384")) != inside
+
+
 def test_a_static_program_is_refused(daemon, model, scratch):
     source = "int main(void) { return 0; }"
     subprocess.run(
@@ -407,12 +422,9 @@ def test_a_type_newer_than_expertd_is_still_paged(daemon, model, scratch):
 
 @pytest.mark.plain_build
 @pytest.mark.parametrize("flags", [["--cpu-moe"], ["-ot", "exps=CPU"], ["--n-cpu-moe", 2]])
-def test_dense_layers_on_a_gpu(daemon, model, flags):
-    programs = Path(
-        os.environ.get("LLAMA_GPU_BIN") or pytest.skip("$LLAMA_GPU_BIN names no build with a GPU")
-    )
-    assert re.search(r"^ +\w+0: ", run(programs / "llama-results", "--list-devices").stdout, re.MULTILINE)
-    job = Logits(model, prompt(67), "-ub", 64, "-ngl", 99, *flags, programs=programs)
+def test_dense_layers_on_a_gpu(daemon, model, gpu, flags):
+    assert re.search(r"^ +\w+0: ", run(gpu / "llama-results", "--list-devices").stdout, re.MULTILINE)
+    job = Logits(model, prompt(67), "-ub", 64, "-ngl", 99, *flags, programs=gpu)
     expected = job.finish(job.start(None, "--no-op-offload")).logits
     ranges = expert_ranges(model)[: 6 if "--n-cpu-moe" in flags else 9]
     drop_from_page_cache(model)

@@ -35,9 +35,8 @@ def test_run_starts_a_daemon_that_later_runs_share(daemon, model):
     assert first["arena_bytes"] == 20 * MIB
 
     second = logits.check(daemon, flags=["--arena", "1G"])
-    assert notices(second) == [
-        "expertctl: --arena has no effect: a daemon is already running, with an arena of 20.0 MiB"
-    ]
+    [notice] = notices(second)
+    assert "no effect on the daemon that is running: the arena cannot grow past 20.0 MiB" in notice
     assert summary(second).hit_rate == 100
     assert daemon.stats()["pid"] == first["pid"]
 
