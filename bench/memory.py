@@ -63,7 +63,7 @@ def fill(daemon: Daemon, model: Path, cgroup: Cgroup, limit: int) -> bool:
 def survive(model: Path, limit: int, huge: bool, frozen: bool, repeats: int) -> list[object]:
     """Every other time, the server is in the middle of a prompt. After a kill, all start afresh."""
     counts: Counter[str] = Counter()
-    rates = []
+    rates: list[float] = []
     while len(rates) + counts["neighbour"] < repeats:
         with (
             memory_limit(limit) as cgroup,

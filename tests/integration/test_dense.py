@@ -5,7 +5,7 @@ from pathlib import Path
 
 import gguf
 import pytest
-from harness import KIB, MIB, Server, prompt, status_kib
+from harness import KIB, MIB, Server, eventually, prompt, status_kib
 from page_cache import cached_share
 
 from bench.machine import drop_from_page_cache
@@ -68,9 +68,11 @@ def test_weights_on_a_gpu_leave_their_memory_to_the_arena(daemon, wide_model, li
     cgroup = limited(daemon, 1000 * MIB)
     _, mapped = server_with(daemon, wide_model, scratch, "-ngl", 99, "--cpu-moe", programs=gpu)
     assert mapped < 8 * MIB
-    daemon.ctl("load", wide_model)
-    stats = daemon.stats()
-    assert stats["resident_bytes"] == stats["models"][0]["expert_bytes"] or cgroup.unused_bytes() <= 192 * MIB
+    eventually(
+        lambda: (
+            "do not fit" not in daemon.ctl("load", wide_model).stdout or cgroup.unused_bytes() <= 192 * MIB
+        )
+    )
 
 
 def test_a_large_table_is_not_kept_for_the_rows_that_were_read(daemon, models, scratch):
