@@ -101,7 +101,9 @@ static bool start_reads(Daemon *daemon) {
 
 uint64_t schedule_work(Daemon *daemon, uint64_t now) {
     cache_tend(daemon->cache);
-    arena_release(&daemon->arena);
+    /* At the end the whole memfd goes at once. */
+    if (!daemon->stopping)
+        arena_release(&daemon->arena);
     budget_tell_of_pins(daemon);
 
     bool finished = start_reads(daemon);

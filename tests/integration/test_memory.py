@@ -278,11 +278,11 @@ def test_no_slice_is_wrong_while_the_budget_swings(daemon, limited, scratch):
     path = write_random(scratch / "weights", 8 * 256 * 3 * 12_001 + 1)
     daemon.start(None)
     steps = SOAK_SLICES // (3 * 8 * 3) + 1
+    # The last is slow, so that slices are often taken from under it.
+    paces = [["--steps", steps]] * 3 + [["--steps", steps // 20, "--linger", 1000]]
     clients = [
-        daemon.start_verifier(
-            path, "--layout", "8,256,3,12001", "--top-k", 8, "--steps", steps, "--seed", seed
-        )
-        for seed in (1, 2, 3)
+        daemon.start_verifier(path, "--layout", "8,256,3,12001", "--top-k", 8, "--seed", seed, *pace)
+        for seed, pace in enumerate(paces, 1)
     ]
     dice, budgets = random.Random(1), []
     with neighbour(BUILD, cgroup) as greedy, Connection(daemon) as admin:
