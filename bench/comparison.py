@@ -71,4 +71,4 @@ def spread(values: Iterable[float], form: str) -> str:
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"{machine.describe()}\n\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for row in rows:
-        print(f"| {' | '.join(map(str, row))} |")
+        print(f"| {' | '.join(map(str, row))} |", flush=True)
