@@ -22,13 +22,15 @@
 #define QUICK_RELEASE (16 * HUGE_PAGE)
 #define SLOW_RELEASE (2 * HUGE_PAGE)
 
-typedef struct {
+typedef struct Change {
     Job job;
     Arena *arena;
     PageRange range;
     bool needs_idle_processor;
     bool has_memory; /* once it has run */
+    bool has_ended;
     uint64_t released;
+    STAILQ_ENTRY(Change) in_commits;
 } Change;
 
 /* A client's threads all stop at a barrier whenever one of them loses its processor. */
@@ -88,14 +90,20 @@ static void commit(Job *job) {
     }
 }
 
+/* The cache gets them in order, so that the arena fills from its front, where pins belong. */
 static void commit_done(Job *job) {
     Change *change = CONTAINER_OF(job, Change, job);
+    Arena *arena = change->arena;
 
-    change->arena->n_commits--;
-    if (!change->has_memory)
-        change->arena->busy_until = now_ns() + BUSY_PAUSE;
-    cache_pages_done(change->arena->cache, &change->range, change->has_memory);
-    free(change);
+    change->has_ended = true;
+    while ((change = STAILQ_FIRST(&arena->commits)) && change->has_ended) {
+        STAILQ_REMOVE_HEAD(&arena->commits, in_commits);
+        arena->n_commits--;
+        if (!change->has_memory)
+            arena->busy_until = now_ns() + BUSY_PAUSE;
+        cache_pages_done(arena->cache, &change->range, change->has_memory);
+        free(change);
+    }
 }
 
 uint64_t arena_commit(Arena *arena, MemoryNeed need, uint64_t now) {
@@ -113,6 +121,7 @@ uint64_t arena_commit(Arena *arena, MemoryNeed need, uint64_t now) {
         }
         *change = (Change){{.run = commit, .done = commit_done}, arena, range, need == MEMORY_WELCOME};
         arena->n_commits++;
+        STAILQ_INSERT_TAIL(&arena->commits, change, in_commits);
         workers_submit(&change->job);
     }
     return UINT64_MAX;
@@ -208,6 +217,7 @@ void arena_sweep(Arena *arena) {
 
 int arena_init(Arena *arena, uint64_t size) {
     *arena = (Arena){.lock = PTHREAD_MUTEX_INITIALIZER, .work_arrived = PTHREAD_COND_INITIALIZER};
+    STAILQ_INIT(&arena->commits);
     TAILQ_INIT(&arena->quick);
     TAILQ_INIT(&arena->slow);
     arena->is_small = calloc(size / HUGE_PAGE + 1, sizeof(bool));

@@ -18,8 +18,9 @@ typedef struct {
     bool *is_small; /* by page: it is made of small pages, which are sixty times slower to release */
     _Atomic uint64_t committed, small_bytes;
 
-    size_t n_commits, n_releases; /* under way */
-    uint64_t busy_until;          /* every processor had work at the last look */
+    STAILQ_HEAD(, Change) commits; /* in the order of their starts */
+    size_t n_commits, n_releases;  /* under way */
+    uint64_t busy_until;           /* every processor had work at the last look */
 
     pthread_t releaser;
     pthread_mutex_t lock; /* guards the rest */

@@ -77,4 +77,6 @@ def test_shrinking_keeps_pins_that_lay_beyond_the_new_size(peer, weights):
     eventually(lambda: peer.stats().committed_bytes <= 20 * MIB)
     assert peer.settle().pinned_bytes == N_SLICES // 2 * SIZE
     assert_resident(peer, weights, range(1, N_SLICES, 2))
-    assert max(offset for generation, offset in peer.directory() if generation % 2) < 20 * MIB
+    # The pins have been packed. Other slices may stay wherever memory was kept.
+    assert max(offset for _, offset in peer.directory()[1::2]) < 20 * MIB
+    assert peer.stats().resident_bytes <= 20 * MIB

@@ -208,7 +208,10 @@ def test_only_administrators_resize_reload_and_remove_others_pins(open_to_all, m
     assert ask(NOBODY, pin={"experts": [0, 1]}) == ask(NOBODY - 1, pin={"experts": [1]}) == 0
     assert ask(NOBODY - 1, pin={"remove": True, "experts": [0]}) == errno.EPERM
     assert ask(NOBODY - 1, pin={"remove": True}) == 0
-    eventually(lambda: open_to_all.stats()["pinned_bytes"] == 2 * 4096)
+    # Pins are read only while someone has the model open.
+    with Connection(open_to_all) as reader:
+        reader.open(model)
+        eventually(lambda: open_to_all.stats()["pinned_bytes"] == 2 * 4096)
     assert ask(NOBODY - 1, admin, pin={"remove": True}) == 0
     assert open_to_all.stats()["pinned_bytes"] == 0
 
