@@ -36,7 +36,7 @@ static bool must_stay(const Packing *packing, const Block *block) {
                      (slice->n_reservations && packing->respected == HOLD_RESERVATION));
 }
 
-/* The new block lies before the old one, so copying forwards is right even where they overlap. */
+/* The blocks overlap only if the new one lies before the old one, so copying forwards is always right. */
 static void go_on_moving(Packing *packing) {
     Cache *cache = packing->cache;
     Compaction *compaction = &cache->compaction;
@@ -51,19 +51,50 @@ static void go_on_moving(Packing *packing) {
     if (compaction->copied < size)
         return;
 
+    bool has_stepped_aside = slice->block->offset > compaction->source->offset;
     allocator_settle(&cache->allocator, compaction->source, BLOCK_HOLE);
     compaction->source = NULL;
     if (slice->block->size < size)
         allocator_extend(&cache->allocator, slice->block, size);
-    cache->allocator.marks[MARK_FRONT] = slice->block;
+    if (!has_stepped_aside)
+        cache->allocator.marks[MARK_FRONT] = slice->block;
     store_piece_done(cache, slice, true);
+}
+
+static void begin_move(Cache *cache, Block *source, Block *hole) {
+    Slice *slice = source->owner;
+
+    store_begin_move(slice);
+    slice->block =
+        allocator_take_from(&cache->allocator, hole, MIN(hole->size, slice_block_size(slice)), slice);
+    cache->compaction.source = source;
+    cache->compaction.copied = 0;
+}
+
+/* Starts to move a slice out of the blocks from `gap` up to `end`, if a hole behind them has room for it.
+ * Each pin that moves leaves such a hole, so packing evicts little while nobody else needs the memory. */
+static bool step_aside(Packing *packing, Block *gap, uint64_t end) {
+    Allocator *allocator = &packing->cache->allocator;
+
+    while (gap->offset < end && !gap->owner)
+        gap = TAILQ_NEXT(gap, by_address);
+
+    const Slice *slice = gap->offset < end ? gap->owner : NULL;
+    if (!slice || slice->state != SLICE_RESIDENT || packing->respected != HOLD_RESERVATION)
+        return false;
+    for (Block *hole = allocator_first(allocator, BLOCK_HOLE, gap->size); hole && packing->blocks_left > 0;
+         hole = allocator_next(allocator, hole), packing->blocks_left--)
+        if (hole->offset >= end && hole->size >= gap->size) {
+            begin_move(packing->cache, gap, hole);
+            return true;
+        }
+    return false;
 }
 
 /* Empties the blocks from `gap` up to `end`, and starts to move the pin there. If that is less than the pin
  * needs, the pin lies at `end`. */
-static void begin_move(Packing *packing, Block *pin, Block *gap, uint64_t end) {
+static void move_pin(Packing *packing, Block *pin, Block *gap, uint64_t end) {
     Cache *cache = packing->cache;
-    Slice *slice = pin->owner;
 
     for (;; gap = TAILQ_NEXT(gap, by_address), packing->blocks_left--) {
         if (gap->owner)
@@ -71,11 +102,7 @@ static void begin_move(Packing *packing, Block *pin, Block *gap, uint64_t end) {
         if (gap->offset + gap->size >= end)
             break;
     }
-    store_begin_move(slice);
-    slice->block =
-        allocator_take_from(&cache->allocator, gap, MIN(gap->size, slice_block_size(slice)), slice);
-    cache->compaction.source = pin;
-    cache->compaction.copied = 0;
+    begin_move(cache, pin, gap);
 }
 
 /* What is left behind the pins must still hold the largest slice. */
@@ -108,7 +135,8 @@ static bool fill_gap(Packing *packing, Block *front, Block *last_pin) {
     }
     if (blocked || must_stay(packing, mover))
         return false;
-    begin_move(packing, mover, front, end);
+    if (!step_aside(packing, front, end))
+        move_pin(packing, mover, front, end);
     return true;
 }
 

@@ -2,6 +2,7 @@
  * the other pages can be released without them. It rests while pins give way.
  *
  * A gap among the pins is filled with the last pin, so the bytes copied are in proportion to what changed.
+ * What lies in the gap moves to a hole further back, or is evicted if there is none or reads need the room.
  * Packing waits for slices that a client holds, unless the arena must shrink. */
 #pragma once
 

@@ -51,6 +51,23 @@ def test_pinning_leaves_leased_slices_where_they_are(peer, leased):
     assert [after[expert] for expert in held] == [before[expert] for expert in held]
 
 
+def test_pinning_evicts_nothing_while_there_is_room(peer, weights):
+    peer.ask(load={"model": peer.model, "experts": range(200)})
+    peer.settle()
+    pin(peer, range(200, 400))
+
+    def pins_lie_first():
+        entries = peer.directory()[:400]
+        offsets = [offset for _, offset in entries]
+        return all(generation % 2 for generation, _ in entries[200:]) and max(offsets[200:]) < min(
+            offsets[:200]
+        )
+
+    eventually(pins_lie_first)
+    assert_resident(peer, weights, range(400))
+    assert peer.stats().evictions == 0
+
+
 def test_a_client_that_starts_while_pins_are_read_back_is_not_disturbed(daemon, model):
     daemon.start("16M").ctl("pin", model, "--experts", "0-31")
     for seed in range(8):

@@ -1,6 +1,7 @@
 """The budget under real memory cgroups. A neighbour here grows only once there is room, so nothing is a race;
 `scripts/bench memory` has the races."""
 
+import collections
 import itertools
 import json
 import mmap
@@ -35,7 +36,14 @@ def weights(disk):
 
 
 def resident(daemon):
-    return {model["name"]: model["resident_bytes"] for model in daemon.stats()["models"]}
+    """The daemon forgets a model that has no client and no bytes."""
+    return collections.Counter({model["name"]: model["resident_bytes"] for model in daemon.stats()["models"]})
+
+
+def creep_gently(greedy, size):
+    """The daemon keeps six eighths of its headroom free. Below five it expects worse, and gives up far more
+    than was taken. No step of this neighbour gets that far, however late the daemon looks."""
+    greedy.creep_to(size, room=HEADROOM * 11 // 16, step=2 * MIB)
 
 
 def settled(daemon):
@@ -164,7 +172,7 @@ def test_a_model_that_nobody_uses_goes_first(daemon, weights, limited):
     daemon.ctl("load", idle, "--layers", "0-11")
     before = resident(daemon)
     with neighbour(BUILD, cgroup) as greedy:
-        greedy.creep_to(208 * MIB, room=HEADROOM * 5 // 8)
+        creep_gently(greedy, 208 * MIB)
         eventually(lambda: resident(daemon)[idle.name] < before[idle.name] - 64 * MIB)
         assert resident(daemon)[used.name] >= before[used.name] - 4 * MIB
 
@@ -174,8 +182,9 @@ def test_pins_go_last_with_a_notice_and_return(daemon, weights, limited):
     daemon.start(None).ctl("load", weights[0], "--layers", "0-7")
     pinned = daemon.json("pin", weights[1], "--layers", "0-7")["bytes"]
     with neighbour(BUILD, cgroup) as greedy:
-        greedy.creep_to(208 * MIB, room=HEADROOM * 5 // 8)
+        creep_gently(greedy, 208 * MIB)
         eventually(lambda: resident(daemon)[weights[0].name] < 120 * MIB)
+        assert resident(daemon)[weights[0].name] > 16 * MIB
         assert daemon.stats()["pinned_bytes"] == pinned
         assert "giving way" not in daemon.log()
 
