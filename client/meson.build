@@ -4,7 +4,7 @@ client = declare_dependency(
     'client',
     'lib/catalog.c', 'lib/client.c', 'lib/connection.c', 'lib/mappings.c', 'lib/request.c',
     'files/descriptor.c', 'files/kept_file.c',
-    'formats/gguf.c', 'formats/gguf_model.c',
+    'formats/gguf.c', 'formats/gguf_model.c', 'formats/model_stores.c',
     dependencies: proto,
     gnu_symbol_visibility: 'hidden',
   ),
@@ -26,15 +26,25 @@ pkgconfig.generate(
   description: 'Expert weights from the shared arena of the expertd daemon',
 )
 
+flags = declare_dependency(
+  link_with: static_library(
+    'flags',
+    'flags/command.c', 'flags/config_ini.c', 'flags/corrections.c',
+    dependencies: proto,
+    gnu_symbol_visibility: 'hidden',
+  ),
+)
+
 libexpertd_llama = shared_library(
   'expertd-llama',
-  'llama/ggml.c', 'llama/notice.c', 'llama/symbols.c',
-  'llama/attach/graph.c', 'llama/attach/hooks_ggml.c', 'llama/attach/hooks_memory.c',
+  'llama/elf_symbols.c', 'llama/ggml.c', 'llama/notice.c', 'llama/slots.c', 'llama/symbols.c',
+  'llama/attach/devices.c', 'llama/attach/discovery.c', 'llama/attach/graph.c', 'llama/attach/hooks_files.c',
+  'llama/attach/hooks_llama.c', 'llama/attach/hooks_main.c', 'llama/attach/hooks_memory.c',
   'llama/load/dense.c', 'llama/load/dense_hash.c', 'llama/load/file_watch.c', 'llama/load/loading.c',
   'llama/load/registry.c',
   'llama/compute/decode.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/prefill.c',
   'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c',
-  dependencies: [client, dependency('dl'), dependency('libxxhash').partial_dependency(compile_args: true)],
+  dependencies: [client, flags, dependency('dl'), dependency('libxxhash').partial_dependency(compile_args: true)],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'llama/libexpertd-llama.map',
   link_depends: 'llama/libexpertd-llama.map',
@@ -72,5 +82,12 @@ libdir_from_bindir = run_command(
 
 subdir('ctl')
 executable('expertctl', 'ctl/main.c', dependencies: commands, install: true)
+executable(
+  'signal-witness',
+  'ctl/signal_witness.c',
+  override_options: ['b_sanitize=none'],
+  install: true,
+  install_dir: get_option('libdir') / 'expertd',
+)
 
 subdir('mx')

@@ -1,3 +1,4 @@
+#include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -24,7 +25,8 @@ static const char usage[] =
     "      --preload yes|no     read all of a model that fits, when idle (default: yes)\n"
     "      --admin-group GROUP  may resize, reload, and remove others' pins\n"
     "      --exit-idle SECONDS  exit after this long without a client or a pin\n"
-    "      --automatic          let expertctl resize it, stop it and start it again\n"
+    "      --automatic          let expertctl resize it, stop it and start it again; it\n"
+    "                           also makes --exit-idle 60 the default\n"
     "  -h, --help               show this text\n"
     "      --version            show the version\n";
 
@@ -50,6 +52,8 @@ int main(int argc, char **argv) {
     Origin origin = {.file = options[CONFIG].value, .is_automatic = options[AUTOMATIC].value};
     for (Setting i = 0; i < N_SETTINGS; i++)
         origin.flags[i] = options[i].value;
+    /* Under `ulimit -f`, a file that grows too large is then an error with a message. */
+    signal(SIGXFSZ, SIG_IGN);
     if (settings_check_flags(&origin) < 0)
         return report(EXIT_USAGE);
     return server_run(&origin) < 0 ? report(EXIT_FAILURE) : EXIT_SUCCESS;

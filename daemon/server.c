@@ -215,7 +215,13 @@ static uint64_t ceiling_of(const Settings *settings) {
     if (settings->ceiling_bytes || settings->arena_bytes != ARENA_AUTO)
         return align_down(settings->ceiling_bytes ? settings->ceiling_bytes : settings->arena_bytes,
                           READ_UNIT);
-    return align_down((uint64_t)get_phys_pages() * (uint64_t)getpagesize(), HUGE_PAGE);
+
+    uint64_t most = (uint64_t)get_phys_pages() * (uint64_t)getpagesize();
+    struct rlimit file_size;
+    /* `ulimit -f` applies to a memfd too. */
+    if (getrlimit(RLIMIT_FSIZE, &file_size) == 0)
+        most = MIN(most, MAX(file_size.rlim_cur, HUGE_PAGE));
+    return align_down(most, HUGE_PAGE);
 }
 
 static int make_cache(Daemon *daemon) {

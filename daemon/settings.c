@@ -12,6 +12,8 @@
 #include "base/size.h"
 #include "daemon/base/log.h"
 
+#define AUTOMATIC_IDLE_SECONDS 60
+
 const SettingName setting_names[N_SETTINGS] = {
     {"Arena", "arena"},     {"ArenaMin", "arena-min"},     {"ArenaMax", "arena-max"},
     {"Socket", "socket"},   {"StateDir", "state-dir"},     {"ExitIdle", "exit-idle"},
@@ -119,6 +121,7 @@ int settings_read(const Origin *origin, Settings *ret) {
     const char *from_systemd = getenv("STATE_DIRECTORY");
 
     *ret = (Settings){.arena_bytes = ARENA_AUTO, .preload = true, .admin_group = NO_GROUP};
+    ret->idle_seconds = origin->is_automatic ? AUTOMATIC_IDLE_SECONDS : 0;
     if (from_systemd)
         set_path(ret->state_directory, from_systemd);
 

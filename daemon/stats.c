@@ -72,7 +72,7 @@ static void describe_client(Entries *list, Peer *peer) {
 }
 
 /* Returns the model's pinned bytes. */
-static uint64_t describe_model(Entries *list, ModelRecord *model) {
+static uint64_t describe_model(Entries *list, ModelRecord *model, const User *asker, bool admin) {
     Wire__ModelStats *entry = append(list, &wire__model_stats__descriptor, sizeof(*entry));
     CacheModelStats cached = cache_model_stats(model->cached);
 
@@ -92,6 +92,8 @@ static uint64_t describe_model(Entries *list, ModelRecord *model) {
     entry->failed_reads = model->failed_reads;
     entry->saving = model->state->saving;
     entry->save_error = model->state->save_error;
+    if (model->anchor.path && (admin || model->opener == asker->uid))
+        entry->path = model->anchor.path;
     return cached.pinned_bytes;
 }
 
@@ -174,7 +176,7 @@ int stats_answer(Peer *asker) {
         if (peer->greeted && !peer->observer)
             describe_client(&lists[CLIENTS], peer);
     TAILQ_FOREACH (model, &daemon->models.list, link)
-        stats.pinned_bytes += describe_model(&lists[MODELS], model);
+        stats.pinned_bytes += describe_model(&lists[MODELS], model, asker->user, admin);
     LIST_FOREACH (state, model_states(), link)
         describe_absent_pins(&lists[ABSENT_PINS], state, asker->user, admin);
     LIST_FOREACH (device, devices_in_use(), link)

@@ -19,16 +19,28 @@ enum {
     N_RUN_COUNTERS
 };
 
-#define SHARED_BUILD_REMEDY "use a build with BUILD_SHARED_LIBS=ON, the default"
+#define STATIC_BUILD_REMEDY                                                                                  \
+    "build it with BUILD_SHARED_LIBS=ON, or without stripping and link-time optimisation"
+#define MAINLINE_REMEDY "use a current mainline llama.cpp, and the latest expertd"
+
+typedef struct {
+    enum { BUILD_UNKNOWN, BUILD_ABSENT, BUILD_UNPAGEABLE, BUILD_PAGEABLE } verdict;
+    bool is_llama;       /* it has llama.cpp, and not ggml alone */
+    bool has_load_modes; /* mmap+mlock among them */
+    char reason[256];    /* why it is not pageable, then a semicolon and what to change */
+} BuildReport;
 
 typedef struct {
     uint64_t key;        /* 0 in a process's own RunStats */
     uint64_t kept_bytes; /* of the arena, which will not give way to this command */
     bool strict;         /* a model that cannot be paged must fail to load */
+    bool is_probe;       /* the program must fill in `build`, and exit before its main() */
     _Atomic uint64_t counters[N_RUN_COUNTERS];
-    atomic_bool reached;   /* llama.cpp began to load a model through the hooks */
+    atomic_bool started;   /* one of llama.cpp's own programs began */
+    atomic_bool reached;   /* ggml opened a GGUF file */
     atomic_bool mapped;    /* a model with experts was set up for paging */
     atomic_bool explained; /* a process has said why a model is not paged */
+    BuildReport build;
 } RunStats;
 
 /* Creates the counters, and puts their address in the environment for child processes. */

@@ -24,7 +24,7 @@ executable('mixer', 'hosts/mixer.c', dependencies: [base, mx])
 # Only clang can link it, and only an instrumented build asks for it.
 executable(
   'fuzz',
-  'fuzz/fuzz.c',
+  'fuzz/fuzz.c', '../client/llama/elf_symbols.c',
   dependencies: [commands, server],
   link_args: '-fsanitize=fuzzer',
   build_by_default: false,
@@ -37,6 +37,8 @@ shared_module(
   dependencies: dependency('liburing').partial_dependency(compile_args: true),
   override_options: ['b_sanitize=none'],
 )
+
+shared_module('integrated', 'hosts/integrated.c', include_directories: top, override_options: ['b_sanitize=none'])
 
 # Programs that link the unpacked llama.cpp run on its loader and libraries, as its own programs do.
 llama_root = get_option('llama_root')

@@ -1,12 +1,12 @@
 # Each folder includes only those after it: verbs, model, trace, launch, output, remote.
-commands_need = [cache, client, config, deepseek, stored]
+commands_need = [cache, client, config, deepseek, flags, stored]
 commands = declare_dependency(
   link_with: static_library(
     'commands',
-    'launch/autostart.c', 'launch/child.c', 'launch/command.c', 'launch/installation.c', 'launch/keeper.c',
-    'launch/linkage.c', 'launch/paged_command.c',
-    'model/absent_pins.c', 'model/checkpoint.c', 'model/selection.c', 'model/sizing.c', 'model/storage.c',
-    'model/target.c',
+    'launch/autostart.c', 'launch/child.c', 'launch/installation.c', 'launch/keeper.c',
+    'launch/paged_command.c', 'launch/program.c', 'launch/witness.c',
+    'model/absent_pins.c', 'model/checkpoint.c', 'model/naming.c', 'model/selection.c', 'model/sizing.c',
+    'model/storage.c', 'model/target.c',
     'output/heatmap.c', 'output/json.c', 'output/overview.c', 'output/prometheus.c', 'output/say.c',
     'output/screen.c', 'output/table.c',
     'remote/lookup.c', 'remote/remote.c',

@@ -11,12 +11,21 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "client/formats/model_stores.h"
 #include "proto/bounds.h"
 
 #define SHARD_SUFFIX "-00001-of-00002.gguf"
+/* By default, llama.cpp reads a table lazily only if it is larger than this. */
+#define LARGEST_RESIDENT_TABLE (4 * GIB)
 
 bool gguf_is_experts(const char *name, uint64_t third_dimension, uint64_t fourth_dimension) {
     return third_dimension > 1 && fourth_dimension == 1 && text_ends_with(name, "exps.weight");
+}
+
+GgufTensorKind gguf_tensor_kind(const GgufTensor *tensor) {
+    if (gguf_tensor_is_experts(tensor))
+        return TENSOR_EXPERTS;
+    return strcmp(tensor->name, "per_layer_token_embd.weight") == 0 ? TENSOR_LAZY_TABLE : TENSOR_DENSE;
 }
 
 /* The length of `path` before a suffix like SHARD_SUFFIX; all of it if there is none. */
@@ -26,6 +35,15 @@ static size_t length_without_shard_suffix(const char *path) {
 
     sscanf(path + stem, "-%*5[0-9]-of-%*5[0-9].gguf%n", &matched);
     return (size_t)matched == strlen(SHARD_SUFFIX) ? stem : length;
+}
+
+void gguf_model_name(const char *path, char *ret, size_t size) {
+    char buffer[PATH_MAX];
+    const char *name = stores_ollama_name(path, buffer, sizeof(buffer))
+                           ? buffer
+                           : path_last_component(stores_linked_path(path, buffer));
+
+    text_copy_plain(ret, MIN(size, length_without_shard_suffix(name) + 1), name);
 }
 
 static size_t expected_shards(const GgufFile *shard) {
@@ -46,10 +64,8 @@ int gguf_model_add_shard(GgufModel *model, int fd, const char *path) {
         gguf_close(&shard);
         return r;
     }
-    if (!model->n_shards) {
-        const char *name = path_last_component(path);
-        text_copy_plain(model->name, MIN(sizeof(model->name), length_without_shard_suffix(name) + 1), name);
-    }
+    if (!model->n_shards)
+        gguf_model_name(path, model->name, sizeof(model->name));
     model->shards[model->n_shards++] = shard;
     return 0;
 }
@@ -65,9 +81,10 @@ static int add_shard_at(GgufModel *model, const char *path) {
     return fd < 0 ? fd : gguf_model_add_shard(model, fd, path);
 }
 
-int gguf_model_open(GgufModel *model, const char *path) {
+int gguf_model_open(GgufModel *model, const char *given) {
+    char linked[PATH_MAX], shard[PATH_MAX];
+    const char *path = stores_linked_path(given, linked);
     size_t stem = length_without_shard_suffix(path);
-    char shard[PATH_MAX];
     int r = 0;
 
     if (!path[stem]) {
@@ -197,14 +214,24 @@ int expertd_catalog_from_gguf(const char *path, expertd_catalog **ret) {
     return r;
 }
 
-uint64_t gguf_model_bytes(const GgufModel *model, bool of_experts) {
+static uint64_t bytes_of(const GgufModel *model, GgufTensorKind kind) {
     uint64_t bytes = 0;
 
     for (const GgufFile *shard = model->shards; shard < model->shards + model->n_shards; shard++)
         for (size_t t = 0; t < shard->n_tensors; t++)
-            if (gguf_tensor_is_experts(&shard->tensors[t]) == of_experts)
+            if (gguf_tensor_kind(&shard->tensors[t]) == kind)
                 bytes += shard->tensors[t].size;
     return bytes;
+}
+
+uint64_t gguf_model_expert_bytes(const GgufModel *model) {
+    return bytes_of(model, TENSOR_EXPERTS);
+}
+
+uint64_t gguf_model_dense_bytes(const GgufModel *model) {
+    uint64_t table = bytes_of(model, TENSOR_LAZY_TABLE);
+
+    return bytes_of(model, TENSOR_DENSE) + (table > LARGEST_RESIDENT_TABLE ? 0 : table);
 }
 
 uint64_t gguf_model_kv_bytes(const GgufModel *model, uint64_t n_tokens) {

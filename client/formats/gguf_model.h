@@ -4,8 +4,10 @@
 #include "client/formats/gguf.h"
 #include "client/lib/include/expertd.h"
 
+#define MODEL_NAME_BYTES 256
+
 typedef struct {
-    char name[256];
+    char name[MODEL_NAME_BYTES];
     GgufFile *shards;
     size_t n_shards, shards_capacity;
 } GgufModel;
@@ -17,17 +19,27 @@ static inline bool gguf_tensor_is_experts(const GgufTensor *tensor) {
     return tensor->size && gguf_is_experts(tensor->name, tensor->dims[2], tensor->dims[3]);
 }
 
+/* llama.cpp may leave a lazy table on disk, and read the few rows that each token needs. */
+typedef enum { TENSOR_DENSE = 1, TENSOR_EXPERTS = 2, TENSOR_LAZY_TABLE = 4 } GgufTensorKind;
+
+GgufTensorKind gguf_tensor_kind(const GgufTensor *tensor);
+
+/* What people call the model whose first file this is. */
+void gguf_model_name(const char *path, char *ret, size_t size);
+
 /* Reads the next shard, and takes `fd`. The model must be zeroed before the first. */
 int gguf_model_add_shard(GgufModel *model, int fd, const char *path);
 bool gguf_model_is_complete(const GgufModel *model);
 /* Reads the file into a zeroed model and, if it is a shard, all of its siblings. */
-int gguf_model_open(GgufModel *model, const char *path);
+int gguf_model_open(GgufModel *model, const char *given);
 /* Leaves the model zeroed. Also needed after a failure. */
 void gguf_model_close(GgufModel *model);
 
 /* Files are numbered as the shards are. -ENODATA for a dense model. */
 int gguf_model_catalog(const GgufModel *model, expertd_catalog **ret);
 
-uint64_t gguf_model_bytes(const GgufModel *model, bool of_experts);
+uint64_t gguf_model_expert_bytes(const GgufModel *model);
+/* The weights that llama.cpp keeps in memory by default, apart from experts. */
+uint64_t gguf_model_dense_bytes(const GgufModel *model);
 /* Estimates a 16-bit KV cache. With `n_tokens` 0, it takes the context that the model was trained for. */
 uint64_t gguf_model_kv_bytes(const GgufModel *model, uint64_t n_tokens);

@@ -151,6 +151,10 @@ uint64_t expertd_model_id(const expertd_model *model) {
     return model && model->registration.directory.bytes ? model->registration.id : 0;
 }
 
+uint64_t expertd_arena_bytes(const expertd_client *client) {
+    return client ? client->connection.budget_bytes : 0;
+}
+
 static uint64_t take_increase(expertd_client *client, expertd_counter counter) {
     uint64_t increase = client->counters[counter] - client->reported[counter];
 

@@ -121,6 +121,7 @@ static void finish_greeting(Connection *connection, uint64_t deadline) {
     r = channel_take_fd(&connection->channel);
     if (r >= 0)
         r = mappings_add_arena(&connection->mappings, r, answer->welcome->arena_bytes);
+    connection->budget_bytes = answer->welcome->budget_bytes;
     wire__to_client__free_unpacked(answer, NULL);
     connection->state = CONNECTION_UP;
     if (r < 0)

@@ -45,7 +45,8 @@ typedef struct {
     unsigned checked_at; /* The descriptor_epoch() at which the socket was last checked. */
     Channel channel;     /* It borrows the socket's number. */
     Mappings mappings;
-    unsigned serial; /* It counts the attempts to connect. */
+    uint64_t budget_bytes; /* From the last Welcome. */
+    unsigned serial;       /* It counts the attempts to connect. */
 
     bool awaits_ready, awaits_model;
     Registration *opening; /* The awaited model, or NULL if it was closed before the answer came. */

@@ -1,34 +1,9 @@
 #include "client/llama/ggml.h"
 
-#include <dlfcn.h>
-#include <stdatomic.h>
-#include <stdlib.h>
+#include <errno.h>
 #include <string.h>
 
-#include "base/macros.h"
-#include "client/llama/symbols.h"
-
-#define COMPUTE "ggml_backend_graph_compute_async"
-
-typedef struct CallSite CallSite;
-struct CallSite {
-    const void *address;
-    const Ggml *ggml;
-    CallSite *next;
-};
-
-/* Both lists only grow, so they are read without a lock. */
-static _Atomic(CallSite *) call_sites;
-static _Atomic(Ggml *) copies;
-
-/* Stores into a function pointer of any type. A missing symbol is recorded as the mismatch. */
-static void resolve(Ggml *ggml, void *library, const char *name, void *ret) {
-    void *function = library ? dlsym(library, name) : NULL;
-
-    memcpy(ret, &function, sizeof(function));
-    if (!function)
-        ggml->mismatch = name;
-}
+#include "base/error.h"
 
 typedef struct {
     void *(*init)(InitParams);
@@ -47,7 +22,7 @@ typedef struct {
 
 static void do_nothing(Tensor *node, int thread, int n_threads, void *userdata) {}
 
-/* Builds a few nodes with the library, and reads them back through our declarations. */
+/* Builds a few nodes with the library, and reads them back through our declarations. Returns what differs. */
 static const char *learn_layout(Ggml *ggml, const Builders *build, void *context) {
     Tensor *weights = build->new_tensor(context, TYPE_F32, 32, 4, 2);
     Tensor *input = build->new_tensor(context, TYPE_F32, 32, 1, 3);
@@ -76,91 +51,66 @@ static const char *learn_layout(Ggml *ggml, const Builders *build, void *context
     return NULL;
 }
 
-static void check_layout(Ggml *ggml, void *library) {
+static int resolve(Ggml *ggml, Builders *build, const Library *library) {
+    const struct {
+        const char *name;
+        void *pointer; /* to a function pointer of any type */
+    } functions[] = {
+        {"ggml_backend_dev_type", &ggml->device_type},
+        {"ggml_backend_dev_buffer_type", &ggml->device_buffer_type},
+        {"ggml_backend_dev_host_buffer_type", &ggml->device_host_buffer_type},
+        {"ggml_backend_dev_get_props", &ggml->device_props},
+        {"ggml_backend_buffer_is_host", &ggml->buffer_is_host},
+        {"ggml_op_name", &ggml->op_name},
+        {"ggml_row_size", &ggml->row_size},
+        {"ggml_type_size", &ggml->type_size},
+        {"ggml_init", &build->init},
+        {"ggml_free", &build->free},
+        {"ggml_tensor_overhead", &build->tensor_overhead},
+        {"ggml_new_tensor_3d", &build->new_tensor},
+        {"ggml_set_name", &build->set_name},
+        {"ggml_get_rows", &build->get_rows},
+        {"ggml_mul_mat_id", &build->mul_mat_id},
+        {"ggml_custom_4d", &build->custom},
+        {"ggml_new_graph_custom", &build->new_graph},
+        {"ggml_build_forward_expand", &build->expand},
+        {"ggml_graph_nodes", &build->graph_nodes},
+    };
+
+    for (size_t i = 0; i < N_ELEMENTS(functions); i++) {
+        void *function = library_function(library, functions[i].name);
+
+        if (!function)
+            return fail(ENOENT, "%s is missing", functions[i].name);
+        memcpy(functions[i].pointer, &function, sizeof(function));
+    }
+    return 0;
+}
+
+static const char *check_layout(Ggml *ggml, const Builders *build) {
     const size_t object_header = 32;
+
+    if (build->tensor_overhead() != sizeof(Tensor) + object_header)
+        return "struct ggml_tensor";
+
+    void *context = build->init((InitParams){.mem_size = 64 * KIB});
+    const char *mismatch = context ? learn_layout(ggml, build, context) : "ggml_init";
+    build->free(context);
+    return mismatch;
+}
+
+int ggml_learn(Ggml *ggml, const Library *library) {
     Builders build;
 
-    resolve(ggml, library, "ggml_init", &build.init);
-    resolve(ggml, library, "ggml_free", &build.free);
-    resolve(ggml, library, "ggml_tensor_overhead", &build.tensor_overhead);
-    resolve(ggml, library, "ggml_new_tensor_3d", &build.new_tensor);
-    resolve(ggml, library, "ggml_set_name", &build.set_name);
-    resolve(ggml, library, "ggml_get_rows", &build.get_rows);
-    resolve(ggml, library, "ggml_mul_mat_id", &build.mul_mat_id);
-    resolve(ggml, library, "ggml_custom_4d", &build.custom);
-    resolve(ggml, library, "ggml_new_graph_custom", &build.new_graph);
-    resolve(ggml, library, "ggml_build_forward_expand", &build.expand);
-    resolve(ggml, library, "ggml_graph_nodes", &build.graph_nodes);
-    if (!ggml->mismatch && build.tensor_overhead() != sizeof(Tensor) + object_header)
-        ggml->mismatch = "struct ggml_tensor";
-    if (ggml->mismatch)
-        return;
+    *ggml = (Ggml){0};
 
-    void *context = build.init((InitParams){.mem_size = 64 * KIB});
-    ggml->mismatch = context ? learn_layout(ggml, &build, context) : "ggml_init";
-    build.free(context);
-}
+    int r = resolve(ggml, &build, library);
+    if (r < 0)
+        return r;
 
-static void *allocate_or_abort(size_t size) {
-    void *memory = calloc(1, size);
-
-    if (!memory)
-        abort();
-    return memory;
-}
-
-static const Ggml *copy_called_from(const void *caller) {
-    void *compute = original_function(COMPUTE, caller), *library = library_holding(compute);
-
-    for (const Ggml *known = copies; known; known = known->next)
-        if ((void *)known->compute == compute)
-            return known;
-
-    Ggml *ggml = allocate_or_abort(sizeof(*ggml));
-    ggml->compute = compute;
-    ggml->supports_op = original_function("ggml_backend_dev_supports_op", caller);
-    ggml->offload_op = original_function("ggml_backend_offload_op", caller);
-    ggml->device_memory = original_function("ggml_backend_dev_memory", caller);
-    ggml->self_bound = !library_imports(library, COMPUTE);
-    resolve(ggml, library, "ggml_backend_get_device", &ggml->backend_device);
-    resolve(ggml, library, "ggml_backend_dev_type", &ggml->device_type);
-    resolve(ggml, library, "ggml_backend_dev_backend_reg", &ggml->device_registry);
-    resolve(ggml, library, "ggml_backend_reg_get_proc_address", &ggml->registry_function);
-    resolve(ggml, library, "ggml_backend_buffer_is_host", &ggml->buffer_is_host);
-    resolve(ggml, library, "ggml_op_name", &ggml->op_name);
-    resolve(ggml, library, "ggml_row_size", &ggml->row_size);
-    resolve(ggml, library, "ggml_type_size", &ggml->type_size);
-    check_layout(ggml, library);
-
-    ggml->next = copies;
-    while (!atomic_compare_exchange_weak(&copies, &ggml->next, ggml))
-        continue;
-    return ggml;
-}
-
-const Ggml *ggml_called_from(const void *caller) {
-    for (const CallSite *site = call_sites; site; site = site->next)
-        if (site->address == caller)
-            return site->ggml;
-
-    CallSite *site = allocate_or_abort(sizeof(*site));
-    *site = (CallSite){caller, copy_called_from(caller), call_sites};
-    while (!atomic_compare_exchange_weak(&call_sites, &site->next, site))
-        continue;
-    return site->ggml;
-}
-
-bool ggml_is_cpu(const Ggml *ggml, void *backend) {
-    void *device = ggml->backend_device(backend);
-
-    return device && ggml->device_type(device) == DEVICE_CPU;
-}
-
-TraitsOf ggml_cpu_traits(const Ggml *ggml, void *backend) {
-    void *registry = ggml->device_registry(ggml->backend_device(backend));
-    void *library = library_holding(ggml->registry_function(registry, "ggml_backend_set_n_threads"));
-
-    return library ? dlsym(library, "ggml_get_type_traits_cpu") : NULL;
+    const char *mismatch = check_layout(ggml, &build);
+    return mismatch ? fail(ENOTSUP, "its %s is not what expertd knows", mismatch)
+                    : slots_learn(&ggml->slots, library);
 }
 
 void ggml_make_custom(const Ggml *ggml, Tensor *node, CustomFunction function, void *userdata) {

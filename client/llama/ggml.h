@@ -2,22 +2,18 @@
 #pragma once
 
 #include "client/llama/ggml_abi.h"
+#include "client/llama/slots.h"
 
-typedef struct Ggml Ggml;
-struct Ggml {
-    /* These are the functions that the hooks replace. */
-    int (*compute)(void *backend, Graph *graph);
-    bool (*supports_op)(void *device, const Tensor *node);
-    bool (*offload_op)(void *backend, const Tensor *node);
-    void (*device_memory)(void *device, size_t *free, size_t *total);
+#define TRAITS_FUNCTION "ggml_get_type_traits_cpu"
 
-    /* The rest is valid only if `mismatch` is NULL. */
-    const char *mismatch;
-    bool self_bound; /* its scheduler calls its own compute function, past the hook */
-    void *(*backend_device)(void *backend);
+typedef const CpuTraits *(*TraitsOf)(int type);
+
+typedef struct {
+    Slots slots;
     int (*device_type)(void *device);
-    void *(*device_registry)(void *device);
-    void *(*registry_function)(void *registry, const char *name);
+    void *(*device_buffer_type)(void *device);
+    void *(*device_host_buffer_type)(void *device);
+    void (*device_props)(void *device, void *props);
     bool (*buffer_is_host)(void *buffer);
     const char *(*op_name)(int op);
     size_t (*row_size)(int type, int64_t n);
@@ -25,16 +21,15 @@ struct Ggml {
     int op_get_rows, op_mul_mat_id, op_custom;
     int32_t compute_flag; /* 0 in builds that compute every node */
 
-    Ggml *next;
-};
+    /* The rest is learnt from a CPU device, when it is attached. */
+    size_t mmap_support_at; /* in a device's properties; 0 in builds that have no such flag */
+    int (*compute)(void *backend, Graph *graph); /* ggml's own, which does not page */
+    TraitsOf traits_of;                          /* NULL if the build hides its traits */
+} Ggml;
 
-typedef const CpuTraits *(*TraitsOf)(int type);
-
-const Ggml *ggml_called_from(const void *caller);
-
-bool ggml_is_cpu(const Ggml *ggml, void *backend);
-/* Returns the traits of the CPU variant behind `backend`, or NULL if it hides them. */
-TraitsOf ggml_cpu_traits(const Ggml *ggml, void *backend);
+/* Finds ggml's functions, and checks that its structures are what ggml_abi.h says. It changes nothing in
+ * ggml. Returns -ENOENT if a function is missing, and -ENOTSUP if something differs. */
+int ggml_learn(Ggml *ggml, const Library *library);
 
 /* Makes `node` call `function` on every thread. */
 void ggml_make_custom(const Ggml *ggml, Tensor *node, CustomFunction function, void *userdata);

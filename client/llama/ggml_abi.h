@@ -10,6 +10,7 @@
 enum { TYPE_F32 = 0, TYPE_I32 = 26 };
 enum { STATUS_FAILED = -1, STATUS_SUCCESS = 0 };
 enum { DEVICE_CPU = 0 };
+enum { N_OP_PARAMS = 16 };
 
 typedef struct Tensor Tensor;
 struct Tensor {
@@ -18,7 +19,7 @@ struct Tensor {
     int64_t ne[4]; /* elements */
     size_t nb[4];  /* strides in bytes */
     int op;
-    int32_t op_params[16];
+    int32_t op_params[N_OP_PARAMS];
     int32_t flags;
     Tensor *src[10];
     Tensor *view_src;

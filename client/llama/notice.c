@@ -2,12 +2,15 @@
 
 #include <pthread.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <unistd.h>
 
+#include "base/error.h"
 #include "base/text.h"
 
 static RunStats own, *run_stats;
 static pid_t owner;
+static atomic_bool has_declined;
 
 void notice(const char *format, ...) {
     va_list arguments;
@@ -15,6 +18,22 @@ void notice(const char *format, ...) {
     va_start(arguments, format);
     text_print_line("expertd: ", format, arguments);
     va_end(arguments);
+}
+
+bool notice_not_paging(const char *model) {
+    char cause[512];
+
+    snprintf(cause, sizeof(cause), "%s", error_text());
+
+    RunStats *stats = notice_run_stats();
+    notice("%s %s: %s", stats->strict ? "refusing to load" : "not paging", model, cause);
+    stats->explained = true;
+    has_declined = !stats->strict;
+    return !stats->strict;
+}
+
+bool notice_has_declined(void) {
+    return has_declined;
 }
 
 static void choose_run_stats(void) {

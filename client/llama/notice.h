@@ -16,5 +16,10 @@ void notice(const char *format, ...) PRINTF_LIKE(1, 2);
             notice(__VA_ARGS__);                                                                             \
     } while (0)
 
+/* Says that a model is not paged, for the reason in error_text(). Returns false if it must not be loaded. */
+bool notice_not_paging(const char *model);
+/* Whether this process has said so of a model that was loaded all the same. */
+bool notice_has_declined(void);
+
 /* Returns the counters of `expertctl run`, or else this process's own, which are printed when it exits. */
 RunStats *notice_run_stats(void);

@@ -1,85 +1,161 @@
 #include "client/llama/symbols.h"
 
 #include <dlfcn.h>
-#include <link.h>
+#include <errno.h>
+#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
+#include <unistd.h>
 
-#include "base/text.h"
-#include "client/llama/notice.h"
+#include "base/array.h"
+#include "base/error.h"
 
-static const char in_this_library;
+typedef struct {
+    char **names;
+    size_t n, capacity;
+} Names;
 
-void *library_holding(const void *address) {
-    Dl_info info;
+/* The names are copied, because the loader is locked during the walk and an object may go after it. */
+static int add_name(struct dl_phdr_info *object, size_t size, void *argument) {
+    Names *list = argument;
 
-    return address && dladdr(address, &info) ? dlopen(info.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
-}
-
-static int find_ggml_base(struct dl_phdr_info *object, size_t size, void *ret_name) {
-    *(const char **)ret_name = object->dlpi_name;
-    return text_starts_with(path_last_component(object->dlpi_name), "libggml-base");
-}
-
-static void *foreign_symbol(void *library, const char *name) {
-    void *symbol = library ? dlsym(library, name) : NULL;
-
-    return symbol && library_holding(symbol) != library_holding(&in_this_library) ? symbol : NULL;
-}
-
-void *original_function(const char *name, const void *caller) {
-    void *function = dlsym(RTLD_NEXT, name);
-    const char *base;
-
-    if (!function)
-        function = foreign_symbol(library_holding(caller), name);
-    /* After a tail call, the return address is not in the library that made it. */
-    if (!function && dl_iterate_phdr(find_ggml_base, &base))
-        function = foreign_symbol(dlopen(base, RTLD_LAZY | RTLD_NOLOAD), name);
-    if (function)
-        return function;
-    notice("%s was called, but no loaded library has it", name);
-    abort();
-}
-
-/* glibc relocates the addresses in a dynamic section, except on a few architectures. */
-static const void *dynamic_table(const struct link_map *object, ElfW(Sxword) tag) {
-    const ElfW(Dyn) *entry = object->l_ld;
-
-    while (entry->d_tag != DT_NULL && entry->d_tag != tag)
-        entry++;
-
-    uintptr_t address = entry->d_tag == tag ? entry->d_un.d_ptr : 0;
-    /* NOLINTNEXTLINE(performance-no-int-to-ptr) */
-    return (const void *)(address && address < object->l_addr ? address + object->l_addr : address);
-}
-
-static size_t dynamic_value(const struct link_map *object, ElfW(Sxword) tag) {
-    for (const ElfW(Dyn) *entry = object->l_ld; entry->d_tag != DT_NULL; entry++)
-        if (entry->d_tag == tag)
-            return entry->d_un.d_val;
+    if (RESERVE(list->names, list->capacity, list->n + 1) &&
+        (list->names[list->n] = strdup(object->dlpi_name)))
+        list->n++;
     return 0;
 }
 
-bool library_imports(void *library, const char *name) {
-    static const ElfW(Sxword) tables[][2] = {{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}};
-    struct link_map *object;
+static bool defines(void *handle, const char *name) {
+    struct link_map *own, *holder;
+    void *function = dlsym(handle, name);
+    Dl_info info;
 
-    if (!library || dlinfo(library, RTLD_DI_LINKMAP, &object) < 0)
-        return false;
+    return function && dlinfo(handle, RTLD_DI_LINKMAP, &own) == 0 &&
+           dladdr1(function, &info, (void **)&holder, RTLD_DL_LINKMAP) && holder == own;
+}
 
-    if (dynamic_value(object, DT_FLAGS) & DF_SYMBOLIC)
-        return false;
+unsigned libraries_visit(const char *name, void (*visit)(const Library *, void *), void *userdata) {
+    unsigned n_found = 0;
+    Names list = {0};
 
-    const ElfW(Sym) *symbols = dynamic_table(object, DT_SYMTAB);
-    const char *names = dynamic_table(object, DT_STRTAB);
-    for (size_t t = 0; symbols && names && t < N_ELEMENTS(tables); t++) {
-        const ElfW(Rela) *relocations = dynamic_table(object, tables[t][0]);
-        size_t n = relocations ? dynamic_value(object, tables[t][1]) / sizeof(*relocations) : 0;
+    dl_iterate_phdr(add_name, &list);
+    for (size_t i = 0; i < list.n; i++) {
+        Library library = {.handle = dlopen(*list.names[i] ? list.names[i] : NULL, RTLD_LAZY | RTLD_NOLOAD)};
 
-        for (size_t i = 0; i < n; i++)
-            if (strcmp(names + symbols[ELF64_R_SYM(relocations[i].r_info)].st_name, name) == 0)
-                return true;
+        if (library.handle && defines(library.handle, name)) {
+            n_found++;
+            if (visit)
+                visit(&library, userdata);
+        } else if (library.handle) {
+            dlclose(library.handle);
+        }
+        free(list.names[i]);
+    }
+    free(list.names);
+    /* The host must not take our failed lookups for its own. */
+    dlerror();
+    return n_found;
+}
+
+typedef struct {
+    const void *address; /* NULL for the executable, which the loader lists first */
+    ElfSegments segments;
+    uintptr_t bias;
+    const char *name;
+} Object;
+
+static bool segment_holds(const ElfW(Phdr) * segment, uintptr_t bias, const void *address) {
+    return (uintptr_t)address - bias - segment->p_vaddr < segment->p_memsz;
+}
+
+static int match_object(struct dl_phdr_info *candidate, size_t size, void *argument) {
+    Object *object = argument;
+    bool matches = !object->address;
+
+    for (size_t i = 0; !matches && i < candidate->dlpi_phnum; i++)
+        matches = candidate->dlpi_phdr[i].p_type == PT_LOAD &&
+                  segment_holds(&candidate->dlpi_phdr[i], candidate->dlpi_addr, object->address);
+    if (matches) {
+        object->segments = (ElfSegments){candidate->dlpi_phdr, candidate->dlpi_phnum};
+        object->bias = candidate->dlpi_addr;
+        object->name = candidate->dlpi_name;
+    }
+    return matches;
+}
+
+/* It has no segments if no object lies at the address. */
+static Object object_at(const void *address) {
+    Object object = {.address = address};
+
+    dl_iterate_phdr(match_object, &object);
+    return object;
+}
+
+static int read_symbols(Library *library, const char *path, ElfSegments segments) {
+    int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+
+    if (fd < 0)
+        return fail_errno("its file cannot be read");
+
+    int r = elf_symbols_read(&library->symbols, fd, segments);
+    close(fd);
+    return r;
+}
+
+int library_open_executable(Library *library) {
+    Object executable = object_at(NULL);
+    /* If the dynamic loader was run as the program, /proc names the loader. */
+    bool is_run_by_loader = !getauxval(AT_BASE);
+
+    *library = (Library){.bias = executable.bias};
+    return read_symbols(library, is_run_by_loader ? program_invocation_name : "/proc/self/exe",
+                        executable.segments);
+}
+
+void library_close(Library *library) {
+    elf_symbols_deinit(&library->symbols);
+}
+
+void *library_function(const Library *library, const char *name) {
+    if (library->handle)
+        return dlsym(library->handle, name);
+
+    uintptr_t address = elf_symbols_find(&library->symbols, name);
+    return address ? (void *)(library->bias + address) : NULL; /* NOLINT(performance-no-int-to-ptr) */
+}
+
+void *function_beside(const void *address, const char *name) {
+    const char *object = object_at(address).name;
+    void *handle = object ? dlopen(*object ? object : NULL, RTLD_LAZY | RTLD_NOLOAD) : NULL;
+
+    return handle ? dlsym(handle, name) : NULL;
+}
+
+bool object_has_text(const void *address, const char *text) {
+    Object object = object_at(address);
+
+    for (size_t i = 0; i < object.segments.n; i++) {
+        const ElfW(Phdr) *segment = &object.segments.headers[i];
+        const void *start = (void *)(object.bias + segment->p_vaddr); /* NOLINT(performance-no-int-to-ptr) */
+
+        if (segment->p_type == PT_LOAD && (segment->p_flags & (PF_R | PF_W)) == PF_R &&
+            memmem(start, segment->p_filesz, text, strlen(text)))
+            return true;
+    }
+    return false;
+}
+
+bool address_is_constant(const void *address) {
+    Object object = object_at(address);
+
+    for (size_t i = 0; i < object.segments.n; i++) {
+        const ElfW(Phdr) *segment = &object.segments.headers[i];
+        bool is_read_only =
+            segment->p_type == PT_GNU_RELRO || (segment->p_type == PT_LOAD && !(segment->p_flags & PF_W));
+
+        if (is_read_only && segment_holds(segment, object.bias, address))
+            return true;
     }
     return false;
 }

@@ -243,6 +243,8 @@ int models_open(Models *models, CatalogUpload *upload, ModelRecord **ret) {
     if (model->anchor.path && strcmp(model->anchor.path, upload->anchor.path) != 0)
         memcpy(model->name, upload->name, sizeof(model->name));
 
+    model->opener = upload->memory.user->uid;
+
     /* From here on the model's charge covers what the upload's did. */
     ModelUser *entry = model_user(model, upload->memory.user);
     charge_force(&upload->memory, 0);

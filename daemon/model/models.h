@@ -32,6 +32,7 @@ struct ModelRecord {
     const Layout *layout;
     uint64_t *file_ids;
     FileAnchor anchor;
+    uid_t opener;      /* whose anchor it is */
     ModelState *state; /* it has a profile */
     SealedMemfd directory;
     LIST_HEAD(, ModelUser) users;

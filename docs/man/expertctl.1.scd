@@ -11,14 +11,15 @@ expertctl - run llama.cpp through expertd, and look after the daemon
 # COMMANDS
 
 Every command has *--help*, and all but *run* have *--json*. A _MODEL_ is a GGUF
-file, any shard of one, or a folder of safetensors. *unpin*, *evict*,
-*profile save* and *profile show* also accept a name or id from *expertctl models*.
+file, any shard of one, or a folder of safetensors. It may also be a name or id from
+*expertctl models*, or the name of a model in Hugging Face's cache or Ollama's.
 
 *run* [*--arena* _SIZE_|_auto_] [*--strict*] *--* _COMMAND_...
 	Runs llama.cpp with its experts paged, and passes on its exit status. With no
 	daemon, starts one for this user, which exits after a minute without clients
 	or pins. If another daemon is using the user's state directory, the new one
-	runs without it, and *run* says so. *--strict* fails if nothing is paged.
+	runs without it, and *run* says so. What cannot be paged runs untouched, with
+	a notice. *--strict* fails instead. The command gets each signal once.
 
 	*--arena* sets the most that such an automatic daemon's arena takes, also if it
 	is running already. If the daemon is lost, *run* starts it again, after a pause
@@ -47,7 +48,8 @@ file, any shard of one, or a folder of safetensors. *unpin*, *evict*,
 
 *doctor* [*--* _COMMAND_...]
 	Checks the daemon, permissions, io_uring, O_DIRECT and huge pages, and
-	whether the command would be paged. It has a running daemon open the command's
+	whether the command would be paged. Its program is loaded, but stopped before
+	it begins, so a script cannot be checked. It has a running daemon open the command's
 	model, which finds a FUSE mount without *allow_other*. It warns if direct reads
 	of the model would go through the page cache, as on compressed btrfs. Each
 	fault comes with a remedy.
@@ -113,6 +115,10 @@ Pipes and devices are written to directly.
 EXPERTD_SOCKET
 	The daemon to use. Otherwise the system's is tried, then the user's.
 
+XDG_CONFIG_HOME
+	A daemon that *expertctl* starts reads $XDG_CONFIG_HOME/expertd/expertd.conf,
+	or else ~/.config/expertd/expertd.conf.
+
 XDG_STATE_HOME
 	A daemon that *expertctl* starts keeps pins and profiles in
 	$XDG_STATE_HOME/expertd, or else in ~/.local/state/expertd.
@@ -122,8 +128,8 @@ NO_COLOR
 
 # EXIT STATUS
 
-0 on success, 1 on failure, 2 on wrong usage. *run* passes on its command's, and
-gives 126 or 127 as a shell does if it cannot start it.
+0 on success, 1 on failure, 2 on wrong usage. *run* ends as its command did, with
+its status or by its signal. It gives 126 or 127 as a shell does if it cannot start it.
 
 # SEE ALSO
 

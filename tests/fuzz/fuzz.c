@@ -1,4 +1,4 @@
-/* libFuzzer's entry for each parser of the project. $FUZZ_TARGET names one; scripts/fuzz runs them all. */
+/* libFuzzer's entry for each parser of the project. $FUZZ_TARGET names one. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -8,9 +8,11 @@
 
 #include "base/size.h"
 #include "base/system.h"
-#include "client/ctl/launch/command.h"
 #include "client/ctl/model/selection.h"
 #include "client/ctl/trace/policies.h"
+#include "client/flags/command.h"
+#include "client/flags/corrections.h"
+#include "client/llama/elf_symbols.h"
 #include "client/mx/checkpoint.h"
 #include "daemon/budget.h"
 #include "daemon/model/pins.h"
@@ -60,7 +62,31 @@ static void fuzz_safetensors(char *text) {
     expertd_mx_checkpoint_close(checkpoint);
 }
 
-static void ignore_change(const char *what, const char *change) {}
+/* The segments that the reader compares the file with are the input's own, or it would go no further. */
+static void fuzz_elf(char *text) {
+    ElfW(Phdr) segments[16] = {0};
+    ElfW(Ehdr) header = {0};
+    ElfSymbols symbols;
+    int fd = open(input_path(0), O_RDONLY | O_CLOEXEC);
+
+    memcpy(&header, input, MIN(input_size, sizeof(header)));
+    if (header.e_phoff < input_size)
+        memcpy(segments, input + header.e_phoff, MIN(sizeof(segments), input_size - header.e_phoff));
+
+    size_t n = MIN(header.e_phnum, N_ELEMENTS(segments));
+    elf_symbols_read(&symbols, fd, (ElfSegments){segments, n});
+
+    /* Whatever the file says, an address that it gives must be in code. */
+    uintptr_t address = elf_symbols_find(&symbols, "ggml_init");
+    bool is_code = false;
+    for (size_t i = 0; i < n; i++)
+        is_code |= segments[i].p_type == PT_LOAD && (segments[i].p_flags & PF_X) &&
+                   address - segments[i].p_vaddr < segments[i].p_filesz;
+    if (address && !is_code)
+        abort();
+    elf_symbols_deinit(&symbols);
+    close(fd);
+}
 
 static void fuzz_arguments(char *text) {
     char *words[MOST_WORDS + 1] = {0}, *rest = text;
@@ -71,8 +97,9 @@ static void fuzz_arguments(char *text) {
     for (size_t i = 0; i < MOST_WORDS && rest; i++)
         words[i] = strsep(&rest, " ");
 
-    Command command = command_inspect(words);
-    command_neutralise(&command, words, ignore_change);
+    Corrections corrections;
+    corrections_find(&corrections, command_inspect(words).words, true);
+    free(corrections.argv);
 }
 
 /* Everything that people write or keep: configuration, stored files, traces and command lines. */
@@ -158,7 +185,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     static const struct {
         const char *name;
         void (*run)(char *text);
-    } targets[] = {{"gguf", fuzz_gguf},
+    } targets[] = {{"elf", fuzz_elf},
+                   {"gguf", fuzz_gguf},
                    {"safetensors", fuzz_safetensors},
                    {"text", fuzz_text},
                    {"protocol", fuzz_protocol}};

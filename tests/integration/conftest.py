@@ -137,3 +137,9 @@ def model(models):
     path = models()
     path.parent.chmod(0o755)
     return path
+
+
+@pytest.fixture
+def oversized_model(models):
+    """A Mixtral with 612 MiB of experts, for a cgroup of 400 MiB."""
+    return models(architecture="llama", layers=12, width=1024, types=(("Q8_0",) * 3,))

@@ -24,6 +24,7 @@ LLAMA = Path(os.environ.get("LLAMA_BIN", DEPS / "llama/bin"))
 EXPERTD = BUILD / "daemon/expertd"
 EXPERTCTL = BUILD / "client/expertctl"
 PRELOAD = BUILD / "client/libexpertd-llama.so"
+EMBEDDER = BUILD / "tests/host"
 VERIFIER = BUILD / "tests/verifier"
 SANITIZED = b"libasan.so" in EXPERTD.read_bytes()
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
@@ -31,6 +32,11 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 SUMMARY = re.compile(
     r"^expert\w+: (?P<hit_rate>[\d.]+)% hits, .+ read, .+ stalled, (?P<decode>\d+) decode and "
     r"(?P<prefill>\d+) prefill ops(, (?P<private>\d+) slices read without the daemon)?$",
+    re.MULTILINE,
+)
+
+PAGING = re.compile(
+    r"^expertd: paging (?P<name>.+): (?P<experts>.+) of experts, through an arena of (?P<arena>.+)$",
     re.MULTILINE,
 )
 
@@ -63,6 +69,13 @@ def run(*command, status=0, **options):
     return finish(start(*command, **options), status)
 
 
+def output_of(launch, scratch, *command, **options):
+    """Returns the bytes of standard output, and the result."""
+    with (scratch / "output").open("wb") as output:
+        result = finish(launch(*command, stdout=output, **options))
+    return (scratch / "output").read_bytes(), result
+
+
 def eventually(condition, seconds=60):
     """The limit only turns a hang into a failure."""
     deadline = time.monotonic() + seconds
@@ -79,15 +92,22 @@ def one_line(result, *words):
 
 
 def notices(result):
-    return [
-        line for line in result.stderr.splitlines() if line.startswith("expert") and not SUMMARY.match(line)
-    ]
+    """What expertd said, apart from the two lines that every paged run has."""
+    lines = [line for line in result.stderr.splitlines() if line.startswith("expert")]
+    return [line for line in lines if not SUMMARY.match(line) and not PAGING.match(line)]
 
 
 def shared_file(name):
     if not (SHARED / name).exists():
         pytest.skip(f"there is no {SHARED / name}")
     return SHARED / name
+
+
+def form(name):
+    """The folder of one of the forms of llama.cpp that scripts/get-forms builds."""
+    if not (DEPS / "forms" / name / "complete").exists():
+        pytest.skip(f"`scripts/get-forms {name}` has not been run")
+    return DEPS / "forms" / name
 
 
 def process_state(pid):
@@ -119,6 +139,10 @@ def host_environment():
 HOST = host_environment()
 
 
+def preloading(library):
+    return HOST | {"LD_PRELOAD": f"{HOST.get('LD_PRELOAD', '')} {library}"}
+
+
 class Daemon:
     """A socket in a folder of its own, and the daemon that may be listening on it."""
 
@@ -126,7 +150,11 @@ class Daemon:
         self.folder = Path(tempfile.mkdtemp(prefix="expertd-"))
         self.socket = self.folder / "socket"
         self.state = self.folder / "state"
-        self.env = {"EXPERTD_SOCKET": str(self.socket), "XDG_STATE_HOME": str(self.folder)}
+        self.env = {
+            "EXPERTD_SOCKET": str(self.socket),
+            "XDG_STATE_HOME": str(self.folder),
+            "XDG_CONFIG_HOME": str(self.folder / "config"),
+        }
         self.process = None
         self.wrapper = []  # for the daemon and for expertctl, and so for what that starts
 
@@ -194,6 +222,11 @@ class Daemon:
 
     def start_verifier(self, path, *arguments, env=None, **options):
         return start(VERIFIER, path, *arguments, env=self.env | (env or {}), **options)
+
+    def diagnose(self, *command, **options):
+        """Returns the findings of `doctor`, by check."""
+        result = self.ctl("doctor", "--json", "--", *command, status=None, **options)
+        return {finding["check"]: finding for finding in json.loads(result.stdout)}
 
     def verify(self, path, *arguments):
         return json.loads(finish(self.start_verifier(path, *arguments)).stdout)

@@ -22,6 +22,10 @@ def cached_share(path, ranges):
     ).mean()
 
 
-def expert_ranges(path):
-    tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if "_exps" in tensor.name]
+def ranges_of(path, word):
+    tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if word in tensor.name]
     return [(tensor.data_offset, tensor.data_offset + tensor.n_bytes) for tensor in tensors]
+
+
+def expert_ranges(path):
+    return ranges_of(path, "_exps")

@@ -383,7 +383,23 @@ def test_doctor(daemon, model, scratch):
     )
     assert findings(LLAMA / "llama-server", "--no-mmap")["flags"] == "warning"
     assert findings(LLAMA / "llama-server", "-m", scratch / "absent.gguf", status=1)["model"] == "failed"
-    assert findings(shutil.copy("/bin/true", scratch / "llama-cli"), status=1)["llama.cpp"] == "failed"
+    assert findings(shutil.copy("/bin/true", scratch / "llama-cli"))["llama.cpp"] == "warning"
+    assert findings(scratch / "llama-server", status=1)["llama.cpp"] == "failed"
+
+
+def test_doctor_says_only_what_it_checked(daemon, models, scratch):
+    (scratch / "llama-server").write_text(f'#!/bin/sh\nexec {LLAMA}/llama-server "$@"\n')
+    (scratch / "llama-server").chmod(0o755)
+    script = daemon.diagnose(scratch / "llama-server")
+    assert "cannot be told" in script["llama.cpp"]["detail"]
+    assert "flags" not in script
+
+    presets = daemon.diagnose(LLAMA / "llama-server", "--models-preset", scratch / "presets.ini")
+    assert "presets were not read" in presets["flags"]["detail"]
+
+    dense = daemon.diagnose(LLAMA / "llama-server", "-m", models(architecture="qwen3"), "--no-mmap")
+    assert "dense" in dense["model"]["detail"]
+    assert "flags" not in dense
 
 
 def diagnosis(daemon, model, check, status=0):

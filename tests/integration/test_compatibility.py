@@ -292,8 +292,10 @@ def test_json_keys_and_metrics_remain(use, daemons, model, scratch):
         assert promised - collect_outputs(daemons(), model, scratch / name) == set()
 
 
-@pytest.mark.parametrize("library", ["libexpertd.so", "libexpertd-mx.so", "libexpertd-llama.so"])
+@pytest.mark.parametrize("library", ["libexpertd.so", "libexpertd-mx.so"])
 def test_exported_symbols_remain(library):
+    """The preload library is not among these: it exports other libraries' functions, and nothing links it."""
+
     def exports(build):
         """With their versions, and the library's own name."""
         symbols = run("nm", "-D", "--defined-only", "--format=just-symbols", build.find(library)).stdout

@@ -5,12 +5,14 @@ from pathlib import Path
 
 import gguf
 import pytest
-from harness import KIB, MIB, Server, eventually, prompt, status_kib
-from page_cache import cached_share
+from harness import GIB, KIB, LLAMA, MIB, Logits, Server, eventually, prompt, run, status_kib
+from page_cache import cached_share, ranges_of
 
 from bench.machine import drop_from_page_cache
 
 pytestmark = pytest.mark.plain_build
+
+LAZY_TABLE = "per_layer_token_embd"
 
 
 @pytest.fixture
@@ -27,11 +29,6 @@ def mapped_bytes(pid, path):
     return sum(map(int, re.findall(rf"{path}\n(?:.*\n)*?Rss: +(\d+)", smaps))) * KIB
 
 
-def ranges_of(path, word):
-    tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if word in tensor.name]
-    return [(tensor.data_offset, tensor.data_offset + tensor.n_bytes) for tensor in tensors]
-
-
 def test_they_stay_in_one_copy_beside_a_full_arena(daemon, wide_model, limited, scratch):
     flags = ["-m", wide_model, "-nr", "-c", 256, "-np", 1]
     stock = Server(scratch, None, *flags)
@@ -46,7 +43,9 @@ def test_they_stay_in_one_copy_beside_a_full_arena(daemon, wide_model, limited, 
         assert [server.complete(prompt(16), 2) for server in servers] == [expected] * 2
         assert "do not fit" in daemon.ctl("load", wide_model).stdout
         assert cached_share(wide_model, attention) > 0.99
+    assert daemon.stats()["private_reads"] == 0
     for client in daemon.stats()["clients"]:
+        assert client["decode_ops"] > 0
         assert status_kib(client["pid"], "VmLck") == 0
         assert (status_kib(client["pid"], "RssAnon") - stock_own) * KIB < 16 * MIB
 
@@ -54,7 +53,9 @@ def test_they_stay_in_one_copy_beside_a_full_arena(daemon, wide_model, limited, 
 def server_with(daemon, model, scratch, *flags, **options):
     server = Server(scratch, daemon, "-m", model, "-c", 256, "-np", 1, *flags, **options)
     server.complete(prompt(8), 2)
-    return server, mapped_bytes(daemon.stats()["clients"][-1]["pid"], model)
+    client = daemon.stats()["clients"][-1]
+    assert client["decode_ops"] > 0
+    return server, mapped_bytes(client["pid"], model)
 
 
 def test_the_originals_of_repacked_weights_are_not_kept(daemon, models, scratch):
@@ -68,6 +69,9 @@ def test_weights_on_a_gpu_leave_their_memory_to_the_arena(daemon, wide_model, li
     cgroup = limited(daemon, 1000 * MIB)
     _, mapped = server_with(daemon, wide_model, scratch, "-ngl", 99, "--cpu-moe", programs=gpu)
     assert mapped < 8 * MIB
+    # A software GPU keeps its weights in shared memory, which makes the daemon guess at what is mapped.
+    attention = ranges_of(wide_model, "attn_q.")
+    eventually(lambda: drop_from_page_cache(wide_model) or cached_share(wide_model, attention) < 0.1)
     eventually(
         lambda: (
             "do not fit" not in daemon.ctl("load", wide_model).stdout or cgroup.unused_bytes() <= 192 * MIB
@@ -84,3 +88,39 @@ def test_a_large_table_is_not_kept_for_the_rows_that_were_read(daemon, models, s
         server.complete(list(range(200 + first, 16384, 64))[:200], 1)
     server.complete(prompt(8), 2)
     assert mapped_bytes(daemon.stats()["clients"][0]["pid"], model) - before < (end - start) / 4
+
+
+def with_lazy_table(folder, n_bytes):
+    """Lengthens the table of llama.cpp's generated qwen4exp. The new rows are a hole in the file."""
+    run(LLAMA / "test-llama-archs", "-s", 1, "-a", "qwen4exp", "-o", folder, status=None)
+    reader = gguf.GGUFReader(folder / "qwen4exp-moe.gguf")
+    writer = gguf.GGUFWriter(folder / "lazy.gguf", "qwen4exp")
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")) and field.data:
+            writer.add_key_value(name, field.contents(), field.types[0], field.types[-1])
+    *others, table = sorted(reader.tensors, key=lambda tensor: tensor.name.startswith(LAZY_TABLE))
+    for tensor in others:
+        writer.add_tensor_info(tensor.name, tensor.data.shape, tensor.data.dtype, tensor.n_bytes)
+    shape = (n_bytes // table.data[0].nbytes, table.data.shape[1])
+    writer.add_tensor_info(table.name, shape, table.data.dtype, n_bytes)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    for tensor in others:
+        writer.write_tensor_data(tensor.data)
+    writer.close()
+    with (folder / "lazy.gguf").open("ab") as file:
+        file.write(table.data.tobytes())
+        file.truncate(file.tell() - table.n_bytes + n_bytes)
+    return folder / "lazy.gguf"
+
+
+@pytest.mark.parametrize("mode", ["auto", "mmap+mlock", "none"])
+def test_a_lazy_table_is_not_locked_read_or_counted(daemon, limited, scratch, mode):
+    model = with_lazy_table(scratch, 5 * GIB)
+    assert daemon.json("plan", model)["dense_bytes"] < 64 * MIB
+    drop_from_page_cache(model)
+    cgroup = limited(daemon, 2 * GIB)
+    Logits(model, prompt(40)).check(daemon, "--load-mode", mode)
+    assert cgroup.peak_bytes() < 512 * MIB
+    assert cached_share(model, ranges_of(model, LAZY_TABLE)) < 0.01

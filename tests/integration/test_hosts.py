@@ -13,9 +13,8 @@ import gguf
 import numpy as np
 import pytest
 from harness import (
-    BUILD,
+    EMBEDDER,
     GIB,
-    HOST,
     LLAMA,
     PRELOAD,
     Logits,
@@ -25,6 +24,8 @@ from harness import (
     finish,
     notices,
     one_line,
+    output_of,
+    preloading,
     process_state,
     prompt,
     run,
@@ -37,20 +38,11 @@ from page_cache import cached_share, expert_ranges
 from bench.machine import drop_from_page_cache
 from tests.fixtures.cgroups import memory_limit
 
-EMBEDDER = BUILD / "tests/host"
-LIBRARIES = next((LLAMA.parent / "root/usr/lib").glob("*-linux-gnu"), LLAMA)
-
 
 @pytest.fixture
 def text(scratch):
     (scratch / "text").write_text(prompt(600))
     return scratch / "text"
-
-
-def output_of(launch, scratch, *command, **options):
-    with (scratch / "output").open("wb") as output:
-        result = finish(launch(*command, stdout=output, **options))
-    return (scratch / "output").read_bytes(), result
 
 
 @pytest.mark.parametrize(
@@ -85,7 +77,7 @@ def test_a_host_that_closes_all_descriptors(daemon, model, scratch, scenario, ar
 
 
 def preloaded(daemon, library=PRELOAD):
-    return daemon.env | HOST | {"LD_PRELOAD": f"{HOST.get('LD_PRELOAD', '')} {library}"}
+    return daemon.env | preloading(library)
 
 
 def test_an_idle_child_holds_nothing_of_the_daemons(daemon, model):
@@ -113,14 +105,6 @@ def test_a_closed_standard_stream_stays_closed(daemon, model, closed):
     streams = [os.path.lexists(f"/proc/{process.pid}/fd/{number}") for number in range(3)]
     assert process.poll() is None
     assert streams == [word not in closed.split() for word in ("<&-", ">&-", "2>&-")]
-
-
-def test_a_host_that_copies_the_model_is_told_and_strict_stops_it(daemon, model, scratch):
-    command, env = [EMBEDDER, "copy", model], {"LLAMA_BIN": str(LLAMA)}
-    logits, result = output_of(daemon.start("1M").launch, scratch, *command, env=env)
-    assert same(logits, output_of(start, scratch, *command, env=env)[0])
-    one_line(result, "copied into private memory", "mmap")
-    assert "llama_decode failed" in daemon.run(*command, env=env, flags=["--strict"], status=1).stderr
 
 
 def test_strict_fails_when_nothing_is_paged(daemon, model, models):
@@ -259,69 +243,6 @@ with open({str(model)!r}, "rb") as file:
     assert daemon.stats()["models"] == []
 
 
-def test_llama_cpp_python(daemon, model):
-    python = os.environ.get("LLAMA_CPP_PYTHON") or pytest.skip(
-        "$LLAMA_CPP_PYTHON names no Python that has it"
-    )
-    script = f"""
-import hashlib, llama_cpp
-for _ in range(2):
-    llm = llama_cpp.Llama({str(model)!r}, logits_all=True, verbose=False)
-    llm.eval(list(range(10, 50)))
-    llm.eval([7])
-    print(hashlib.sha1(llm.scores[:41].tobytes()).hexdigest())
-    llm.close()
-"""
-    results = [daemon.run(python, "-c", script, flags=["--arena", "1M"])]
-    daemon.ctl("resize", "128K")
-    results.append(daemon.run(python, "-c", script))
-    assert len(set((results[0].stdout + results[1].stdout).split())) == 1
-    assert summary(results[0]).prefill > 0
-    assert summary(results[0]).decode > 0
-
-
-@pytest.mark.parametrize(
-    ("flags", "env"),
-    [
-        (["--no-mmap"], {}),
-        (["--direct-io"], {}),
-        (["--load-mode", "none"], {}),
-        (["-lm", "dio"], {}),
-        (["--load-mode", "mlock"], {}),
-        ([], {"LLAMA_ARG_LOAD_MODE": "none"}),
-        ([], {"LLAMA_ARG_NO_MMAP": "1"}),
-    ],
-)
-def test_flags_that_defeat_paging_are_neutralised(daemon, model, flags, env):
-    result = Logits(model, prompt(12)).check(daemon.start("1M"), *flags, env=env)
-    [notice] = notices(result)
-    assert (flags or list(env))[0] in notice
-
-
-def test_a_prompt_that_looks_like_a_flag_is_kept(daemon, model):
-    assert notices(Logits(model, "--no-mmap").check(daemon.start("1M"))) == []
-
-
-@pytest.mark.plain_build  # ASan turns mlock() off
-def test_mlock_locks_no_expert(daemon, model, scratch):
-    server = Server(scratch, daemon.start("1M"), "-m", model, "-c", 512, "--load-mode", "mmap+mlock")
-    status = Path(f"/proc/{daemon.stats()['clients'][0]['pid']}/status").read_text()
-    assert (
-        0
-        < int(re.search(r"VmLck:\s*(\d+)", status)[1]) * 1024
-        < 3 * daemon.json("plan", model)["dense_bytes"]
-    )
-    server.stop()
-
-
-def test_check_tensors_is_refused(daemon, model):
-    one_line(
-        daemon.run(LLAMA / "llama-cli", "-m", model, "--check-tensors", status=1),
-        "--check-tensors",
-        "without",
-    )
-
-
 def sparse_giant(model, path):
     """The model with so many more experts, all zero, that it exceeds this machine's memory."""
     reader = gguf.GGUFReader(model)
@@ -374,37 +295,6 @@ def test_fit_in_a_container_counts_only_the_arena_that_stays_in_it(daemon, model
         daemon.stop()
     daemon.wrapper = []
     assert ("-c 16384" in result.stdout.replace("-c 0", "-c 16384")) != inside
-
-
-def test_a_static_program_is_refused(daemon, model, scratch):
-    source = "int main(void) { return 0; }"
-    subprocess.run(
-        ["cc", "-static", "-xc", "-", "-o", scratch / "llama-cli"], input=source, text=True, check=True
-    )
-    one_line(daemon.run(scratch / "llama-cli", "-m", model, status=1), "statically", "BUILD_SHARED_LIBS")
-    assert "BUILD_SHARED_LIBS" in daemon.ctl("doctor", "--", scratch / "llama-cli", status=1).stdout
-
-
-@pytest.mark.plain_build
-def test_a_ggml_that_binds_to_itself_is_refused(daemon, model, scratch):
-    bind_now, symbolic, flags_tag = 8, 2, 30
-    library = (LIBRARIES / "libggml-base.so.0").read_bytes()
-    entry = struct.pack("<QQ", flags_tag, bind_now)
-    at = int(
-        re.search(r"at offset (\w+)", run("readelf", "-d", LIBRARIES / "libggml-base.so.0").stdout)[1], 16
-    )
-    assert entry in library[at : at + 1024]
-    (scratch / "base.so").write_bytes(
-        library[:at] + library[at:].replace(entry, struct.pack("<QQ", flags_tag, bind_now | symbolic), 1)
-    )
-
-    command = [*Logits(model, "abcd").command, "-o", scratch / "out"]
-    result = daemon.start("1M").run(
-        "sh", "-c", f'LD_PRELOAD="$LD_PRELOAD {scratch}/base.so" exec "$@"', "sh", *command, status=1
-    )
-    [notice] = notices(result)
-    assert "refusing to load" in notice
-    assert "-Bsymbolic" in notice
 
 
 def test_a_type_newer_than_expertd_is_still_paged(daemon, model, scratch):

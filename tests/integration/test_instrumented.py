@@ -31,6 +31,12 @@ def build(name, targets, *options, env=None):
 
 
 def seeds(target, model, daemon, scratch):
+    if target == "elf":
+        (scratch / "seed.c").write_text("void ggml_init(void) {} void _start(void) {}")
+        run(
+            "cc", "-nostdlib", "-static", "-Wl,-n,--build-id=none", scratch / "seed.c", "-o", scratch / "seed"
+        )
+        return [(scratch / "seed").read_bytes()]
     if target == "gguf":
         return [model.read_bytes()[:8192]]
     if target == "safetensors":
@@ -65,7 +71,7 @@ def seeds(target, model, daemon, scratch):
     return [opening + step + frame(**{kind: fields}) + step for kind, fields in others.items()]
 
 
-@pytest.mark.parametrize("target", ["gguf", "safetensors", "text", "protocol"])
+@pytest.mark.parametrize("target", ["elf", "gguf", "safetensors", "text", "protocol"])
 def test_fuzzing(daemon, daemons, model, scratch, target):
     flags = "-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
     folder = build(
@@ -90,7 +96,7 @@ def test_fuzzing(daemon, daemons, model, scratch, target):
     )
     [coverage] = re.findall(r"DONE +cov: (\d+)", result.stderr)
     print(result.stderr.splitlines()[-1], "with", coverage, "edges")
-    assert int(coverage) > 150
+    assert int(coverage) > (80 if target == "elf" else 150)
 
 
 def test_the_clients_threads_under_thread_sanitizer(daemon, model):

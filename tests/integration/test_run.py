@@ -13,8 +13,10 @@ from harness import (
     HOST,
     LLAMA,
     MIB,
+    PAGING,
     PRELOAD,
     Logits,
+    Server,
     eventually,
     finish,
     notices,
@@ -99,15 +101,58 @@ def test_socket_activation_and_readiness(daemon, model):
     assert daemon.verify(model, "--steps", 10)["private_reads"] == 0
 
 
-def test_status_streams_and_signals_pass_through(daemon):
+def test_status_and_streams_pass_through(daemon):
     result = daemon.start("1M").run("sh", "-c", "echo out; exit 7", status=7)
     assert result.stdout == "out\n"
     one_line(result, "nothing was paged")
 
-    process = daemon.launch("sh", "-c", "trap 'exit 9' TERM; echo ready; while :; do sleep 0.05; done")
-    process.stdout.readline()
-    process.terminate()
-    finish(process, 9)
+
+@pytest.mark.parametrize("flag", ["--help", "--version", "--no-such-flag"])
+def test_nothing_is_added_to_llamas_own_answer(daemon, flag):
+    stock = run(LLAMA / "llama-server", flag, status=None)
+    result = daemon.start("1M").run(LLAMA / "llama-server", flag, status=stock.returncode)
+    assert (result.stdout, notices(result)) == (stock.stdout, [])
+
+
+def test_a_server_says_that_it_is_paged(daemon, model, scratch):
+    server = Server(scratch, daemon.start("2M"), "-m", model, "-c", 512)
+    server.complete(prompt(10), 2)
+    [line] = PAGING.finditer(server.log.read_text())
+    assert (line["name"], line["arena"]) == (model.name, "2.0 MiB")
+    assert line["experts"] == f"{daemon.json('plan', model)['expert_bytes'] / MIB:.1f} MiB"
+
+
+def test_the_automatic_daemon_reads_the_users_configuration(daemon):
+    (daemon.folder / "config/expertd").mkdir(parents=True)
+    (daemon.folder / "config/expertd/expertd.conf").write_text("Arena=24M\n")
+    daemon.run("true")
+    assert daemon.stats()["arena_bytes"] == 24 * MIB
+
+
+def test_the_arena_keeps_within_a_limit_on_file_sizes(daemon, model):
+    daemon.wrapper = ["prlimit", f"--fsize={1000 * MIB}"]
+    assert notices(Logits(model, prompt(10)).check(daemon)) == []
+    assert daemon.stats()["ceiling_bytes"] == 1000 * MIB
+
+
+@pytest.mark.plain_build  # ASan needs terabytes of addresses
+def test_a_command_keeps_its_limited_address_space(daemon, model):
+    daemon.wrapper = ["prlimit", f"--as={2000 * MIB}"]
+    logits = Logits(model, prompt(10), "-c", 512, "-t", 2)
+    result = logits.paged(daemon)
+    assert same(result.logits, logits.stock())
+    [notice] = notices(result)
+    assert "runs untouched" in notice
+    one_line(daemon.run(*logits.command, flags=["--strict"], status=1), "cannot start a daemon")
+
+
+def test_a_command_runs_when_its_daemons_socket_was_deleted(daemon, model):
+    daemon.start("1M").socket.unlink()
+    logits = Logits(model, prompt(10))
+    result = logits.paged(daemon)
+    assert same(result.logits, logits.stock())
+    assert PAGING.search(result.stderr) or "runs untouched" in result.stderr
+    daemon.stop()
 
 
 def closing(*numbers):
@@ -199,7 +244,8 @@ def test_an_unusable_socket_gets_one_line(daemon, name, cause):
     (daemon.folder / "file").write_text("precious")
     env = {"EXPERTD_SOCKET": str(daemon.folder / name)}
     one_line(run(EXPERTD, "--socket", daemon.folder / name, status=1), name, cause)
-    one_line(daemon.ctl("run", "--", "true", env=env, status=1), name, cause)
+    one_line(daemon.run("sh", "-c", "exit 7", env=env, status=7), name, cause, "runs untouched")
+    one_line(daemon.run("sh", "-c", "exit 7", env=env, flags=["--strict"], status=1), name, cause)
     one_line(daemon.ctl("stats", env=env, status=1), name, cause)
     assert (daemon.folder / "file").read_text() == "precious"
 

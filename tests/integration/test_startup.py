@@ -4,7 +4,7 @@ import re
 import resource
 
 import pytest
-from harness import DEPS, GIB, LLAMA, MIB, PRELOAD, Logits, prompt, run, same, summary
+from harness import DEPS, GIB, LLAMA, MIB, PRELOAD, Logits, Server, prompt, run, same, summary
 from page_cache import cached_share, expert_ranges
 
 from bench.machine import drop_from_page_cache
@@ -92,7 +92,7 @@ def test_hits_make_no_system_call(daemon, models, scratch):
 
 def test_the_libraries_need_and_export_little():
     for library, exported in (
-        (PRELOAD, "ggml_|llama_|m|posix_"),
+        (PRELOAD, "__libc_start_main|f(d?open)|llama_|m|posix_"),
         (PRELOAD.with_name("libexpertd.so"), "(?i:expertd_)"),
     ):
         needed = re.findall(r"NEEDED.*\[lib([\w-]+)", run("readelf", "-d", library).stdout)
@@ -100,3 +100,16 @@ def test_the_libraries_need_and_export_little():
         assert not re.search("ggml|llama", run("nm", "-Du", library).stdout)
         for symbol in run("nm", "-Dj", "--defined-only", library).stdout.split():
             assert re.match(exported, symbol)
+
+
+def test_build_6999_gives_its_own_probabilities(daemon, model, scratch):
+    """It has no program that saves logits, so this compares the log-probability of every token."""
+    answers = []
+    for launcher in None, daemon.start("1M"):
+        server = Server(scratch, launcher, "-m", model, "-nr", "-c", 512, programs=programs_of("6999"))
+        answers.append(server.complete(prompt(67), 4, n_probs=100))
+        result = server.stop()
+    counts = summary(result)
+    assert answers[0] == answers[1]
+    assert min(counts.decode, counts.prefill) > 0
+    assert counts.private == 0

@@ -22,7 +22,6 @@
 #include "client/ctl/output/say.h"
 #include "proto/address.h"
 
-#define IDLE_SECONDS "60"
 #define START_TIMEOUT (10 * SECOND)
 #define POLL_MICROSECONDS 2000
 /* A start can fail because another daemon is just starting or exiting, so it is tried again after this. */
@@ -34,9 +33,10 @@
 
 typedef struct {
     const char *socket;
-    char arena[24];
-    char state[PATH_MAX]; /* empty if the user has no state directory */
-    bool state_is_taken;  /* by another daemon, so this one must run without it */
+    char arena[24];        /* empty to leave it to the configuration */
+    char config[PATH_MAX]; /* empty if the user has none */
+    char state[PATH_MAX];  /* empty if the user has no state directory */
+    bool state_is_taken;   /* by another daemon, so this one must run without it */
     int log;
     pid_t pid; /* 0 unless it is running */
 } Autostart;
@@ -58,19 +58,30 @@ static int open_log(Autostart *autostart) {
     return 0;
 }
 
-/* The user's systemd unit has the same one. Without it, the daemon works but stores no pins or profiles. */
-static bool find_state_directory(char ret[PATH_MAX]) {
-    const char *base = getenv("XDG_STATE_HOME"), *home = getenv("HOME");
+/* A path below one of the XDG base directories. */
+static bool find_users_path(const char *variable, const char *in_home, const char *name, char ret[PATH_MAX]) {
+    const char *base = getenv(variable), *home = getenv("HOME");
     struct stat status;
 
     if (base && base[0] == '/')
-        snprintf(ret, PATH_MAX, "%s/expertd", base);
+        snprintf(ret, PATH_MAX, "%s/%s", base, name);
     /* sudo may have kept another user's $HOME. */
     else if (home && home[0] == '/' && stat(home, &status) == 0 && status.st_uid == geteuid())
-        snprintf(ret, PATH_MAX, "%s/.local/state/expertd", home);
+        snprintf(ret, PATH_MAX, "%s/%s/%s", home, in_home, name);
     else
         return false;
-    return directory_make(ret) == 0;
+    return true;
+}
+
+/* The user's systemd unit has the same two. Without a state directory, the daemon stores no pins or profiles.
+ */
+static void find_users_files(Autostart *autostart) {
+    if (!find_users_path("XDG_STATE_HOME", ".local/state", "expertd", autostart->state) ||
+        directory_make(autostart->state) < 0)
+        *autostart->state = '\0';
+    if (!find_users_path("XDG_CONFIG_HOME", ".config", "expertd/expertd.conf", autostart->config) ||
+        access(autostart->config, F_OK) < 0)
+        *autostart->config = '\0';
 }
 
 /* A daemon holds flock() on its state directory, so that two never overwrite each other's pins. */
@@ -85,17 +96,11 @@ static bool is_locked(const char *directory) {
 
 static int spawn(Autostart *autostart) {
     char program[PATH_MAX];
-    char *argv[] = {program,
-                    "--socket",
-                    (char *)autostart->socket,
-                    "--arena",
-                    autostart->arena,
-                    "--automatic",
-                    "--exit-idle",
-                    IDLE_SECONDS,
-                    *autostart->state && !autostart->state_is_taken ? "--state-dir" : NULL,
-                    autostart->state,
-                    NULL};
+    char *options[][2] = {{"--socket", (char *)autostart->socket},
+                          {"--arena", autostart->arena},
+                          {"--config", autostart->config},
+                          {"--state-dir", autostart->state_is_taken ? "" : autostart->state}};
+    char *argv[2 * N_ELEMENTS(options) + 3] = {program, "--automatic"}, **word = argv + 2;
     posix_spawn_file_actions_t files;
     posix_spawnattr_t attributes;
     sigset_t none;
@@ -103,6 +108,11 @@ static int spawn(Autostart *autostart) {
 
     if (r < 0)
         return r;
+    for (size_t i = 0; i < N_ELEMENTS(options); i++)
+        if (*options[i][1]) {
+            *word++ = options[i][0];
+            *word++ = options[i][1];
+        }
     /* The daemon must not hold the caller's pipes open or get the terminal's signals. */
     posix_spawn_file_actions_init(&files);
     posix_spawn_file_actions_adddup2(&files, autostart->log, STDERR_FILENO);
@@ -175,21 +185,35 @@ static int make_socket_absolute(void) {
     return r == 0 && path && setenv("EXPERTD_SOCKET", absolute, true) < 0 ? fail_no_memory() : r;
 }
 
+/* Otherwise this user would keep a second arena beside the shared one, and never know. */
+static void tell_if_kept_out(void) {
+    static bool has_told;
+
+    if (has_told || address_from_environment() || access(SYSTEM_SOCKET, W_OK) == 0 || errno != EACCES)
+        return;
+    has_told = true;
+    say("you may not use the shared daemon, so you get one of your own; to share its arena, run `sudo "
+        "usermod -aG "
+        "expertd $USER` and log in again");
+}
+
 int autostart_or_connect(Remote *remote, uint64_t target, bool *ret_started) {
     SocketPath own = address_of_user_daemon();
     Autostart autostart = {.log = -1};
 
     channel_init(&remote->channel, -1);
     *ret_started = false;
+    tell_if_kept_out();
 
     int r = make_socket_absolute();
     if (r < 0 || !no_daemon_listens(r = remote_open(remote)))
         return r;
     remote_close(remote);
     autostart.socket = address_from_environment() ? address_from_environment() : own.text;
-    snprintf(autostart.arena, sizeof(autostart.arena), target == ARENA_AUTO ? "auto" : "%" PRIu64, target);
-    if (!find_state_directory(autostart.state))
-        *autostart.state = '\0';
+    if (target)
+        snprintf(autostart.arena, sizeof(autostart.arena), target == ARENA_AUTO ? "auto" : "%" PRIu64,
+                 target);
+    find_users_files(&autostart);
     r = open_log(&autostart);
     if (r == 0)
         r = start_and_connect(&autostart, remote);

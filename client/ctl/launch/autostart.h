@@ -6,5 +6,5 @@
 #include "client/ctl/remote/remote.h"
 
 /* Opens `remote`. `ret_started` tells whether the daemon is one that this call started, with that `target`,
- * which may be ARENA_AUTO. */
+ * which may be ARENA_AUTO, or 0 to leave it to the user's configuration. */
 int autostart_or_connect(Remote *remote, uint64_t target, bool *ret_started);

@@ -1,4 +1,5 @@
-/* Runs a command as if it had taken this process's place: it gets the signals, and its status is passed on.
+/* Runs a command as if it had taken this process's place: it gets each signal once, and its status is passed
+ * on.
  */
 #pragma once
 
@@ -6,21 +7,25 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+#include "client/ctl/launch/witness.h"
+
 /* A shell's status for a command that a signal killed is this plus the signal. */
 #define STATUS_SIGNALLED 128
 
 typedef struct {
     pid_t pid;
-    int signals;    /* a descriptor that is readable when child_poll() has work */
+    int signals;
+    int events;     /* a descriptor that is readable when child_poll() has work */
     int status;     /* the exit status, once it has ended */
     int signal;     /* the one that killed it, or 0 */
     bool is_ending; /* it has been asked to end */
+    Witness witness;
 } Child;
 
 /* On failure, `status` is what a shell would give. */
 int child_start(Child *child, char **command);
-/* Waits for one signal and handles it. Returns true once the command has ended. */
+/* Handles what has made `events` readable. Returns true once the command has ended. */
 bool child_poll(Child *child);
-/* Returns the command's exit status. If Ctrl-C killed the command, this process dies of the same signal, so
- * that a shell's loop stops. */
+/* Returns the command's exit status. If a signal killed the command, this process dies of the same one: a
+ * shell's loop stops at Ctrl-C, and systemd takes SIGTERM for a clean end, but not status 143. */
 int child_exit_status(const Child *child);

@@ -29,6 +29,10 @@ int installation_daemon(char ret[PATH_MAX]) {
     return find("expertd", ".", "../daemon", ret);
 }
 
+int installation_witness(char ret[PATH_MAX]) {
+    return find("signal-witness", LIBDIR_FROM_BINDIR "/expertd", ".", ret);
+}
+
 /* setenv() never frees a value that it replaces. */
 static const char *others;
 

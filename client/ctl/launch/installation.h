@@ -4,6 +4,7 @@
 #include <limits.h>
 
 int installation_daemon(char ret[PATH_MAX]);
+int installation_witness(char ret[PATH_MAX]);
 /* Adds the preload library to $LD_PRELOAD. */
 int installation_set_preload(void);
 /* Undoes that. */

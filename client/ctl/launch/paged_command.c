@@ -7,10 +7,10 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "client/ctl/launch/autostart.h"
-#include "client/ctl/launch/command.h"
 #include "client/ctl/launch/installation.h"
-#include "client/ctl/launch/linkage.h"
+#include "client/ctl/launch/program.h"
 #include "client/ctl/output/say.h"
+#include "client/flags/command.h"
 #include "client/formats/gguf_model.h"
 
 /* A daemon that is the administrator's, or the user's own service, keeps the size that it was given. */
@@ -30,7 +30,7 @@ static void apply_target(PagedCommand *paged) {
 
 static int find_daemon(PagedCommand *paged) {
     bool started;
-    int r = autostart_or_connect(&paged->remote, paged->target ? paged->target : ARENA_AUTO, &started);
+    int r = autostart_or_connect(&paged->remote, paged->target, &started);
 
     /* The daemon is stalled. The command then reads its experts itself, and says so. */
     if (r == -ETIMEDOUT)
@@ -40,32 +40,24 @@ static int find_daemon(PagedCommand *paged) {
     return r;
 }
 
-static void tell_change(const char *what, const char *change) {
-    say("%s %s", what, change);
-}
+static int set_up_paging(PagedCommand *paged, const Command *command) {
+    RunStats *run_stats = NULL;
 
-static int prepare_for(PagedCommand *paged, const Command *command, const GgufModel *model) {
-    if (model->n_shards && !gguf_model_bytes(model, true) && !command->other_models) {
-        if (paged->strict)
-            return fail(ENODATA, "%s is a dense model: it has no experts to page", model->name);
-        say("%s is a dense model: it has no experts to page, and runs untouched", model->name);
-        return 0;
-    }
+    if (command->is_llama && program_check_preloading(*command->words) < 0)
+        return fail(ENOTSUP, "%s cannot be paged: %s", *command->words, error_text());
 
-    if (command->program && linkage_of(command->program) == LINKAGE_STATIC)
-        return fail(ENOTSUP, "%s cannot be hooked, as it is linked statically; " SHARED_BUILD_REMEDY,
-                    command->program);
-
-    int r = command_neutralise(command, paged->command, tell_change);
+    int r = find_daemon(paged);
     if (r == 0)
-        r = find_daemon(paged);
+        r = run_stats_create(&run_stats);
     if (r == 0)
-        r = run_stats_create(&paged->run_stats);
+        r = installation_set_preload();
     if (r < 0)
         return r;
-    paged->run_stats->strict = paged->strict;
-    paged->run_stats->kept_bytes = memory_is_shared_with(paged->remote.pid) ? paged->remote.min_bytes : 0;
-    return installation_set_preload();
+    run_stats->strict = paged->strict;
+    if (paged->remote.min_bytes && memory_is_shared_with(paged->remote.pid))
+        run_stats->kept_bytes = paged->remote.min_bytes;
+    paged->run_stats = run_stats;
+    return 0;
 }
 
 int paged_command_prepare(PagedCommand *paged) {
@@ -75,8 +67,18 @@ int paged_command_prepare(PagedCommand *paged) {
 
     channel_init(&paged->remote.channel, -1);
     paged->keeper.oom_kills = memory_oom_kills("");
-    if (r == 0)
-        r = prepare_for(paged, &command, &model);
+    if (r == 0) {
+        r = command_is_dense(&command)
+                ? fail(ENODATA, "%s is a dense model: it has no experts to page", model.name)
+                : set_up_paging(paged, &command);
+        /* What runs without expertd runs with it. */
+        if (r < 0 && !paged->strict) {
+            say("%s; the command runs untouched", error_text());
+            remote_close(&paged->remote);
+            paged->remote.is_automatic = false;
+            r = 0;
+        }
+    }
     gguf_model_close(&model);
     return r;
 }
@@ -87,7 +89,7 @@ void paged_command_wait(PagedCommand *paged) {
     keeper_begin(&paged->keeper, &paged->remote);
     /* When a whole unit is being stopped, a new daemon would only hold it up. */
     do
-        keeper_wait(&paged->keeper, paged->child.signals, !paged->child.is_ending);
+        keeper_wait(&paged->keeper, paged->child.events, !paged->child.is_ending);
     while (!child_poll(&paged->child));
 }
 
@@ -96,7 +98,12 @@ static const char *why_nothing_was_paged(const RunStats *run_stats) {
         return "no expert was computed on the CPU";
     if (run_stats->reached)
         return "llama.cpp mapped no model with experts";
-    return "the command ran no model through a dynamically linked llama.cpp";
+    return "the command opened no GGUF model through a llama.cpp that expertd can reach";
+}
+
+/* After --help or a mistyped flag, llama.cpp has said all that there is to say. */
+static bool needs_explaining(const RunStats *run_stats) {
+    return !run_stats->explained && (run_stats->reached || !run_stats->started || run_stats->strict);
 }
 
 int paged_command_finish(PagedCommand *paged) {
@@ -108,7 +115,7 @@ int paged_command_finish(PagedCommand *paged) {
     remote_close(&paged->remote);
     if (was_paged)
         say("%s", run_stats_summary(run_stats).text);
-    else if (run_stats && !run_stats->explained && !ran_out)
+    else if (run_stats && needs_explaining(run_stats) && !ran_out)
         say("nothing was paged: %s", why_nothing_was_paged(run_stats));
     if (ran_out) {
         MemorySummary memory = memory_read("");

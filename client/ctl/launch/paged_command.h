@@ -16,7 +16,8 @@ typedef struct {
     Keeper keeper;
 } PagedCommand;
 
-/* Checks the command, finds or starts a daemon, and sets up the environment. */
+/* Checks the command, finds or starts a daemon, and sets up the environment. Unless it is
+ * strict, a command that cannot be paged gets a notice and is left untouched. */
 int paged_command_prepare(PagedCommand *paged);
 /* Returns when the child has ended. Meanwhile it keeps an automatic daemon running. */
 void paged_command_wait(PagedCommand *paged);

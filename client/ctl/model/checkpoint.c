@@ -29,7 +29,7 @@ int checkpoint_open(Checkpoint *model, const char *path) {
         return r;
     text_copy_plain(model->name, sizeof(model->name), model->gguf.name);
     model->top_k = (uint32_t)model->gguf.shards[0].values[GGUF_EXPERTS_USED];
-    model->dense_bytes = gguf_model_bytes(&model->gguf, false);
+    model->dense_bytes = gguf_model_dense_bytes(&model->gguf);
     return gguf_model_catalog(&model->gguf, &model->catalog);
 }
 

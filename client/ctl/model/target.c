@@ -10,6 +10,7 @@
 #include "base/file.h"
 #include "base/size.h"
 #include "client/ctl/launch/autostart.h"
+#include "client/ctl/model/naming.h"
 #include "client/ctl/output/say.h"
 #include "client/ctl/remote/lookup.h"
 #include "proto/stored.h"
@@ -30,19 +31,21 @@ static int open_by_name(Target *target, const char *name) {
     return r;
 }
 
-static int open_file(Target *target, const char *path, bool may_launch) {
+static int open_file(Target *target, const char *name, bool may_launch) {
     expertd_model *model = NULL;
     bool started = false;
-    int r = checkpoint_open(&target->file, path);
+    char path[PATH_MAX];
+    int r = naming_find_file(name, path);
 
+    if (r == 0)
+        r = checkpoint_open(&target->file, path);
     if (r < 0)
         return r;
     /* Symbolic links are not resolved: shards are found by name, and a download cache's links lead to blobs
      * with other names. */
     r = path_make_absolute(path, target->path);
     if (r == 0)
-        r = may_launch ? autostart_or_connect(&target->remote, ARENA_AUTO, &started)
-                       : remote_open(&target->remote);
+        r = may_launch ? autostart_or_connect(&target->remote, 0, &started) : remote_open(&target->remote);
     if (started)
         say("started a daemon for this user; `expertctl stop` ends it");
     if (r == 0)
@@ -60,8 +63,11 @@ int target_open(Target *target, const char *model, TargetKind kind) {
     *target = (Target){0};
     channel_init(&target->remote.channel, -1);
 
-    bool by_name = kind == TARGET_FILE_OR_NAME && !strchr(model, '/') && access(model, F_OK) < 0;
-    int r = by_name ? open_by_name(target, model) : open_file(target, model, kind == TARGET_FILE);
+    int r = kind == TARGET_FILE_OR_NAME && naming_is_name(model) ? open_by_name(target, model) : -ENOENT;
+    if (r == -ENOENT) {
+        remote_close(&target->remote);
+        r = open_file(target, model, kind == TARGET_FILE);
+    }
     question.model = target->id;
     if (r == 0)
         r = remote_ask(&target->remote, TO_DAEMON(GET_USAGE, get_usage, &question),

@@ -7,6 +7,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "client/formats/model_stores.h"
 
 const Wire__ModelStats *stats_find_model(const Wire__Stats *stats, uint64_t id) {
     for (size_t i = 0; i < stats->n_models; i++)
@@ -38,5 +39,5 @@ const char *absent_pins_name(const Wire__AbsentPins *pins) {
 
     /* A shard's name is its model's with a suffix. */
     bool is_shard = text_starts_with(file, pins->name) && file[strlen(pins->name)] == '-';
-    return !*file || is_shard ? pins->name : file;
+    return !*file || is_shard || stores_is_blob(file) ? pins->name : file;
 }

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <linux/io_uring.h>
 #include <stdarg.h>
+#include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/socket.h>
@@ -12,21 +13,23 @@
 #include "base/size.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "client/ctl/launch/command.h"
-#include "client/ctl/launch/linkage.h"
+#include "client/ctl/launch/program.h"
 #include "client/ctl/model/checkpoint.h"
 #include "client/ctl/model/storage.h"
 #include "client/ctl/output/json.h"
 #include "client/ctl/output/table.h"
 #include "client/ctl/remote/remote.h"
 #include "client/ctl/verbs/verbs.h"
+#include "client/flags/command.h"
+#include "client/flags/corrections.h"
 #include "proto/address.h"
 
 static const char usage[] =
     "Usage: expertctl doctor [--json] [-- COMMAND...]\n"
     "\n"
     "Check the daemon and this machine and, given a llama.cpp command, whether it would be\n"
-    "paged. The command is not run. The status is 1 if something would fail.\n";
+    "paged. Its program is loaded, but stopped before it begins. The status is 1 if something\n"
+    "would fail.\n";
 
 typedef enum { FINE, SLOWER, BROKEN } Verdict;
 
@@ -163,22 +166,38 @@ static void check_direct_reads(const GgufModel *model, const char *path) {
     find("O_DIRECT", FINE, "", "works for the model");
 }
 
-static void check_program(const char *program) {
-    Linkage linkage = linkage_of(program);
-    int hooked = linkage == LINKAGE_DYNAMIC ? linkage_is_hooked(program) : 0;
+static void find_unpageable(const char *program, char *reason) {
+    char *remedy = strstr(reason, "; ");
 
-    if (linkage == LINKAGE_MISSING)
-        find("llama.cpp", BROKEN, "install it, or give its path", "there is no program %s", program);
-    else if (hooked < 0)
-        find("llama.cpp", BROKEN, "install expertd again", "%s", error_text());
-    else if (hooked)
-        find("llama.cpp", FINE, "", "%s will be paged", program);
-    else if (linkage == LINKAGE_SCRIPT || !text_starts_with(path_last_component(program), "llama"))
+    if (remedy)
+        *remedy = '\0';
+    /* Its main program has no symbols, but its runners load backends that do. */
+    if (strcmp(path_last_component(program), "ollama") == 0)
+        find("llama.cpp", SLOWER, "put `PARAMETER use_mmap true` in the Modelfile",
+             "this Ollama is paged only with mmap on, and not for architectures that run on its own engine");
+    else
+        find("llama.cpp", BROKEN, remedy ? remedy + 2 : "", "%s cannot be paged: %s", program, reason);
+}
+
+static BuildReport check_program(const Command *command) {
+    const char *program = *command->words;
+    BuildReport build;
+    int r = program_probe(program, command->is_llama, &build);
+
+    if (r < 0)
+        find("llama.cpp", BROKEN, r == -ENOENT ? "install it, or give its path" : "check the program", "%s",
+             error_text());
+    else if (build.verdict == BUILD_PAGEABLE)
+        find("llama.cpp", FINE, "", "%s can be paged", program);
+    else if (build.verdict == BUILD_UNPAGEABLE)
+        find_unpageable(program, build.reason);
+    else if (build.verdict == BUILD_UNKNOWN && command->is_llama)
+        find("llama.cpp", BROKEN, "see whether it starts by itself, and whether it is built for glibc",
+             "%s did not start with expertd's library", program);
+    else
         find("llama.cpp", SLOWER, "`expertctl run --strict` fails unless it is paged",
              "%s may load llama.cpp later, which cannot be told from here", program);
-    else
-        find("llama.cpp", BROKEN, SHARED_BUILD_REMEDY,
-             "%s cannot be hooked: ggml is linked statically or with -Bsymbolic", program);
+    return build;
 }
 
 /* A file system can refuse the daemon a file that this user has opened, so only the daemon can tell. */
@@ -218,22 +237,28 @@ static bool check_model(Checkpoint *model, const char *path, bool has_daemon) {
     return opened == 0;
 }
 
-static unsigned n_changes;
+static void check_flags(const Command *command, bool has_load_modes) {
+    Corrections corrections;
 
-static void find_change(const char *what, const char *change) {
-    find("flags", SLOWER, "leave it out", "under `expertctl run`, %s %s", what, change);
-    n_changes++;
+    if (corrections_find(&corrections, command->words, has_load_modes) < 0)
+        find("flags", BROKEN, "free some memory", "%s", error_text());
+    else if (!corrections.n_notes && flag_value(command->words, "--models-preset", "LLAMA_ARG_MODELS_PRESET"))
+        find("flags", FINE, "", "the presets were not read; mmap is turned back on as each model starts");
+    else if (!corrections.n_notes)
+        find("flags", FINE, "", "nothing in the command, its variables or config.ini turns mmap off");
+    for (size_t i = 0; i < corrections.n_notes; i++)
+        find("flags", SLOWER, "leave it out", "under `expertctl run`, %s", corrections.notes[i]);
+    free(corrections.argv);
 }
 
 /* Returns the path of the command's model, or NULL if it names none. */
 static const char *check_command(char **argv) {
     Command command = command_inspect(argv);
+    BuildReport build = check_program(&command);
 
-    check_program(command.program ? command.program : argv[0]);
-    if (command_neutralise(&command, argv, find_change) < 0)
-        find("flags", BROKEN, "leave it out", "%s", error_text());
-    else if (!n_changes)
-        find("flags", FINE, "", "none defeats paging");
+    /* A run changes the flags of no other program, and a script's flags are not in sight. */
+    if (build.verdict == BUILD_PAGEABLE && build.is_llama && !command_is_dense(&command))
+        check_flags(&command, build.has_load_modes);
     return command.model;
 }
 

@@ -5,6 +5,7 @@
 #include "base/memory.h"
 #include "base/size.h"
 #include "client/ctl/model/checkpoint.h"
+#include "client/ctl/model/naming.h"
 #include "client/ctl/output/json.h"
 #include "client/ctl/output/table.h"
 #include "client/ctl/verbs/verbs.h"
@@ -89,7 +90,8 @@ int verb_plan(int argc, char **argv) {
     int first = options_parse_all(argc, argv, options, N_ELEMENTS(options), 1);
     MemorySummary here = memory_read("");
     uint64_t memory = here.available, n_tokens = 0;
-    Checkpoint model;
+    Checkpoint model = {0};
+    char path[PATH_MAX];
 
     if (first >= 0 && options[MEMORY].value && size_parse(options[MEMORY].value, here.total, &memory) < 0)
         first = fail(EINVAL, "--memory: %s", error_text());
@@ -100,7 +102,9 @@ int verb_plan(int argc, char **argv) {
     if (status != KEEP_GOING)
         return status;
 
-    int r = checkpoint_open(&model, argv[first]);
+    int r = naming_find_file(argv[first], path);
+    if (r == 0)
+        r = checkpoint_open(&model, path);
     if (r == 0) {
         MemoryPlan plan = make_plan(&model, memory, n_tokens);
 

@@ -174,7 +174,7 @@ static int trace(Tracing *tracing, const char *path, bool json) {
     if (r == 0 && run->command) {
         r = child_start(&run->child, run->command);
         recorder->ancestor = getpid();
-        signals = run->child.signals;
+        signals = run->child.events;
     } else if (r == 0) {
         signals = watch_endings();
         say("recording; Ctrl-C stops");

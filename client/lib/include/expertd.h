@@ -111,6 +111,8 @@ void expertd_close(expertd_model *model);
 
 /* The id that `expertctl models` shows, or 0 while no daemon has the model. */
 uint64_t expertd_model_id(const expertd_model *model);
+/* What the arena was allowed to hold when this client last connected, or 0 if it never has. */
+uint64_t expertd_arena_bytes(const expertd_client *client);
 
 /* Requests. A client has one at a time. */
 

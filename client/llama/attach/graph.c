@@ -6,10 +6,9 @@
 #include "client/llama/compute/decode.h"
 #include "client/llama/compute/prefill.h"
 #include "client/llama/load/dense.h"
+#include "client/llama/load/loading.h"
 #include "client/llama/load/registry.h"
 #include "client/llama/notice.h"
-
-static atomic_bool copied_experts;
 
 static bool multiplies_experts(const Ggml *ggml, const Tensor *node) {
     return node->op == ggml->op_mul_mat_id && (node->flags & ggml->compute_flag) == ggml->compute_flag &&
@@ -31,18 +30,19 @@ static const MappedTensor *paged_weights(const Tensor *node, const PagedModel *m
     const Tensor *weights = node->src[0];
     const MappedTensor *mapped = registry_find(weights->data);
 
-    if (mapped && mapped->experts && (!model || mapped->model == model) && has_usual_form(node, mapped))
+    if (mapped && mapped->kind == TENSOR_EXPERTS && (!model || mapped->model == model) &&
+        has_usual_form(node, mapped))
         return mapped;
     if (mapped && weights->ne[2] > 1)
         NOTICE_ONCE("not paging %s: this llama.cpp uses it in a way that expertd does not know",
                     weights->name);
-    else if (gguf_is_experts(weights->name, (uint64_t)weights->ne[2], (uint64_t)weights->ne[3]) &&
-             !atomic_exchange(&copied_experts, true)) {
-        notice("not paging %s: it was copied into private memory; load the model with mmap, the default",
-               weights->name);
-        notice_run_stats()->explained = true;
-    }
     return NULL;
+}
+
+/* The loader's buffers show most copies, but not those of a model that is mapped only for a lazy table. */
+static bool admit_if_copied(const Tensor *weights) {
+    return !gguf_is_experts(weights->name, (uint64_t)weights->ne[2], (uint64_t)weights->ne[3]) ||
+           notice_has_declined() || registry_find(weights->data) || loading_admit_copy(weights->name);
 }
 
 static bool shares_routing(const PagedMatmul *opener, const PagedMatmul *matmul) {
@@ -188,12 +188,12 @@ int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
     for (int i = 0; i < graph->n_nodes; i++)
         if (multiplies_experts(ggml, graph->nodes[i])) {
             first = first ? first : paged_weights(graph->nodes[i], NULL);
+            if (!first && !admit_if_copied(graph->nodes[i]->src[0]))
+                return STATUS_FAILED;
             most_matmuls++;
         }
     if (!first)
-        return most_matmuls && copied_experts && notice_run_stats()->strict && !notice_run_stats()->mapped
-                   ? STATUS_FAILED
-                   : ggml->compute(backend, graph);
+        return ggml->compute(backend, graph);
 
     GraphRun run = {.runner = {ggml, backend, graph}};
     int status = compute_paged(&run, first, most_matmuls);

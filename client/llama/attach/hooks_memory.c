@@ -1,5 +1,6 @@
 /* Stands in for libc's mapping calls, to learn where models lie and to keep the loader from reading or
- * locking their experts. They go straight to the kernel: dlsym() may allocate, and allocators call these. */
+ * locking their experts, or locking a table that it reads lazily. They go straight to the kernel: dlsym() may
+ * allocate, and allocators call these. */
 #include <errno.h>
 #include <sys/mman.h>
 #include <sys/syscall.h>
@@ -39,7 +40,7 @@ static void *map_model(void *address, size_t length, int flags, int fd) {
 EXPORTED void *mmap64(void *address, size_t length, int protection, int flags, int fd, off64_t offset) {
     if (flags & MAP_FIXED)
         registry_forget(address, length);
-    if (loading_may_be_model(length, protection, flags, fd, offset))
+    if (loading_is_mapping(length, protection, flags, fd, offset))
         return map_model(address, length, flags, fd);
     return kernel_mmap(address, length, protection, flags, fd, offset);
 }
@@ -59,23 +60,23 @@ EXPORTED int munmap(void *address, size_t length) {
 
 typedef long (*RangeCall)(char *start, size_t length);
 
-static bool has_experts(const void *address, size_t length) {
+static bool has_any(unsigned kinds, const void *address, size_t length) {
     char *start = (char *)address, *end = start + length;
 
-    return registry_first_experts(&start, &end);
+    return registry_first_of(kinds, &start, &end);
 }
 
-static int call_around_experts(RangeCall call, const void *address, size_t length) {
+static int call_around(unsigned kinds, RangeCall call, const void *address, size_t length) {
     char *at = (char *)address, *const end = at + length;
 
     while (at < end) {
-        char *experts = at, *after = end;
+        char *skipped = at, *after = end;
 
-        if (!registry_first_experts(&experts, &after))
-            experts = end;
+        if (!registry_first_of(kinds, &skipped, &after))
+            skipped = end;
 
         char *page = at - (uintptr_t)at % (uintptr_t)getpagesize();
-        if (experts > at && call(page, (size_t)(experts - page)) < 0)
+        if (skipped > at && call(page, (size_t)(skipped - page)) < 0)
             return -1;
         at = after;
     }
@@ -98,14 +99,14 @@ EXPORTED int posix_madvise(void *address, size_t length, int advice) {
     /* As in glibc: Linux's MADV_DONTNEED discards data, and POSIX's must not. */
     if (advice == POSIX_MADV_DONTNEED)
         return 0;
-    if (advice == POSIX_MADV_WILLNEED && has_experts(address, length))
-        return call_around_experts(read_ahead, address, length) < 0 ? errno : 0;
+    if (advice == POSIX_MADV_WILLNEED && has_any(TENSOR_EXPERTS, address, length))
+        return call_around(TENSOR_EXPERTS, read_ahead, address, length) < 0 ? errno : 0;
     return syscall(SYS_madvise, address, length, (long)advice) < 0 ? errno : 0;
 }
 
 EXPORTED int mlock(const void *address, size_t length) {
-    if (has_experts(address, length))
-        return call_around_experts(lock_pages, address, length);
+    if (has_any(TENSOR_EXPERTS | TENSOR_LAZY_TABLE, address, length))
+        return call_around(TENSOR_EXPERTS | TENSOR_LAZY_TABLE, lock_pages, address, length);
     return (int)lock_pages((char *)address, length);
 }
 

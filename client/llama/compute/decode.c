@@ -55,13 +55,13 @@ static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) 
 
 void decode_attach(PagedMatmul *matmul) {
     matmul->state = MATMUL_ATTACHED;
+    memcpy(matmul->own_params, matmul->node->op_params, sizeof(matmul->own_params));
     ggml_make_custom(matmul->run->runner.ggml, matmul->node, on_every_thread, matmul);
 }
 
 void decode_detach(PagedMatmul *matmul) {
     if (matmul->state == MATMUL_IDLE)
         return;
-    /* Only nodes without parameters take this path, so zeroing restores them. */
     matmul->node->op = matmul->run->runner.ggml->op_mul_mat_id;
-    memset(matmul->node->op_params, 0, sizeof(matmul->node->op_params));
+    memcpy(matmul->node->op_params, matmul->own_params, sizeof(matmul->own_params));
 }

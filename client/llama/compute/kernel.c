@@ -10,6 +10,7 @@
 
 typedef struct {
     int64_t weight_type, input_type, ne0, ne1;
+    int32_t params[N_OP_PARAMS]; /* Hints of precision, which this build may or may not follow. */
 } MatmulShape;
 
 struct KnownKernel {
@@ -92,7 +93,7 @@ static Kernel without_short_cuts(const Tensor *node) {
 }
 
 static Kernel discover(const Runner *runner, const Tensor *node) {
-    TraitsOf traits_of = ggml_cpu_traits(runner->ggml, runner->backend);
+    TraitsOf traits_of = runner->ggml->traits_of;
     const CpuTraits *traits = traits_of ? traits_of(node->src[0]->type) : NULL;
 
     if (!traits || !traits->vec_dot || node->src[1]->type != TYPE_F32)
@@ -124,12 +125,10 @@ static Kernel discover(const Runner *runner, const Tensor *node) {
 }
 
 Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node) {
-    static const int32_t no_params[N_ELEMENTS(node->op_params)];
     const Tensor *weights = node->src[0];
     MatmulShape shape = {weights->type, node->src[1]->type, weights->ne[0], weights->ne[1]};
 
-    if (memcmp(node->op_params, no_params, sizeof(no_params)) != 0)
-        return without_short_cuts(node);
+    memcpy(shape.params, node->op_params, sizeof(shape.params));
     for (size_t i = 0; i < kernels->n_known; i++)
         if (memcmp(&kernels->known[i].shape, &shape, sizeof(shape)) == 0)
             return kernels->known[i].kernel;

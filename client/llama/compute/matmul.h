@@ -38,6 +38,7 @@ typedef struct {
 
     /* For the decode path. */
     Rounds rounds;
+    int32_t own_params[N_OP_PARAMS]; /* The node gets these back. */
     enum { MATMUL_IDLE, MATMUL_ATTACHED, MATMUL_CONVERTING, MATMUL_MULTIPLYING } state;
 } PagedMatmul;
 

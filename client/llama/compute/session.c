@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "base/size.h"
 #include "client/llama/notice.h"
 
 _Static_assert((int)RUN_PREFILL_OPS == EXPERTD_PREFILL_OPS, "both list the same counters");
@@ -76,6 +77,14 @@ static int open_model(Session *session, expertd_catalog *catalog, unsigned file_
     return 0;
 }
 
+/* It waits until a daemon has the model, so that the line is true. */
+static void announce(SessionPool *pool, const Session *session) {
+    if (!pool->is_announced && expertd_model_id(session->model) &&
+        !atomic_exchange(&pool->is_announced, true))
+        notice("paging %s: %s of experts, through an arena of %s", pool->name,
+               size_format(pool->expert_bytes).text, size_format(expertd_arena_bytes(session->client)).text);
+}
+
 int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret) {
     Session *session = pop(pool);
     int r = 0;
@@ -93,6 +102,7 @@ int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret) {
         session_free(session);
         return r;
     }
+    announce(pool, session);
     *ret = session;
     return 0;
 }

@@ -5,6 +5,7 @@
 #include <pthread.h>
 
 #include "base/array.h"
+#include "client/formats/gguf_model.h"
 #include "client/lib/include/expertd.h"
 #include "client/llama/compute/kernel.h"
 #include "client/llama/compute/routing.h"
@@ -25,6 +26,9 @@ struct Session {
 
 typedef struct {
     expertd_catalog *catalog;
+    char name[MODEL_NAME_BYTES];
+    uint64_t expert_bytes;
+    atomic_bool is_announced;
     _Atomic(Session *) idle;
 } SessionPool;
 

@@ -13,10 +13,6 @@
 
 #define CHUNK_BYTES MIB
 
-typedef struct {
-    uint64_t start, end;
-} ByteRange;
-
 /* The first tensor of experts that starts at `offset` or later, or else an empty range at the file's end. */
 static ByteRange next_experts(const expertd_catalog *catalog, size_t file, uint64_t size, uint64_t offset) {
     ByteRange next = {size, size};
@@ -45,8 +41,8 @@ static int hash_range(KeptFile *file, ByteRange range, char *chunk, const atomic
     return 0;
 }
 
-int dense_hash(const expertd_catalog *catalog, size_t file, KeptFile *source, const atomic_bool *stop,
-               uint64_t *ret) {
+int dense_hash(const expertd_catalog *catalog, size_t file, KeptFile *source, ByteRange table,
+               const atomic_bool *stop, uint64_t *ret) {
     char *chunk = malloc(CHUNK_BYTES);
     uint64_t hash = 0;
     int r = chunk ? 0 : fail_no_memory();
@@ -54,10 +50,12 @@ int dense_hash(const expertd_catalog *catalog, size_t file, KeptFile *source, co
     /* Read-ahead would run from dense weights on into experts. */
     posix_fadvise(kept_file_fd(source), 0, 0, POSIX_FADV_RANDOM);
     for (uint64_t at = 0; r == 0 && at < source->size;) {
-        ByteRange experts = next_experts(catalog, file, source->size, at);
+        ByteRange skipped = next_experts(catalog, file, source->size, at);
 
-        r = hash_range(source, (ByteRange){at, experts.start}, chunk, stop, &hash);
-        at = experts.end;
+        if (table.end > at && table.start < skipped.start)
+            skipped = table;
+        r = hash_range(source, (ByteRange){at, skipped.start}, chunk, stop, &hash);
+        at = skipped.end;
     }
     free(chunk);
     if (r == 0)

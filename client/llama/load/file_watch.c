@@ -27,6 +27,7 @@ typedef struct {
 
 struct WatchedFile {
     KeptFile kept;
+    ByteRange lazy_table;
     FileTimes times;
     int inotify_watch; /* It is -1 if inotify does not follow the file. */
     uint32_t events;   /* These have come since `times` was recorded. */
@@ -132,7 +133,8 @@ static void *take_hashes(void *argument) {
         WatchedFile *file = &watch->files[i];
         uint64_t hash;
 
-        if (file->has_hash || dense_hash(watch->catalog, i, &file->kept, &watch->stopping, &hash) < 0)
+        if (file->has_hash ||
+            dense_hash(watch->catalog, i, &file->kept, file->lazy_table, &watch->stopping, &hash) < 0)
             continue;
         pthread_mutex_lock(&watch->lock);
         file->hash = hash;
@@ -147,6 +149,13 @@ static void start_hasher(FileWatch *watch) {
     watch->has_hasher = thread_start(&watch->hasher, "expertd-hash", take_hashes, watch) == 0;
 }
 
+static ByteRange lazy_table_of(const GgufFile *shard) {
+    for (const GgufTensor *tensor = shard->tensors; tensor < shard->tensors + shard->n_tensors; tensor++)
+        if (gguf_tensor_kind(tensor) == TENSOR_LAZY_TABLE)
+            return (ByteRange){tensor->offset, tensor->offset + tensor->size};
+    return (ByteRange){0};
+}
+
 int file_watch_init(FileWatch *watch, const GgufModel *model, const expertd_catalog *catalog) {
     WatchedFile *files = calloc(model->n_shards, sizeof(*files));
     int r = 0;
@@ -156,8 +165,10 @@ int file_watch_init(FileWatch *watch, const GgufModel *model, const expertd_cata
     *watch =
         (FileWatch){catalog, .lock = PTHREAD_MUTEX_INITIALIZER, .files = files, .inotify = NO_DESCRIPTOR};
     memcpy(watch->name, model->name, sizeof(watch->name));
-    for (size_t i = 0; r == 0 && i < model->n_shards; i++, watch->n_files++)
+    for (size_t i = 0; r == 0 && i < model->n_shards; i++, watch->n_files++) {
+        files[i].lazy_table = lazy_table_of(&model->shards[i]);
         r = kept_file_open(&files[i].kept, model->shards[i].fd);
+    }
     if (r == 0)
         open_inotify(watch);
     for (size_t i = 0; r == 0 && i < watch->n_files; i++)
@@ -228,7 +239,9 @@ static int compare_dense(FileWatch *watch, size_t index) {
     if (file->dense == DENSE_UNCOMPARED) {
         bool comparable = file->has_hash && file->times.size == loaded->size;
         uint64_t hash = 0;
-        int r = comparable ? dense_hash(watch->catalog, index, &file->kept, &watch->stopping, &hash) : 0;
+        int r = comparable ? dense_hash(watch->catalog, index, &file->kept, file->lazy_table,
+                                        &watch->stopping, &hash)
+                           : 0;
 
         if (r < 0)
             return r;

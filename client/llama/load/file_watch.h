@@ -2,8 +2,8 @@
  *
  * stat() cannot tell `touch` or `chmod` from a rewrite, so every change of a file's times is treated alike:
  *
- * 1. The bytes outside the experts must be what they were, since llama.cpp has parsed, repacked or uploaded
- *    them. They are compared with a hash that a thread takes at load.
+ * 1. The bytes outside the experts and lazy tables must be what they were, since llama.cpp has parsed,
+ * repacked or uploaded them. They are compared with a hash that a thread takes at load.
  * 2. The model is opened in the daemon again, which drops its cached experts.
  *
  * Two things cannot be settled by a hash: whether a change in the middle of a token has mixed old experts
@@ -25,7 +25,7 @@ typedef struct WatchedFile WatchedFile;
 
 typedef struct {
     const expertd_catalog *catalog;
-    char name[sizeof(((GgufModel *)0)->name)];
+    char name[MODEL_NAME_BYTES];
     size_t n_files;
     pthread_mutex_t lock; /* It guards everything below, and the files. */
     WatchedFile *files;

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -12,42 +13,98 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/system.h"
-#include "base/text.h"
 #include "client/llama/load/registry.h"
 #include "client/llama/notice.h"
 
-static _Thread_local const Ggml *prober;
-static _Thread_local char first_experts[sizeof(((Tensor *)0)->name)];
-static _Thread_local uint64_t expert_bytes;
+typedef struct {
+    enum { LOAD_NONE, LOAD_OPENED, LOAD_TRIED, LOAD_MAPPED } stage;
+    char name[MODEL_NAME_BYTES];
+    uint64_t n_shards, file_bytes;
+    uint64_t smallest_experts; /* It is 0 if no tensor has experts. */
+    uint64_t cpu_expert_bytes;
+} Load;
 
-void loading_note_probe(const Ggml *ggml) {
-    if (!prober)
-        notice_run_stats()->reached = true;
-    prober = ggml;
+static _Thread_local Load load;
+static bool is_ignored;
+
+void loading_ignore_process(void) {
+    is_ignored = true;
+}
+
+bool loading_is_gguf(int fd) {
+    struct stat status;
+
+    /* Files of /proc and /sys have no blocks and claim nothing or a page. Reading one may have an effect. */
+    return !is_ignored && fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
+           (status.st_blocks || (status.st_size && status.st_size != getpagesize())) && gguf_has_magic(fd);
+}
+
+/* Each shard is opened more than once. */
+static void note_shard(const GgufFile *shard, const char *path) {
+    if (!shard->values[GGUF_SPLIT_NUMBER]) {
+        load = (Load){.stage = LOAD_OPENED};
+        gguf_model_name(path, load.name, sizeof(load.name));
+    }
+    if (shard->values[GGUF_SPLIT_NUMBER] != load.n_shards)
+        return;
+    load.n_shards++;
+    load.file_bytes += shard->size;
+    for (const GgufTensor *tensor = shard->tensors; tensor < shard->tensors + shard->n_tensors; tensor++)
+        if (gguf_tensor_is_experts(tensor) &&
+            (!load.smallest_experts || tensor->size < load.smallest_experts))
+            load.smallest_experts = tensor->size;
+}
+
+bool loading_note_opening(int fd, int attached) {
+    static atomic_bool has_told;
+    char cause[sizeof(((BuildReport *)0)->reason)], path[PATH_MAX];
+    GgufFile shard;
+
+    snprintf(cause, sizeof(cause), "%s", attached < 0 ? error_text() : "");
+    fd_path(fd, path);
+    /* What is wrong with a file that cannot be read is told when it is mapped. */
+    if (gguf_read(&shard, fd_reopen_read_only(fd), path) == 0)
+        note_shard(&shard, path);
+    else if (load.stage != LOAD_OPENED)
+        load = (Load){.stage = LOAD_OPENED};
+    gguf_close(&shard);
+    notice_run_stats()->reached = true;
+
+    if (attached == 0 || !loading_has_experts())
+        return true;
+    error_describe("%s", cause);
+    return atomic_exchange(&has_told, true) ? !notice_run_stats()->strict : notice_not_paging(load.name);
+}
+
+bool loading_has_experts(void) {
+    return load.smallest_experts;
+}
+
+bool loading_exceeds_memory(void) {
+    return load.file_bytes > memory_read("").total;
+}
+
+void loading_note_trial(void) {
+    if (load.stage == LOAD_OPENED)
+        load.stage = LOAD_TRIED;
 }
 
 void loading_note_experts(const Tensor *weights) {
-    /* Seeing the first tensor again means that another load has started. */
-    if (!first_experts[0] || strcmp(first_experts, weights->name) == 0) {
-        memcpy(first_experts, weights->name, sizeof(first_experts));
-        expert_bytes = 0;
-    }
-    expert_bytes += weights->nb[3];
+    load.cpu_expert_bytes += weights->nb[3];
 }
 
 size_t loading_memory_to_fit(size_t physical) {
-    uint64_t limit = expert_bytes ? memory_read("").total : 0;
+    uint64_t experts = load.cpu_expert_bytes, limit = experts ? memory_read("").total : 0;
 
-    return limit ? MIN(physical, limit) + expert_bytes - MIN(expert_bytes, notice_run_stats()->kept_bytes)
-                 : physical;
+    return limit ? MIN(physical, limit) + experts - MIN(experts, notice_run_stats()->kept_bytes) : physical;
 }
 
-bool loading_may_be_model(size_t length, int protection, int flags, int fd, int64_t offset) {
+bool loading_is_mapping(size_t length, int protection, int flags, int fd, int64_t offset) {
     struct stat status;
 
     if (fd < 0 || offset || protection != PROT_READ || (flags & ~MAP_POPULATE) != MAP_SHARED)
         return false;
-    return (prober || (flags & MAP_POPULATE)) && fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
+    return load.stage >= LOAD_TRIED && fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
            (uint64_t)status.st_size == length && gguf_has_magic(fd);
 }
 
@@ -64,6 +121,8 @@ static int complete(PagedModel *model) {
 
     if (r == 0)
         r = file_watch_init(&model->watch, &model->file, catalog);
+    memcpy(model->sessions.name, model->file.name, sizeof(model->sessions.name));
+    model->sessions.expert_bytes = gguf_model_expert_bytes(&model->file);
     gguf_model_close(&model->file);
     if (r < 0) {
         expertd_catalog_unref(catalog);
@@ -71,7 +130,6 @@ static int complete(PagedModel *model) {
     }
     registry_complete(model, catalog);
     notice_run_stats()->mapped = true;
-    first_experts[0] = '\0';
     return 0;
 }
 
@@ -95,40 +153,35 @@ static int page(int fd, char *base) {
     return r;
 }
 
-/* Says why this build cannot be paged. Returns -ENODATA for a file that needs no paging anyway. */
-static int explain_unhookable(int fd) {
-    GgufModel model = {0};
-    int r = add_shard(&model, fd);
-
-    if (r < 0 || (gguf_model_is_complete(&model) && !gguf_model_bytes(&model, true)))
-        r = -ENODATA;
-    else if (prober && prober->mismatch)
-        r = fail(ENOTSUP, "this build's %s is not what expertd knows; update expertd", prober->mismatch);
-    else
-        r = fail(ENOTSUP, "this llama.cpp cannot be hooked, as ggml is linked statically or with "
-                          "-Bsymbolic; " SHARED_BUILD_REMEDY);
-    gguf_model_close(&model);
-    return r;
-}
-
 LoadingVerdict loading_note_mapping(int fd, char *base) {
-    bool hooked = prober && !prober->mismatch && !prober->self_bound;
-    int r = hooked ? page(fd, base) : explain_unhookable(fd);
+    int r = page(fd, base);
 
+    load.stage = LOAD_MAPPED;
     if (r == 0) {
         /* The loader asked for long read-ahead, which would run from dense weights on into experts. */
         posix_fadvise(fd, 0, 0, POSIX_FADV_NORMAL);
         return LOADING_PAGED;
     }
-    if (r == -ENODATA && !hooked)
-        return LOADING_UNTOUCHED;
+    if (r != -ENODATA)
+        return notice_not_paging(*load.name ? load.name : "the model") ? LOADING_UNTOUCHED : LOADING_REFUSED;
+    notice("%s", error_text());
+    notice_run_stats()->explained = true;
+    return LOADING_UNTOUCHED;
+}
 
-    RunStats *run_stats = notice_run_stats();
-    /* Under `expertctl run` the model is probably too large to be read whole, so refusing is safer. */
-    bool unhookable =
-        !hooked && run_stats->key && (prober || text_starts_with(program_invocation_short_name, "llama"));
-    bool refuse = r != -ENODATA && (run_stats->strict || unhookable);
-    notice(r == -ENODATA ? "%s" : refuse ? "refusing to load: %s" : "not paging: %s", error_text());
-    run_stats->explained = true;
-    return refuse ? LOADING_REFUSED : LOADING_UNTOUCHED;
+bool loading_admit_copy(const char *name) {
+    static atomic_bool has_told;
+
+    error_describe("it is loaded without mmap, so its experts are copied into private memory; turn mmap on "
+                   "(use_mmap in llama-cpp-python and in Ollama)");
+    return atomic_exchange(&has_told, true) ? !notice_run_stats()->strict : notice_not_paging(name);
+}
+
+bool loading_admit_buffer(size_t size) {
+    return load.stage != LOAD_TRIED || !loading_has_experts() || size < load.smallest_experts ||
+           loading_admit_copy(load.name);
+}
+
+void loading_note_context(void) {
+    load.stage = LOAD_NONE;
 }

@@ -19,6 +19,7 @@ struct MappedShard {
 static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static MappedShard *mappings;
 static atomic_uint n_mappings;
+static atomic_bool has_new;
 
 static void lock(void) {
     pthread_mutex_lock(&mutex);
@@ -75,7 +76,7 @@ int registry_add(PagedModel *model, char *base) {
                 .start = base + tensor->offset,
                 .size = tensor->size,
                 .model = model,
-                .experts = gguf_tensor_is_experts(tensor),
+                .kind = gguf_tensor_kind(tensor),
                 .mapped = true,
             };
     /* A first shard may hold only metadata. It must still keep the model alive until the next is mapped. */
@@ -115,6 +116,7 @@ void registry_complete(PagedModel *model, expertd_catalog *catalog) {
             mapping->is_new = true;
         }
     model->sessions.catalog = catalog;
+    has_new = true;
     unlock();
 }
 
@@ -184,7 +186,10 @@ MappedTensor *registry_find(const void *address) {
 }
 
 void registry_visit_new_tensors(void (*visit)(MappedTensor *)) {
+    if (!has_new)
+        return;
     lock();
+    has_new = false;
     for (MappedShard *mapping = mappings; mapping; mapping = mapping->next) {
         for (size_t i = 0; mapping->is_new && i < mapping->n_tensors; i++)
             if (mapping->tensors[i].mapped)
@@ -194,7 +199,7 @@ void registry_visit_new_tensors(void (*visit)(MappedTensor *)) {
     unlock();
 }
 
-bool registry_first_experts(char **start, char **end) {
+bool registry_first_of(unsigned kinds, char **start, char **end) {
     const MappedTensor *first = NULL;
 
     if (registry_is_empty())
@@ -203,7 +208,7 @@ bool registry_first_experts(char **start, char **end) {
     for (MappedShard *mapping = mappings; mapping; mapping = mapping->next)
         for (const MappedTensor *t = first_after(mapping, *start);
              starts_before(mapping, t, first ? first->start : *end); t++)
-            if (t->experts && t->mapped)
+            if ((t->kind & kinds) && t->mapped)
                 first = t;
     if (first) {
         *start = MAX(*start, first->start);

@@ -23,7 +23,8 @@ typedef struct {
     char *start;
     size_t size;
     PagedModel *model;
-    bool experts, mapped;
+    GgufTensorKind kind;
+    bool mapped;
     uint32_t group, part;         /* These are set for experts. */
     _Atomic uint64_t n_rows_read; /* For a table, since dense.c last took its pages out of the mapping. */
 } MappedTensor;
@@ -41,5 +42,5 @@ bool registry_is_empty(void);
 MappedTensor *registry_find(const void *address);
 /* Calls `visit` for the tensors of complete models that no earlier call has seen. It must not allocate. */
 void registry_visit_new_tensors(void (*visit)(MappedTensor *));
-/* Narrows [*start, *end) to its first stretch of experts. False if it has none. */
-bool registry_first_experts(char **start, char **end);
+/* Narrows [*start, *end) to its first tensor of one of these `kinds`. False if it has none. */
+bool registry_first_of(unsigned kinds, char **start, char **end);

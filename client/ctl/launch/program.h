@@ -1,0 +1,12 @@
+/* Finds out whether a program's llama.cpp can be paged, without running its main(). */
+#pragma once
+
+#include "proto/run_stats.h"
+
+/* Fails with -ENOTSUP, and says why, if the dynamic loader would not give the program the preload library.
+ * `program` is looked for in $PATH. A script passes, and so does a program that is missing. */
+int program_check_preloading(const char *program);
+
+/* Has the preload library look at the program from within, as it does in a run. The verdict is BUILD_ABSENT
+ * for a script, and for a program that cannot be looked into unless its name says that it `is_llama`. */
+int program_probe(const char *program, bool is_llama, BuildReport *ret);

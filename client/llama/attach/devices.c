@@ -1,0 +1,224 @@
+#include "client/llama/attach/devices.h"
+
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "client/llama/attach/graph.h"
+#include "client/llama/load/loading.h"
+#include "client/llama/load/registry.h"
+#include "client/llama/notice.h"
+
+#define PROPS_BYTES 1024
+
+/* A device or a buffer type, with the functions that it had. */
+typedef struct Patched Patched;
+struct Patched {
+    Patched *next;
+    const void *object;
+    _Atomic(const void *) guid; /* It is the first word of each backend of a CPU device. */
+    Ggml ggml;
+    bool is_cpu, is_integrated;
+
+    void (*get_memory)(void *device, size_t *free, size_t *total);
+    void (*get_props)(void *device, void *props);
+    void *(*init_backend)(void *device, const char *parameters);
+    bool (*supports_op)(void *device, const Tensor *node);
+    bool (*offload_op)(void *device, const Tensor *node);
+    void *(*alloc_buffer)(void *buffer_type, size_t size);
+};
+
+/* The list only grows, so it is read without a lock. A record is in it before any hook can ask for it, and
+ * the newest comes first in case an address is used again. */
+static _Atomic(Patched *) patched;
+
+static Patched *record_of(const void *key) {
+    Patched *record = patched;
+
+    while (record->object != key && record->guid != key)
+        record = record->next;
+    return record;
+}
+
+/* The loader tries each weight in a node of its own, to choose its buffer. The scheduler's nodes have names.
+ */
+static bool is_loaders_trial(const Tensor *node) {
+    return !node->name[0];
+}
+
+static const Tensor *unloaded_experts(const Ggml *ggml, const Tensor *node) {
+    const Tensor *weights = node->op == ggml->op_mul_mat_id ? node->src[0] : NULL;
+
+    return weights && !weights->data && weights->buffer &&
+                   gguf_is_experts(weights->name, (uint64_t)weights->ne[2], (uint64_t)weights->ne[3])
+               ? weights
+               : NULL;
+}
+
+static bool supports_op(void *device, const Tensor *node) {
+    const Patched *record = record_of(device);
+    const Tensor *experts = unloaded_experts(&record->ggml, node);
+
+    if (is_loaders_trial(node))
+        loading_note_trial();
+    /* The CPU's other buffers hold repacked copies in private memory, where experts could not be paged. */
+    if (experts && record->is_cpu && !record->ggml.buffer_is_host(experts->buffer))
+        return false;
+    if (experts && record->is_integrated && loading_exceeds_memory()) {
+        NOTICE_ONCE("the experts stay on the CPU: the model is larger than memory, which the GPU shares");
+        return false;
+    }
+    if (experts && record->is_cpu && is_loaders_trial(node))
+        loading_note_experts(experts);
+    return record->supports_op(device, node);
+}
+
+/* --fit compares this with the whole model's size, and would cut the context to make room for experts that
+ * will never be in this process. */
+static void get_memory(void *device, size_t *free, size_t *total) {
+    record_of(device)->get_memory(device, free, total);
+    *free = loading_memory_to_fit(*free);
+    *total = loading_memory_to_fit(*total);
+}
+
+static void get_props(void *device, void *props) {
+    const Patched *record = record_of(device);
+
+    record->get_props(device, props);
+    if (loading_has_experts()) {
+        NOTICE_ONCE("mmap stays on, though llama.cpp's default is to turn it off for an integrated GPU");
+        ((bool *)props)[record->ggml.mmap_support_at] = true;
+    }
+}
+
+/* A GPU would copy the experts of a long batch from the mapping, through the page cache. */
+static bool offload_op(void *device, const Tensor *node) {
+    const Patched *record = record_of(device);
+
+    return !(node->op == record->ggml.op_mul_mat_id && registry_find(node->src[0]->data)) &&
+           record->offload_op(device, node);
+}
+
+static int compute(void *backend, Graph *graph) {
+    return graph_compute(&record_of(*(void **)backend)->ggml, backend, graph);
+}
+
+static void *init_backend(void *device, const char *parameters) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    Patched *record = record_of(device);
+    void *backend = record->init_backend(device, parameters);
+
+    loading_note_context();
+    if (!backend)
+        return NULL;
+
+    void **slot = slot_in(&record->ggml.slots, backend, SLOT_GRAPH_COMPUTE);
+    if (!record->guid) {
+        pthread_mutex_lock(&lock);
+        if (!record->guid) {
+            record->ggml.compute = *slot;
+            record->guid = *(void **)backend;
+        }
+        pthread_mutex_unlock(&lock);
+    }
+    if (record->guid && record->guid == *(void **)backend && *slot == record->ggml.compute)
+        *slot = compute;
+    return backend;
+}
+
+static void *alloc_buffer(void *buffer_type, size_t size) {
+    return loading_admit_buffer(size) ? record_of(buffer_type)->alloc_buffer(buffer_type, size) : NULL;
+}
+
+static Patched *record_new(const Ggml *ggml, void *object) {
+    Patched *record = calloc(1, sizeof(*record));
+
+    if (record)
+        *record = (Patched){.next = patched, .object = object, .ggml = *ggml};
+    return record;
+}
+
+static void replace(void **slot, void *hook) {
+    __atomic_store_n(slot, hook, __ATOMIC_RELEASE);
+}
+
+/* It only makes a notice come earlier, so a buffer type that cannot be changed is passed over. */
+static void attach_buffer_type(const Ggml *ggml, void *type) {
+    void **slot = type ? slot_in(&ggml->slots, type, SLOT_ALLOC_BUFFER) : NULL;
+    Patched *record =
+        slot && *slot != alloc_buffer && !address_is_constant(slot) ? record_new(ggml, type) : NULL;
+
+    if (!record)
+        return;
+    record->alloc_buffer = *slot;
+    patched = record;
+    replace(slot, alloc_buffer);
+}
+
+/* The properties hold five flags, of which a CPU sets the third and the last. Older builds have only four. */
+void device_learn_props(Ggml *ggml, void *device) {
+    static const bool of_cpu[] = {false, false, true, false, true};
+    _Alignas(void *) char props[PROPS_BYTES] = {0};
+    /* Two names and two sizes come first, and the sizes could be any bytes. */
+    const size_t first = 4 * sizeof(void *);
+
+    ggml->device_props(device, props);
+
+    const char *flags = memmem(props + first, sizeof(props) - first, of_cpu, sizeof(of_cpu));
+    ggml->mmap_support_at = flags ? (size_t)(flags - props) + sizeof(of_cpu) - 1 : 0;
+}
+
+static bool turns_mmap_off(const Ggml *ggml, void *device) {
+    _Alignas(void *) char props[PROPS_BYTES] = {0};
+
+    if (ggml->mmap_support_at)
+        ggml->device_props(device, props);
+    return ggml->mmap_support_at && !props[ggml->mmap_support_at];
+}
+
+static int attach_locked(const Ggml *ggml, void *device) {
+    const Slots *slots = &ggml->slots;
+
+    if (*slot_in(slots, device, SLOT_SUPPORTS_OP) == supports_op)
+        return 0;
+    if (address_is_constant(device))
+        return fail(ENOTSUP, "its devices' function tables are read-only");
+
+    Patched *record = record_new(ggml, device);
+    if (!record)
+        return fail_no_memory();
+    record->is_cpu = ggml->device_type(device) == DEVICE_CPU;
+    record->is_integrated = turns_mmap_off(ggml, device);
+    record->get_memory = *slot_in(slots, device, SLOT_GET_MEMORY);
+    record->get_props = *slot_in(slots, device, SLOT_GET_PROPS);
+    record->init_backend = *slot_in(slots, device, SLOT_INIT_BACKEND);
+    record->supports_op = *slot_in(slots, device, SLOT_SUPPORTS_OP);
+    record->offload_op = *slot_in(slots, device, SLOT_OFFLOAD_OP);
+    if (!ggml->traits_of)
+        record->ggml.traits_of = function_beside(record->init_backend, TRAITS_FUNCTION);
+    patched = record;
+
+    replace(slot_in(slots, device, SLOT_SUPPORTS_OP), supports_op);
+    if (record->is_cpu) {
+        replace(slot_in(slots, device, SLOT_GET_MEMORY), get_memory);
+        replace(slot_in(slots, device, SLOT_INIT_BACKEND), init_backend);
+    }
+    if (record->is_integrated)
+        replace(slot_in(slots, device, SLOT_GET_PROPS), get_props);
+    if (record->offload_op)
+        replace(slot_in(slots, device, SLOT_OFFLOAD_OP), offload_op);
+    attach_buffer_type(ggml, record->is_cpu ? ggml->device_buffer_type(device)
+                                            : ggml->device_host_buffer_type(device));
+    return 0;
+}
+
+int device_attach(const Ggml *ggml, void *device) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+    pthread_mutex_lock(&lock);
+
+    int r = attach_locked(ggml, device);
+    pthread_mutex_unlock(&lock);
+    return r;
+}

@@ -1,0 +1,89 @@
+/* Runs just before each program's main(), where llama.cpp's flags can be seen whoever started it. */
+#include <dlfcn.h>
+#include <errno.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/error.h"
+#include "base/text.h"
+#include "client/flags/command.h"
+#include "client/flags/corrections.h"
+#include "client/formats/gguf_model.h"
+#include "client/llama/attach/discovery.h"
+#include "client/llama/load/loading.h"
+#include "client/llama/notice.h"
+
+typedef int (*Main)(int argc, char **argv, char **environment);
+typedef int (*StartMain)(Main, int, char **, void *, void *, void *, void *);
+
+/* NOLINTNEXTLINE(bugprone-reserved-identifier): it is glibc's. */
+EXPORTED int __libc_start_main(Main main, int argc, char **argv, void *init, void *fini, void *loader_fini,
+                               void *stack_end);
+
+static Main programs_main;
+
+/* Only a llama.cpp that will be paged is changed. Most programs have nothing to change, and are not searched.
+ */
+static void correct_flags(int *argc, char ***argv, const Command *command) {
+    static Corrections corrections;
+
+    if (corrections_find(&corrections, *argv, true) < 0)
+        return;
+
+    BuildReport build = corrections.n_notes ? discovery_report() : (BuildReport){0};
+    free(corrections.argv);
+    if (build.verdict != BUILD_PAGEABLE || !build.is_llama || command_is_dense(command) ||
+        corrections_find(&corrections, *argv, build.has_load_modes) < 0)
+        return;
+    for (size_t i = 0; i < corrections.n_notes; i++)
+        notice("%s", corrections.notes[i]);
+    corrections_change_environment(&corrections);
+    *argc = corrections.argc;
+    *argv = corrections.argv;
+}
+
+/* This engine is written in Go, and opens its model past libc. */
+static void explain_ollama_engine(char **argv) {
+    const char *path = flag_value(argv, "--model", NULL);
+    GgufModel model = {0};
+
+    if (path && gguf_model_open(&model, path) == 0 && gguf_model_expert_bytes(&model)) {
+        error_describe(
+            "Ollama runs this architecture on its own engine, which copies every model into private "
+            "memory; run it with llama-server, or with an Ollama that uses llama-server");
+        if (!notice_not_paging(model.name))
+            _exit(EXIT_FAILURE);
+    }
+    gguf_model_close(&model);
+}
+
+static int before_main(int argc, char **argv, char **environment) {
+    int saved_errno = errno;
+
+    /* A probe is started with --version. Other programs need not open the counters at all. */
+    if (argc == 2 && strcmp(argv[1], "--version") == 0 && notice_run_stats()->is_probe) {
+        notice_run_stats()->build = discovery_report();
+        _exit(EXIT_SUCCESS);
+    }
+
+    Command command = command_inspect(argv);
+    if (command.is_llama && command.words == argv)
+        notice_run_stats()->started = true;
+    if (argc > 2 && strcmp(argv[1], "runner") == 0 && strcmp(argv[2], "--ollama-engine") == 0)
+        explain_ollama_engine(argv);
+    /* Ollama's server opens a model only for its vocabulary, and leaves the weights to a runner. */
+    if (argc > 1 && strcmp(path_last_component(argv[0]), "ollama") == 0 && strcmp(argv[1], "runner") != 0)
+        loading_ignore_process();
+    correct_flags(&argc, &argv, &command);
+    errno = saved_errno;
+    return programs_main(argc, argv, environ);
+}
+
+int __libc_start_main(Main main, int argc, char **argv, void *init, void *fini, void *loader_fini,
+                      void *stack_end) {
+    StartMain original = dlsym(RTLD_NEXT, "__libc_start_main");
+
+    programs_main = main;
+    return original(before_main, argc, argv, init, fini, loader_fini, stack_end);
+}

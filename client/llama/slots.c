@@ -1,0 +1,65 @@
+#include "client/llama/slots.h"
+
+#include <errno.h>
+
+#include "base/error.h"
+
+#define EACH_WORD(DO)                                                                                        \
+    DO(0)                                                                                                    \
+    DO(1)                                                                                                    \
+    DO(2)                                                                                                    \
+    DO(3)                                                                                                    \
+    DO(4) DO(5) DO(6) DO(7) DO(8) DO(9) DO(10) DO(11) DO(12) DO(13) DO(14) DO(15) DO(16) DO(17) DO(18)       \
+        DO(19) DO(20) DO(21) DO(22) DO(23) DO(24) DO(25) DO(26) DO(27) DO(28) DO(29) DO(30) DO(31)
+
+static _Thread_local int n_calls, called_word;
+
+static void *note_call(int word) {
+    n_calls++;
+    called_word = word;
+    return NULL;
+}
+
+/* With this alignment the first byte of each word is zero, so a flag that follows a table reads as false. */
+#define DEFINE_STUB(word)                                                                                    \
+    __attribute__((aligned(256))) static void *stub_##word(void) {                                           \
+        return note_call(word);                                                                              \
+    }
+#define NAME_STUB(word) stub_##word,
+
+EACH_WORD(DEFINE_STUB)
+
+/* Each wrapper takes the object and at most two more words, which it passes on, or fills if they are output.
+ */
+static int word_called_by(void (*wrapper)(void *, void *, void *)) {
+    void *(*fake[])(void) = {EACH_WORD(NAME_STUB)};
+    uint64_t output[128] = {0};
+
+    n_calls = 0;
+    wrapper(fake, output, output);
+    return n_calls == 1 ? called_word : -1;
+}
+
+int slots_learn(Slots *slots, const Library *library) {
+    static const char *const wrappers[N_SLOTS] = {
+        [SLOT_GET_MEMORY] = "ggml_backend_dev_memory",
+        [SLOT_GET_PROPS] = "ggml_backend_dev_get_props",
+        [SLOT_INIT_BACKEND] = "ggml_backend_dev_init",
+        [SLOT_SUPPORTS_OP] = "ggml_backend_dev_supports_op",
+        [SLOT_OFFLOAD_OP] = "ggml_backend_dev_offload_op",
+        [SLOT_GRAPH_COMPUTE] = "ggml_backend_graph_compute_async",
+        [SLOT_ALLOC_BUFFER] = "ggml_backend_buft_alloc_buffer",
+    };
+
+    for (Slot slot = 0; slot < N_SLOTS; slot++) {
+        void *wrapper = library_function(library, wrappers[slot]);
+
+        if (!wrapper)
+            return fail(ENOENT, "%s is missing", wrappers[slot]);
+        /* The first word is a name or a backend's GUID, so it is never the one that is looked for. */
+        slots->words[slot] = word_called_by(wrapper);
+        if (slots->words[slot] <= 0)
+            return fail(ENOTSUP, "its %s is not what expertd knows", wrappers[slot]);
+    }
+    return 0;
+}
