@@ -4,10 +4,9 @@
  * caller repeats these steps after every event:
  *
  *     cache_tend()          does a little of the work that is too long for one call
- *     cache_next_release()  until it returns false; the caller frees those pages, then calls
- * cache_pages_done() cache_next_read()     until it returns false; the caller starts each read, then calls
- * cache_read_done() cache_needs()         says what the cache is waiting for, and whether to call
- * cache_next_commit()
+ *     cache_next_release()  until it returns false; free those pages, then call cache_pages_done()
+ *     cache_next_read()     until it returns false; start each read, then call cache_read_done()
+ *     cache_needs()         says what the cache waits for, and whether to call cache_next_commit()
  *
  * The work of a call does not grow with a model or with the arena, except for flat passes over one group or
  * one bitmap. One thread makes all calls. Callers have checked every index. */
