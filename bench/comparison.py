@@ -30,10 +30,15 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def parser(name: str, description: str | None, repeats: int) -> argparse.ArgumentParser:
+def parser(
+    name: str, description: str | None, repeats: int, compares: bool = True
+) -> argparse.ArgumentParser:
     result = argparse.ArgumentParser(f"scripts/bench {name}", description=description)
     add = result.add_argument
-    add("--against", type=_build_folder, metavar="BUILD", help="another build folder, to run side by side")
+    if compares:
+        add(
+            "--against", type=_build_folder, metavar="BUILD", help="another build folder, to run side by side"
+        )
     add("--repeats", type=_count, default=repeats, help="(default: %(default)s)")
     return result
 

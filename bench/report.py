@@ -29,7 +29,7 @@ class Row:
 
 
 def limit_label(limit: int | None) -> str:
-    return f"{limit / GIB:g} GiB" if limit else "none"
+    return f"{limit / GIB:.3g} GiB" if limit else "none"
 
 
 def _speed(row: Row, stock: Row, key: str) -> str:

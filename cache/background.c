@@ -48,6 +48,29 @@ void background_preload_from(Model *model, uint32_t expert) {
         return;
     background_begin(model, BACKGROUND_PRELOAD, NULL, model->layout->n_experts, 0);
     job->next = job->settled = (ListPosition){expert};
+    job->only_in_use = true;
+}
+
+void background_note_use(Model *model, const Step *step) {
+    const Group *group = &model->layout->groups[step->group];
+    Background *warming = &model->background[BACKGROUND_WARM];
+    uint16_t *in_use = &model->parts_in_use[step->group], before = *in_use;
+
+    for (size_t i = 0; i < step->n_parts; i++) {
+        uint32_t part = step->parts[i];
+        const Extent *first = &model->layout->extents[group->first_slice + (size_t)part * group->n_experts];
+
+        model->bytes_in_use += *in_use >> part & 1 ? 0 : (uint64_t)first->length * group->n_experts;
+        *in_use |= (uint16_t)(1U << part);
+    }
+    if (*in_use == before)
+        return;
+    background_preload_from(model, group->first_expert);
+    if (warming->only_in_use) {
+        warming->next = warming->settled = (ListPosition){0};
+        warming->started = false;
+        wake(model);
+    }
 }
 
 bool background_is_pending(const Background *job) {
@@ -79,7 +102,7 @@ static void settle(Model *model, Background *job, int *effort) {
             model->cache->needs.another_turn = true;
             return;
         }
-        job->pending_bytes -= job->order ? model->layout->extents[number].length : 0;
+        job->pending_bytes -= MIN(job->pending_bytes, model->layout->extents[number].length);
         step_forward(&job->settled, group);
     }
 }
@@ -102,10 +125,12 @@ void background_tend(Cache *cache) {
 }
 
 static bool is_wanted(const Model *model, BackgroundKind kind, const Group *group, uint32_t expert) {
+    const Background *job = &model->background[kind];
+
     if (kind == BACKGROUND_PINS)
         return bitmap_has(model->pins_applied, expert);
-    /* Only groups in use are preloaded, since the others may be on a GPU. */
-    return kind != BACKGROUND_PRELOAD || model->visited[group - model->layout->groups];
+    /* The other parts may be on a GPU. */
+    return !job->only_in_use || model->parts_in_use[group - model->layout->groups] >> job->next.part & 1;
 }
 
 SliceRef *background_next(Model *model, BackgroundKind kind, int *effort) {

@@ -11,6 +11,8 @@ void background_begin(Model *model, BackgroundKind kind, uint32_t *order, size_t
 void background_cancel(Model *model, BackgroundKind kind);
 /* Preloading goes back to this expert, if it is past it. */
 void background_preload_from(Model *model, uint32_t expert);
+/* Has the parts of this step preloaded and warmed, if it is their first use. */
+void background_note_use(Model *model, const Step *step);
 
 bool background_is_pending(const Background *job);
 /* Notes which reads have ended, and which models have nothing left to do. */

@@ -167,7 +167,8 @@ typedef struct {
     uint32_t *experts; /* distinct, and the most wanted first */
     size_t n_experts;
     uint64_t bytes;
-    float *shares; /* by expert of the model: the share of tokens that may choose it */
+    float *shares;    /* by expert of the model: the share of tokens that may choose it */
+    bool only_in_use; /* Each part of a group waits until a client has asked for it. */
 } LoadPlan;
 
 /* `directory` is zeroed and has an entry per slice. It and `layout` must last until the hook `model_gone`.
@@ -221,8 +222,8 @@ typedef struct {
 CacheClient *cache_client_new(Model *model, const ReadLimits *const *devices, void *userdata);
 void cache_client_free(CacheClient *client);
 
-/* Feeds the policy, once for each decision. */
-void cache_client_observe(CacheClient *client, const Step *step);
+/* Feeds the policy. Returns false for a step that only names further parts of the last decision. */
+bool cache_client_observe(CacheClient *client, const Step *step);
 /* How many parts of the step's expert number `index` the client would miss now. */
 uint32_t cache_client_misses(const CacheClient *client, const Step *step, size_t index);
 /* Replaces the slices that the client thinks it will soon need. They are read when nothing more certain is

@@ -55,8 +55,8 @@ CacheClient *cache_client_new(Model *model, const ReadLimits *const *devices, vo
         return NULL;
     }
     if (TAILQ_EMPTY(&model->clients)) {
-        memset(model->visited, 0, model->layout->n_groups * sizeof(bool));
-        model->n_visited = 0;
+        memset(model->parts_in_use, 0, model->layout->n_groups * sizeof(uint16_t));
+        model->bytes_in_use = 0;
     }
     model->cache->pages.is_unused = false;
     TAILQ_INSERT_TAIL(&model->clients, client, in_model);
@@ -79,19 +79,32 @@ void cache_client_free(CacheClient *client) {
     pages_trim_if_unused(model->cache);
 }
 
-void cache_client_observe(CacheClient *client, const Step *step) {
+/* An engine may ask for the parts one by one, and any of them may live on a GPU instead. */
+static bool note_decision(CacheClient *client, const Step *step) {
+    uint32_t parts = 0;
+
+    for (size_t i = 0; i < step->n_parts; i++)
+        parts |= 1U << step->parts[i];
+
+    bool continues =
+        client->decided_parts && step->group == client->decided_group && !(parts & client->decided_parts);
+    client->decided_group = step->group;
+    client->decided_parts = continues ? client->decided_parts | parts : parts;
+    return !continues;
+}
+
+bool cache_client_observe(CacheClient *client, const Step *step) {
     Model *model = client->model;
 
-    if (!model->visited[step->group])
-        background_preload_from(model, model->layout->groups[step->group].first_expert);
-    model->n_visited += !model->visited[step->group];
-    model->visited[step->group] = true;
-
+    background_note_use(model, step);
+    if (!note_decision(client, step))
+        return false;
     model->cache->price_round++;
     model->cache->tokens += 1.0 / (double)model->layout->n_groups;
     policy_observe(client->policy, step, model->cache->tokens);
     TAILQ_REMOVE(&model->clients, client, in_model);
     TAILQ_INSERT_HEAD(&model->clients, client, in_model);
+    return true;
 }
 
 uint32_t cache_client_misses(const CacheClient *client, const Step *step, size_t index) {

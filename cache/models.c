@@ -23,7 +23,7 @@ static void model_free(Model *model) {
     cache->hooks.discard(model->resident_parts);
     cache->hooks.discard(model->prior);
     free(model->pins);
-    free(model->visited);
+    free(model->parts_in_use);
     free(model->files);
     free(model);
 }
@@ -46,11 +46,11 @@ Model *cache_model_new(Cache *cache, const Layout *layout, const uint64_t *file_
         .pins = calloc(2 * words, sizeof(uint64_t)),
         .pins_cursor = words,
         .prior = prior_new(layout),
-        .visited = calloc(layout->n_groups, sizeof(bool)),
+        .parts_in_use = calloc(layout->n_groups, sizeof(uint16_t)),
     };
 
-    bool made =
-        model->files && model->refs && model->resident_parts && model->pins && model->prior && model->visited;
+    bool made = model->files && model->refs && model->resident_parts && model->pins && model->prior &&
+                model->parts_in_use;
     for (size_t i = 0; made && i < layout->n_files; i++)
         made = (model->files[i] = store_ref_file(cache, file_ids[i])) != NULL;
     if (!made) {
@@ -299,8 +299,10 @@ void cache_model_load(Model *model, LoadPlan plan, bool asked) {
         TAILQ_FOREACH (other, &model->cache->models, link)
             prior_demote(other->prior, other->layout->n_groups);
     queue_prior_update(model, NULL, plan.shares);
-    background_begin(model, asked ? BACKGROUND_LOAD : BACKGROUND_WARM, plan.experts, plan.n_experts,
-                     plan.bytes);
+
+    BackgroundKind kind = asked ? BACKGROUND_LOAD : BACKGROUND_WARM;
+    background_begin(model, kind, plan.experts, plan.n_experts, asked ? plan.bytes : 0);
+    model->background[kind].only_in_use = plan.only_in_use;
 }
 
 void cache_model_cancel_loads(Model *model) {

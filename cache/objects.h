@@ -92,9 +92,10 @@ typedef struct {
     size_t n;
     ListPosition next;      /* every piece of the slices before this has been issued */
     ListPosition settled;   /* and those before this have ended */
-    uint64_t pending_bytes; /* from `settled` on; only a plan keeps count */
+    uint64_t pending_bytes; /* from `settled` on; only a load keeps count */
     uint64_t *listed;       /* of a load: `order`, as a bitmap */
     RoomSearch search;
+    bool only_in_use;
     bool started; /* this job has issued a piece of the slice at `next` */
 } Background;
 
@@ -130,8 +131,8 @@ struct Model {
     LIST_HEAD(, CacheClient) by_age; /* the same, the newest first; its descriptors serve background reads */
     Prior *prior;
     size_t n_prior_updates;
-    bool *visited; /* by group, since it last had no client */
-    size_t n_visited;
+    uint16_t *parts_in_use; /* by group: bits for the parts asked for since it last had no client */
+    uint64_t bytes_in_use;  /* of those parts */
     Background background[N_BACKGROUND_KINDS];
     bool is_busy; /* it is in the cache's `busy` */
     TAILQ_ENTRY(Model) in_busy;
@@ -194,6 +195,7 @@ struct CacheClient {
     LIST_ENTRY(CacheClient) in_age;
     void *userdata;
     Policy *policy;
+    uint32_t decided_group, decided_parts; /* of its last decision; the parts are bits */
     CacheRequest request;
     bool yielding;
 

@@ -32,13 +32,13 @@ void pages_note_read(Cache *cache, const Slice *slice) {
         pages->regret = MIN(pages->regret + slice_block_size(slice), MOST_REGRET);
 }
 
-/* Groups that no client has visited may be on a GPU. */
+/* Parts that no client has asked for may be on a GPU. */
 static uint64_t bytes_lacking(const Cache *cache) {
     uint64_t lacking = 0;
     const Model *model;
 
     TAILQ_FOREACH (model, &cache->models, link) {
-        uint64_t in_use = model->layout->bytes * model->n_visited / model->layout->n_groups;
+        uint64_t in_use = MIN(model->bytes_in_use, model->layout->bytes);
 
         lacking += TAILQ_EMPTY(&model->clients) ? 0 : in_use - MIN(in_use, model->resident_bytes);
     }

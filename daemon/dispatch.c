@@ -62,14 +62,6 @@ static int on_close_model(Peer *peer, const Wire__CloseModel *message) {
     return 0;
 }
 
-/* An engine that asks for the parts one by one has still made a single decision. */
-static bool is_decision(const Step *step) {
-    for (size_t i = 0; i < step->n_parts; i++)
-        if (step->parts[i] == 0)
-            return true;
-    return false;
-}
-
 static void count_step(Peer *peer, Handle *handle, const Step *step, bool is_request) {
     size_t misses = 0;
 
@@ -77,9 +69,8 @@ static void count_step(Peer *peer, Handle *handle, const Step *step, bool is_req
         misses += cache_client_misses(handle->client, step, i);
     stats_count(peer->daemon, peer, handle,
                 &(Wire__Counters){.hits = step->n_experts * step->n_parts - misses, .misses = misses});
-    if (!is_decision(step))
+    if (!cache_client_observe(handle->client, step))
         return;
-    cache_client_observe(handle->client, step);
     handle_count_decision(handle, step);
     subscribers_tell(peer, handle, step);
 }
@@ -143,6 +134,7 @@ static void on_report(Peer *peer, const Wire__Report *report) {
                     .retries = report->retries,
                     .decode_ops = report->decode_ops,
                     .prefill_ops = report->prefill_ops,
+                    .bytes_uploaded = report->bytes_uploaded,
                 });
 }
 

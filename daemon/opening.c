@@ -13,7 +13,7 @@
 
 typedef struct {
     uint32_t handle;
-    bool warms;
+    bool warms, is_partial;
     uint64_t probe_deadline;
     Loading *warming;
 } Opening;
@@ -70,8 +70,10 @@ static int answer(Peer *peer, int result) {
 
     opened.handle = opening->handle;
     opened.model = model->id;
-    if (opening->warming)
+    if (opening->warming) {
+        opening->warming->plan.only_in_use = opening->is_partial;
         loading_end(opening->warming, false, NULL);
+    }
     free(opening);
 
     int r = channel_attach(&peer->channel, model->directory.fd);
@@ -94,7 +96,9 @@ static int await_model(Peer *peer, int result) {
 static int open_handle(Peer *peer, Opening *opening) {
     int r = job_result_take(&peer->upload->outcome);
 
-    *opening = (Opening){.warms = !peer->upload->passive, .probe_deadline = now_ns() + PROBE_TIMEOUT};
+    *opening = (Opening){.warms = !peer->upload->passive,
+                         .is_partial = peer->upload->partial,
+                         .probe_deadline = now_ns() + PROBE_TIMEOUT};
     while (opening->handle < MAX_MODELS_PER_CLIENT && peer->handles[opening->handle])
         opening->handle++;
     if (r == 0 && opening->handle == MAX_MODELS_PER_CLIENT)

@@ -25,6 +25,7 @@ static void add(Wire__Counters *sum, const Wire__Counters *increase) {
     sum->retries += increase->retries;
     sum->decode_ops += increase->decode_ops;
     sum->prefill_ops += increase->prefill_ops;
+    sum->bytes_uploaded += increase->bytes_uploaded;
     sum->read_ns += increase->read_ns;
     sum->disk_ns += increase->disk_ns;
 }

@@ -59,8 +59,9 @@ RunStats *run_stats_inherit(void) {
     return NULL;
 }
 
-uint64_t run_stats_paged_ops(const RunStats *stats) {
-    return stats->counters[RUN_DECODE_OPS] + stats->counters[RUN_PREFILL_OPS];
+bool run_stats_was_paged(const RunStats *stats) {
+    return stats->counters[RUN_DECODE_OPS] || stats->counters[RUN_PREFILL_OPS] ||
+           stats->counters[RUN_BYTES_UPLOADED];
 }
 
 RunStatsText run_stats_summary(const RunStats *stats) {
@@ -76,6 +77,9 @@ RunStatsText run_stats_summary(const RunStats *stats) {
                           " s stalled, %" PRIu64 " decode and %" PRIu64 " prefill ops",
                           hits_per_mille / 10, hits_per_mille % 10, size_format(n[RUN_BYTES_READ]).text,
                           stalled_ms / 1000, stalled_ms % 1000 / 10, n[RUN_DECODE_OPS], n[RUN_PREFILL_OPS]);
+    if (n[RUN_BYTES_UPLOADED])
+        length += snprintf(summary.text + length, sizeof(summary.text) - (size_t)length, ", %s uploaded",
+                           size_format(n[RUN_BYTES_UPLOADED]).text);
     if (n[RUN_PRIVATE_READS])
         snprintf(summary.text + length, sizeof(summary.text) - (size_t)length,
                  ", %" PRIu64 " slices read without the daemon", n[RUN_PRIVATE_READS]);

@@ -16,6 +16,7 @@ enum {
     RUN_RETRIES,
     RUN_DECODE_OPS,
     RUN_PREFILL_OPS,
+    RUN_BYTES_UPLOADED,
     N_RUN_COUNTERS
 };
 
@@ -48,7 +49,7 @@ int run_stats_create(RunStats **ret);
 /* Returns the counters that the environment names, or NULL if there are none that can be opened. */
 RunStats *run_stats_inherit(void);
 
-uint64_t run_stats_paged_ops(const RunStats *stats);
+bool run_stats_was_paged(const RunStats *stats);
 
 typedef struct {
     char text[256];

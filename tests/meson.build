@@ -6,6 +6,7 @@ executable('test_budget', 'unit/test_budget.c', '../daemon/memory/allowance.c', 
 executable('test_cache', 'unit/test_cache.c', dependencies: [cache, cmocka])
 executable('test_queues', 'unit/test_queues.c', '../daemon/io/meter.c', dependencies: [cache, cmocka])
 executable('test_rounds', 'unit/test_rounds.c', '../client/llama/compute/rounds.c', dependencies: [base, cmocka])
+executable('test_staging', 'unit/test_staging.c', '../client/llama/upload/staging.c', dependencies: [base, cmocka])
 executable('neighbour', 'hosts/neighbour.c', dependencies: base, override_options: ['b_sanitize=none'])
 executable('miss_cost', '../bench/miss_cost.c', dependencies: cache)
 
@@ -54,5 +55,11 @@ if llama_root != '' and fs.exists(llama_root / 'usr/include/llama.h')
     ],
   )
   executable('host', 'hosts/host.c', dependencies: [llama, threads], override_options: ['b_sanitize=none'])
+  executable(
+    'uploader',
+    'hosts/uploader.c',
+    dependencies: [llama, dependency('libxxhash')],
+    override_options: ['b_sanitize=none'],
+  )
   executable('test_abi', 'unit/test_abi.c', dependencies: [base, cmocka, llama])
 endif

@@ -16,7 +16,7 @@ const char *expertd_error(void) {
 int expertd_connect(const char *socket_path, unsigned flags, expertd_client **ret) {
     if (!ret)
         return fail_null_argument();
-    if (flags & ~(EXPERTD_OPTIONAL | EXPERTD_PASSIVE))
+    if (flags & ~(EXPERTD_OPTIONAL | EXPERTD_PASSIVE | EXPERTD_PARTIAL))
         return fail(EINVAL, "expertd_connect: unknown flags");
 
     expertd_client *client = calloc(1, sizeof(*client));
@@ -24,7 +24,7 @@ int expertd_connect(const char *socket_path, unsigned flags, expertd_client **re
         return fail_no_memory();
     client->optional = flags & EXPERTD_OPTIONAL;
 
-    int r = connection_init(&client->connection, socket_path, flags & EXPERTD_PASSIVE);
+    int r = connection_init(&client->connection, socket_path, flags);
     if (r == 0)
         connection_maintain(&client->connection, ANSWER_TIMEOUT);
     if (r == 0 && client->connection.state != CONNECTION_UP && !client->optional)
@@ -167,6 +167,7 @@ void expertd_flush(expertd_client *client) {
 
     if (!client)
         return;
+    request_queue_progress(&client->request);
     if (connection_takes_news(&client->connection) &&
         memcmp(client->counters, client->reported, sizeof(client->counters)) != 0) {
         report.stall_ns = take_increase(client, EXPERTD_STALL_NS);
@@ -174,6 +175,7 @@ void expertd_flush(expertd_client *client) {
         report.retries = take_increase(client, EXPERTD_RETRIES);
         report.decode_ops = take_increase(client, EXPERTD_DECODE_OPS);
         report.prefill_ops = take_increase(client, EXPERTD_PREFILL_OPS);
+        report.bytes_uploaded = take_increase(client, EXPERTD_BYTES_UPLOADED);
         memcpy(client->reported, client->counters, sizeof(client->counters));
         connection_queue(&client->connection, TO_DAEMON(REPORT, report, &report));
     }
@@ -192,4 +194,9 @@ uint64_t expertd_get_counter(const expertd_client *client, expertd_counter count
 void expertd_count_op(expertd_client *client, expertd_counter path) {
     if (client && (path == EXPERTD_DECODE_OPS || path == EXPERTD_PREFILL_OPS))
         client->counters[path]++;
+}
+
+void expertd_count_upload(expertd_client *client, uint64_t bytes) {
+    if (client)
+        client->counters[EXPERTD_BYTES_UPLOADED] += bytes;
 }

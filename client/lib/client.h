@@ -3,7 +3,7 @@
 
 #include "client/lib/connection.h"
 
-#define N_COUNTERS (EXPERTD_PREFILL_OPS + 1)
+#define N_COUNTERS (EXPERTD_BYTES_UPLOADED + 1)
 
 typedef enum { WANTED_PENDING, WANTED_HELD, WANTED_HELD_PRIVATELY, WANTED_DONE } WantedState;
 
@@ -66,3 +66,6 @@ void client_end_request(expertd_client *client);
 
 /* Says why slices are being read privately, unless it has been said. */
 void client_warn(expertd_client *client, const char *cause);
+
+/* Tells the daemon how far the request has come, if there is one that it knows of. */
+void request_queue_progress(ActiveRequest *request);

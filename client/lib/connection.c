@@ -71,9 +71,9 @@ static void drop(Connection *connection) {
     connection->state = CONNECTION_DOWN;
 }
 
-int connection_init(Connection *connection, const char *socket_path, bool passive) {
+int connection_init(Connection *connection, const char *socket_path, unsigned flags) {
     *connection = (Connection){
-        .socket_path = socket_path ? strdup(socket_path) : NULL, .passive = passive, .socket = NO_DESCRIPTOR};
+        .socket_path = socket_path ? strdup(socket_path) : NULL, .flags = flags, .socket = NO_DESCRIPTOR};
     channel_init(&connection->channel, -1);
     return socket_path && !connection->socket_path ? fail_no_memory() : 0;
 }
@@ -316,7 +316,8 @@ static int send_catalog(Connection *connection, const expertd_catalog *catalog) 
     for (size_t i = 0; r == 0 && i < catalog->n_extents; i += EXTENTS_PER_PIECE)
         r = send_extents(connection, catalog->extents + i, MIN(EXTENTS_PER_PIECE, catalog->n_extents - i));
     last.last = true;
-    last.passive = connection->passive;
+    last.passive = (connection->flags & EXPERTD_PASSIVE) != 0;
+    last.partial = (connection->flags & EXPERTD_PARTIAL) != 0;
     last.name = (char *)catalog->name;
     return r < 0 ? r : send_piece(connection, &last);
 }

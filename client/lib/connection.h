@@ -37,7 +37,7 @@ typedef struct {
 
 typedef struct {
     char *socket_path; /* NULL to look in the usual places. */
-    bool passive;      /* See EXPERTD_PASSIVE. */
+    unsigned flags;    /* These are expertd_connect()'s. */
     ConnectionState state;
     int error; /* This and `cause` say why the state is not UP. */
     char cause[512];
@@ -60,7 +60,7 @@ typedef struct {
     uint64_t bytes_read, bytes_read_before; /* By the daemon, on this connection and on earlier ones. */
 } Connection;
 
-int connection_init(Connection *connection, const char *socket_path, bool passive);
+int connection_init(Connection *connection, const char *socket_path, unsigned flags);
 void connection_deinit(Connection *connection);
 
 /* Moves toward UP, waiting at most `timeout`, and takes late answers. No slice may be held. It makes no

@@ -109,6 +109,11 @@ static void queue_progress(ActiveRequest *request, bool wait) {
     request->untold_bytes = 0;
 }
 
+void request_queue_progress(ActiveRequest *request) {
+    if (request->model && request->sent && !request->unserved)
+        queue_progress(request, false);
+}
+
 static void begin_stage(ActiveRequest *request, uint32_t stage) {
     request->stage = stage;
     request->n_held = request->n_done = request->n_released = 0;
@@ -321,27 +326,40 @@ int expertd_wait(expertd_model *model, expertd_slice *ret) {
     }
 }
 
-int expertd_release(expertd_model *model, const expertd_slice *slice) {
+int expertd_verify(const expertd_model *model, const expertd_slice *slice) {
     if (!model || !slice)
         return fail_null_argument();
 
-    ActiveRequest *request = &model->client->request;
+    const ActiveRequest *request = &model->client->request;
     bool current = request->model == model && slice->index < request->n_experts &&
                    slice->part == request->parts[request->stage];
-    WantedSlice *wanted = current ? &request->wanted[slice->index] : NULL;
+    const WantedSlice *wanted = current ? &request->wanted[slice->index] : NULL;
     if (!wanted || (wanted->state != WANTED_HELD && wanted->state != WANTED_HELD_PRIVATELY))
-        return fail(EINVAL, "expertd_release: the slice is not held");
+        return fail(EINVAL, "the slice is not held");
 
     uint32_t number = slice_number(request, request->stage, slice->index);
-    request->n_held--;
     if (wanted->state == WANTED_HELD &&
-        !directory_unchanged(&directory_of(model)[number], wanted->generation)) {
+        !directory_unchanged(&directory_of(model)[number], wanted->generation))
+        return fail(ESTALE, "the slice was overwritten while it was in use");
+    return 0;
+}
+
+int expertd_release(expertd_model *model, const expertd_slice *slice) {
+    int r = expertd_verify(model, slice);
+
+    if (r < 0 && r != -ESTALE)
+        return r;
+
+    ActiveRequest *request = &model->client->request;
+    WantedSlice *wanted = &request->wanted[slice->index];
+    request->n_held--;
+    if (r < 0) {
         wanted->state = WANTED_PENDING;
         wanted->was_stale = true;
         wanted->leased_failures += wanted->under_lease;
         request->leased = false;
         model->client->counters[EXPERTD_RETRIES]++;
-        return fail(ESTALE, "the slice was overwritten while it was in use");
+        return r;
     }
     wanted->state = WANTED_DONE;
     request->n_done++;

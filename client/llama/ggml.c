@@ -51,11 +51,42 @@ static const char *learn_layout(Ggml *ggml, const Builders *build, void *context
     return NULL;
 }
 
+typedef struct {
+    const char *name;
+    void *pointer; /* to a function pointer of any type */
+} Function;
+
+static int resolve_all(const Function *functions, size_t n, const Library *library) {
+    for (size_t i = 0; i < n; i++) {
+        void *function = library_function(library, functions[i].name);
+
+        if (!function)
+            return fail(ENOENT, "%s is missing", functions[i].name);
+        memcpy(functions[i].pointer, &function, sizeof(function));
+    }
+    return 0;
+}
+
+static int resolve_transfer(TransferFunctions *transfer, const Library *library) {
+    const Function functions[] = {
+        {"ggml_nbytes", &transfer->n_bytes},
+        {"ggml_backend_tensor_set", &transfer->set},
+        {"ggml_backend_cpu_buffer_type", &transfer->cpu_buffer_type},
+        {"ggml_backend_buft_alloc_buffer", &transfer->buffer_new},
+        {"ggml_backend_buffer_get_base", &transfer->buffer_base},
+        {"ggml_backend_buffer_get_usage", &transfer->buffer_usage},
+        {"ggml_backend_buffer_free", &transfer->buffer_free},
+        {"ggml_backend_event_new", &transfer->event_new},
+        {"ggml_backend_event_record", &transfer->event_record},
+        {"ggml_backend_event_synchronize", &transfer->event_synchronize},
+        {"ggml_backend_event_free", &transfer->event_free},
+    };
+
+    return resolve_all(functions, N_ELEMENTS(functions), library);
+}
+
 static int resolve(Ggml *ggml, Builders *build, const Library *library) {
-    const struct {
-        const char *name;
-        void *pointer; /* to a function pointer of any type */
-    } functions[] = {
+    const Function functions[] = {
         {"ggml_backend_dev_type", &ggml->device_type},
         {"ggml_backend_dev_buffer_type", &ggml->device_buffer_type},
         {"ggml_backend_dev_host_buffer_type", &ggml->device_host_buffer_type},
@@ -77,14 +108,7 @@ static int resolve(Ggml *ggml, Builders *build, const Library *library) {
         {"ggml_graph_nodes", &build->graph_nodes},
     };
 
-    for (size_t i = 0; i < N_ELEMENTS(functions); i++) {
-        void *function = library_function(library, functions[i].name);
-
-        if (!function)
-            return fail(ENOENT, "%s is missing", functions[i].name);
-        memcpy(functions[i].pointer, &function, sizeof(function));
-    }
-    return 0;
+    return resolve_all(functions, N_ELEMENTS(functions), library);
 }
 
 static const char *check_layout(Ggml *ggml, const Builders *build) {
@@ -109,8 +133,11 @@ int ggml_learn(Ggml *ggml, const Library *library) {
         return r;
 
     const char *mismatch = check_layout(ggml, &build);
-    return mismatch ? fail(ENOTSUP, "its %s is not what expertd knows", mismatch)
-                    : slots_learn(&ggml->slots, library);
+    if (mismatch)
+        return fail(ENOTSUP, "its %s is not what expertd knows", mismatch);
+    ggml->can_upload =
+        resolve_transfer(&ggml->transfer, library) == 0 && slots_learn_uploads(&ggml->slots, library) == 0;
+    return slots_learn(&ggml->slots, library);
 }
 
 void ggml_make_custom(const Ggml *ggml, Tensor *node, CustomFunction function, void *userdata) {

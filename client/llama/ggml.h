@@ -8,6 +8,21 @@
 
 typedef const CpuTraits *(*TraitsOf)(int type);
 
+/* Only uploads to a GPU need these. */
+typedef struct {
+    size_t (*n_bytes)(const Tensor *tensor);
+    void (*set)(Tensor *to, const void *data, size_t offset, size_t size);
+    void *(*cpu_buffer_type)(void);
+    void *(*buffer_new)(void *buffer_type, size_t size);
+    void *(*buffer_base)(void *buffer);
+    int (*buffer_usage)(void *buffer);
+    void (*buffer_free)(void *buffer);
+    void *(*event_new)(void *device); /* NULL if the device has no events */
+    void (*event_record)(void *event, void *backend);
+    void (*event_synchronize)(void *event);
+    void (*event_free)(void *event);
+} TransferFunctions;
+
 typedef struct {
     Slots slots;
     int (*device_type)(void *device);
@@ -20,6 +35,8 @@ typedef struct {
     size_t (*type_size)(int type);
     int op_get_rows, op_mul_mat_id, op_custom;
     int32_t compute_flag; /* 0 in builds that compute every node */
+    bool can_upload;      /* `transfer` and the slots of GPUs' backends are known. */
+    TransferFunctions transfer;
 
     /* The rest is learnt from a CPU device, when it is attached. */
     size_t mmap_support_at; /* in a device's properties; 0 in builds that have no such flag */

@@ -10,6 +10,9 @@
 enum { TYPE_F32 = 0, TYPE_I32 = 26 };
 enum { STATUS_FAILED = -1, STATUS_SUCCESS = 0 };
 enum { DEVICE_CPU = 0 };
+enum { FLAG_OUTPUT = 2 };
+enum { BUFFER_USAGE_COMPUTE = 2 };
+enum { SKIPPED_EXPERT = -1 };
 enum { N_OP_PARAMS = 16 };
 
 typedef struct Tensor Tensor;

@@ -52,6 +52,6 @@ RunStats *notice_run_stats(void) {
 }
 
 __attribute__((destructor)) static void print_own_run_stats(void) {
-    if (run_stats == &own && owner == getpid() && run_stats_paged_ops(&own))
+    if (run_stats == &own && owner == getpid() && run_stats_was_paged(&own))
         notice("%s", run_stats_summary(&own).text);
 }

@@ -12,9 +12,12 @@ typedef enum {
     SLOT_INIT_BACKEND,
     SLOT_SUPPORTS_OP,
     SLOT_OFFLOAD_OP,
-    N_DEVICE_SLOTS,
-    SLOT_GRAPH_COMPUTE = N_DEVICE_SLOTS, /* of a backend */
-    SLOT_ALLOC_BUFFER,                   /* of a buffer type */
+    SLOT_ALLOC_BUFFER,  /* of a buffer type */
+    SLOT_GRAPH_COMPUTE, /* This and the rest are a backend's. */
+    SLOT_SET_ASYNC,
+    SLOT_COPY_ASYNC,
+    SLOT_SYNCHRONIZE,
+    SLOT_FREE,
     N_SLOTS
 } Slot;
 
@@ -22,8 +25,10 @@ typedef struct {
     int words[N_SLOTS]; /* from the start of the object */
 } Slots;
 
-/* Returns -ENOENT if a wrapper is missing, and -ENOTSUP if one does not go through a table. */
+/* These return -ENOENT if a wrapper is missing, and -ENOTSUP if one does not go through a table. The second
+ * learns the slots from SLOT_SET_ASYNC on, which paging on the CPU can do without. */
 int slots_learn(Slots *slots, const Library *library);
+int slots_learn_uploads(Slots *slots, const Library *library);
 
 static inline void **slot_in(const Slots *slots, void *object, Slot slot) {
     return (void **)object + slots->words[slot];

@@ -92,6 +92,7 @@ int upload_add_piece(CatalogUpload *upload, const Wire__CatalogPiece *piece, int
         return fail(E2BIG, "a model may have at most %zu slices", MAX_SLICES);
     text_copy_plain(upload->name, sizeof(upload->name), piece->name);
     upload->passive = piece->passive;
+    upload->partial = piece->partial;
 
     for (size_t g = 0; piece->last && g < upload->draft.n_groups; g++)
         n_experts += upload->draft.groups[g].n_experts;

@@ -14,7 +14,7 @@ typedef struct {
     ModelFile **files;
     size_t n_files, files_capacity, groups_capacity, extents_capacity;
     char name[MAX_NAME_BYTES];
-    bool passive;
+    bool passive, partial;
 
     /* The check sets these. Whoever takes a pointer leaves NULL. */
     JobResult outcome;

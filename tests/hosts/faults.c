@@ -8,6 +8,7 @@
  *     eagain        io_uring answers every fifth read with EAGAIN
  *     full          writes to temporary files find no space
  *     killed        the process is killed as it writes to a temporary file
+ *     paused        the process stops itself as it submits its fiftieth read
  *     turns         nothing fails, but the work of each turn of the event loop is logged */
 #include <dlfcn.h>
 #include <errno.h>
@@ -135,11 +136,15 @@ ssize_t write(int fd, const void *from, size_t length) {
 
 /* The kernel itself then gives the short count or the error. */
 static void spoil_reads(struct io_uring *ring) {
+    static atomic_uint n_reads;
+
     for (unsigned i = ring->sq.sqe_head; i != ring->sq.sqe_tail; i++) {
         struct io_uring_sqe *entry = &ring->sq.sqes[i & *ring->sq.kring_mask];
 
         if (entry->opcode != IORING_OP_READ || entry->len < UNIT)
             continue;
+        if (has("paused") && ++n_reads == 50)
+            raise(SIGSTOP);
         entry->len = (unsigned)shortened(entry->len);
         if (has("einval"))
             entry->off = (uint64_t)INT64_MIN;

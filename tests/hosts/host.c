@@ -6,6 +6,7 @@
  *     host fork MODEL        go on with one context on both sides of a fork
  *     host copy MODEL        load without mmap
  *     host inspect MODEL     write to the model from a callback that looks at the first layer's output
+ *     host skip MODEL        give some tokens the expert -1, as newer builds do for those on a GPU
  *     host close MODEL       close all descriptors between two runs, and reuse their numbers
  *     host close-child MODEL do that in a forked child
  *     host close-gone MODEL  delete the model first
@@ -51,7 +52,8 @@ static struct llama_model *load(const char *path, bool mapped) {
     return model;
 }
 
-static char *inspected_path;
+static ggml_backend_sched_eval_callback callback;
+static char *model_path;
 
 /* Asking for a tensor makes llama.cpp cut the graph there. The model's last byte belongs to an expert. */
 static bool write_after_first_layer(struct ggml_tensor *tensor, bool ask, void *path) {
@@ -65,14 +67,30 @@ static bool write_after_first_layer(struct ggml_tensor *tensor, bool ask, void *
     return true;
 }
 
+/* This node is the last to read the choices before the experts are multiplied. */
+static bool skip_experts(struct ggml_tensor *tensor, bool ask, void *path) {
+    struct ggml_tensor *ids = tensor->src[1];
+
+    if (ask)
+        return strncmp(tensor->name, "ffn_moe_weights-", strlen("ffn_moe_weights-")) == 0 &&
+               tensor->op == GGML_OP_GET_ROWS;
+    for (int64_t token = 0; token < ids->ne[1]; token++) {
+        int32_t *choices = (int32_t *)((char *)ids->data + token * ids->nb[1]);
+
+        for (int64_t slot = choices[0] % (ids->ne[0] + 1); slot < ids->ne[0]; slot++)
+            choices[slot] = -1;
+    }
+    return true;
+}
+
 /* OpenMP's threads do not survive a fork. */
 static Stream *stream_new(struct llama_model *model, int seed, int n_threads) {
     struct llama_context_params params = llama_context_default_params();
     Stream *stream = calloc(1, sizeof(*stream));
 
     params.n_ctx = 256;
-    params.cb_eval = inspected_path ? write_after_first_layer : NULL;
-    params.cb_eval_user_data = inspected_path;
+    params.cb_eval = callback;
+    params.cb_eval_user_data = model_path;
     params.n_threads = params.n_threads_batch = n_threads;
     if (!stream || !(stream->context = llama_init_from_model(model, params)))
         die("cannot make a context");
@@ -219,7 +237,11 @@ int main(int argc, char **argv) {
     llama_log_set(stay_silent, NULL);
     ggml_backend_load_all_from_path(getenv("LLAMA_BIN"));
     llama_backend_init();
-    inspected_path = strcmp(argv[1], "inspect") == 0 ? argv[2] : NULL;
+    model_path = argv[2];
+    if (strcmp(argv[1], "inspect") == 0)
+        callback = write_after_first_layer;
+    if (strcmp(argv[1], "skip") == 0)
+        callback = skip_experts;
     if (strcmp(argv[1], "threads") == 0)
         on_two_threads(load(argv[2], true));
     else if (strcmp(argv[1], "fork") == 0)

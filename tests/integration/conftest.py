@@ -52,7 +52,8 @@ def daemons():
         return made[-1]
 
     yield make
-    for daemon in made:
+    # A later one may be using an earlier one's folder.
+    for daemon in reversed(made):
         daemon.close()
 
 

@@ -31,7 +31,8 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 
 SUMMARY = re.compile(
     r"^expert\w+: (?P<hit_rate>[\d.]+)% hits, .+ read, .+ stalled, (?P<decode>\d+) decode and "
-    r"(?P<prefill>\d+) prefill ops(, (?P<private>\d+) slices read without the daemon)?$",
+    r"(?P<prefill>\d+) prefill ops(, (?P<uploaded>[\d.]+ \w+) uploaded)?"
+    r"(, (?P<private>\d+) slices read without the daemon)?$",
     re.MULTILINE,
 )
 
@@ -238,13 +239,13 @@ class Summary:
     decode: int
     prefill: int
     private: int
+    uploaded: str | None
 
 
 def summary(result):
     [match] = SUMMARY.finditer(result.stderr)
-    return Summary(
-        float(match["hit_rate"]), *(int(match[key] or 0) for key in ("decode", "prefill", "private"))
-    )
+    counts = (int(match[key] or 0) for key in ("decode", "prefill", "private"))
+    return Summary(float(match["hit_rate"]), *counts, match["uploaded"])
 
 
 def prompt(n_tokens, seed=0):
@@ -297,7 +298,7 @@ class Logits:
         result = self.finish(process)
         assert same(result.logits, self.stock())
         counts = summary(result)
-        assert counts.decode + counts.prefill > 0
+        assert counts.decode + counts.prefill > 0 or counts.uploaded
         assert counts.private == 0, notices(result)
         return result
 

@@ -2,6 +2,7 @@
 
 import ctypes
 import mmap
+import re
 
 import gguf
 import numpy as np
@@ -22,8 +23,8 @@ def cached_share(path, ranges):
     ).mean()
 
 
-def ranges_of(path, word):
-    tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if word in tensor.name]
+def ranges_of(path, pattern):
+    tensors = [tensor for tensor in gguf.GGUFReader(path).tensors if re.search(pattern, tensor.name)]
     return [(tensor.data_offset, tensor.data_offset + tensor.n_bytes) for tensor in tensors]
 
 

@@ -32,8 +32,8 @@ def assert_served(daemon, result):
     assert counts.private == 0
 
 
-def run_host(daemon, scratch, host, model):
-    command = [host, "reload", model]
+def run_host(daemon, scratch, host, model, scenario="reload"):
+    command = [host, scenario, model]
     logits, result = output_of(daemon.launch, scratch, *command, env=NO_BACKENDS)
     assert len(logits) == 40 * 100 * 4
     assert same(logits, output_of(start, scratch, *command, env=NO_BACKENDS)[0])
@@ -55,6 +55,16 @@ def test_a_host_is_paged(daemon, model, scratch, name):
     host = form("hosts") / f"host-{name}"
     assert_served(daemon, run_host(daemon.start("1M"), scratch, host, model))
     assert daemon.diagnose(host)["llama.cpp"]["status"] == "ok"
+
+
+def test_a_choice_of_no_expert_gives_zeros(daemon, model, scratch):
+    """Debian's build is too old for this."""
+    host = form("hosts") / "host-static"
+    assert_served(daemon, run_host(daemon.start("1M"), scratch, host, model, "skip"))
+    usual, skipping = (
+        output_of(start, scratch, host, each, model, env=NO_BACKENDS)[0] for each in ("reload", "skip")
+    )
+    assert not same(usual, skipping)
 
 
 @pytest.mark.plain_build

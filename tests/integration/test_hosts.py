@@ -33,9 +33,7 @@ from harness import (
     start,
     summary,
 )
-from page_cache import cached_share, expert_ranges
 
-from bench.machine import drop_from_page_cache
 from tests.fixtures.cgroups import memory_limit
 
 
@@ -308,19 +306,3 @@ def test_a_type_newer_than_expertd_is_still_paged(daemon, model, scratch):
     result = job.finish(job.start(env=preloaded(daemon.start("1M"), library)))
     assert same(result.logits, job.stock())
     assert (notices(result), summary(result).prefill) == ([], 9)
-
-
-@pytest.mark.plain_build
-@pytest.mark.parametrize("flags", [["--cpu-moe"], ["-ot", "exps=CPU"], ["--n-cpu-moe", 2]])
-def test_dense_layers_on_a_gpu(daemon, model, gpu, flags):
-    assert re.search(r"^ +\w+0: ", run(gpu / "llama-results", "--list-devices").stdout, re.MULTILINE)
-    job = Logits(model, prompt(67), "-ub", 64, "-ngl", 99, *flags, programs=gpu)
-    expected = job.finish(job.start(None, "--no-op-offload")).logits
-    ranges = expert_ranges(model)[: 6 if "--n-cpu-moe" in flags else 9]
-    drop_from_page_cache(model)
-
-    result = job.paged(daemon.start("2M"), "--no-op-offload")
-    assert same(result.logits, expected)
-    offloading = job.paged(daemon)
-    assert summary(offloading).prefill == summary(result).prefill == len(ranges)
-    assert cached_share(model, ranges) < 0.5

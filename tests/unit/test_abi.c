@@ -41,6 +41,8 @@ static void constants_match(void **state) {
     assert_int_equal(STATUS_FAILED, GGML_STATUS_FAILED);
     assert_int_equal(STATUS_SUCCESS, GGML_STATUS_SUCCESS);
     assert_int_equal(DEVICE_CPU, GGML_BACKEND_DEVICE_TYPE_CPU);
+    assert_int_equal(FLAG_OUTPUT, GGML_TENSOR_FLAG_OUTPUT);
+    assert_int_equal(BUFFER_USAGE_COMPUTE, GGML_BACKEND_BUFFER_USAGE_COMPUTE);
     assert_int_equal(ALL_THREADS, GGML_N_TASKS_MAX);
 }
 

@@ -108,7 +108,7 @@ static bool needs_explaining(const RunStats *run_stats) {
 
 int paged_command_finish(PagedCommand *paged) {
     const RunStats *run_stats = paged->run_stats;
-    bool was_paged = run_stats && run_stats_paged_ops(run_stats);
+    bool was_paged = run_stats && run_stats_was_paged(run_stats);
     bool ran_out =
         paged->child.status == STATUS_SIGNALLED + SIGKILL && memory_oom_kills("") > paged->keeper.oom_kills;
 

@@ -48,6 +48,8 @@ void overview_totals(FILE *to, const Wire__Stats *stats) {
                 latency(n).text);
     print_field(to, "Stalled", "%s", figure_duration(n->stall_ns).text);
     print_field(to, "Ops", "%" PRIu64 " decode, %" PRIu64 " prefill", n->decode_ops, n->prefill_ops);
+    if (n->bytes_uploaded)
+        print_field(to, "Uploaded", "%s to GPUs", size_format(n->bytes_uploaded).text);
     /* Older daemons do not measure this. */
     if (stats->longest_turn_ns)
         print_field(to, "Loop", "%s of CPU in its longest turn",

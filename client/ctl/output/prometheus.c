@@ -27,6 +27,7 @@ static const Metric counters[] = {
     {"retries_total", offsetof(Wire__Counters, retries), "Slices evicted in use, and computed again."},
     {"decode_ops_total", offsetof(Wire__Counters, decode_ops), "Operations on the decode path."},
     {"prefill_ops_total", offsetof(Wire__Counters, prefill_ops), "Operations on the prefill path."},
+    {"uploaded_bytes_total", offsetof(Wire__Counters, bytes_uploaded), "Bytes of experts sent to GPUs."},
 };
 
 static const Metric of_daemon[] = {

@@ -95,6 +95,9 @@ typedef struct expertd_model expertd_model;
 #define EXPERTD_OPTIONAL 1U
 /* The client opens models to manage them, not to run them, so the daemon does not warm the arena for them. */
 #define EXPERTD_PASSIVE 2U
+/* The client keeps some matrices elsewhere, as in VRAM, so the daemon warms only those that have been asked
+ * for. */
+#define EXPERTD_PARTIAL 4U
 
 /* With `socket_path` NULL: $EXPERTD_SOCKET if it is set, else the system's daemon, else the user's. */
 int expertd_connect(const char *socket_path, unsigned flags, expertd_client **ret);
@@ -149,6 +152,10 @@ int expertd_wait(expertd_model *model, expertd_slice *ret);
  * not to be trusted as lengths or pointers. */
 int expertd_release(expertd_model *model, const expertd_slice *slice);
 
+/* Returns -ESTALE if what has been read of a held slice so far may be wrong. The slice stays held. This is
+ * for sending a slice on in pieces. */
+int expertd_verify(const expertd_model *model, const expertd_slice *slice);
+
 /* Ends the request early. Its slices must no longer be read. */
 void expertd_cancel(expertd_model *model);
 
@@ -164,13 +171,16 @@ typedef enum {
     EXPERTD_STALL_NS,
     EXPERTD_PRIVATE_READS, /* slices that the library read itself */
     EXPERTD_RETRIES,       /* releases that gave -ESTALE */
-    EXPERTD_DECODE_OPS,    /* these two are the engine's to count */
+    EXPERTD_DECODE_OPS,    /* these three are the engine's to count */
     EXPERTD_PREFILL_OPS,
+    EXPERTD_BYTES_UPLOADED,
 } expertd_counter;
 
 uint64_t expertd_get_counter(const expertd_client *client, expertd_counter counter);
 /* Counts one EXPERTD_DECODE_OPS or EXPERTD_PREFILL_OPS, for `expertctl stats`. */
 void expertd_count_op(expertd_client *client, expertd_counter path);
+/* Counts bytes of slices that were sent to a GPU. */
+void expertd_count_upload(expertd_client *client, uint64_t bytes);
 
 #pragma GCC visibility pop
 

@@ -5,10 +5,13 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "client/llama/attach/gpus.h"
 #include "client/llama/attach/graph.h"
 #include "client/llama/load/loading.h"
 #include "client/llama/load/registry.h"
+#include "client/llama/load/token.h"
 #include "client/llama/notice.h"
+#include "client/llama/upload/uploads.h"
 
 #define PROPS_BYTES 1024
 
@@ -92,19 +95,39 @@ static void get_props(void *device, void *props) {
     }
 }
 
-/* A GPU would copy the experts of a long batch from the mapping, through the page cache. */
 static bool offload_op(void *device, const Tensor *node) {
     const Patched *record = record_of(device);
+    /* llama.cpp also asks about nodes that have no weights. */
+    const MappedTensor *weights =
+        node->op == record->ggml.op_mul_mat_id && node->src[0] ? registry_find(node->src[0]->data) : NULL;
 
-    return !(node->op == record->ggml.op_mul_mat_id && registry_find(node->src[0]->data)) &&
-           record->offload_op(device, node);
+    if (!record->offload_op(device, node))
+        return false;
+    if (!weights || weights->kind != TENSOR_EXPERTS)
+        return true;
+    if (record->ggml.can_upload)
+        uploads_expect(weights, (uint32_t)node->ne[2]);
+    else
+        NOTICE_ONCE("prompts stay on the CPU: this build hides the functions that upload experts to a GPU");
+    return record->ggml.can_upload;
 }
 
 static int compute(void *backend, Graph *graph) {
-    return graph_compute(&record_of(*(void **)backend)->ggml, backend, graph);
+    return token_note_graph(graph, graph_compute(&record_of(*(void **)backend)->ggml, backend, graph));
 }
 
-static void *init_backend(void *device, const char *parameters) {
+static void *init_gpu_backend(void *device, const char *parameters) {
+    const Patched *record = record_of(device);
+    void *backend = record->init_backend(device, parameters);
+
+    if (backend) {
+        gpu_attach(&record->ggml, device, backend);
+        sessions_expect_gpu();
+    }
+    return backend;
+}
+
+static void *init_cpu_backend(void *device, const char *parameters) {
     static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
     Patched *record = record_of(device);
     void *backend = record->init_backend(device, parameters);
@@ -202,7 +225,9 @@ static int attach_locked(const Ggml *ggml, void *device) {
     replace(slot_in(slots, device, SLOT_SUPPORTS_OP), supports_op);
     if (record->is_cpu) {
         replace(slot_in(slots, device, SLOT_GET_MEMORY), get_memory);
-        replace(slot_in(slots, device, SLOT_INIT_BACKEND), init_backend);
+        replace(slot_in(slots, device, SLOT_INIT_BACKEND), init_cpu_backend);
+    } else if (ggml->can_upload) {
+        replace(slot_in(slots, device, SLOT_INIT_BACKEND), init_gpu_backend);
     }
     if (record->is_integrated)
         replace(slot_in(slots, device, SLOT_GET_PROPS), get_props);

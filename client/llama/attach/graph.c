@@ -7,7 +7,7 @@
 #include "client/llama/compute/prefill.h"
 #include "client/llama/load/dense.h"
 #include "client/llama/load/loading.h"
-#include "client/llama/load/registry.h"
+#include "client/llama/load/token.h"
 #include "client/llama/notice.h"
 
 static bool multiplies_experts(const Ggml *ggml, const Tensor *node) {
@@ -133,35 +133,15 @@ static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls
     return cursor.status;
 }
 
-/* A token takes several graphs if some of its layers are on a GPU, or if the host inspects its tensors. They
- * all run on one thread. Returns the files' version at the start of the token that this graph belongs to. */
-static FileVersion version_of_token(const MappedTensor *first, FileVersion now) {
-    static _Thread_local struct {
-        const PagedModel *model;
-        FileVersion version;
-    } previous;
-    const void *token_start = NULL;
-    bool starts_token =
-        atomic_compare_exchange_strong(&first->model->first_experts, &token_start, first->start) ||
-        token_start == first->start || previous.model != first->model;
-    FileVersion version = starts_token ? now : previous.version;
-
-    /* If a write came in between, this graph fails and the token ends with it. */
-    previous.model = first->model;
-    previous.version = now;
-    return version;
-}
-
 static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_matmuls) {
     PagedModel *model = first->model;
-    FileVersion version;
-    int r = file_watch_admit(&model->watch, &version);
+    int r = token_borrow(first, &run->session);
 
     if (r == -EBADF) {
         NOTICE_ONCE("no longer paging: %s", error_text());
         return run->runner.ggml->compute(run->runner.backend, run->runner.graph);
     }
-    if (r < 0 || session_borrow(&model->sessions, version.changes, &run->session) < 0) {
+    if (r < 0) {
         graph_run_fail(run);
         return STATUS_FAILED;
     }
@@ -174,9 +154,8 @@ static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_m
         error_describe("out of memory");
         graph_run_fail(run);
     }
+    session_end_request(run->session);
     session_give_back(&model->sessions, run->session);
-    if (file_watch_confirm(&model->watch, version_of_token(first, version)) < 0)
-        graph_run_fail(run);
     return status;
 }
 

@@ -32,6 +32,8 @@ bool matmul_request(PagedMatmul *matmul) {
         parts[i] = matmul[i].part;
     matmul->n_opens = 0;
     run->converted_from = NULL;
+    if (!routing->n_experts)
+        return true;
 
     expertd_request request = {
         .group = matmul->group,
@@ -45,6 +47,14 @@ bool matmul_request(PagedMatmul *matmul) {
     return expertd_acquire(run->session->model, &request) == 0 || graph_run_fail(run);
 }
 
+static void clear_skipped_rows(const PagedMatmul *matmul) {
+    const Routing *routing = &matmul->run->session->routing;
+    uint32_t end = routing->n_tokens * routing->n_used;
+
+    for (uint32_t i = end - routing->n_skipped; i < end; i++)
+        memset(matmul_output(matmul, routing->rows[i]), 0, (size_t)matmul->node->ne[0] * sizeof(float));
+}
+
 int matmul_begin(PagedMatmul *matmul) {
     const Tensor *weights = matmul->node->src[0], *input = matmul->node->src[1];
     const Kernel *kernel = &matmul->kernel;
@@ -53,6 +63,7 @@ int matmul_begin(PagedMatmul *matmul) {
 
     if (!matmul_request(matmul))
         return -1;
+    clear_skipped_rows(matmul);
     matmul->piece_outputs =
         (uint32_t)MAX(align_down(PIECE_BYTES / weights->nb[1], OUTPUT_BLOCK), OUTPUT_BLOCK);
     matmul->pieces_per_slice = ((uint32_t)weights->ne[1] + matmul->piece_outputs - 1) / matmul->piece_outputs;
@@ -96,7 +107,8 @@ bool matmul_next_wave(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows
     /* A stale slice comes again by itself. */
     while (run->n_held)
         expertd_release(session->model, &run->held[--run->n_held]);
-    while (run->n_held < WAVE_SLICES && bytes < most_bytes && rows < most_rows) {
+    while (session->routing.n_experts && run->n_held < WAVE_SLICES && bytes < most_bytes &&
+           rows < most_rows) {
         expertd_slice *slice = &run->held[run->n_held];
         int r = expertd_wait(session->model, slice);
 

@@ -23,14 +23,18 @@ int routing_read(Routing *routing, const Tensor *ids, uint32_t n_all_experts) {
     routing->first_row = by_expert + 3 * n;
     routing->rows = by_expert + 4 * n;
 
+    routing->n_skipped = 0;
     memset(by_expert, 0, n * sizeof(uint32_t));
     for (uint32_t token = 0; token < n_tokens; token++)
         for (uint32_t slot = 0; slot < n_used; slot++) {
             uint32_t expert = id_at(ids, token, slot);
 
-            if (expert >= n_all_experts)
+            if (expert == (uint32_t)SKIPPED_EXPERT)
+                routing->n_skipped++;
+            else if (expert >= n_all_experts)
                 return fail(ERANGE, "the router chose expert %d of %u", (int)expert, n_all_experts);
-            by_expert[expert]++;
+            else
+                by_expert[expert]++;
         }
 
     /* Each expert's count becomes the place of its next row. */
@@ -46,9 +50,13 @@ int routing_read(Routing *routing, const Tensor *ids, uint32_t n_all_experts) {
         routing->most_rows = MAX(routing->most_rows, count);
         place += count;
     }
-    for (uint32_t token = 0; token < n_tokens; token++)
-        for (uint32_t slot = 0; slot < n_used; slot++)
-            routing->rows[by_expert[id_at(ids, token, slot)]++] = token * n_used + slot;
+    for (uint32_t token = 0, skipped = 0; token < n_tokens; token++)
+        for (uint32_t slot = 0; slot < n_used; slot++) {
+            uint32_t expert = id_at(ids, token, slot);
+            uint32_t place = expert < n_all_experts ? by_expert[expert]++ : n_tokens * n_used - ++skipped;
+
+            routing->rows[place] = token * n_used + slot;
+        }
     return 0;
 }
 

@@ -13,6 +13,7 @@ typedef struct {
     uint32_t *first_row; /* Where the expert's rows start in `rows`. */
     uint32_t *rows;      /* Each expert's rows are in ggml's order. */
     uint32_t most_rows;
+    uint32_t n_skipped; /* The last of `rows` have no expert, as when a GPU's cache has it, and give zeros. */
     Scratch memory;
 } Routing;
 

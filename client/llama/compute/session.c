@@ -7,12 +7,18 @@
 #include "base/size.h"
 #include "client/llama/notice.h"
 
-_Static_assert((int)RUN_PREFILL_OPS == EXPERTD_PREFILL_OPS, "both list the same counters");
+_Static_assert((int)RUN_BYTES_UPLOADED == EXPERTD_BYTES_UPLOADED, "both list the same counters");
+
+static atomic_bool has_gpu;
+
+void sessions_expect_gpu(void) {
+    has_gpu = true;
+}
 
 static void add_to_run_stats(Session *session) {
     RunStats *run_stats = notice_run_stats();
 
-    for (expertd_counter i = 0; i <= EXPERTD_PREFILL_OPS; i++) {
+    for (expertd_counter i = 0; i <= EXPERTD_BYTES_UPLOADED; i++) {
         uint64_t count = expertd_get_counter(session->client, i);
 
         run_stats->counters[i] += count - session->counted[i];
@@ -29,6 +35,7 @@ static void session_free(Session *session) {
     expertd_disconnect(session->client);
     kernels_deinit(&session->kernels);
     routing_deinit(&session->routing);
+    free(session->upload.experts);
     for (size_t i = 0; i < N_ELEMENTS(scratches); i++)
         scratch_deinit(scratches[i]);
     free(session);
@@ -67,6 +74,9 @@ static void pass_on_notice(const char *text, void *userdata) {
 /* The old model is closed last, so that the daemon keeps the model and its pins. */
 static int open_model(Session *session, expertd_catalog *catalog, unsigned file_changes) {
     expertd_model *model = NULL;
+
+    session_end_request(session);
+
     int r = expertd_open(session->client, catalog, &model);
 
     if (r < 0)
@@ -93,7 +103,7 @@ int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret) {
         session = calloc(1, sizeof(*session));
         if (!session)
             return fail_no_memory();
-        r = expertd_connect(NULL, EXPERTD_OPTIONAL, &session->client);
+        r = expertd_connect(NULL, EXPERTD_OPTIONAL | (has_gpu ? EXPERTD_PARTIAL : 0), &session->client);
         expertd_on_notice(session->client, pass_on_notice, NULL);
     }
     if (r == 0 && (!session->model || session->file_changes != file_changes))
@@ -107,9 +117,21 @@ int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret) {
     return 0;
 }
 
-void session_give_back(SessionPool *pool, Session *session) {
+void session_end_request(Session *session) {
     expertd_cancel(session->model);
-    expertd_flush(session->client);
+    session->upload.n_parts = session->upload.n_done = 0;
+}
+
+void session_give_back(SessionPool *pool, Session *session) {
     add_to_run_stats(session);
     push(pool, session);
+}
+
+void session_pool_flush(SessionPool *pool) {
+    for (Session *session = atomic_exchange(&pool->idle, NULL), *next; session; session = next) {
+        next = session->next;
+        session_end_request(session);
+        expertd_flush(session->client);
+        push(pool, session);
+    }
 }

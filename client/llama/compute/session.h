@@ -9,7 +9,16 @@
 #include "client/lib/include/expertd.h"
 #include "client/llama/compute/kernel.h"
 #include "client/llama/compute/routing.h"
+#include "proto/bounds.h"
 #include "proto/run_stats.h"
+
+/* A request for uploads to a GPU. It stays open between graphs, since each takes only one of its parts. */
+typedef struct {
+    uint32_t group, n_experts, *experts;
+    size_t capacity;
+    uint32_t n_parts, n_done, parts[MAX_PARTS];
+    bool has_misses;
+} UploadRequest;
 
 typedef struct Session Session;
 struct Session {
@@ -21,6 +30,7 @@ struct Session {
 
     Kernels kernels;
     Routing routing;
+    UploadRequest upload;
     Scratch nodes, converted, wave, gathered, results;
 };
 
@@ -37,5 +47,12 @@ void session_pool_deinit(SessionPool *pool);
 
 /* `file_changes` counts the changes of the model's files. The session serves no bytes from before them. */
 int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret);
-/* Also reports the session's use to the daemon and the RunStats. */
+void session_end_request(Session *session);
+/* Adds the session's use to the RunStats. The daemon hears of it at the next miss, or session_pool_flush().
+ */
 void session_give_back(SessionPool *pool, Session *session);
+/* Ends the idle sessions' requests, and reports their use to the daemon. */
+void session_pool_flush(SessionPool *pool);
+
+/* Some experts may live in VRAM from now on, so new sessions have only those warmed that they have used. */
+void sessions_expect_gpu(void);

@@ -47,8 +47,8 @@ void file_watch_deinit(FileWatch *watch);
 /* The child of a fork must call this before it starts any thread. */
 void file_watch_forked(FileWatch *watch);
 
-/* Call this before a graph. It returns -ESTALE if the model must be loaded again, and -EBADF if its files are
+/* Call this before a token. It returns -ESTALE if the model must be loaded again, and -EBADF if its files are
  * out of reach. This and the next cost one fstat() for each file while nothing changes. */
 int file_watch_admit(FileWatch *watch, FileVersion *ret);
-/* Call this after a graph. It returns -ESTALE if a file may have been written to since `since`. */
+/* Call this after a token. It returns -ESTALE if a file may have been written to since `since`. */
 int file_watch_confirm(FileWatch *watch, FileVersion since);

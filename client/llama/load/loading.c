@@ -119,6 +119,8 @@ static int complete(PagedModel *model) {
     expertd_catalog *catalog = NULL;
     int r = gguf_model_catalog(&model->file, &catalog);
 
+    if (r == 0 && !(model->offloads = calloc(expertd_catalog_n_groups(catalog), sizeof(*model->offloads))))
+        r = fail_no_memory();
     if (r == 0)
         r = file_watch_init(&model->watch, &model->file, catalog);
     memcpy(model->sessions.name, model->file.name, sizeof(model->sessions.name));

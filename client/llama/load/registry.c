@@ -136,6 +136,7 @@ static void mapping_free(MappedShard *mapping) {
         gguf_model_close(&mapping->model->file);
         file_watch_deinit(&mapping->model->watch);
         session_pool_deinit(&mapping->model->sessions);
+        free(mapping->model->offloads);
         free(mapping->model);
     }
     free(mapping);
@@ -170,19 +171,25 @@ void registry_forget(const char *start, size_t size) {
     }
 }
 
-MappedTensor *registry_find(const void *address) {
+MappedTensor *registry_find_around(const void *address) {
     MappedTensor *found = NULL;
 
     lock();
     for (MappedShard *mapping = mappings; mapping && !found; mapping = mapping->next) {
         MappedTensor *tensor = first_after(mapping, address);
 
-        if (starts_before(mapping, tensor, (const char *)address + 1) && tensor->start == address &&
-            tensor->mapped && mapping->model->sessions.catalog)
+        if (starts_before(mapping, tensor, (const char *)address + 1) && tensor->mapped &&
+            mapping->model->sessions.catalog)
             found = tensor;
     }
     unlock();
     return found;
+}
+
+MappedTensor *registry_find(const void *address) {
+    MappedTensor *tensor = registry_find_around(address);
+
+    return tensor && tensor->start == address ? tensor : NULL;
 }
 
 void registry_visit_new_tensors(void (*visit)(MappedTensor *)) {

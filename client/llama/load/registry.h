@@ -10,12 +10,18 @@
 #include "client/llama/compute/session.h"
 #include "client/llama/load/file_watch.h"
 
+/* The scheduler's last decision to compute one matrix of a group on a GPU. It only guides reading ahead. */
+typedef struct {
+    _Atomic uint64_t order; /* Later decisions have higher numbers, and 0 is none. */
+    _Atomic uint32_t n_tokens;
+} Offload;
+
 typedef struct {
     GgufModel file; /* It is open until the last shard is mapped. */
     pthread_t loader;
     SessionPool sessions; /* Its catalog is NULL until then. */
     FileWatch watch;
-    _Atomic(const void *) first_experts; /* The weights of the first paged matmul of every token. */
+    Offload (*offloads)[MAX_PARTS]; /* by group and part */
     unsigned n_mappings;
 } PagedModel;
 
@@ -40,6 +46,8 @@ void registry_forget(const char *start, size_t size);
 bool registry_is_empty(void);
 /* The tensor of a complete model that starts at `address`. Valid for as long as the host keeps the model. */
 MappedTensor *registry_find(const void *address);
+/* The same for the tensor that holds the byte at `address`. */
+MappedTensor *registry_find_around(const void *address);
 /* Calls `visit` for the tensors of complete models that no earlier call has seen. It must not allocate. */
 void registry_visit_new_tensors(void (*visit)(MappedTensor *));
 /* Narrows [*start, *end) to its first tensor of one of these `kinds`. False if it has none. */

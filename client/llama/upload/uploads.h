@@ -1,0 +1,30 @@
+/* Serves one backend's uploads of experts from the arena.
+ *
+ * llama.cpp uploads a layer's experts in many calls, one for each run of neighbours. Served one by one, they
+ * would leave the drive's queue nearly empty. So they are only recorded, and are all carried out when the
+ * backend next computes or synchronises. */
+#pragma once
+
+#include "client/llama/load/registry.h"
+#include "client/llama/upload/staging.h"
+
+/* It must be zeroed, and `staging.gpu` set. */
+typedef struct {
+    Staging staging;
+    struct Copy *copies;
+    size_t n_copies, capacity;
+
+    bool has_failed;
+    bool is_cache_spoilt; /* llama.cpp believes that its cache in VRAM has experts which never got there. */
+    char cause[512];
+} Uploads;
+
+/* Records the scheduler's decision to compute this matrix of a batch on a GPU. */
+void uploads_expect(const MappedTensor *weights, uint32_t n_tokens);
+
+/* Returns false, and does nothing, unless the bytes at `data` are paged experts. */
+bool uploads_record(Uploads *uploads, Tensor *to, const void *data, size_t offset, size_t size);
+void uploads_flush(Uploads *uploads);
+/* Returns an error if the backend must not compute, because an upload has failed. */
+int uploads_take_result(Uploads *uploads);
+void uploads_deinit(Uploads *uploads);
