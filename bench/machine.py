@@ -7,6 +7,7 @@ import re
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from itertools import cycle
 from pathlib import Path
 
 MIB = 1 << 20
@@ -24,13 +25,17 @@ def drop_from_page_cache(model: Path) -> None:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
 
 
-def disk_bandwidth(model: Path, seconds: float = 1.5, depth: int = 8, size: int = MIB) -> float:
+def disk_bandwidth(
+    model: Path, seconds: float = 1.5, depth: int = 8, size: int = MIB, span: int = 0
+) -> float:
     """Bytes a second, of random direct reads of up to 1 MiB. They go into huge pages, as the daemon's do:
-    with small ones a virtual disk can be half as fast."""
+    with small ones a virtual disk can be half as fast. The reads take turns in `span` bytes of memory,
+    or else in as little as they need."""
     path = max(shards(model), key=lambda shard: shard.stat().st_size)
     descriptor = os.open(path, os.O_RDONLY | os.O_DIRECT)
     n_places = path.stat().st_size // size
-    memory = mmap.mmap(-1, (depth + 4) * MIB, mmap.MAP_PRIVATE)
+    n_buffers = max(depth, span // MIB)
+    memory = mmap.mmap(-1, (n_buffers + 4) * MIB, mmap.MAP_PRIVATE)
     with suppress(OSError):
         memory.madvise(mmap.MADV_HUGEPAGE)
     memory.write(bytes(len(memory)))
@@ -38,9 +43,10 @@ def disk_bandwidth(model: Path, seconds: float = 1.5, depth: int = 8, size: int 
 
     def read(lane: int) -> int:
         # The first and last 2 MiB may not be aligned to a huge page.
-        buffer, total = memoryview(memory)[(lane + 2) * MIB :][:size], 0
+        buffers = cycle(memoryview(memory)[(i + 2) * MIB :][:size] for i in range(lane, n_buffers, depth))
+        total = 0
         while time.monotonic() < start + seconds:
-            total += os.preadv(descriptor, [buffer], random.randrange(n_places) * size)
+            total += os.preadv(descriptor, [next(buffers)], random.randrange(n_places) * size)
         return total
 
     with ThreadPoolExecutor(depth) as pool:

@@ -5,7 +5,6 @@ from collections import defaultdict
 from pathlib import Path
 
 from bench import comparison, machine
-from bench.bandwidth import Layout, disk_bandwidths
 from bench.builds import BUILD, running, running_daemon
 from bench.comparison import spread
 from bench.machine import MIB
@@ -21,9 +20,15 @@ SPECS = {
 ARENA = 320 * MIB
 
 
-def measure(model: Path, spec: Spec) -> tuple[float, float, float]:
-    """Gives the rate of reading, the disk's around it, and the bytes read for each one uploaded."""
-    layout = Layout(spec.layers, spec.experts, MIB)
+def disk_bandwidths(model: Path) -> list[float]:
+    """Into as much memory as the arena's, and into a few buffers, which stay in the processor's cache."""
+    return [
+        max(machine.disk_bandwidth(model, 0.25, depth, span=span) for depth in (8, 32)) for span in (ARENA, 0)
+    ]
+
+
+def measure(model: Path) -> list[float]:
+    """Gives the rate of reading, the bytes read for each one uploaded, and the disk's rates around then."""
     with running_daemon(BUILD, ARENA) as daemon:
         command = [daemon.expertctl, "run", "--strict", "--", *uploader(BUILD, "stream", model)]
         with running(command, env=daemon.env, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as host:
@@ -31,13 +36,13 @@ def measure(model: Path, spec: Spec) -> tuple[float, float, float]:
             assert host.stdout
             # The first pass commits the arena's memory and the GPU's.
             for _ in range(2):
-                disk, bytes_before = disk_bandwidths(model, layout)[0], daemon.stats()["bytes_read"]
+                before, bytes_before = disk_bandwidths(model), daemon.stats()["bytes_read"]
                 print(file=host.stdin, flush=True)
                 _, n_bytes, seconds = host.stdout.readline().split()
             bytes_read = daemon.stats()["bytes_read"] - bytes_before
             host.communicate()
-    disk = (disk + disk_bandwidths(model, layout)[0]) / 2
-    return bytes_read / float(seconds), disk, bytes_read / int(n_bytes)
+    disk = [(a + b) / 2 for a, b in zip(before, disk_bandwidths(model), strict=True)]
+    return [bytes_read / float(seconds), bytes_read / int(n_bytes), *disk]
 
 
 def main() -> None:
@@ -48,16 +53,17 @@ def main() -> None:
         for model in models.values():
             machine.drop_from_page_cache(model)
         for name in comparison.in_turns(SPECS, arguments.repeats):
-            runs[name].append(measure(models[name], SPECS[name]))
+            runs[name].append(measure(models[name]))
     comparison.print_table(
-        ["Slices", "Streamed GB/s", "Disk GB/s", "Share of the disk's", "Read for each byte uploaded"],
+        ["Slices", "Read / uploaded", "Streamed GB/s", "Disk GB/s", "Share", "Share, few buffers"],
         (
             [
                 name,
-                spread((rate / 1e9 for rate, _, _ in own), ".2f"),
-                spread((disk / 1e9 for _, disk, _ in own), ".2f"),
-                spread((rate / disk for rate, disk, _ in own), ".0%"),
-                spread((ratio for _, _, ratio in own), ".2f"),
+                spread((ratio for _, ratio, _, _ in own), ".2f"),
+                spread((rate / 1e9 for rate, _, _, _ in own), ".2f"),
+                spread((disk / 1e9 for _, _, disk, _ in own), ".2f"),
+                spread((rate / disk for rate, _, disk, _ in own), ".0%"),
+                spread((rate / disk for rate, _, _, disk in own), ".0%"),
             ]
             for name, own in runs.items()
         ),
