@@ -198,7 +198,9 @@ class Daemon:
             shutil.rmtree(self.folder)
 
     def ctl(self, *arguments, env=None, **options):
-        return run(*self.wrapper, EXPERTCTL, *arguments, env=self.env | (env or {}), **options)
+        # `doctor` starts the command with the preload library, as `run` does.
+        host = HOST if arguments[:1] == ("doctor",) else {}
+        return run(*self.wrapper, EXPERTCTL, *arguments, env=self.env | host | (env or {}), **options)
 
     def json(self, *arguments):
         return json.loads(self.ctl(*arguments, "--json").stdout)

@@ -17,6 +17,7 @@ from harness import (
     KIB,
     LLAMA,
     MIB,
+    PAGING,
     Logits,
     Server,
     descriptors,
@@ -140,7 +141,8 @@ def test_a_stopped_daemon_is_done_without_and_then_used_again(daemon, long_job):
     process = long_job.start(daemon.start("2M"))
     busy_client(daemon)
     daemon.process.send_signal(signal.SIGSTOP)
-    assert "does not answer" in next(line for line in process.stderr if line.startswith("expertd:"))
+    said = (line for line in process.stderr if line.startswith("expertd:") and not PAGING.match(line))
+    assert "does not answer" in next(said)
     daemon.process.send_signal(signal.SIGCONT)
     reads = daemon.stats()["reads"]
 

@@ -116,11 +116,12 @@ def test_run_resizes_an_automatic_daemon_or_says_why_not(daemon, large, limited)
 def test_an_oom_kill_is_named(daemon, large):
     with memory_limit(200 * MIB) as cgroup:
         daemon.wrapper = cgroup.wrap()
-        result = daemon.run(LLAMA / "llama-completion", "-m", large, "-c", 16384, "-p", "a", status=137)
+        command = [LLAMA / "llama-completion", "-m", large, "-c", 16384, "-p", "a"]
+        result = daemon.run(*command, status=-signal.SIGKILL)
         last = result.stderr.splitlines()[-1]
         assert "llama-completion was killed for lack of memory" in last
         assert f"{cgroup.path.name} has 200.0 MiB" in last
-        assert "lack of memory" not in daemon.run("sh", "-c", "kill -KILL $$", status=137).stderr
+        assert "lack of memory" not in daemon.run("sh", "-c", "kill -KILL $$", status=-signal.SIGKILL).stderr
     daemon.wrapper = []
 
 

@@ -103,7 +103,7 @@ def test_killing_a_client_changes_no_logit_of_another(daemon, model, long_job):
     eventually(lambda: busy_clients(daemon, 2))
     os.kill(client["pid"], signal.SIGKILL)
 
-    assert summary(finish(victim, 128 + signal.SIGKILL)).decode > 0
+    assert summary(finish(victim, -signal.SIGKILL)).decode > 0
     result = long_job.finish(survivor)
     assert same(result.logits, long_job.stock())
     assert notices(result) == []

@@ -117,6 +117,7 @@ def test_the_soak_fails_without_the_generation_check(daemon, paths, scratch):
     (scratch / "proto/directory.h").write_text(header.replace("== generation;", "== generation || true;"))
     sources = [*(TOP / "client/lib").glob("*.c"), *(TOP / "client/files").glob("*.c")]
     sources += (TOP / "client/formats").glob("gguf*.c")
+    sources.append(TOP / "client/formats/model_stores.c")
     libraries = [BUILD / "proto/libproto.a", BUILD / "base/libbase.a", "-lprotobuf-c"]
     flags = ["-D_GNU_SOURCE", "-shared", "-fPIC", f"-I{scratch}", f"-I{TOP}", f"-I{BUILD}"]
     run("cc", *flags, *sources, *libraries, "-o", scratch / "libexpertd.so.0")
