@@ -28,6 +28,7 @@ from page_cache import cached_share, expert_ranges, ranges_of
 from protocol import Connection, frame
 
 from bench.machine import drop_from_page_cache
+from tests.fixtures.generate import MIXED
 from tests.fixtures.gpu import uploader
 
 TENTH = "2M"
@@ -106,7 +107,7 @@ def test_a_server_with_all_three_tiers(daemon, model, gpu, scratch):
     flags = ["-m", model, "-nr", "-c", 512, "-np", 2, *EXPERTS_ON_CPU, "--moe-cache-mib", 3]
     answers = []
     for each in None, daemon.start(TENTH):
-        server = Server(scratch, each, *flags, programs=gpu)
+        server = Server(scratch, each, *flags, "--no-warmup", programs=gpu)
         answers.append([server.complete(text, 4) for text in (prompt(40), [prompt(9), prompt(33, 1)], "a")])
         result = server.stop()
     assert answers[0] == answers[1]
@@ -125,7 +126,7 @@ def test_matrices_in_vram_are_neither_preloaded_nor_warmed(daemon, model, gpu, s
     """The first run leaves a profile of all matrices."""
     Logits(model, prompt(64)).check(daemon.start("64M"))
     daemon.stop()
-    flags = ["-m", model, "-c", 512, "-ngl", 99, "-ot", "ffn_up_exps=CPU"]
+    flags = ["-m", model, "-c", 512, "-ngl", 99, "-ot", "ffn_up_exps=CPU", "--no-warmup"]
     server = Server(scratch, daemon.start("64M"), *flags, programs=gpu)
     server.complete("ab", 2)
     eventually(lambda: daemon.stats()["models"][0]["resident_bytes"] >= size_of(model, "ffn_up_exps"))
@@ -240,11 +241,12 @@ def test_a_slice_that_is_lost_while_it_is_staged_is_staged_again(daemon, wide_mo
 @pytest.mark.plain_build
 @pytest.mark.parametrize("flags", [["-ub", 1], ["-ub", 32], ["-ub", 1, "--moe-cache-mib", 3]])
 def test_a_layer_that_only_hits_makes_no_system_call(daemon, models, gpu, scratch, flags):
-    """The driver waits with futex(), and allocates, by itself."""
+    """The driver waits with futex(), and allocates, by itself. Compiling a shader makes other calls than
+    loading it does, so both models need the same shaders, and a first run leaves those in Mesa's cache."""
     daemon.start("64M")
     counts = []
-    for layers in 2, 6:
-        model = models(layers=layers)
+    for layers in 2, 2, 6:
+        model = models(layers=layers, types=MIXED[:2])
         daemon.ctl("load", model)
         job = Logits(model, prompt(32), *flags, *EXPERTS_ON_CPU, programs=gpu)
         job.command = ["strace", "-o", scratch / "calls", "-E", f"LD_PRELOAD={PRELOAD}", *job.command]
@@ -252,5 +254,6 @@ def test_a_layer_that_only_hits_makes_no_system_call(daemon, models, gpu, scratc
         calls = (scratch / "calls").read_text().partition("expertd: paging")[2]
         counts.append(collections.Counter(re.findall(r"^(\w+)\(", calls, re.MULTILINE)))
     # Until the GPU's cache has filled, a token of the smaller model may need nothing from the arena.
-    assert counts[0]["sendmsg"] > 0
-    assert all(counts[1][name] <= counts[0][name] + 8 for name in counts[1].keys() - {"futex", "brk"}), counts
+    _, small, large = counts
+    assert small["sendmsg"] > 0
+    assert {name for name, more in (large - small).items() if more > 8} <= {"futex", "brk"}

@@ -47,9 +47,9 @@ static int set_up_paging(PagedCommand *paged, const Command *command) {
         return fail(ENOTSUP, "%s cannot be paged: %s", *command->words, error_text());
 
     int r = find_daemon(paged);
-    if (r == 0)
+    if (r >= 0)
         r = run_stats_create(&run_stats);
-    if (r == 0)
+    if (r >= 0)
         r = installation_set_preload();
     if (r < 0)
         return r;

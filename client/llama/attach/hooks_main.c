@@ -17,7 +17,7 @@
 typedef int (*Main)(int argc, char **argv, char **environment);
 typedef int (*StartMain)(Main, int, char **, void *, void *, void *, void *);
 
-/* NOLINTNEXTLINE(bugprone-reserved-identifier): it is glibc's. */
+/* NOLINTNEXTLINE(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): it is glibc's. */
 EXPORTED int __libc_start_main(Main main, int argc, char **argv, void *init, void *fini, void *loader_fini,
                                void *stack_end);
 
