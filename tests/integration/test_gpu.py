@@ -248,7 +248,8 @@ def test_a_layer_that_only_hits_makes_no_system_call(daemon, models, gpu, scratc
     for layers in 2, 2, 6:
         model = models(layers=layers, types=MIXED[:2])
         daemon.ctl("load", model)
-        job = Logits(model, prompt(32), *flags, *EXPERTS_ON_CPU, programs=gpu)
+        # A thread would yield whenever another was kept off its core.
+        job = Logits(model, prompt(32), "-t", 1, *flags, *EXPERTS_ON_CPU, programs=gpu)
         job.command = ["strace", "-o", scratch / "calls", "-E", f"LD_PRELOAD={PRELOAD}", *job.command]
         assert summary(job.finish(job.start(env=daemon.env))).hit_rate == 100
         calls = (scratch / "calls").read_text().partition("expertd: paging")[2]
