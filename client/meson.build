@@ -35,6 +35,8 @@ flags = declare_dependency(
   ),
 )
 
+subdir('kernels')
+
 libexpertd_llama = shared_library(
   'expertd-llama',
   'llama/elf_symbols.c', 'llama/ggml.c', 'llama/notice.c', 'llama/slots.c', 'llama/symbols.c',
@@ -43,10 +45,12 @@ libexpertd_llama = shared_library(
   'llama/attach/hooks_memory.c',
   'llama/load/dense.c', 'llama/load/dense_hash.c', 'llama/load/file_watch.c', 'llama/load/loading.c',
   'llama/load/registry.c', 'llama/load/token.c',
-  'llama/compute/decode.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/prefill.c',
+  'llama/compute/direct.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/gathered.c',
   'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c',
   'llama/upload/staging.c', 'llama/upload/uploads.c',
-  dependencies: [client, flags, dependency('dl'), dependency('libxxhash').partial_dependency(compile_args: true)],
+  dependencies: [
+    client, flags, kernels, dependency('dl'), dependency('libxxhash').partial_dependency(compile_args: true),
+  ],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'llama/libexpertd-llama.map',
   link_depends: 'llama/libexpertd-llama.map',

@@ -2,8 +2,10 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <unistd.h>
@@ -64,24 +66,46 @@ bool run_stats_was_paged(const RunStats *stats) {
            stats->counters[RUN_BYTES_UPLOADED];
 }
 
+PRINTF_LIKE(2, 3) static void append(RunStatsText *summary, const char *format, ...) {
+    size_t length = strlen(summary->text);
+    va_list arguments;
+
+    va_start(arguments, format);
+    vsnprintf(summary->text + length, sizeof(summary->text) - length, format, arguments);
+    va_end(arguments);
+}
+
+static void append_kernels(RunStatsText *summary, const RunStats *stats, bool by_expertd) {
+    bool is_first = true;
+
+    for (const TypeUse *type = stats->types; type < stats->types + N_ELEMENTS(stats->types); type++) {
+        if (!(by_expertd ? type->by_expertd : type->by_ggml))
+            continue;
+        if (is_first)
+            append(summary, "; %.7s kernels for", by_expertd ? stats->instructions : "ggml's");
+        append(summary, " %.7s", type->name);
+        is_first = false;
+    }
+}
+
 RunStatsText run_stats_summary(const RunStats *stats) {
     const _Atomic uint64_t *n = stats->counters;
     uint64_t lookups = n[RUN_HITS] + n[RUN_MISSES];
     uint64_t hits_per_mille = lookups ? n[RUN_HITS] * 1000 / lookups : 0;
     uint64_t stalled_ms = n[RUN_STALL_NS] / MILLISECOND;
-    RunStatsText summary;
+    RunStatsText summary = {""};
 
     /* Whole numbers, because the host may have set a locale. */
-    int length = snprintf(summary.text, sizeof(summary.text),
-                          "%" PRIu64 ".%" PRIu64 "%% hits, %s read, %" PRIu64 ".%02" PRIu64
-                          " s stalled, %" PRIu64 " decode and %" PRIu64 " prefill ops",
-                          hits_per_mille / 10, hits_per_mille % 10, size_format(n[RUN_BYTES_READ]).text,
-                          stalled_ms / 1000, stalled_ms % 1000 / 10, n[RUN_DECODE_OPS], n[RUN_PREFILL_OPS]);
+    append(&summary,
+           "%" PRIu64 ".%" PRIu64 "%% hits, %s read, %" PRIu64 ".%02" PRIu64 " s stalled, %" PRIu64
+           " decode and %" PRIu64 " prefill ops",
+           hits_per_mille / 10, hits_per_mille % 10, size_format(n[RUN_BYTES_READ]).text, stalled_ms / 1000,
+           stalled_ms % 1000 / 10, n[RUN_DECODE_OPS], n[RUN_PREFILL_OPS]);
     if (n[RUN_BYTES_UPLOADED])
-        length += snprintf(summary.text + length, sizeof(summary.text) - (size_t)length, ", %s uploaded",
-                           size_format(n[RUN_BYTES_UPLOADED]).text);
+        append(&summary, ", %s uploaded", size_format(n[RUN_BYTES_UPLOADED]).text);
     if (n[RUN_PRIVATE_READS])
-        snprintf(summary.text + length, sizeof(summary.text) - (size_t)length,
-                 ", %" PRIu64 " slices read without the daemon", n[RUN_PRIVATE_READS]);
+        append(&summary, ", %" PRIu64 " slices read without the daemon", n[RUN_PRIVATE_READS]);
+    append_kernels(&summary, stats, true);
+    append_kernels(&summary, stats, false);
     return summary;
 }

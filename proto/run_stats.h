@@ -31,6 +31,12 @@ typedef struct {
     char reason[256];    /* why it is not pageable, then a semicolon and what to change */
 } BuildReport;
 
+/* Whose kernels multiplied the experts of one storage type. */
+typedef struct {
+    char name[8];
+    atomic_bool by_expertd, by_ggml;
+} TypeUse;
+
 typedef struct {
     uint64_t key;        /* 0 in a process's own RunStats */
     uint64_t kept_bytes; /* of the arena, which will not give way to this command */
@@ -42,6 +48,8 @@ typedef struct {
     atomic_bool mapped;    /* a model with experts was set up for paging */
     atomic_bool explained; /* a process has said why a model is not paged */
     BuildReport build;
+    char instructions[8]; /* that expertd's kernels use */
+    TypeUse types[64];    /* by ggml's number */
 } RunStats;
 
 /* Creates the counters, and puts their address in the environment for child processes. */
@@ -52,7 +60,7 @@ RunStats *run_stats_inherit(void);
 bool run_stats_was_paged(const RunStats *stats);
 
 typedef struct {
-    char text[256];
+    char text[768];
 } RunStatsText;
 
 RunStatsText run_stats_summary(const RunStats *stats);

@@ -61,6 +61,7 @@ RULES = (
         except_headers=(PUBLIC_HEADERS,),
         except_sources=("client/lib",),
     ),
+    Rule("the kernels know no ggml", hidden=("client/llama",), sources=("client/kernels",)),
     Rule(
         "daemon/io knows no model and no peer",
         hidden=("daemon/model", "daemon/peer", "daemon/peers"),

@@ -115,6 +115,10 @@ Pipes and devices are written to directly.
 EXPERTD_SOCKET
 	The daemon to use. Otherwise the system's is tried, then the user's.
 
+EXPERTD_KERNELS
+	*0* leaves all experts to ggml's kernels, and *avx2* keeps expertd's from using
+	AVX-512. The logits are the same. The closing line of *run* says which ran.
+
 XDG_CONFIG_HOME
 	A daemon that *expertctl* starts reads $XDG_CONFIG_HOME/expertd/expertd.conf,
 	or else ~/.config/expertd/expertd.conf.

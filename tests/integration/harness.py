@@ -32,7 +32,8 @@ KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 SUMMARY = re.compile(
     r"^expert\w+: (?P<hit_rate>[\d.]+)% hits, .+ read, .+ stalled, (?P<decode>\d+) decode and "
     r"(?P<prefill>\d+) prefill ops(, (?P<uploaded>[\d.]+ \w+) uploaded)?"
-    r"(, (?P<private>\d+) slices read without the daemon)?$",
+    r"(, (?P<private>\d+) slices read without the daemon)?"
+    r"(; (?P<isa>AVX2|AVX-512) kernels for (?P<own>[\w ]+))?(; ggml's kernels for (?P<ggmls>[\w ]+))?$",
     re.MULTILINE,
 )
 
@@ -242,12 +243,16 @@ class Summary:
     prefill: int
     private: int
     uploaded: str | None
+    isa: str | None
+    own_types: set[str]
+    ggmls_types: set[str]
 
 
 def summary(result):
     [match] = SUMMARY.finditer(result.stderr)
     counts = (int(match[key] or 0) for key in ("decode", "prefill", "private"))
-    return Summary(float(match["hit_rate"]), *counts, match["uploaded"])
+    types = (set((match[key] or "").split()) for key in ("own", "ggmls"))
+    return Summary(float(match["hit_rate"]), *counts, match["uploaded"], match["isa"], *types)
 
 
 def prompt(n_tokens, seed=0):

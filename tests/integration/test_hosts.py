@@ -297,7 +297,7 @@ def test_fit_in_a_container_counts_only_the_arena_that_stays_in_it(daemon, model
 
 def test_a_type_newer_than_expertd_is_still_paged(daemon, model, scratch):
     """A copy of the library forgets Q4_K, Q5_K and Q6_K."""
-    known = struct.pack("<6H", 256, 144, 256, 176, 256, 210)
+    known = struct.pack("<" + "2H8s" * 3, 256, 144, b"Q4_K", 256, 176, b"Q5_K", 256, 210, b"Q6_K")
     assert PRELOAD.read_bytes().count(known) >= 1
     library = Path(shutil.copy(PRELOAD, scratch))
     library.write_bytes(PRELOAD.read_bytes().replace(known, bytes(len(known))))

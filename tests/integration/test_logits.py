@@ -80,7 +80,7 @@ def test_every_kind_of_gguf_file(daemon, models, fields):
     assert counts.prefill > 0
 
 
-def test_nvfp4_takes_the_decode_path(daemon, models):
+def test_nvfp4_takes_the_direct_path(daemon, models):
     job = Logits(models(types=(("NVFP4",) * 3,)), prompt(12), "-ub", 1)
     counts = summary(job.check(daemon.start("2M")))
     assert counts.decode >= 12 * 9

@@ -3,8 +3,8 @@
 #include <errno.h>
 
 #include "base/error.h"
-#include "client/llama/compute/decode.h"
-#include "client/llama/compute/prefill.h"
+#include "client/llama/compute/direct.h"
+#include "client/llama/compute/gathered.h"
 #include "client/llama/load/dense.h"
 #include "client/llama/load/loading.h"
 #include "client/llama/load/token.h"
@@ -101,7 +101,7 @@ static bool run_until(GraphCursor *cursor, int position) {
     return cursor->status == STATUS_SUCCESS && !run->failed;
 }
 
-/* Few tokens are multiplied inside the graph. It is cut before a matmul that takes the prefill path, and
+/* The graph is cut only before a matmul that takes the gathered path, and
  * before one whose path cannot be chosen until the router has run. */
 static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls) {
     const Routing *routing = &run->session->routing;
@@ -110,7 +110,7 @@ static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls
 
     for (PagedMatmul *matmul = matmuls; matmul < matmuls + n_matmuls; matmul++) {
         const Tensor *ids = matmul->node->src[2];
-        uint32_t limit = matmul->kernel.most_dot_rows;
+        uint32_t limit = kernel_most_piece_rows(&matmul->kernel);
 
         routed &= !matmul->n_opens;
         if (!routed && most_rows_possible(run->runner.ggml, ids) > limit) {
@@ -119,17 +119,17 @@ static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls
             routed = true;
         }
         if (!routed || (routing->n_tokens <= limit && routing->most_rows <= limit)) {
-            decode_attach(matmul);
+            direct_attach(matmul);
             continue;
         }
         if (!run_until(&cursor, matmul->position))
             break;
-        cursor.status = prefill_compute(matmul);
+        cursor.status = gathered_compute(matmul);
         cursor.next++;
     }
     run_until(&cursor, run->runner.graph->n_nodes);
     for (size_t i = 0; i < n_matmuls; i++)
-        decode_detach(&matmuls[i]);
+        direct_detach(&matmuls[i]);
     return cursor.status;
 }
 

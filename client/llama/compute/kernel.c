@@ -1,9 +1,14 @@
 #include "client/llama/compute/kernel.h"
 
 #include <stdlib.h>
+#include <strings.h>
 
 #include "base/array.h"
 #include "base/macros.h"
+#include "base/text.h"
+#include "client/formats/gguf_types.h"
+#include "client/kernels/trial.h"
+#include "client/llama/notice.h"
 
 #define TRIAL_ROWS 16
 #define TRIAL_OUTPUTS 256
@@ -89,10 +94,10 @@ static bool try_out(Trial *trial, Kernel *kernel) {
 }
 
 static Kernel without_short_cuts(const Tensor *node) {
-    return (Kernel){.input_type = node->src[1]->type};
+    return (Kernel){.plan.type = node->src[0]->type, .input_type = node->src[1]->type};
 }
 
-static Kernel discover(const Runner *runner, const Tensor *node) {
+static Kernel find_short_cuts(const Runner *runner, const Tensor *node) {
     TraitsOf traits_of = runner->ggml->traits_of;
     const CpuTraits *traits = traits_of ? traits_of(node->src[0]->type) : NULL;
 
@@ -124,6 +129,48 @@ static Kernel discover(const Runner *runner, const Tensor *node) {
     return sound ? kernel : without_short_cuts(node);
 }
 
+typedef struct {
+    const Runner *runner;
+    const Tensor *node;
+} LiveGgml;
+
+static bool multiply_with_ggml(void *userdata, const Product *product) {
+    const LiveGgml *live = userdata;
+    Tensor model = *live->node, weights = *model.src[0];
+    OneExpert op;
+
+    weights.ne[0] = (int64_t)product->n_inputs;
+    weights.ne[1] = (int64_t)product->n_outputs;
+    model.src[0] = &weights;
+
+    Tensor *node = one_expert_init(&op, live->runner->ggml, &model, product->weights, TYPE_F32,
+                                   product->inputs, product->n_rows, product->outputs);
+    return runner_run(live->runner, &node, 1) == STATUS_SUCCESS;
+}
+
+static Isa allowed_isa(void) {
+    const char *setting = getenv("EXPERTD_KERNELS");
+
+    if (!setting || !*setting || strcmp(setting, "1") == 0)
+        return kernel_isa();
+    if (strcasecmp(setting, "avx2") == 0)
+        return MIN(kernel_isa(), ISA_AVX2);
+    if (strcmp(setting, "0") != 0)
+        NOTICE_ONCE("EXPERTD_KERNELS must be 0, 1 or avx2, not '%s'; using ggml's kernels", setting);
+    return ISA_NONE;
+}
+
+static Kernel discover(const Runner *runner, const Tensor *node) {
+    const Tensor *weights = node->src[0];
+    Reference reference = {multiply_with_ggml, &(LiveGgml){runner, node}};
+    KernelPlan plan = kernel_trial(node->src[1]->type == TYPE_F32 ? allowed_isa() : ISA_NONE, weights->type,
+                                   (size_t)weights->ne[0], (size_t)weights->ne[1], ALL_CHAINS, &reference);
+    Kernel kernel = plan.many ? without_short_cuts(node) : find_short_cuts(runner, node);
+
+    kernel.plan = plan;
+    return kernel;
+}
+
 Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node) {
     const Tensor *weights = node->src[0];
     MatmulShape shape = {weights->type, node->src[1]->type, weights->ne[0], weights->ne[1]};
@@ -133,12 +180,29 @@ Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node) {
         if (memcmp(&kernels->known[i].shape, &shape, sizeof(shape)) == 0)
             return kernels->known[i].kernel;
 
-    Kernel kernel = discover(runner, node);
-    if (RESERVE(kernels->known, kernels->capacity, kernels->n_known + 1))
-        kernels->known[kernels->n_known++] = (struct KnownKernel){shape, kernel};
-    return kernel;
+    if (!RESERVE(kernels->known, kernels->capacity, kernels->n_known + 1))
+        return without_short_cuts(node);
+    kernels->known[kernels->n_known] = (struct KnownKernel){shape, discover(runner, node)};
+    return kernels->known[kernels->n_known++].kernel;
+}
+
+void kernel_note_use(const Kernel *kernel, bool is_own) {
+    RunStats *stats = notice_run_stats();
+    uint32_t number = (uint32_t)kernel->plan.type;
+    TypeUse *use = &stats->types[MIN(number, N_ELEMENTS(stats->types) - 1)];
+    atomic_bool *flag = is_own ? &use->by_expertd : &use->by_ggml;
+    GgufType type = gguf_type(number);
+
+    if (*flag)
+        return;
+    text_copy_plain(use->name, sizeof(use->name), *type.name ? type.name : "others");
+    if (is_own)
+        text_copy_plain(stats->instructions, sizeof(stats->instructions), kernel_isa_name(kernel->plan.isa));
+    *flag = true;
 }
 
 void kernels_deinit(Kernels *kernels) {
+    for (size_t i = 0; i < kernels->n_known; i++)
+        kernel_plan_deinit(&kernels->known[i].kernel.plan);
     free(kernels->known);
 }

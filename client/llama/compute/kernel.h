@@ -2,17 +2,25 @@
  * ggml picks its kernel by type, CPU and number of rows, so this is tried out rather than assumed. */
 #pragma once
 
+#include "client/kernels/kernels.h"
 #include "client/llama/compute/runner.h"
 
 /* From 8 rows an expert, recent builds use a tiled kernel that is faster and rounds differently. */
 #define MOST_DOT_ROWS 7
 
 typedef struct {
+    KernelPlan plan; /* expertd's own kernels. The rest is for more rows than they allow. */
+
     void (*convert)(const float *from, void *to, int64_t n); /* NULL to leave the input as it is */
     int input_type;                                          /* The input's type after conversion. */
     __typeof__(((CpuTraits *)0)->vec_dot) dot;
     uint32_t most_dot_rows; /* for more rows of one expert, only ggml's kernel will do */
 } Kernel;
+
+/* Returns the most rows of one expert that can be multiplied in pieces, with no graph of ggml's. */
+static inline uint32_t kernel_most_piece_rows(const Kernel *kernel) {
+    return kernel->plan.few ? kernel_most_rows(&kernel->plan) : kernel->most_dot_rows;
+}
 
 typedef struct {
     struct KnownKernel *known;
@@ -21,4 +29,6 @@ typedef struct {
 
 /* Returns the kernel for a MUL_MAT_ID node. No graph may be running on the backend. */
 Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node);
+/* Tells the closing line whose kernel multiplies this type. */
+void kernel_note_use(const Kernel *kernel, bool is_own);
 void kernels_deinit(Kernels *kernels);

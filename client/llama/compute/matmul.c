@@ -7,8 +7,8 @@
 #include "proto/bounds.h"
 
 #define PIECE_BYTES (64 * KIB)
-/* Pieces are cut at a cache line of results, so that threads do not write to the same one. */
-#define OUTPUT_BLOCK 16
+/* The weights of so many outputs stay in the first cache while each row goes past. */
+#define DOT_OUTPUTS 16
 /* Weights are read once, from memory, and the processor's own prefetching stops at every 4 KiB. */
 #define PREFETCH_DISTANCE (2 * KIB)
 
@@ -31,7 +31,7 @@ bool matmul_request(PagedMatmul *matmul) {
     for (uint32_t i = 0; i < n_parts; i++)
         parts[i] = matmul[i].part;
     matmul->n_opens = 0;
-    run->converted_from = NULL;
+    run->converter = NULL;
     if (!routing->n_experts)
         return true;
 
@@ -47,56 +47,85 @@ bool matmul_request(PagedMatmul *matmul) {
     return expertd_acquire(run->session->model, &request) == 0 || graph_run_fail(run);
 }
 
-static void clear_skipped_rows(const PagedMatmul *matmul) {
-    const Routing *routing = &matmul->run->session->routing;
-    uint32_t end = routing->n_tokens * routing->n_used;
+static bool converts_input(const PagedMatmul *matmul) {
+    return matmul->uses_plan || matmul->kernel.convert;
+}
 
-    for (uint32_t i = end - routing->n_skipped; i < end; i++)
-        memset(matmul_output(matmul, routing->rows[i]), 0, (size_t)matmul->node->ne[0] * sizeof(float));
+static bool shares_input(const PagedMatmul *a, const PagedMatmul *b) {
+    return a->node->src[1] == b->node->src[1] && a->uses_plan == b->uses_plan &&
+           (a->uses_plan ? kernel_shares_inputs(&a->kernel.plan, &b->kernel.plan)
+                         : a->kernel.input_type == b->kernel.input_type);
+}
+
+/* Finds each row's input and output, and clears the outputs of skipped rows. False if out of memory. */
+static bool locate_rows(PagedMatmul *matmul) {
+    Session *session = matmul->run->session;
+    const Routing *routing = &session->routing;
+    const Tensor *node = matmul->node, *input = node->src[1];
+    uint32_t n_rows = routing->n_tokens * routing->n_used;
+    size_t slot_stride = input->nb[1], token_stride = input->nb[2];
+    const char *inputs = input->data;
+
+    if (converts_input(matmul)) {
+        slot_stride = matmul->input_size;
+        token_stride = slot_stride * (size_t)input->ne[1];
+        inputs = scratch_reserve(&session->converted, token_stride * (size_t)input->ne[2]);
+    }
+    matmul->inputs = scratch_reserve(&session->inputs, n_rows * sizeof(void *));
+    matmul->outputs = scratch_reserve(&session->outputs, n_rows * sizeof(float *));
+    if (!inputs || !matmul->inputs || !matmul->outputs)
+        return false;
+    for (uint32_t i = 0; i < n_rows; i++) {
+        uint32_t token = routing->rows[i] / routing->n_used, slot = routing->rows[i] % routing->n_used;
+
+        matmul->inputs[i] = inputs + token * token_stride + (input->ne[1] == 1 ? 0 : slot * slot_stride);
+        matmul->outputs[i] = (float *)((char *)node->data + token * node->nb[2] + slot * node->nb[1]);
+        if (i >= n_rows - routing->n_skipped)
+            memset(matmul->outputs[i], 0, (size_t)node->ne[0] * sizeof(float));
+    }
+    return true;
 }
 
 int matmul_begin(PagedMatmul *matmul) {
     const Tensor *weights = matmul->node->src[0], *input = matmul->node->src[1];
     const Kernel *kernel = &matmul->kernel;
     GraphRun *run = matmul->run;
-    bool one_for_all_slots = input->ne[1] == 1;
 
     if (!matmul_request(matmul))
         return -1;
-    clear_skipped_rows(matmul);
     matmul->piece_outputs =
-        (uint32_t)MAX(align_down(PIECE_BYTES / weights->nb[1], OUTPUT_BLOCK), OUTPUT_BLOCK);
+        (uint32_t)MAX(align_down(PIECE_BYTES / weights->nb[1], KERNEL_OUTPUTS), KERNEL_OUTPUTS);
     matmul->pieces_per_slice = ((uint32_t)weights->ne[1] + matmul->piece_outputs - 1) / matmul->piece_outputs;
-    matmul->input_size = run->runner.ggml->row_size(kernel->input_type, input->ne[0]);
-    if (!kernel->convert) {
-        matmul->inputs = input->data;
-        matmul->slot_stride = one_for_all_slots ? 0 : input->nb[1];
-        matmul->token_stride = input->nb[2];
-        return 0;
-    }
-
-    matmul->slot_stride = one_for_all_slots ? 0 : matmul->input_size;
-    matmul->token_stride = matmul->input_size * (size_t)input->ne[1];
-    matmul->inputs = scratch_reserve(&run->session->converted, matmul->token_stride * (size_t)input->ne[2]);
-    if (!matmul->inputs) {
+    matmul->inputs_per_piece = (uint32_t)MAX(PIECE_BYTES / sizeof(float) / (size_t)input->ne[0], 1);
+    matmul->input_size = matmul->uses_plan ? kernel_input_size(&kernel->plan)
+                                           : run->runner.ggml->row_size(kernel->input_type, input->ne[0]);
+    if (!locate_rows(matmul)) {
         error_describe("out of memory");
         graph_run_fail(run);
         return -1;
     }
-    if (run->converted_from == input && run->converted_type == kernel->input_type)
+    kernel_note_use(kernel, matmul->uses_plan);
+    if (!converts_input(matmul) || (run->converter && shares_input(run->converter, matmul)))
         return 0;
-    run->converted_from = input;
-    run->converted_type = kernel->input_type;
-    return (int)(input->ne[1] * input->ne[2]);
+    run->converter = matmul;
+    return (int)((input->ne[1] * input->ne[2] + matmul->inputs_per_piece - 1) / matmul->inputs_per_piece);
 }
 
-void matmul_convert(const PagedMatmul *matmul, uint32_t input_row) {
+void matmul_convert(const PagedMatmul *matmul, uint32_t piece) {
     const Tensor *input = matmul->node->src[1];
-    size_t token = input_row / (size_t)input->ne[1], slot = input_row % (size_t)input->ne[1];
-    const char *from = (const char *)input->data + token * input->nb[2] + slot * input->nb[1];
+    size_t first = (size_t)piece * matmul->inputs_per_piece, n_slots = (size_t)input->ne[1];
 
-    matmul->kernel.convert((const float *)from, (char *)matmul->inputs + input_row * matmul->input_size,
-                           input->ne[0]);
+    for (size_t row = first; row < MIN(first + matmul->inputs_per_piece, n_slots * (size_t)input->ne[2]);
+         row++) {
+        const float *from = (const float *)((char *)input->data + row / n_slots * input->nb[2] +
+                                            row % n_slots * input->nb[1]);
+        void *to = (char *)matmul->run->session->converted.bytes + row * matmul->input_size;
+
+        if (matmul->uses_plan)
+            kernel_quantise(&matmul->kernel.plan, from, to);
+        else
+            matmul->kernel.convert(from, to, input->ne[0]);
+    }
 }
 
 bool matmul_next_wave(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows) {
@@ -128,25 +157,34 @@ static void prefetch(const expertd_slice *slice, size_t offset, size_t size) {
         __builtin_prefetch((const char *)slice->data + offset);
 }
 
-void matmul_dot_piece(const PagedMatmul *matmul, const expertd_slice *slice, uint32_t piece) {
-    const Routing *routing = &matmul->run->session->routing;
+static void multiply_by_dots(const PagedMatmul *matmul, const expertd_slice *slice, const KernelJob *job) {
     const Tensor *weights = matmul->node->src[0];
-    const uint32_t *rows = routing->rows + routing->first_row[slice->index];
-    size_t first = (size_t)piece * matmul->piece_outputs, stride = weights->nb[1];
-    size_t end = MIN(first + matmul->piece_outputs, (size_t)weights->ne[1]);
-    uint32_t n_rows = routing->n_rows[slice->index];
-    int length = (int)weights->ne[0];
+    size_t stride = weights->nb[1];
 
-    for (; first < end; first += OUTPUT_BLOCK)
-        for (uint32_t r = 0; r < n_rows; r++) {
-            const char *input = matmul_input(matmul, rows[r]);
-            float *output = matmul_output(matmul, rows[r]);
-
-            for (size_t i = first; i < MIN(first + OUTPUT_BLOCK, end); i++) {
-                if (r == 0)
+    for (size_t first = job->first_output; first < job->end_output; first += DOT_OUTPUTS)
+        for (uint32_t row = 0; row < job->n_rows; row++)
+            for (size_t i = first; i < MIN(first + DOT_OUTPUTS, job->end_output); i++) {
+                if (row == 0)
                     prefetch(slice, i * stride + PREFETCH_DISTANCE, stride);
-                matmul->kernel.dot(length, output + i, 0, (const char *)slice->data + i * stride, 0, input, 0,
-                                   1);
+                matmul->kernel.dot((int)weights->ne[0], job->outputs[row] + i, 0, job->weights + i * stride,
+                                   0, job->inputs[row], 0, 1);
             }
-        }
+}
+
+void matmul_multiply(const PagedMatmul *matmul, const expertd_slice *slice, uint32_t piece) {
+    const Routing *routing = &matmul->run->session->routing;
+    size_t first = (size_t)piece * matmul->piece_outputs, first_row = routing->first_row[slice->index];
+    KernelJob job = {
+        .weights = slice->data,
+        .first_output = first,
+        .end_output = MIN(first + matmul->piece_outputs, (size_t)matmul->node->ne[0]),
+        .n_rows = routing->n_rows[slice->index],
+        .inputs = matmul->inputs + first_row,
+        .outputs = matmul->outputs + first_row,
+    };
+
+    if (matmul->uses_plan)
+        kernel_multiply(&matmul->kernel.plan, &job);
+    else
+        multiply_by_dots(matmul, slice, &job);
 }

@@ -6,6 +6,10 @@
 #include "client/llama/compute/session.h"
 
 #define WAVE_SLICES 32
+/* A prompt's waves are small, so that their slots go back to the daemon soon. */
+#define WAVE_BYTES (8 * MIB)
+
+typedef struct PagedMatmul PagedMatmul;
 
 /* One graph's computation. */
 typedef struct {
@@ -14,59 +18,48 @@ typedef struct {
     bool failed;
     char cause[512];
 
-    /* The input that session->converted holds. Gate and up share it. */
-    const Tensor *converted_from;
-    int converted_type;
+    /* The matmul whose input session->converted holds. Gate and up share it. */
+    const PagedMatmul *converter;
 
     /* The wave: slices that are held now. */
     expertd_slice held[WAVE_SLICES];
     uint32_t n_held;
 } GraphRun;
 
-typedef struct {
+struct PagedMatmul {
     GraphRun *run;
     Tensor *node;
     int position; /* in the graph */
     uint32_t group, part;
     uint32_t n_opens; /* So many matmuls from this one on share its routing. It is 0 once requested. */
     Kernel kernel;
+    bool uses_plan; /* expertd's own kernels compute it, rather than ggml's. */
 
     /* Set by matmul_begin(). */
-    const char *inputs;
-    size_t input_size, slot_stride, token_stride;
+    const void **inputs; /* of each of the routing's rows, in that order */
+    float **outputs;
+    size_t input_size;
+    uint32_t inputs_per_piece;
     uint32_t piece_outputs, pieces_per_slice;
 
-    /* For the decode path. */
+    /* For the direct path. */
     Rounds rounds;
     int32_t own_params[N_OP_PARAMS]; /* The node gets these back. */
     enum { MATMUL_IDLE, MATMUL_ATTACHED, MATMUL_CONVERTING, MATMUL_MULTIPLYING } state;
-} PagedMatmul;
+};
 
 /* Records the first failure of the run, from any thread's error_text(). Returns false. */
 bool graph_run_fail(GraphRun *run);
 
 /* Reads the routing and asks for the slices, unless an earlier matmul has. The ids must be computed. */
 bool matmul_request(PagedMatmul *matmul);
-/* Calls matmul_request() and prepares the input. Returns how many rows matmul_convert() must do, or -1. */
+/* Calls matmul_request() and prepares the input. Returns how many pieces matmul_convert() must do, or -1. */
 int matmul_begin(PagedMatmul *matmul);
-void matmul_convert(const PagedMatmul *matmul, uint32_t input_row);
+void matmul_convert(const PagedMatmul *matmul, uint32_t piece);
 
 /* Releases the last wave and takes the next, of about `most_bytes` of weights and `most_rows` at most.
  * False when the matmul is done or has failed. */
 bool matmul_next_wave(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows);
 
-/* Computes some outputs for all of the slice's rows, of which there are at most kernel.most_dot_rows. */
-void matmul_dot_piece(const PagedMatmul *matmul, const expertd_slice *slice, uint32_t piece);
-
-static inline const char *matmul_input(const PagedMatmul *matmul, uint32_t row) {
-    uint32_t n_used = matmul->run->session->routing.n_used;
-
-    return matmul->inputs + row / n_used * matmul->token_stride + row % n_used * matmul->slot_stride;
-}
-
-static inline float *matmul_output(const PagedMatmul *matmul, uint32_t row) {
-    uint32_t n_used = matmul->run->session->routing.n_used;
-    const Tensor *node = matmul->node;
-
-    return (float *)((char *)node->data + row / n_used * node->nb[2] + row % n_used * node->nb[1]);
-}
+/* Computes some outputs for all of the slice's rows, of which ggml's kernel takes most_dot_rows at most. */
+void matmul_multiply(const PagedMatmul *matmul, const expertd_slice *slice, uint32_t piece);

@@ -1,4 +1,4 @@
-#include "client/llama/compute/decode.h"
+#include "client/llama/compute/direct.h"
 
 #include "base/error.h"
 
@@ -16,23 +16,24 @@ static uint32_t give_up(PagedMatmul *matmul) {
 static uint32_t plan_round(void *job) {
     PagedMatmul *matmul = job;
     GraphRun *run = matmul->run;
+    bool is_prompt = matmul->node->ne[2] > MOST_DOT_ROWS;
 
     if (matmul->state == MATMUL_ATTACHED) {
         int n_conversions = matmul_begin(matmul);
 
-        if (n_conversions >= 0 && run->session->routing.most_rows > matmul->kernel.most_dot_rows) {
+        if (n_conversions >= 0 && run->session->routing.most_rows > kernel_most_piece_rows(&matmul->kernel)) {
             error_describe("a top-k routing chose one expert twice for a token");
             graph_run_fail(run);
         }
         if (run->failed)
             return give_up(matmul);
-        expertd_count_op(run->session->client, EXPERTD_DECODE_OPS);
+        expertd_count_op(run->session->client, is_prompt ? EXPERTD_PREFILL_OPS : EXPERTD_DECODE_OPS);
         matmul->state = MATMUL_CONVERTING;
         if (n_conversions)
             return (uint32_t)n_conversions;
     }
     matmul->state = MATMUL_MULTIPLYING;
-    if (matmul_next_wave(matmul, SIZE_MAX, UINT32_MAX))
+    if (matmul_next_wave(matmul, is_prompt ? WAVE_BYTES : SIZE_MAX, UINT32_MAX))
         return run->n_held * matmul->pieces_per_slice;
     return run->failed ? give_up(matmul) : 0;
 }
@@ -43,8 +44,8 @@ static void do_piece(void *job, uint32_t piece) {
     if (matmul->state == MATMUL_CONVERTING)
         matmul_convert(matmul, piece);
     else
-        matmul_dot_piece(matmul, &matmul->run->held[piece / matmul->pieces_per_slice],
-                         piece % matmul->pieces_per_slice);
+        matmul_multiply(matmul, &matmul->run->held[piece / matmul->pieces_per_slice],
+                        piece % matmul->pieces_per_slice);
 }
 
 static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) {
@@ -53,13 +54,14 @@ static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) 
     rounds_join(&((PagedMatmul *)job)->rounds, &work, job);
 }
 
-void decode_attach(PagedMatmul *matmul) {
+void direct_attach(PagedMatmul *matmul) {
     matmul->state = MATMUL_ATTACHED;
+    matmul->uses_plan = matmul->kernel.plan.few;
     memcpy(matmul->own_params, matmul->node->op_params, sizeof(matmul->own_params));
     ggml_make_custom(matmul->run->runner.ggml, matmul->node, on_every_thread, matmul);
 }
 
-void decode_detach(PagedMatmul *matmul) {
+void direct_detach(PagedMatmul *matmul) {
     if (matmul->state == MATMUL_IDLE)
         return;
     matmul->node->op = matmul->run->runner.ggml->op_mul_mat_id;

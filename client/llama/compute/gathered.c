@@ -1,10 +1,9 @@
-#include "client/llama/compute/prefill.h"
+#include "client/llama/compute/gathered.h"
 
 #include "base/error.h"
 
-/* A wave is small, so that its copies stay in the caches and its slots go back to the daemon soon. */
+/* A wave has few rows, so that their copies stay in the caches. */
 #define WAVE_ROWS 256
-#define WAVE_BYTES (8 * MIB)
 #define ROWS_PER_PIECE 8
 
 typedef struct Wave Wave;
@@ -32,7 +31,7 @@ struct Wave {
     char *gathered;
     float *results;
     uint32_t n_rows;
-    uint32_t rows[]; /* The other experts' rows, in the order of those two buffers. */
+    uint32_t rows[]; /* The routing's place for each row in those two buffers. */
 };
 
 static void run_loop(Tensor *node, int thread, int n_threads, void *userdata) {
@@ -71,15 +70,14 @@ static void gather(const Wave *wave, uint32_t piece) {
     size_t size = wave->matmul->input_size;
 
     for (uint32_t i = piece * ROWS_PER_PIECE; i < MIN((piece + 1) * ROWS_PER_PIECE, wave->n_rows); i++)
-        memcpy(wave->gathered + i * size, matmul_input(wave->matmul, wave->rows[i]), size);
+        memcpy(wave->gathered + i * size, wave->matmul->inputs[wave->rows[i]], size);
 }
 
 static void scatter(const Wave *wave, uint32_t piece) {
     size_t length = (size_t)wave->matmul->node->ne[0];
 
     for (uint32_t i = piece * ROWS_PER_PIECE; i < MIN((piece + 1) * ROWS_PER_PIECE, wave->n_rows); i++)
-        memcpy(matmul_output(wave->matmul, wave->rows[i]), wave->results + i * length,
-               length * sizeof(float));
+        memcpy(wave->matmul->outputs[wave->rows[i]], wave->results + i * length, length * sizeof(float));
 }
 
 static void scatter_or_dot(const Wave *wave, uint32_t piece) {
@@ -88,8 +86,8 @@ static void scatter_or_dot(const Wave *wave, uint32_t piece) {
     if (piece < n_scatters)
         scatter(wave, piece);
     else
-        matmul_dot_piece(wave->matmul, wave->light[(piece - n_scatters) / per_slice],
-                         (piece - n_scatters) % per_slice);
+        matmul_multiply(wave->matmul, wave->light[(piece - n_scatters) / per_slice],
+                        (piece - n_scatters) % per_slice);
 }
 
 static void plan(Wave *wave) {
@@ -109,9 +107,8 @@ static void plan(Wave *wave) {
         one_expert_init(&wave->ops[n_ops++], run->runner.ggml, matmul->node, slice->data,
                         matmul->kernel.input_type, wave->gathered + wave->n_rows * matmul->input_size, n_rows,
                         wave->results + wave->n_rows * (size_t)matmul->node->ne[0]);
-        memcpy(wave->rows + wave->n_rows, routing->rows + routing->first_row[slice->index],
-               n_rows * sizeof(uint32_t));
-        wave->n_rows += n_rows;
+        for (uint32_t i = 0; i < n_rows; i++)
+            wave->rows[wave->n_rows++] = routing->first_row[slice->index] + i;
     }
     add_loop(wave, &wave->before, gather, count_row_pieces(wave));
     for (uint32_t i = 0; i < n_ops; i++)
@@ -135,7 +132,7 @@ static Wave *wave_prepare(PagedMatmul *matmul) {
     return wave->gathered && wave->results ? wave : NULL;
 }
 
-int prefill_compute(PagedMatmul *matmul) {
+int gathered_compute(PagedMatmul *matmul) {
     GraphRun *run = matmul->run;
     int n_conversions = matmul_begin(matmul);
 

@@ -1,0 +1,171 @@
+/* The loop for the chains of lanes. Weights are unpacked in registers, for up to four inputs at a time. */
+#pragma once
+
+#include "client/kernels/unpack.h"
+
+#define STRIP_VECTORS 2
+#define STRIP_OUTPUTS (STRIP_VECTORS * VECTOR_ROWS)
+#define STRIP_INPUTS 4
+/* Weights are read once, from memory, and the processor's own prefetching stops at every 4 KiB. */
+#define PREFETCH_DISTANCE (2 * KIB)
+
+/* The sums of a few outputs, for a few inputs. */
+typedef struct {
+    Floats main[STRIP_VECTORS][STRIP_INPUTS];
+    Floats side[STRIP_VECTORS][STRIP_INPUTS]; /* of the mins, or of MXFP4's odd blocks */
+} Strip;
+
+INLINE Rows strip_rows(const uint8_t *block, size_t stride, int vector) {
+    return (Rows){block + (size_t)vector * VECTOR_ROWS * stride, stride};
+}
+
+/* Lane i of a half gets the sum of its lanes i and i ^ distance. */
+INLINE Floats fold_floats(Floats values, int distance) {
+    return values + (Floats)shuffle_lanes((Ints)values, (Ints){EACH_ROW(0, 1, 2, 3, 4, 5, 6, 7)} ^ distance);
+}
+
+INLINE Ints sum_of_half(Ints values) {
+    values += (Ints)pick_words((Words)values, (Words){EACH_HALF(4, 5, 6, 7, 0, 1, 2, 3)});
+    return values + (Ints)pick_words((Words)values, (Words){EACH_HALF(2, 3, 0, 1, 6, 7, 4, 5)});
+}
+
+/* Adds a super-block's terms to the float sums, in ggml's order. */
+INLINE void add_terms(Format format, Chain chain, const Header *header, Rows rows,
+                      const InputSuperBlock *input, Ints sums, Floats *main, Floats *side) {
+    Words input_sums =
+        (Words)(format.group == BLOCK ? repeat_half(input->sums32) : repeat_row(input->sums16));
+    Floats d = load_float16(rows, format.d_at) * input->d;
+
+    if (format.has_mins || format.type == IQ1_S) {
+        Floats dmin = format.has_mins ? -(load_float16(rows, format.d_at + 2) * input->d) : d;
+        Ints mins = dot_words((Ints){0}, header->mins, input_sums);
+
+        if (format.type == Q2_K)
+            *main = fused(dmin, to_floats(mins), *main);
+        else if (format.type == Q4_K)
+            *side = fused(dmin, to_floats(mins), *side);
+        else
+            *side = multiply_add(dmin, to_floats(sum_of_half(mins)), *side, chain == CHAIN_LANES);
+    }
+    if (format.type == Q6_K && chain == CHAIN_LANES)
+        sums = dot_words(sums, header->scales * (int16_t)-format.bias, input_sums);
+    *main = fused(d, to_floats(sums), *main);
+}
+
+INLINE void strip_add_super_block(Strip *strip, Format format, Chain chain, const uint8_t *weights,
+                                  size_t stride, const uint8_t *codebook, const void *const *inputs,
+                                  int n_inputs, size_t at) {
+    /* A single input takes the signs as cheaply as the weights would, which then need no bias. */
+    bool signs_input = has_signs(format) && n_inputs == 1;
+    bool has_lane_bias = format.type == Q6_K ? chain == CHAIN_LANES_SIGNED : format.bias && !signs_input;
+    Header headers[STRIP_VECTORS];
+    Ints sums[STRIP_VECTORS][STRIP_INPUTS] = {0};
+
+    UNROLLED_FOR (v, STRIP_VECTORS)
+        unpack_header(format, &headers[v], strip_rows(weights, stride, v));
+    UNROLLED_FOR (block, BLOCKS_PER_SUPER)
+        UNROLLED_FOR (v, STRIP_VECTORS) {
+            Rows rows = strip_rows(weights, stride, v);
+            Bytes quants = signs_input ? look_up_magnitudes(format, &headers[v], rows, block, codebook)
+                                       : unpack_quants(format, &headers[v], rows, block, codebook);
+            Words scales = block_scales(format, &headers[v], block);
+
+            UNROLLED_FOR (i, n_inputs) {
+                Bytes input = repeat_row(((const InputSuperBlock *)inputs[i])[at].quants + block * BLOCK);
+                if (signs_input)
+                    input = apply_signs(&headers[v], block, input);
+
+                Words pairs = format.is_signed ? dot2_signed(quants, input) : dot2(quants, input);
+                if (has_lane_bias)
+                    pairs -= dot2(splat_byte((uint8_t)format.bias), input);
+                sums[v][i] = dot_words(sums[v][i], pairs, scales);
+            }
+        }
+    UNROLLED_FOR (v, STRIP_VECTORS)
+        UNROLLED_FOR (i, n_inputs)
+            add_terms(format, chain, &headers[v], strip_rows(weights, stride, v),
+                      (const InputSuperBlock *)inputs[i] + at, sums[v][i], &strip->main[v][i],
+                      &strip->side[v][i]);
+}
+
+INLINE void strip_add_block(Floats totals[STRIP_VECTORS][STRIP_INPUTS], Format format, const uint8_t *weights,
+                            size_t stride, const void *const *inputs, int n_inputs, size_t at,
+                            size_t n_blocks) {
+    UNROLLED_FOR (v, STRIP_VECTORS) {
+        Bytes quants = unpack_plain_quants(format, strip_rows(weights, stride, v));
+        Floats d = unpack_plain_d(format, strip_rows(weights, stride, v));
+
+        UNROLLED_FOR (i, n_inputs) {
+            const InputBlock *blocks = inputs[i];
+            Bytes input = repeat_row(blocks[at].quants);
+            Ints sums = (Ints)repeat_row(blocks[at].offsets);
+
+            if (format.is_signed && !HAS_DOT4)
+                sums = dot_words((Ints){0}, dot2_signed(quants, input), (Words){0} + 1);
+            else
+                sums = dot4(sums, format.is_signed ? quants ^ SIGN_BIAS : quants, input);
+            totals[v][i] = fused(d * ((const float *)(blocks + n_blocks))[at], to_floats(sums), totals[v][i]);
+        }
+    }
+}
+
+/* Each row's result is in its first lane. */
+INLINE Floats add_up(Format format, Chain chain, Floats main, Floats side) {
+    Floats sum = fold_floats(fold_floats(fold_floats(format.type == MXFP4 ? main + side : main, 4), 2), 1);
+
+    switch (format.type) {
+    case Q4_K:
+        return sum + fold_floats(fold_floats(side, 2), 1);
+    case Q5_K:
+        return sum + side;
+    case IQ1_S:
+        return multiply_add(splat(format.unit), side, sum, chain == CHAIN_LANES);
+    default:
+        return format.unit != 0 ? sum * format.unit : sum;
+    }
+}
+
+INLINE void multiply_strip(Format format, Chain chain, const KernelPlan *plan, const KernelJob *job,
+                           size_t output, uint32_t row, int n_inputs) {
+    size_t n_blocks = plan->n_inputs / format_weights(format), stride = n_blocks * format.size;
+    size_t step = format.group ? 1 : 2;
+    const uint8_t *weights = job->weights + output * stride;
+    const uint8_t *ahead = weights + STRIP_OUTPUTS * stride + PREFETCH_DISTANCE;
+    const void *const *inputs = job->inputs + row;
+    Strip strip = {0};
+
+    for (size_t at = 0; at < n_blocks; at += step, weights += step * format.size) {
+        UNROLLED_FOR (line, (int)((STRIP_OUTPUTS * step * format.size + CACHE_LINE - 1) / CACHE_LINE))
+            __builtin_prefetch(ahead + at * STRIP_OUTPUTS * format.size + (size_t)line * CACHE_LINE);
+        if (format.group) {
+            strip_add_super_block(&strip, format, chain, weights, stride, plan->codebook, inputs, n_inputs,
+                                  at);
+            continue;
+        }
+        strip_add_block(strip.main, format, weights, stride, inputs, n_inputs, at, n_blocks);
+        strip_add_block(format.type == MXFP4 ? strip.side : strip.main, format, weights + format.size, stride,
+                        inputs, n_inputs, at + 1, n_blocks);
+    }
+    UNROLLED_FOR (v, STRIP_VECTORS)
+        UNROLLED_FOR (i, n_inputs) {
+            Floats results = add_up(format, chain, strip.main[v][i], strip.side[v][i]);
+
+            UNROLLED_FOR (k, VECTOR_ROWS)
+                job->outputs[row + i][output + v * VECTOR_ROWS + k] = results[k * ROW_LANES];
+        }
+}
+
+/* A few inputs stay in the first cache while all the job's weights go past. */
+INLINE void multiply_lanes(Format format, Chain chain, const KernelPlan *plan, const KernelJob *job) {
+    uint32_t row = 0;
+
+    for (; row + STRIP_INPUTS <= job->n_rows; row += STRIP_INPUTS)
+        for (size_t output = job->first_output; output < job->end_output; output += STRIP_OUTPUTS)
+            multiply_strip(format, chain, plan, job, output, row, STRIP_INPUTS);
+    for (; row + 2 <= job->n_rows; row += 2)
+        for (size_t output = job->first_output; output < job->end_output; output += STRIP_OUTPUTS)
+            multiply_strip(format, chain, plan, job, output, row, 2);
+    for (; row < job->n_rows; row++)
+        for (size_t output = job->first_output; output < job->end_output; output += STRIP_OUTPUTS)
+            multiply_strip(format, chain, plan, job, output, row, 1);
+}

@@ -1,0 +1,29 @@
+/* Makes the two loops of every type, for the instruction set of the including file. */
+#pragma once
+
+#include "client/kernels/lanes.h"
+#include "client/kernels/tile.h"
+
+#define DEFINE_LOOPS(name, ...)                                                                              \
+    __attribute__((noinline)) static void lanes_##name(const KernelPlan *plan, Chain chain,                  \
+                                                       const KernelJob *job) {                               \
+        if ((name) == Q6_K && chain == CHAIN_LANES_SIGNED)                                                   \
+            multiply_lanes(format_of(name), CHAIN_LANES_SIGNED, plan, job);                                  \
+        else                                                                                                 \
+            multiply_lanes(format_of(name), (name) == Q6_K ? CHAIN_LANES : chain, plan, job);                \
+    }                                                                                                        \
+    __attribute__((noinline)) static void tiles_##name(const KernelPlan *plan, Chain chain,                  \
+                                                       const KernelJob *job) {                               \
+        if (format_of(name).group)                                                                           \
+            multiply_tiles(format_of(name), chain, plan, job);                                               \
+    }
+
+EACH_FORMAT(DEFINE_LOOPS)
+
+#define LIST_LOOPS(name, ...) [name] = {lanes_##name, tiles_##name},
+
+static void run_loop(const KernelPlan *plan, Chain chain, const KernelJob *job) {
+    static void (*const loops[][2])(const KernelPlan *, Chain, const KernelJob *) = {EACH_FORMAT(LIST_LOOPS)};
+
+    loops[plan->type][chain == CHAIN_TILE || chain == CHAIN_TILE_UNFUSED](plan, chain, job);
+}

@@ -1,0 +1,34 @@
+kernel_flags = {}
+if host_machine.cpu_family() == 'x86_64'
+  avx2 = ['-mavx2', '-mfma', '-mf16c']
+  kernel_flags = {
+    'quantise_x86': avx2,
+    'path_avx2': avx2,
+    'path_avx512': avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni'],
+  }
+endif
+
+# The loops fuse only what they say, and are of no use unoptimised. Under a sanitizer they would take minutes to
+# compile, so their tests use guard pages instead.
+kernel_paths = []
+foreach name, isa_flags : kernel_flags
+  kernel_paths += static_library(
+    name,
+    name + '.c',
+    c_args: isa_flags + ['-ffp-contract=off', '-fno-strict-aliasing', '-g1', '-fno-sanitize=all'],
+    include_directories: top,
+    override_options: ['optimization=2'],
+    gnu_symbol_visibility: 'hidden',
+  )
+endforeach
+
+kernels = declare_dependency(
+  link_with: static_library(
+    'kernels',
+    'codebook.c', 'kernels.c', 'trial.c',
+    dependencies: [base, libm],
+    link_with: kernel_paths,
+    gnu_symbol_visibility: 'hidden',
+  ),
+  dependencies: [base, libm],
+)

@@ -1,0 +1,26 @@
+/* What each instruction set provides, and the quantised rows that pass from one function to the other. */
+#pragma once
+
+#include "base/macros.h"
+#include "client/kernels/formats.h"
+#include "client/kernels/kernels.h"
+
+/* A row for weights in super-blocks is an array of these. */
+typedef struct {
+    _Alignas(CACHE_LINE) int8_t quants[SUPER_BLOCK];
+    int16_t sums16[SUPER_BLOCK / 16], sums32[SUPER_BLOCK / 32];
+    float d;
+} InputSuperBlock;
+
+/* A row for weights in plain blocks is an array of these, and then each one's d. */
+typedef struct {
+    int8_t quants[BLOCK];
+    int32_t offsets[BLOCK / 4]; /* These cancel the weights' bias, in the sum of each four products. */
+} InputBlock;
+
+/* Where a processor multiplies only unsigned bytes by signed ones, signed quants get this bias. */
+#define SIGN_BIAS 128
+
+void quantise_x86(const KernelPlan *plan, const float *from, void *to);
+void multiply_avx2(const KernelPlan *plan, Chain chain, const KernelJob *job);
+void multiply_avx512(const KernelPlan *plan, Chain chain, const KernelJob *job);

@@ -1,0 +1,167 @@
+#include "client/kernels/trial.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/macros.h"
+#include "client/kernels/codebook.h"
+#include "client/kernels/formats.h"
+
+/* Every count of rows compares at least so many results. Even the closest two chains differ in one of ten. */
+#define LEAST_RESULTS 512
+/* The reference may change its chain at any count up to here, and is then assumed to keep it between samples.
+ */
+#define EVERY_COUNT_UNTIL 9
+#define MOST_ROWS 130
+#define MOST_RESULTS (MOST_ROWS * KERNEL_OUTPUTS)
+
+static const uint32_t row_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, EVERY_COUNT_UNTIL, 17, 33, MOST_ROWS};
+
+typedef struct {
+    KernelPlan plan;
+    const Reference *reference;
+    uint64_t random;
+    uint8_t *weights, *quantised;
+    float *inputs;
+    const void *quantised_rows[MOST_ROWS];
+    float expected[MOST_RESULTS], got[MOST_RESULTS];
+} Trial;
+
+static uint32_t next_random(Trial *trial) {
+    trial->random = trial->random * 6364136223846793005 + 1442695040888963407;
+    return (uint32_t)(trial->random >> 32);
+}
+
+/* Blocks have scales of like size, so that the rounding of each shows in the sum. */
+static void fill_weights(Trial *trial, Format format, size_t size) {
+    for (size_t at = 0; at < size; at += sizeof(uint32_t)) {
+        uint32_t bytes = next_random(trial);
+
+        memcpy(trial->weights + at, &bytes, sizeof(bytes));
+    }
+    for (uint8_t *d = trial->weights + format.d_at; d < trial->weights + size; d += format.size) {
+        if (format.type == MXFP4)
+            d[0] = 120 + d[0] % 4;
+        else
+            d[1] = (d[1] & 0x87) | 0x20;
+        if (format.has_mins)
+            d[3] = (d[3] & 0x87) | 0x20;
+    }
+}
+
+/* Every value lies all but halfway between two quants, where ways of rounding differ. */
+static void fill_inputs(Trial *trial, size_t block) {
+    for (float *to = trial->inputs; to < trial->inputs + MOST_ROWS * trial->plan.n_inputs; to += block) {
+        float most = 1 + (float)next_random(trial) * 0x1p-32F, step = most / 127;
+
+        for (size_t i = 0; i < block; i += 4) {
+            uint32_t bytes = next_random(trial);
+
+            for (size_t k = 0; k < 4; k++)
+                to[i + k] = ((float)((bytes >> 8 * k & 255) * 254 >> 8) - 126.5F) * step;
+        }
+        to[next_random(trial) % block] = next_random(trial) % 2 ? most : -most;
+    }
+}
+
+static void quantise(Trial *trial, uint32_t first_row, uint32_t end_row) {
+    for (size_t row = first_row; row < end_row; row++) {
+        uint8_t *to = trial->quantised + row * kernel_input_size(&trial->plan);
+
+        kernel_quantise(&trial->plan, trial->inputs + row * trial->plan.n_inputs, to);
+        trial->quantised_rows[row] = to;
+    }
+}
+
+/* Returns those of `chains` that agree with the reference. */
+static unsigned compare(Trial *trial, uint32_t n_rows, unsigned chains) {
+    size_t n_outputs = align_up((LEAST_RESULTS + n_rows - 1) / n_rows, KERNEL_OUTPUTS);
+    Product product = {trial->weights, trial->plan.n_inputs, n_outputs,
+                       n_rows,         trial->inputs,        trial->expected};
+    float *outputs[MOST_ROWS];
+    KernelJob job = {trial->weights, 0, n_outputs, n_rows, trial->quantised_rows, outputs};
+    KernelPlan plan = trial->plan;
+    unsigned agreeing = 0;
+
+    if (!trial->reference->multiply(trial->reference->userdata, &product))
+        return 0;
+    for (uint32_t row = 0; row < n_rows; row++)
+        outputs[row] = trial->got + row * n_outputs;
+    for (Chain chain = 0; chain < N_CHAINS; chain++)
+        if (chains >> chain & 1 && kernel_has_chain(plan.type, chain)) {
+            plan.few = plan.many = chain;
+            kernel_multiply(&plan, &job);
+            if (memcmp((void *)trial->expected, (void *)trial->got, n_rows * n_outputs * sizeof(float)) == 0)
+                agreeing |= 1U << chain;
+        }
+    return agreeing;
+}
+
+/* Narrows `chains` over the counts from *next on, for as long as any is left. Returns the first of those. */
+static Chain follow(Trial *trial, size_t *next, unsigned chains) {
+    Chain chain = CHAIN_NONE;
+
+    for (; *next < N_ELEMENTS(row_counts) && (chains = compare(trial, row_counts[*next], chains)); ++*next)
+        chain = (Chain)__builtin_ctz(chains);
+    return chain;
+}
+
+static void choose_chains(Trial *trial, unsigned chains) {
+    KernelPlan *plan = &trial->plan;
+    size_t next = 0;
+
+    quantise(trial, 0, 1);
+    plan->rounds_once = !compare(trial, 1, chains);
+    quantise(trial, 0, MOST_ROWS);
+    plan->few = follow(trial, &next, chains);
+    if (!plan->few)
+        return;
+    plan->few_rows = MIN(row_counts[next - 1], EVERY_COUNT_UNTIL);
+
+    Chain many = CHAIN_NONE;
+    if (next == N_ELEMENTS(row_counts))
+        many = plan->few;
+    else if (row_counts[next] <= EVERY_COUNT_UNTIL)
+        many = follow(trial, &next, chains);
+    plan->many = next == N_ELEMENTS(row_counts) ? many : CHAIN_NONE;
+}
+
+KernelPlan kernel_trial(Isa isa, int type, size_t n_inputs, size_t n_outputs, unsigned chains,
+                        const Reference *reference) {
+    Format format = format_of(type);
+    KernelPlan plan = {isa, type, n_inputs};
+
+    /* Plain blocks are taken two at a time. */
+    if (!isa || !format.size || n_inputs % (format.group ? SUPER_BLOCK : 2 * BLOCK) ||
+        n_outputs % KERNEL_OUTPUTS)
+        return plan;
+    if (format.unit != 0 && !(plan.codebook = codebook_learn(type, reference)))
+        return plan;
+
+    size_t weights_size = LEAST_RESULTS * format_row_size(format, n_inputs);
+    Trial *trial = malloc(sizeof(*trial));
+    if (!trial)
+        return plan;
+    *trial = (Trial){
+        .plan = plan,
+        .reference = reference,
+        .weights = malloc(weights_size),
+        .quantised = aligned_alloc(CACHE_LINE, MOST_ROWS * kernel_input_size(&plan)),
+        .inputs = malloc(MOST_ROWS * n_inputs * sizeof(float)),
+    };
+    if (trial->weights && trial->quantised && trial->inputs) {
+        fill_weights(trial, format, weights_size);
+        fill_inputs(trial, format_weights(format));
+        choose_chains(trial, chains);
+    }
+    plan = trial->plan;
+    free(trial->weights);
+    free(trial->quantised);
+    free(trial->inputs);
+    free(trial);
+    return plan;
+}
+
+void kernel_plan_deinit(KernelPlan *plan) {
+    free((void *)plan->codebook);
+}

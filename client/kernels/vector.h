@@ -1,0 +1,97 @@
+/* The vectors that the loops are written in, and the operations on them that an instruction set must define.
+ *
+ * A vector holds the same 32 bytes of each of VECTOR_ROWS rows of weights. A row's bytes are two halves of
+ * 16, or eight lanes of four. The including file sets VECTOR_ROWS, and HAS_DOT4 if dot4() is one instruction.
+ */
+#pragma once
+
+#include <string.h>
+
+#include "client/kernels/path.h"
+
+#define ROW_LANES 8
+#define LANES (ROW_LANES * VECTOR_ROWS)
+
+#define VECTOR __attribute__((vector_size(4 * LANES)))
+typedef uint8_t Bytes VECTOR;
+typedef int16_t Words VECTOR;
+typedef uint16_t UnsignedWords VECTOR;
+typedef int32_t Ints VECTOR;
+typedef uint32_t UnsignedInts VECTOR;
+typedef uint64_t Longs VECTOR;
+typedef float Floats VECTOR;
+
+/* These repeat a list of elements to fill a vector. */
+#if VECTOR_ROWS == 1
+#define EACH_ROW(...) __VA_ARGS__
+#else
+#define EACH_ROW(...) __VA_ARGS__, __VA_ARGS__
+#endif
+#define EACH_HALF(...) EACH_ROW(__VA_ARGS__, __VA_ARGS__)
+
+/* The loop's count is a constant once inlined, and its arrays must become registers. */
+#define UNROLLED_FOR(i, n) _Pragma("GCC unroll 16") for (int i = 0, i##_end = (n); (i) < i##_end; (i)++)
+
+/* The same place in each of a vector's rows. */
+typedef struct {
+    const uint8_t *first;
+    size_t stride;
+} Rows;
+
+INLINE Bytes load_rows(Rows rows, size_t at);
+/* Both halves of a row get the same 16 bytes. */
+INLINE Bytes load_halves(Rows rows, size_t at);
+/* All lanes of a row get its one value. */
+INLINE Floats load_float16(Rows rows, size_t at);
+INLINE Floats spread_floats(const float *const values[VECTOR_ROWS]);
+/* The eight bytes of a row pick its lanes from a table. */
+INLINE Ints look_up_lanes(const int32_t *table, Rows rows, size_t at);
+/* Every row gets the same 32 bytes, or every half the same 16. */
+INLINE Bytes repeat_row(const void *from);
+INLINE Bytes repeat_half(const void *from);
+INLINE Floats from_float16(const uint16_t values[LANES]);
+
+/* An index picks a byte of its own half, or gives 0 if its top bit is set. */
+INLINE Bytes shuffle_bytes(Bytes values, Bytes indices);
+/* An index picks a lane of its own row. */
+INLINE Ints shuffle_lanes(Ints values, Ints indices);
+/* Lane i of vector j changes places with lane j of vector i, in each row. */
+INLINE void transpose(Ints vectors[ROW_LANES]);
+/* Negates the bytes for which `flags` has the one bit that `bits` has. */
+INLINE Bytes negate_where(Bytes values, Bytes flags, Bytes bits);
+
+/* Each word is the sum of two products of bytes. `quants` are below 128, and `inputs` are signed. */
+INLINE Words dot2(Bytes quants, Bytes inputs);
+INLINE Words dot2_signed(Bytes quants, Bytes inputs);
+/* Adds four products of bytes to each lane. With HAS_DOT4, `quants` may be up to 255. */
+INLINE Ints dot4(Ints sums, Bytes quants, Bytes inputs);
+/* Adds two products of words to each lane. */
+INLINE Ints dot_words(Ints sums, Words a, Words b);
+INLINE Floats fused(Floats a, Floats b, Floats c);
+/* Adds to each word of `sums`. The compiler cannot reorder these, which would need more registers than there
+ * are. */
+INLINE Ints add_words(Ints sums, Words words);
+
+/* Subtracting zero changes no float, not even -0, so the compiler only broadcasts. */
+INLINE Floats splat(float value) {
+    return value - (Floats){0};
+}
+
+INLINE Ints splat_lane(const void *from) {
+    int32_t value;
+
+    memcpy(&value, from, sizeof(value));
+    return (Ints){0} + value;
+}
+
+INLINE Bytes splat_byte(uint8_t value) {
+    return (Bytes){0} + value;
+}
+
+INLINE Floats to_floats(Ints values) {
+    return __builtin_convertvector(values, Floats);
+}
+
+INLINE Floats multiply_add(Floats a, Floats b, Floats c, bool is_fused) {
+    return is_fused ? fused(a, b, c) : a * b + c;
+}
