@@ -53,6 +53,7 @@ def parse_arguments() -> argparse.Namespace:
     add(
         "--peer", action="append", default=[], metavar="NAME[@LIMIT]=COMMAND", help="another llama-completion"
     )
+    add("--paged", action="append", default=[], metavar="NAME=COMMAND", help="the same, under expertd")
     add("--stock-at", type=parse_limit, nargs="*", help="run stock at these limits only")
     add("--out", type=Path, default=Path("build/benchmark"), help="writes OUT.md, OUT.json and OUT.png")
     return parser.parse_args()
@@ -94,6 +95,8 @@ def contenders(arguments: argparse.Namespace, limit: int | None) -> list[Contend
         name, _, only = label.partition("@")
         if not only or parse_limit(only) == limit:
             found.append(Contender(name, tuple(shlex.split(command))))
+    for name, _, command in (each.partition("=") for each in arguments.paged):
+        found.append(Contender(name, tuple(shlex.split(command)), paged=True))
     return found
 
 
