@@ -13,7 +13,7 @@
 #include "base/macros.h"
 #include "client/kernels/formats.h"
 #include "client/kernels/trial.h"
-#include "tests/hosts/live_ggml.h"
+#include "tests/unit/live_ggml.h"
 #include "tests/unit/random.h"
 
 #define N_INPUTS ((size_t)2048)

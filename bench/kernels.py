@@ -23,7 +23,7 @@ def link_with(form: str, folder: Path) -> Path:
     """Returns the benchmark's program on one of the builds of ggml that scripts/get-forms makes."""
     subprocess.run([TOP / "scripts/get-forms", form], check=True)
     libraries = FORMS / form / "bin"
-    sources = [TOP / "bench/kernel_speed.c", TOP / "tests/hosts/live_ggml.c"]
+    sources = [TOP / "bench/kernel_speed.c", TOP / "tests/unit/live_ggml.c"]
     flags = ["-O2", "-D_GNU_SOURCE", f"-I{TOP}", f"-I{FORMS}/source/vendor/llama.cpp/ggml/include"]
     flags += ["-Wl,--start-group", *map(str, (BUILD / "client/kernels").glob("*.a")), "-Wl,--end-group"]
     flags += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lggml", "-lggml-base", "-lm"]

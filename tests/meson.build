@@ -61,7 +61,7 @@ if llama_root != '' and fs.exists(llama_root / 'usr/include/llama.h')
     dependencies: [llama, dependency('libxxhash')],
     override_options: ['b_sanitize=none'],
   )
-  live_ggml = declare_dependency(sources: 'hosts/live_ggml.c', dependencies: [kernels, llama])
+  live_ggml = declare_dependency(sources: 'unit/live_ggml.c', dependencies: [kernels, llama])
   executable('test_kernels', 'unit/test_kernels.c', dependencies: [cmocka, live_ggml])
   executable('kernel_speed', '../bench/kernel_speed.c', dependencies: live_ggml)
   executable('test_abi', 'unit/test_abi.c', dependencies: [base, cmocka, llama])

@@ -5,44 +5,7 @@
  * version, its compiler and the number of rows, so trial.h finds that out. */
 #pragma once
 
-#include <stdbool.h>
-#include <stddef.h>
-#include <stdint.h>
-
-/* A job's outputs begin and end at multiples of this. */
-#define KERNEL_OUTPUTS 32
-
-typedef enum { ISA_NONE, ISA_AVX2, ISA_AVX512 } Isa;
-
-typedef enum {
-    CHAIN_NONE,
-    CHAIN_LANES,         /* Eight float sums, each of four weights in every 32, are added up at the end. */
-    CHAIN_LANES_UNFUSED, /* The same, but the sum of the mins rounds its products. */
-    CHAIN_LANES_SIGNED,  /* The same, but each lane takes off its own share of Q6_K's bias. */
-    CHAIN_TILE,          /* There is one float sum, with a term for each super-block. */
-    CHAIN_TILE_UNFUSED,  /* The same, but it rounds its products. */
-    N_CHAINS
-} Chain;
-
-typedef struct {
-    Isa isa;
-    int type; /* as GGUF numbers it */
-    size_t n_inputs;
-    bool rounds_once;        /* Inputs are scaled and rounded in one fused step. */
-    const uint8_t *codebook; /* for the types that have one */
-
-    /* Up to `few_rows` rows take the first chain, and more take the second, unless that is CHAIN_NONE. */
-    uint32_t few_rows;
-    Chain few, many;
-} KernelPlan;
-
-typedef struct {
-    const uint8_t *weights; /* the whole matrix, with a row for each output */
-    size_t first_output, end_output;
-    uint32_t n_rows;
-    const void *const *inputs; /* from kernel_quantise() */
-    float *const *outputs;
-} KernelJob;
+#include "client/kernels/plan.h"
 
 /* Returns the best that this processor has. */
 Isa kernel_isa(void);

@@ -3,7 +3,7 @@
 
 #include "base/macros.h"
 #include "client/kernels/formats.h"
-#include "client/kernels/kernels.h"
+#include "client/kernels/plan.h"
 
 /* A row for weights in super-blocks is an array of these. */
 typedef struct {

@@ -34,11 +34,9 @@ INLINE bool has_offsets(Format format) {
 /* Returns how many quads can be summed before they must be scaled. Without HAS_DOT4, sums have 16 bits. */
 INLINE int run_length(Format format) {
     int most = format.is_signed ? 127 : format.type == IQ1_S ? 8 * format.most : format.most;
-    int length = format.group / 4;
+    int fitting = most <= 16 ? 8 : most <= 32 ? 4 : most <= 64 ? 2 : 1;
 
-    if (HAS_DOT4 || length * 2 * most * 127 <= INT16_MAX)
-        return length;
-    return most <= 32 ? 4 : most <= 64 ? 2 : 1;
+    return fitting > format.group / 4 || HAS_DOT4 ? format.group / 4 : fitting;
 }
 
 INLINE Bytes panel_quants(Format format, const Header *header, Bytes quants, int block) {

@@ -30,7 +30,7 @@ typedef float Floats VECTOR;
 #define EACH_HALF(...) EACH_ROW(__VA_ARGS__, __VA_ARGS__)
 
 /* The loop's count is a constant once inlined, and its arrays must become registers. */
-#define UNROLLED_FOR(i, n) _Pragma("GCC unroll 16") for (int i = 0, i##_end = (n); (i) < i##_end; (i)++)
+#define UNROLLED_FOR(i, n) _Pragma("GCC unroll 16") for (int(i) = 0, i##_end = (n); (i) < i##_end; (i)++)
 
 /* The same place in each of a vector's rows. */
 typedef struct {

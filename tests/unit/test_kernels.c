@@ -8,7 +8,7 @@
 #include "base/macros.h"
 #include "client/kernels/formats.h"
 #include "client/kernels/trial.h"
-#include "tests/hosts/live_ggml.h"
+#include "tests/unit/live_ggml.h"
 #include "tests/unit/unit.h"
 
 #define PAGE (4 * KIB)

@@ -1,4 +1,4 @@
-#include "tests/hosts/live_ggml.h"
+#include "tests/unit/live_ggml.h"
 
 #include <err.h>
 #include <stdlib.h>
