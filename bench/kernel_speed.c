@@ -30,6 +30,7 @@
 typedef struct {
     LiveGgml live;
     KernelPlan plan;
+    double trial_seconds;
     uint8_t *weights, *quantised;
     float *inputs, *ours, *theirs;
     size_t slice_size;
@@ -138,16 +139,18 @@ static void take_turn(Layer *layer, const char *name) {
     if (memcmp((void *)layer->ours, (void *)layer->theirs, n_results * sizeof(float)) != 0)
         errx(EXIT_FAILURE, "%s with %u rows does not give ggml's bits", name, layer->n_rows);
     printf("{\"type\": \"%s\", \"rows\": %u, \"bytes\": %zu, \"ops\": %zu, \"ggml\": %g, \"expertd\": %g, "
-           "\"bandwidth\": %g}\n",
+           "\"trial\": %g, \"bandwidth\": %g}\n",
            name, layer->n_rows, layer->n_experts * layer->slice_size, 2 * n_results * N_INPUTS, theirs, ours,
-           layer->n_rows > 1 ? 0 : WEIGHT_BYTES / time_threads(layer, read_weights));
+           layer->trial_seconds, layer->n_rows > 1 ? 0 : WEIGHT_BYTES / time_threads(layer, read_weights));
 }
 
 static void measure(Layer *layer, Isa isa, Format format, long repeats, char *rows) {
     layer->live.type = format.type;
 
     Reference reference = live_ggml_reference(&layer->live);
+    uint64_t start = now_ns();
     layer->plan = kernel_trial(isa, format.type, N_INPUTS, N_OUTPUTS, ALL_CHAINS, &reference);
+    layer->trial_seconds = (double)(now_ns() - start) / SECOND;
     if (!layer->plan.many)
         errx(EXIT_FAILURE, "no chain of %s gives this ggml's bits", format.name);
     fill_weights(layer, format);

@@ -68,10 +68,11 @@ def cells(turns: list[dict[str, float]]) -> str:
 
 def table(turns: Turns, rows: list[int]) -> Iterator[list[str]]:
     for name, by_rows in turns.items():
-        yield [name, *(cells(by_rows[n]) for n in rows)]
+        yield [name, *(cells(by_rows[n]) for n in rows), f"{by_rows[rows[0]][0]['trial'] * 1000:.0f} ms"]
     yield [
         "Geometric mean",
         *(f"{geometric_mean(ratio(each[n]) for each in turns.values()):.2f}x" for n in rows),
+        "",
     ]
 
 
@@ -87,7 +88,7 @@ def main() -> None:
         for ggml, command in commands.items():
             turns = measure(command, arguments.repeats, arguments.rows, arguments.types)
             headings = [f"{n} rows" if n > 1 else "1 row: share of bandwidth" for n in arguments.rows]
-            comparison.print_table([f"Against {ggml}", *headings], table(turns, arguments.rows))
+            comparison.print_table([f"Against {ggml}", *headings, "Trial"], table(turns, arguments.rows))
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ deps=${EXPERTD_DEPS:-$top/.deps}
 
 build_packages=(gcc libc6-dev meson ninja-build pkg-config liburing-dev libsystemd-dev libprotobuf-c-dev
     protobuf-c-compiler libjson-c-dev libinih-dev libxxhash-dev scdoc)
+# shellcheck disable=SC2034 # the other scripts use it
 lint_packages=(clang-format clang-tidy shellcheck)
 
 die() {

@@ -17,7 +17,7 @@ os.environ["UBSAN_OPTIONS"] = "halt_on_error=1:print_stacktrace=1"
 # Several processes share few cores here, and spinning ones would take turns by time slice.
 os.environ["OMP_WAIT_POLICY"] = "passive"
 os.environ["GGML_NO_BACKTRACE"] = "1"
-# llama.cpp's log thread writes a line's prefix apart from its text, so one of expertd's lines could follow it.
+# llama.cpp's log thread writes a line's prefix apart from its text, so a line of expertd's could follow it.
 os.environ["LLAMA_ARG_LOG_PREFIX"] = "0"
 
 
