@@ -68,8 +68,9 @@ if TRAINED:
     @pytest.mark.parametrize("path", TRAINED, ids=lambda path: path.stem)
     def test_each_kernel_gives_a_trained_models_logits(daemon, path, programs, batch):
         types = {each.tensor_type.name for each in gguf.GGUFReader(path).tensors if "_exps." in each.name}
-        # The trained tokenizer takes each digit alone.
-        text = "".join(str(i * i // 3 % 10) for i in range(batch + 3))
+        # The trained tokenizer takes each digit alone. With its odd vocabulary, llama-results aborts
+        # unless the tokens are a multiple of four.
+        text = "".join(str(i * i // 3 % 10) for i in range(batch // 4 * 4 + 4))
         check_kernels(daemon.start("256M"), path, types, text, batch, programs)
 
 
