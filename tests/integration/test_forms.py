@@ -182,6 +182,21 @@ def test_an_unknown_abi_runs_as_usual(daemon, model, scratch):
     assert daemon.stats()["models"] == []
 
 
+@pytest.mark.parametrize("linking", ["shared", "static"])
+def test_a_ggml_without_devices_is_not_blamed_on_its_linking(daemon, model, scratch, linking):
+    """This stands in for ik_llama.cpp, whose programs have the text of ggml's assertions too."""
+    (scratch / "ggml.c").write_text("void ggml_init(void) {} void ggml_tensor_overhead(void) {}")
+    (scratch / "main.c").write_text(
+        "#include <stdio.h>\nvoid ggml_init(void);\nint main(int n, char **words) { ggml_init(); "
+        'return fopen(words[2], "rb") ? 7 : printf("GGML_ASSERT(%s) failed", words[2]); }'
+    )
+    run("cc", "-shared", "-fPIC", scratch / "ggml.c", "-o", scratch / "libggml.so")
+    ggml = scratch / ("libggml.so" if linking == "shared" else "ggml.c")
+    run("cc", scratch / "main.c", ggml, "-o", scratch / "llama-cli")
+    command = [scratch / "llama-cli", "-m", model]
+    assert_declined(daemon, daemon.start("1M").run(*command, status=7), command, "no device interface")
+
+
 def test_a_program_with_a_static_libc_runs_as_usual(daemon, model, scratch):
     (scratch / "main.c").write_text("int main(void) { return 7; }")
     run("cc", "-static", scratch / "main.c", "-o", scratch / "llama-cli")

@@ -137,10 +137,11 @@ static int search_process(Search *search, const void *caller, BuildReport *repor
 
     if (search->has_succeeded)
         return 0;
-    if (search->error)
-        return fail(-search->error, "%s", search->cause);
+    /* This comes first, because a program that asserts with ggml's macro looks like a static one. */
     if (libraries_visit("ggml_init", NULL, NULL) && !libraries_visit("ggml_backend_dev_init", NULL, NULL))
         return lacks_devices();
+    if (search->error)
+        return fail(-search->error, "%s", search->cause);
     if (caller && object_has_text(caller, GGML_TEXT) && !function_beside(caller, "ggml_init"))
         return fail(
             ENOTSUP,
