@@ -84,7 +84,8 @@ def test_hits_make_no_system_call(daemon, models, scratch):
         )
         assert summary(result).hit_rate == 100
         calls = (scratch / "calls").read_text().splitlines()
-        return sum(not call.startswith(("futex", "brk", "mmap", "munmap")) for call in calls)
+        # On a processor with AMX, ggml itself asks for permission to use it at every dense matmul.
+        return sum(not call.startswith(("futex", "brk", "mmap", "munmap", "arch_prctl")) for call in calls)
 
     # A token has 36 paged ops, sends its usage once, and checks the file before and after.
     assert count_calls(100) - count_calls(20) < 80 * 3.5
