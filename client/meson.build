@@ -46,7 +46,7 @@ libexpertd_llama = shared_library(
   'llama/load/dense.c', 'llama/load/dense_hash.c', 'llama/load/file_watch.c', 'llama/load/loading.c',
   'llama/load/registry.c', 'llama/load/token.c',
   'llama/compute/direct.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/gathered.c',
-  'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c',
+  'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c', 'llama/compute/dense_matmul.c',
   'llama/upload/staging.c', 'llama/upload/uploads.c',
   dependencies: [
     client, flags, kernels, dependency('dl'), dependency('libxxhash').partial_dependency(compile_args: true),

@@ -75,14 +75,14 @@ PRINTF_LIKE(2, 3) static void append(RunStatsText *summary, const char *format, 
     va_end(arguments);
 }
 
-static void append_kernels(RunStatsText *summary, const RunStats *stats, bool by_expertd) {
+static void append_kernels(RunStatsText *summary, const RunStats *stats, KernelUse how, const char *whose) {
     bool is_first = true;
 
     for (const TypeUse *type = stats->types; type < stats->types + N_ELEMENTS(stats->types); type++) {
-        if (!(by_expertd ? type->by_expertd : type->by_ggml))
+        if (!type->seen[how])
             continue;
         if (is_first)
-            append(summary, "; %.7s kernels for", by_expertd ? stats->instructions : "ggml's");
+            append(summary, "; %.7s kernels for", whose);
         append(summary, " %.7s", type->name);
         is_first = false;
     }
@@ -105,7 +105,8 @@ RunStatsText run_stats_summary(const RunStats *stats) {
         append(&summary, ", %s uploaded", size_format(n[RUN_BYTES_UPLOADED]).text);
     if (n[RUN_PRIVATE_READS])
         append(&summary, ", %" PRIu64 " slices read without the daemon", n[RUN_PRIVATE_READS]);
-    append_kernels(&summary, stats, true);
-    append_kernels(&summary, stats, false);
+    append_kernels(&summary, stats, USE_OWN, stats->instructions);
+    append_kernels(&summary, stats, USE_GGML, "ggml's");
+    append_kernels(&summary, stats, USE_OWN_DENSE, "dense");
     return summary;
 }

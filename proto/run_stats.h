@@ -31,10 +31,17 @@ typedef struct {
     char reason[256];    /* why it is not pageable, then a semicolon and what to change */
 } BuildReport;
 
-/* Whose kernels multiplied the experts of one storage type. */
+typedef enum {
+    USE_OWN,       /* expertd's kernels multiplied experts. */
+    USE_GGML,      /* ggml's did. */
+    USE_OWN_DENSE, /* expertd's multiplied dense weights. */
+    N_KERNEL_USES
+} KernelUse;
+
+/* Whose kernels multiplied the weights of one storage type. */
 typedef struct {
     char name[8];
-    atomic_bool by_expertd, by_ggml;
+    atomic_bool seen[N_KERNEL_USES];
 } TypeUse;
 
 typedef struct {

@@ -12,6 +12,7 @@ typedef struct {
     Tensor *(*new_tensor)(void *context, int type, int64_t, int64_t, int64_t);
     Tensor *(*set_name)(Tensor *, const char *);
     Tensor *(*get_rows)(void *context, Tensor *, Tensor *);
+    Tensor *(*mul_mat)(void *context, Tensor *, Tensor *);
     Tensor *(*mul_mat_id)(void *context, Tensor *, Tensor *, Tensor *);
     Tensor *(*custom)(void *context, int type, int64_t, int64_t, int64_t, int64_t, Tensor **, int,
                       CustomFunction, int n_tasks, void *userdata);
@@ -45,6 +46,7 @@ static const char *learn_layout(Ggml *ggml, const Builders *build, void *context
         return "struct ggml_cgraph";
 
     ggml->op_get_rows = build->get_rows(context, input, ids)->op;
+    ggml->op_mul_mat = build->mul_mat(context, weights, weights)->op;
     ggml->op_mul_mat_id = node->op;
     ggml->op_custom = custom->op;
     ggml->compute_flag = node->flags;
@@ -101,6 +103,7 @@ static int resolve(Ggml *ggml, Builders *build, const Library *library) {
         {"ggml_new_tensor_3d", &build->new_tensor},
         {"ggml_set_name", &build->set_name},
         {"ggml_get_rows", &build->get_rows},
+        {"ggml_mul_mat", &build->mul_mat},
         {"ggml_mul_mat_id", &build->mul_mat_id},
         {"ggml_custom_4d", &build->custom},
         {"ggml_new_graph_custom", &build->new_graph},

@@ -33,7 +33,7 @@ typedef struct {
     const char *(*op_name)(int op);
     size_t (*row_size)(int type, int64_t n);
     size_t (*type_size)(int type);
-    int op_get_rows, op_mul_mat_id, op_custom;
+    int op_get_rows, op_mul_mat, op_mul_mat_id, op_custom;
     int32_t compute_flag; /* 0 in builds that compute every node */
     bool can_upload;      /* `transfer` and the slots of GPUs' backends are known. */
     TransferFunctions transfer;

@@ -33,7 +33,8 @@ SUMMARY = re.compile(
     r"^expert\w+: (?P<hit_rate>[\d.]+)% hits, .+ read, .+ stalled, (?P<decode>\d+) decode and "
     r"(?P<prefill>\d+) prefill ops(, (?P<uploaded>[\d.]+ \w+) uploaded)?"
     r"(, (?P<private>\d+) slices read without the daemon)?"
-    r"(; (?P<isa>AVX2|AVX-512) kernels for (?P<own>[\w ]+))?(; ggml's kernels for (?P<ggmls>[\w ]+))?$",
+    r"(; (?P<isa>AVX2|AVX-512) kernels for (?P<own>[\w ]+))?(; ggml's kernels for (?P<ggmls>[\w ]+))?"
+    r"(; dense kernels for (?P<dense>[\w ]+))?$",
     re.MULTILINE,
 )
 
@@ -246,12 +247,13 @@ class Summary:
     isa: str | None
     own_types: set[str]
     ggmls_types: set[str]
+    dense_types: set[str]
 
 
 def summary(result):
     [match] = SUMMARY.finditer(result.stderr)
     counts = (int(match[key] or 0) for key in ("decode", "prefill", "private"))
-    types = (set((match[key] or "").split()) for key in ("own", "ggmls"))
+    types = (set((match[key] or "").split()) for key in ("own", "ggmls", "dense"))
     return Summary(float(match["hit_rate"]), *counts, match["uploaded"], match["isa"], *types)
 
 

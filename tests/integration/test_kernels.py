@@ -27,8 +27,10 @@ pytestmark = pytest.mark.skipif("avx2" not in CPU, reason="this processor keeps 
 
 @pytest.fixture
 def twelve_types(models):
-    """With two super-blocks in a row, every chain differs from every other."""
-    return models(types=TYPES, layers=4, experts=8, top_k=4, embedding=512, width=512)
+    """With two super-blocks in a row, every chain differs from every other. The head has 100 outputs, which
+    are no whole number of the kernels' strips."""
+    dense = {"attention_types": tuple(sorted(ALL_TYPES)), "head_type": "Q6_K"}
+    return models(types=TYPES, layers=4, experts=8, top_k=4, embedding=512, width=512, **dense)
 
 
 @pytest.fixture(params=BUILDS)
@@ -54,11 +56,15 @@ def check_kernels(daemon, model, types, text, batch, programs):
     assert (counts.isa, counts.own_types, counts.ggmls_types) == (isa, types, set())
     assert (counts.prefill > 0) == (batch > 7)
     assert notices(result) == []
+    return counts
 
 
 @pytest.mark.parametrize("batch", BATCHES)
 def test_each_kernel_gives_stocks_logits(daemon, twelve_types, programs, batch):
-    check_kernels(daemon.start("4M"), twelve_types, ALL_TYPES, prompt(max(batch, 48) + 3), batch, programs)
+    text = prompt(max(batch, 48) + 3)
+    counts = check_kernels(daemon.start("4M"), twelve_types, ALL_TYPES, text, batch, programs)
+    # llama.cpp warms up with a batch of which only one row reaches the head.
+    assert counts.dense_types == (ALL_TYPES if batch == 1 else {"Q6_K"})
 
 
 if TRAINED:
@@ -76,10 +82,10 @@ if TRAINED:
 
 @pytest.mark.parametrize("setting", ["0", "fast"])
 def test_they_can_be_turned_off(daemon, twelve_types, setting):
-    job = Logits(twelve_types, prompt(67), "-ub", 64)
+    job = Logits(twelve_types, prompt(65), "-ub", 64)
     result = job.check(daemon.start("4M"), env={"EXPERTD_KERNELS": setting})
     counts = summary(result)
-    assert (counts.own_types, counts.ggmls_types) == (set(), ALL_TYPES)
+    assert (counts.own_types, counts.dense_types, counts.ggmls_types) == (set(), set(), ALL_TYPES)
     assert [" must be 0, 1 or avx2" in line for line in notices(result)] == [True] * (setting != "0")
 
 
@@ -90,7 +96,14 @@ def test_a_layer_may_mix_them_with_ggmls(daemon, models):
 
 
 def test_sixteen_threads_and_an_arena_of_few_slices(daemon, twelve_types):
-    job = Logits(twelve_types, prompt(131), "-ub", 128, "-t", 16)
+    job = Logits(twelve_types, prompt(129), "-ub", 128, "-t", 16)
     result = job.paged(daemon.start("600K"))
     assert same(result.logits, job.stock())
-    assert summary(result).own_types == ALL_TYPES
+    assert summary(result).own_types == summary(result).dense_types == ALL_TYPES
+
+
+def test_repacked_dense_weights_are_left_to_ggml(daemon, models):
+    """ggml repacks these dense weights but not these experts, so its default is the reference too."""
+    model = models(types=(("Q3_K",) * 3,), attention_types=("Q4_0", "Q3_K"), layers=2, experts=8)
+    counts = summary(Logits(model, prompt(9), "-ub", 1, repack=True).check(daemon.start("1M")))
+    assert counts.dense_types == {"Q3_K"}

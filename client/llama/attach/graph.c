@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "base/error.h"
+#include "client/llama/compute/dense_matmul.h"
 #include "client/llama/compute/direct.h"
 #include "client/llama/compute/gathered.h"
 #include "client/llama/load/dense.h"
@@ -149,7 +150,10 @@ static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_m
     PagedMatmul *matmuls = scratch_reserve(&run->session->nodes, most_matmuls * sizeof(PagedMatmul));
     int status = STATUS_FAILED;
     if (matmuls) {
+        size_t n_dense = dense_matmuls_attach(run->session, &run->runner);
+
         status = compute_matmuls(run, matmuls, list_matmuls(run, model, matmuls));
+        dense_matmuls_detach(run->session, &run->runner, n_dense);
     } else {
         error_describe("out of memory");
         graph_run_fail(run);

@@ -14,7 +14,7 @@
 #define TRIAL_OUTPUTS 256
 
 typedef struct {
-    int64_t weight_type, input_type, ne0, ne1;
+    int64_t op, weight_type, input_type, ne0, ne1;
     int32_t params[N_OP_PARAMS]; /* Hints of precision, which this build may or may not follow. */
 } MatmulShape;
 
@@ -148,6 +148,22 @@ static bool multiply_with_ggml(void *userdata, const Product *product) {
     return runner_run(live->runner, &node, 1) == STATUS_SUCCESS;
 }
 
+static bool multiply_dense_with_ggml(void *userdata, const Product *product) {
+    const LiveGgml *live = userdata;
+    const Ggml *ggml = live->runner->ggml;
+    int64_t n_inputs = (int64_t)product->n_inputs, n_outputs = (int64_t)product->n_outputs;
+    Tensor weights =
+        ggml_tensor_over(ggml, live->node->src[0]->type, n_inputs, n_outputs, 1, product->weights);
+    Tensor inputs = ggml_tensor_over(ggml, TYPE_F32, n_inputs, product->n_rows, 1, product->inputs);
+    Tensor node = ggml_tensor_over(ggml, TYPE_F32, n_outputs, product->n_rows, 1, product->outputs);
+
+    node.op = ggml->op_mul_mat;
+    memcpy(node.op_params, live->node->op_params, sizeof(node.op_params));
+    node.src[0] = &weights;
+    node.src[1] = &inputs;
+    return runner_run(live->runner, &(Tensor *){&node}, 1) == STATUS_SUCCESS;
+}
+
 static Isa allowed_isa(void) {
     const char *setting = getenv("EXPERTD_KERNELS");
 
@@ -171,9 +187,18 @@ static Kernel discover(const Runner *runner, const Tensor *node) {
     return kernel;
 }
 
+static Kernel discover_dense(const Runner *runner, const Tensor *node) {
+    const Tensor *weights = node->src[0];
+    Reference reference = {multiply_dense_with_ggml, &(LiveGgml){runner, node}};
+
+    return (Kernel){kernel_trial_one_row(allowed_isa(), weights->type, (size_t)weights->ne[0], &reference)};
+}
+
 Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node) {
     const Tensor *weights = node->src[0];
-    MatmulShape shape = {weights->type, node->src[1]->type, weights->ne[0], weights->ne[1]};
+    bool is_dense = node->op == runner->ggml->op_mul_mat;
+    MatmulShape shape = {node->op, weights->type, node->src[1]->type, weights->ne[0],
+                         is_dense ? 0 : weights->ne[1]};
 
     memcpy(shape.params, node->op_params, sizeof(shape.params));
     for (size_t i = 0; i < kernels->n_known; i++)
@@ -182,22 +207,23 @@ Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node) {
 
     if (!RESERVE(kernels->known, kernels->capacity, kernels->n_known + 1))
         return without_short_cuts(node);
-    kernels->known[kernels->n_known] = (struct KnownKernel){shape, discover(runner, node)};
+    kernels->known[kernels->n_known] =
+        (struct KnownKernel){shape, is_dense ? discover_dense(runner, node) : discover(runner, node)};
     return kernels->known[kernels->n_known++].kernel;
 }
 
-void kernel_note_use(const Kernel *kernel, bool is_own) {
+void kernel_note_use(const KernelPlan *plan, KernelUse how) {
     RunStats *stats = notice_run_stats();
-    uint32_t number = (uint32_t)kernel->plan.type;
+    uint32_t number = (uint32_t)plan->type;
     TypeUse *use = &stats->types[MIN(number, N_ELEMENTS(stats->types) - 1)];
-    atomic_bool *flag = is_own ? &use->by_expertd : &use->by_ggml;
+    atomic_bool *flag = &use->seen[how];
     GgufType type = gguf_type(number);
 
     if (*flag)
         return;
     text_copy_plain(use->name, sizeof(use->name), *type.name ? type.name : "others");
-    if (is_own)
-        text_copy_plain(stats->instructions, sizeof(stats->instructions), kernel_isa_name(kernel->plan.isa));
+    if (how != USE_GGML)
+        text_copy_plain(stats->instructions, sizeof(stats->instructions), kernel_isa_name(plan->isa));
     *flag = true;
 }
 

@@ -1,12 +1,16 @@
-/* Which short cuts give ggml's own bits, for one type and shape of expert in the loaded build.
+/* Which short cuts give ggml's own bits, for one type and shape of weights in the loaded build.
  * ggml picks its kernel by type, CPU and number of rows, so this is tried out rather than assumed. */
 #pragma once
 
+#include "base/macros.h"
 #include "client/kernels/kernels.h"
 #include "client/llama/compute/runner.h"
+#include "proto/run_stats.h"
 
 /* From 8 rows an expert, recent builds use a tiled kernel that is faster and rounds differently. */
 #define MOST_DOT_ROWS 7
+/* Threads take work in pieces of about this size. */
+#define PIECE_BYTES (64 * KIB)
 
 typedef struct {
     KernelPlan plan; /* expertd's own kernels. The rest is for more rows than they allow. */
@@ -22,13 +26,19 @@ static inline uint32_t kernel_most_piece_rows(const Kernel *kernel) {
     return kernel->plan.few ? kernel_most_rows(&kernel->plan) : kernel->most_dot_rows;
 }
 
+/* Returns how many outputs make a piece, for weights with rows of this size. `most` is only a wish. */
+static inline size_t kernel_piece_outputs(size_t row_size, size_t most) {
+    return MAX(align_down(MIN(PIECE_BYTES / row_size, most), KERNEL_OUTPUTS), KERNEL_OUTPUTS);
+}
+
 typedef struct {
     struct KnownKernel *known;
     size_t n_known, capacity;
 } Kernels;
 
-/* Returns the kernel for a MUL_MAT_ID node. No graph may be running on the backend. */
+/* Returns the kernel for a MUL_MAT_ID node, or just the plan for a MUL_MAT of one row. No graph may be
+ * running on the backend. */
 Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node);
 /* Tells the closing line whose kernel multiplies this type. */
-void kernel_note_use(const Kernel *kernel, bool is_own);
+void kernel_note_use(const KernelPlan *plan, KernelUse how);
 void kernels_deinit(Kernels *kernels);

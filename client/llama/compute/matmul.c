@@ -6,7 +6,6 @@
 #include "base/text.h"
 #include "proto/bounds.h"
 
-#define PIECE_BYTES (64 * KIB)
 /* The weights of so many outputs stay in the first cache while each row goes past. */
 #define DOT_OUTPUTS 16
 /* Weights are read once, from memory, and the processor's own prefetching stops at every 4 KiB. */
@@ -93,8 +92,7 @@ int matmul_begin(PagedMatmul *matmul) {
 
     if (!matmul_request(matmul))
         return -1;
-    matmul->piece_outputs =
-        (uint32_t)MAX(align_down(PIECE_BYTES / weights->nb[1], KERNEL_OUTPUTS), KERNEL_OUTPUTS);
+    matmul->piece_outputs = (uint32_t)kernel_piece_outputs(weights->nb[1], SIZE_MAX);
     matmul->pieces_per_slice = ((uint32_t)weights->ne[1] + matmul->piece_outputs - 1) / matmul->piece_outputs;
     matmul->inputs_per_piece = (uint32_t)MAX(PIECE_BYTES / sizeof(float) / (size_t)input->ne[0], 1);
     matmul->input_size = matmul->uses_plan ? kernel_input_size(&kernel->plan)
@@ -104,7 +102,7 @@ int matmul_begin(PagedMatmul *matmul) {
         graph_run_fail(run);
         return -1;
     }
-    kernel_note_use(kernel, matmul->uses_plan);
+    kernel_note_use(&kernel->plan, matmul->uses_plan ? USE_OWN : USE_GGML);
     if (!converts_input(matmul) || (run->converter && shares_input(run->converter, matmul)))
         return 0;
     run->converter = matmul;

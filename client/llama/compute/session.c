@@ -27,8 +27,8 @@ static void add_to_run_stats(Session *session) {
 }
 
 static void session_free(Session *session) {
-    Scratch *scratches[] = {&session->nodes, &session->converted, &session->inputs, &session->outputs,
-                            &session->wave,  &session->gathered,  &session->results};
+    Scratch *scratches[] = {&session->nodes,   &session->dense, &session->converted, &session->inputs,
+                            &session->outputs, &session->wave,  &session->gathered,  &session->results};
 
     expertd_close(session->model);
     add_to_run_stats(session);

@@ -31,7 +31,7 @@ struct Session {
     Kernels kernels;
     Routing routing;
     UploadRequest upload;
-    Scratch nodes, converted, inputs, outputs, wave, gathered, results;
+    Scratch nodes, dense, converted, inputs, outputs, wave, gathered, results;
 };
 
 typedef struct {
