@@ -5,10 +5,14 @@
 #include "client/kernels/formats.h"
 #include "client/kernels/plan.h"
 
+/* With this taken from each quant, the sum of a block's products fits in 16 bits. */
+#define Q4_K_CENTRE 7
+
 /* A row for weights in super-blocks is an array of these. */
 typedef struct {
     _Alignas(CACHE_LINE) int8_t quants[SUPER_BLOCK];
     int16_t sums16[SUPER_BLOCK / 16], sums32[SUPER_BLOCK / 32];
+    int16_t centres[SUPER_BLOCK / 32]; /* sums32 times -Q4_K_CENTRE */
     float d;
 } InputSuperBlock;
 

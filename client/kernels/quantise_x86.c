@@ -73,6 +73,8 @@ INLINE void quantise_super_block(const float *from, bool once, InputSuperBlock *
     _mm_storeu_si128((__m128i *)to->sums16, _mm_unpacklo_epi16(first, second));
     _mm_storeu_si128((__m128i *)to->sums16 + 1, _mm_unpackhi_epi16(first, second));
     _mm_storeu_si128((__m128i *)to->sums32, _mm_add_epi16(first, second));
+    for (int i = 0; i < BLOCKS_PER_SUPER; i++)
+        to->centres[i] = (int16_t)(-Q4_K_CENTRE * to->sums32[i]);
 }
 
 static void quantise_blocks(const float *from, size_t n_blocks, int bias, InputBlock *to) {

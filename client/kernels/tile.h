@@ -27,8 +27,13 @@ INLINE bool folds_scales(Format format) {
 /* The products of Q3_K's quants and scales are -124 to 128. */
 #define Q3_K_FOLDED_BIAS 127
 
+/* Sums that fit in the low word of a lane are scaled and added by one instruction in place of three. */
+INLINE bool centres_sums(Format format) {
+    return HAS_DOT4 && format.type == Q4_K;
+}
+
 INLINE bool has_offsets(Format format) {
-    return format.bias || (format.is_signed && HAS_DOT4);
+    return format.bias || centres_sums(format) || (format.is_signed && HAS_DOT4);
 }
 
 /* Returns how many quads can be summed before they must be scaled. Without HAS_DOT4, sums have 16 bits. */
@@ -59,6 +64,8 @@ INLINE Words panel_offsets(Format format, const Header *header) {
         return header->mins - header->scales * 8;
     if (format.type == Q3_K && folds_scales(format))
         return (Words){0} - Q3_K_FOLDED_BIAS;
+    if (centres_sums(format))
+        return header->scales * Q4_K_CENTRE;
     return header->scales * (int16_t)(format.is_signed ? -SIGN_BIAS : -format.bias);
 }
 
@@ -137,7 +144,16 @@ INLINE void add_run(Format format, const Panel *panels, const InputSuperBlock *c
 INLINE Ints add_scaled(Format format, Ints sums, Ints partial, const Ints *scales) {
     if (folds_scales(format))
         return partial;
-    return HAS_DOT4 ? sums + partial * *scales : dot_words(sums, (Words)partial, (Words)*scales);
+    if (HAS_DOT4 && !centres_sums(format))
+        return sums + partial * *scales;
+    return dot_words(sums, (Words)partial, (Words)*scales);
+}
+
+/* A centred sum ignores its high word, which its scale's high word, 0, cancels. */
+INLINE Ints start_run(Format format, Ints sums, const InputSuperBlock *input, size_t group) {
+    if (centres_sums(format))
+        return splat_lane(input->centres + group);
+    return folds_scales(format) ? sums : (Ints){0};
 }
 
 /* Adds the product of each group's factor and the sum of its inputs. */
@@ -173,7 +189,7 @@ INLINE void tile_add(Format format, Chain chain, const Panel *panels, const void
 
             UNROLLED_FOR (i, n_inputs)
                 UNROLLED_FOR (p, TILE_PANELS)
-                    partial[i][p] = folds_scales(format) ? sums[i][p] : (Ints){0};
+                    partial[i][p] = start_run(format, sums[i][p], inputs[i], group);
             add_run(format, panels, inputs, n_inputs, group * (format.group / 4) + run * run_length(format),
                     partial);
             UNROLLED_FOR (i, n_inputs)
