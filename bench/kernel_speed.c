@@ -13,12 +13,15 @@
 #include "base/macros.h"
 #include "client/kernels/formats.h"
 #include "client/kernels/trial.h"
+#include "client/llama/compute/rounds.h"
 #include "tests/unit/live_ggml.h"
 #include "tests/unit/random.h"
 
 #define N_INPUTS ((size_t)2048)
 #define N_OUTPUTS ((size_t)512)
-#define PIECE_OUTPUTS 64
+#define PIECE_OUTPUTS ((size_t)64)
+/* The threads meet after so many experts, as they do in a model with this top-k. */
+#define ROUND_EXPERTS 8
 /* With more than one row each, the experts are so many, and a token uses half of them. */
 #define FEW_EXPERTS 16
 #define MOST_ROWS 512
@@ -28,12 +31,13 @@
 #define RESULT_BYTES (FEW_EXPERTS * MOST_ROWS * N_OUTPUTS * sizeof(float))
 
 typedef struct {
+    Rounds rounds;
     LiveGgml live;
     KernelPlan plan;
     double trial_seconds;
     uint8_t *weights, *quantised;
     float *inputs, *ours, *theirs;
-    size_t slice_size;
+    size_t slice_size, first_expert;
     uint32_t n_experts, n_used, n_tokens, n_rows;
     int32_t ids[FEW_EXPERTS * MOST_ROWS];
     const void *row_inputs[FEW_EXPERTS * MOST_ROWS];
@@ -89,20 +93,31 @@ static void quantise(struct ggml_tensor *node, int thread, int n_threads, void *
                         layer->quantised + token * kernel_input_size(&layer->plan));
 }
 
-static void multiply(struct ggml_tensor *node, int thread, int n_threads, void *userdata) {
+static uint32_t plan_round(void *userdata) {
     Layer *layer = userdata;
+    size_t n_experts = MIN(layer->n_experts - layer->next, ROUND_EXPERTS);
 
-    for (size_t output; (output = layer->next++ * PIECE_OUTPUTS) < layer->n_experts * N_OUTPUTS;) {
-        size_t expert = output / N_OUTPUTS, first = output % N_OUTPUTS;
-        KernelJob job = {layer->weights + expert * layer->slice_size,
-                         first,
-                         first + PIECE_OUTPUTS,
-                         layer->n_rows,
-                         layer->row_inputs + expert * layer->n_rows,
-                         layer->row_outputs + expert * layer->n_rows};
+    layer->first_expert = layer->next;
+    layer->next += n_experts;
+    return (uint32_t)(n_experts * N_OUTPUTS / PIECE_OUTPUTS);
+}
 
-        kernel_multiply(&layer->plan, &job);
-    }
+static void do_piece(void *userdata, uint32_t piece) {
+    const Layer *layer = userdata;
+    size_t expert = layer->first_expert + piece * PIECE_OUTPUTS / N_OUTPUTS;
+    size_t first = piece * PIECE_OUTPUTS % N_OUTPUTS;
+    KernelJob job = {layer->weights + expert * layer->slice_size,
+                     first,
+                     first + PIECE_OUTPUTS,
+                     layer->n_rows,
+                     layer->row_inputs + expert * layer->n_rows,
+                     layer->row_outputs + expert * layer->n_rows};
+
+    kernel_multiply(&layer->plan, &job);
+}
+
+static void multiply(struct ggml_tensor *node, int thread, int n_threads, void *layer) {
+    rounds_join(&((Layer *)layer)->rounds, &(RoundsWork){plan_round, do_piece}, layer, n_threads);
 }
 
 /* It reads a word of each cache line, and prefetches, which gives the most that memory can deliver. */
@@ -123,6 +138,7 @@ static double time_threads(Layer *layer, ggml_custom_op_t function) {
     uint64_t start = now_ns();
 
     layer->next = 0;
+    layer->rounds = (Rounds){0};
     live_ggml_on_every_thread(&layer->live, function, layer);
     return (double)(now_ns() - start) / SECOND;
 }

@@ -14,6 +14,7 @@ from bench.builds import BUILD
 
 TOP = Path(__file__).resolve().parents[1]
 FORMS = Path(os.environ.get("EXPERTD_DEPS", TOP / ".deps")) / "forms"
+SOURCES = ["bench/kernel_speed.c", "client/llama/compute/rounds.c", "tests/unit/live_ggml.c"]
 MANY_ROWS = [16, 32, 64, 128]
 
 Turns = dict[str, dict[int, list[dict[str, float]]]]
@@ -23,7 +24,7 @@ def link_with(form: str, folder: Path) -> Path:
     """Returns the benchmark's program on one of the builds of ggml that scripts/get-forms makes."""
     subprocess.run([TOP / "scripts/get-forms", form], check=True)
     libraries = FORMS / form / "bin"
-    sources = [TOP / "bench/kernel_speed.c", TOP / "tests/unit/live_ggml.c"]
+    sources = [TOP / name for name in SOURCES]
     flags = ["-O2", "-D_GNU_SOURCE", f"-I{TOP}", f"-I{FORMS}/source/vendor/llama.cpp/ggml/include"]
     flags += ["-Wl,--start-group", *map(str, (BUILD / "client/kernels").glob("*.a")), "-Wl,--end-group"]
     flags += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lggml", "-lggml-base", "-lm"]

@@ -136,7 +136,7 @@ INLINE void multiply_strip(Format format, Chain chain, const KernelPlan *plan, c
 
     for (size_t at = 0; at < n_blocks; at += step, weights += step * format.size) {
         UNROLLED_FOR (line, (int)((STRIP_OUTPUTS * step * format.size + CACHE_LINE - 1) / CACHE_LINE))
-            __builtin_prefetch(ahead + at * STRIP_OUTPUTS * format.size + (size_t)line * CACHE_LINE);
+            __builtin_prefetch(ahead + at * STRIP_OUTPUTS * format.size + (size_t)line * CACHE_LINE, 0, 2);
         if (format.group) {
             strip_add_super_block(&strip, format, chain, weights, stride, plan->codebook, inputs, n_inputs,
                                   at);

@@ -6,12 +6,13 @@
 #include "tests/unit/unit.h"
 
 #define ROUNDS 400
-#define MOST_PIECES 20
+#define MOST_PIECES 80
 
 /* Plain memory, so that ThreadSanitizer sees any missing order between rounds. */
 typedef struct {
     Rounds rounds;
     uint64_t seed;
+    int n_threads;
     uint32_t n_rounds, n_pieces, n_faults;
     uint32_t times_done[MOST_PIECES];
 } Exercise;
@@ -35,7 +36,8 @@ static void do_piece(void *job, uint32_t piece) {
 }
 
 static void *join(void *job) {
-    rounds_join(&((Exercise *)job)->rounds, &(RoundsWork){plan_round, do_piece}, job);
+    rounds_join(&((Exercise *)job)->rounds, &(RoundsWork){plan_round, do_piece}, job,
+                ((Exercise *)job)->n_threads);
     return NULL;
 }
 
@@ -43,7 +45,7 @@ static void each_piece_is_done_once_before_the_next_round(void **state) {
     pthread_t threads[8];
 
     for (size_t n_threads = 1; n_threads <= N_ELEMENTS(threads); n_threads *= 2) {
-        Exercise job = {.seed = n_threads};
+        Exercise job = {.seed = n_threads, .n_threads = (int)n_threads};
 
         for (size_t i = 0; i < n_threads; i++)
             assert_int_equal(pthread_create(&threads[i], NULL, join, &job), 0);

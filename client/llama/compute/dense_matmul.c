@@ -1,5 +1,6 @@
 #include "client/llama/compute/dense_matmul.h"
 
+#include "client/llama/compute/rounds.h"
 #include "client/llama/load/registry.h"
 
 /* Each thread quantises the row for itself, on its stack, which is quicker than waiting for another. */
@@ -8,33 +9,59 @@
 #define PIECES_PER_THREAD 4
 
 typedef struct {
-    _Alignas(CACHE_LINE) _Atomic size_t next_output; /* Threads deal themselves pieces through this. */
+    Rounds rounds; /* There is only one. */
+    bool has_begun;
     Tensor *node;
     KernelPlan plan;
     int32_t own_params[N_OP_PARAMS]; /* The node gets these back. */
 } DenseMatmul;
 
-static void multiply(const DenseMatmul *matmul, const void *input, size_t first, size_t n_outputs) {
-    const Tensor *weights = matmul->node->src[0];
-    float *outputs = (float *)matmul->node->data + first;
-    KernelJob job = {(uint8_t *)weights->data + first * weights->nb[1], 0, n_outputs, 1, &input, &outputs};
+/* One thread's view of the work. */
+typedef struct {
+    _Alignas(CACHE_LINE) uint8_t input[MOST_INPUT_BYTES];
+    DenseMatmul *matmul;
+    size_t piece_outputs, whole_outputs; /* Both are multiples of KERNEL_OUTPUTS. */
+} DenseThread;
 
-    kernel_multiply(&matmul->plan, &job);
+static uint32_t plan_round(void *job) {
+    DenseThread *thread = job;
+
+    if (thread->matmul->has_begun)
+        return 0;
+    thread->matmul->has_begun = true;
+    return (uint32_t)((thread->whole_outputs + thread->piece_outputs - 1) / thread->piece_outputs);
 }
 
-static void on_every_thread(Tensor *node, int thread, int n_threads, void *userdata) {
-    DenseMatmul *matmul = userdata;
-    size_t n_outputs = (size_t)node->ne[0], end = align_down(n_outputs, KERNEL_OUTPUTS);
-    size_t step = kernel_piece_outputs(node->src[0]->nb[1], end / PIECES_PER_THREAD / (size_t)n_threads);
-    _Alignas(CACHE_LINE) uint8_t input[MOST_INPUT_BYTES];
+static void multiply(const DenseThread *thread, size_t first, size_t n_outputs) {
+    const Tensor *node = thread->matmul->node, *weights = node->src[0];
+    const void *input = thread->input;
+    float *outputs = (float *)node->data + first;
+    KernelJob job = {(uint8_t *)weights->data + first * weights->nb[1], 0, n_outputs, 1, &input, &outputs};
 
-    kernel_quantise(&matmul->plan, node->src[1]->data, input);
-    for (size_t first; (first = atomic_fetch_add(&matmul->next_output, step)) < end;) {
-        multiply(matmul, input, first, MIN(step, end - first));
-        /* An odd vocabulary leaves a few outputs over. Their job overlaps only this thread's last piece. */
-        if (first + step >= end && end < n_outputs)
-            multiply(matmul, input, n_outputs - KERNEL_OUTPUTS, KERNEL_OUTPUTS);
-    }
+    kernel_multiply(&thread->matmul->plan, &job);
+}
+
+static void do_piece(void *job, uint32_t piece) {
+    const DenseThread *thread = job;
+    size_t first = piece * thread->piece_outputs, n_outputs = (size_t)thread->matmul->node->ne[0];
+    size_t end = MIN(first + thread->piece_outputs, thread->whole_outputs);
+
+    multiply(thread, first, end - first);
+    /* An odd vocabulary leaves a few outputs over. Their job overlaps only this piece. */
+    if (end == thread->whole_outputs && end < n_outputs)
+        multiply(thread, n_outputs - KERNEL_OUTPUTS, KERNEL_OUTPUTS);
+}
+
+static void on_every_thread(Tensor *node, int index, int n_threads, void *matmul) {
+    static const RoundsWork work = {plan_round, do_piece};
+    DenseThread thread; /* An initialiser would clear the whole input. */
+
+    thread.matmul = matmul;
+    thread.whole_outputs = align_down((size_t)node->ne[0], KERNEL_OUTPUTS);
+    thread.piece_outputs = kernel_piece_outputs(node->src[0]->nb[1],
+                                                thread.whole_outputs / PIECES_PER_THREAD / (size_t)n_threads);
+    kernel_quantise(&thread.matmul->plan, node->src[1]->data, thread.input);
+    rounds_join(&thread.matmul->rounds, &work, &thread, n_threads);
 }
 
 static bool multiplies_one_row(const Ggml *ggml, const Tensor *node) {

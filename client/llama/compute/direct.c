@@ -51,7 +51,7 @@ static void do_piece(void *job, uint32_t piece) {
 static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) {
     static const RoundsWork work = {plan_round, do_piece};
 
-    rounds_join(&((PagedMatmul *)job)->rounds, &work, job);
+    rounds_join(&((PagedMatmul *)job)->rounds, &work, job, n_threads);
 }
 
 void direct_attach(PagedMatmul *matmul) {

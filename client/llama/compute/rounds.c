@@ -8,8 +8,11 @@
 #include <unistd.h>
 
 #include "base/clock.h"
+#include "base/macros.h"
 
 #define FINISHED ((uint32_t)1 << 31)
+/* A thread that loses its core holds up no more pieces than this. */
+#define MOST_SHARE 16U
 
 /* A thread spins for longer than a piece takes, so that hits make no system call. */
 #define SPIN (100 * MICROSECOND)
@@ -52,7 +55,13 @@ static void lead(Rounds *rounds, const RoundsWork *work, void *job) {
         syscall(SYS_futex, &rounds->published, FUTEX_WAKE_PRIVATE, INT_MAX);
 }
 
-void rounds_join(Rounds *rounds, const RoundsWork *work, void *job) {
+/* Weights stream faster when a thread takes neighbouring pieces, since each prefetches the start of the next.
+ * Shares shrink towards the end of a round, so that the threads finish together. */
+static uint32_t share_of(uint32_t n_left, int n_threads) {
+    return MAX(MIN(n_left / (2 * (uint32_t)n_threads), MOST_SHARE), 1);
+}
+
+void rounds_join(Rounds *rounds, const RoundsWork *work, void *job, int n_threads) {
     if (!atomic_exchange(&rounds->started, true))
         lead(rounds, work, job);
 
@@ -61,10 +70,15 @@ void rounds_join(Rounds *rounds, const RoundsWork *work, void *job) {
 
         if (piece >= end) {
             await_round(rounds, end);
-        } else if (atomic_compare_exchange_weak(&rounds->claimed, &piece, piece + 1)) {
-            work->do_piece(job, piece - rounds->round_start);
-            if (++rounds->done == end)
-                lead(rounds, work, job);
+            continue;
         }
+
+        uint32_t share = share_of(end - piece, n_threads);
+        if (!atomic_compare_exchange_weak(&rounds->claimed, &piece, piece + share))
+            continue;
+        for (uint32_t i = 0; i < share; i++)
+            work->do_piece(job, piece + i - rounds->round_start);
+        if ((rounds->done += share) == end)
+            lead(rounds, work, job);
     }
 }

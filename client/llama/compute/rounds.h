@@ -20,5 +20,5 @@ typedef struct {
     void (*do_piece)(void *job, uint32_t piece);
 } RoundsWork;
 
-/* Returns when all the work is done. */
-void rounds_join(Rounds *rounds, const RoundsWork *work, void *job);
+/* Returns when all the work is done. `n_threads` only decides how many pieces are taken at a time. */
+void rounds_join(Rounds *rounds, const RoundsWork *work, void *job, int n_threads);
