@@ -19,6 +19,18 @@
 /* It then yields for longer than a read takes. That leaves the core to the daemon, and resumes sooner than a
  * sleep would. */
 #define YIELD (2 * MILLISECOND)
+/* A thread that lost its core in mid-piece is back after another program's time slice. If the waiting one
+ * gave way, the kernel would put both on one core, where each barrier of ggml's then costs a time slice. */
+#define SPIN_FOR_PIECES (10 * MILLISECOND)
+
+static int n_cores;
+
+/* This runs before llama.cpp binds any thread to a core. */
+__attribute__((constructor)) static void count_cores(void) {
+    cpu_set_t cores;
+
+    n_cores = sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+}
 
 static void relax(void) {
 #if defined(__x86_64__)
@@ -28,13 +40,15 @@ static void relax(void) {
 #endif
 }
 
-static void await_round(Rounds *rounds, uint32_t seen) {
+static void await_round(Rounds *rounds, uint32_t seen, int n_threads) {
     uint64_t start = now_ns();
 
     while (atomic_load_explicit(&rounds->published, memory_order_relaxed) == seen) {
         uint64_t waited = now_ns() - start;
+        /* With more threads than cores, the one that is awaited may need this very core. */
+        bool holds_core = n_threads <= n_cores && rounds->done != seen;
 
-        if (waited < SPIN) {
+        if (waited < (holds_core ? SPIN_FOR_PIECES : SPIN)) {
             relax();
         } else if (waited < YIELD) {
             sched_yield();
@@ -69,7 +83,7 @@ void rounds_join(Rounds *rounds, const RoundsWork *work, void *job, int n_thread
         uint32_t piece = rounds->claimed;
 
         if (piece >= end) {
-            await_round(rounds, end);
+            await_round(rounds, end, n_threads);
             continue;
         }
 
