@@ -134,6 +134,10 @@ static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls
     return cursor.status;
 }
 
+static bool is_in_file(const Tensor *weights) {
+    return registry_find(weights->data);
+}
+
 static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_matmuls) {
     PagedModel *model = first->model;
     int r = token_borrow(first, &run->session);
@@ -150,7 +154,7 @@ static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_m
     PagedMatmul *matmuls = scratch_reserve(&run->session->nodes, most_matmuls * sizeof(PagedMatmul));
     int status = STATUS_FAILED;
     if (matmuls) {
-        size_t n_dense = dense_matmuls_attach(run->session, &run->runner);
+        size_t n_dense = dense_matmuls_attach(run->session, &run->runner, is_in_file);
 
         status = compute_matmuls(run, matmuls, list_matmuls(run, model, matmuls));
         dense_matmuls_detach(run->session, &run->runner, n_dense);

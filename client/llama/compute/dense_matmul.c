@@ -1,7 +1,6 @@
 #include "client/llama/compute/dense_matmul.h"
 
 #include "client/llama/compute/rounds.h"
-#include "client/llama/load/registry.h"
 
 /* Each thread quantises the row for itself, on its stack, which is quicker than waiting for another. */
 #define MOST_INPUT_BYTES (64 * KIB)
@@ -69,16 +68,14 @@ static bool multiplies_one_row(const Ggml *ggml, const Tensor *node) {
            node->ne[0] >= KERNEL_OUTPUTS && node->ne[1] == 1 && node->ne[2] == 1 && node->ne[3] == 1;
 }
 
-/* Only the file's own bytes are sure to have their type's layout: a copy may have been repacked. */
 static bool has_usual_form(const Ggml *ggml, const Tensor *node) {
     const Tensor *weights = node->src[0], *input = node->src[1];
 
     return node->type == TYPE_F32 && input->type == TYPE_F32 && input->nb[0] == sizeof(float) &&
-           !node->src[2] && weights->nb[1] == ggml->row_size(weights->type, weights->ne[0]) &&
-           registry_find(weights->data);
+           !node->src[2] && weights->nb[1] == ggml->row_size(weights->type, weights->ne[0]);
 }
 
-size_t dense_matmuls_attach(Session *session, const Runner *runner) {
+size_t dense_matmuls_attach(Session *session, const Runner *runner, bool (*is_in_file)(const Tensor *)) {
     const Graph *graph = runner->graph;
     size_t most = 0, n = 0;
 
@@ -89,7 +86,8 @@ size_t dense_matmuls_attach(Session *session, const Runner *runner) {
     for (int i = 0; matmuls && i < graph->n_nodes; i++) {
         Tensor *node = graph->nodes[i];
 
-        if (!multiplies_one_row(runner->ggml, node) || !has_usual_form(runner->ggml, node))
+        if (!multiplies_one_row(runner->ggml, node) || !has_usual_form(runner->ggml, node) ||
+            !is_in_file(node->src[0]))
             continue;
 
         KernelPlan plan = kernels_get(&session->kernels, runner, node).plan;

@@ -92,7 +92,7 @@ void rounds_join(Rounds *rounds, const RoundsWork *work, void *job, int n_thread
             continue;
         for (uint32_t i = 0; i < share; i++)
             work->do_piece(job, piece + i - rounds->round_start);
-        if ((rounds->done += share) == end)
+        if (atomic_fetch_add(&rounds->done, share) + share == end)
             lead(rounds, work, job);
     }
 }
