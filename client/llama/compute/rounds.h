@@ -20,5 +20,5 @@ typedef struct {
     void (*do_piece)(void *job, uint32_t piece);
 } RoundsWork;
 
-/* Returns when all the work is done. `n_threads` only decides how many pieces are taken at a time. */
+/* Returns when all the work is done. `n_threads` guides the shares and the waits, and may be wrong. */
 void rounds_join(Rounds *rounds, const RoundsWork *work, void *job, int n_threads);
