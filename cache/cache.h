@@ -226,9 +226,17 @@ void cache_client_free(CacheClient *client);
 bool cache_client_observe(CacheClient *client, const Step *step);
 /* How many parts of the step's expert number `index` the client would miss now. */
 uint32_t cache_client_misses(const CacheClient *client, const Step *step, size_t index);
-/* Replaces the slices that the client thinks it will soon need. They are read when nothing more certain is
- * wanted, are not held, and are forgotten when the client asks for that group. */
-void cache_client_guess(CacheClient *client, const Step *step);
+/* Replaces the slices that the client expects to need next. They are read after those of its request, and are
+ * forgotten at its next step in that group. For guesses, `chances` has one from 0 to 1 for each expert. */
+void cache_client_prefetch(CacheClient *client, const Step *step, const float *chances);
+
+/* Of slices that were read on a guess. */
+typedef struct {
+    uint64_t used, wasted;
+} GuessCounts;
+
+/* What has become of the client's guesses since the last call. */
+GuessCounts cache_client_take_guesses(CacheClient *client);
 
 /* Replaces the client's request. It returns false when out of memory. */
 bool cache_request_begin(CacheClient *client, const Step *step);

@@ -4,6 +4,7 @@
 #include "cache/background.h"
 #include "cache/models.h"
 #include "cache/pages.h"
+#include "cache/prefetch.h"
 #include "cache/queues.h"
 
 static void client_free(CacheClient *client) {
@@ -12,7 +13,7 @@ static void client_free(CacheClient *client) {
     free(client->request.experts);
     free(client->request.released);
     free(client->request.window);
-    free(client->guesses);
+    free(client->prefetch.items);
     free(client->owner_of_file);
     free(client->owners);
     free(client);
@@ -70,6 +71,7 @@ void cache_client_free(CacheClient *client) {
     Model *model = client->model;
 
     cache_request_end(client);
+    prefetch_end(client, NULL);
     LIST_REMOVE(client, in_age);
     TAILQ_REMOVE(&model->clients, client, in_model);
     if (TAILQ_EMPTY(&model->clients))
@@ -97,10 +99,13 @@ bool cache_client_observe(CacheClient *client, const Step *step) {
     Model *model = client->model;
 
     background_note_use(model, step);
+    if (step->group == client->prefetch.group)
+        prefetch_end(client, step);
     if (!note_decision(client, step))
         return false;
     model->cache->price_round++;
     model->cache->tokens += 1.0 / (double)model->layout->n_groups;
+    prefetches_expire(model->cache);
     policy_observe(client->policy, step, model->cache->tokens);
     TAILQ_REMOVE(&model->clients, client, in_model);
     TAILQ_INSERT_HEAD(&model->clients, client, in_model);

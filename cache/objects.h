@@ -40,6 +40,7 @@ struct Slice {
     uint64_t offset;
     uint32_t length;
     uint8_t state, n_refs;
+    uint8_t expected; /* its chance in a prefetch, as 0 to 255 */
     bool doomed : 1;
     bool failed : 1;  /* a read failed since it was last placed */
     bool evicted : 1; /* it has been resident before */
@@ -80,6 +81,7 @@ typedef struct {
     uint64_t n_blocks;    /* passed so far */
     bool met_hold;        /* one of them must stay only for a while */
     const Model *loading; /* unless NULL, the slices of its load must stay */
+    float price_limit;    /* unless 0, so must those that are worth this much */
 } RoomSearch;
 
 typedef struct {
@@ -165,14 +167,30 @@ typedef struct {
     int error;
 } CacheRequest;
 
+typedef struct {
+    SliceRef *ref;
+    float chance;
+    bool was_placed; /* this prefetch began its read */
+} PrefetchItem;
+
+typedef struct {
+    PrefetchItem *items; /* in the order of reading */
+    size_t n_items, capacity;
+    uint32_t group;
+    bool is_certain;
+    uint64_t blocks; /* the bytes of arena that its slices take */
+    double made_at;  /* in the policies' time */
+} Prefetch;
+
 /* One client's share of one device. */
 typedef struct ReadOwner {
     CacheClient *client;
     ReadQueue *queue;
     TAILQ_ENTRY(ReadOwner) in_queue;
-    size_t cursor;      /* earlier items of the request need no read from this device */
-    uint64_t served;    /* bytes, on the queue's clock */
-    uint64_t active_at; /* its last demand read */
+    size_t cursor;          /* earlier items of the request need no read from this device */
+    size_t prefetch_cursor; /* the same for the prefetch */
+    uint64_t served;        /* bytes, on the queue's clock */
+    uint64_t active_at;     /* its last demand read */
     RoomSearch search;
     bool lacks_room; /* it is in the cache's `line` */
     TAILQ_ENTRY(ReadOwner) in_line;
@@ -203,9 +221,9 @@ struct CacheClient {
     size_t n_owners;
     ReadOwner **owner_of_file;
 
-    SliceRef **guesses; /* an entry is NULL once it has been dealt with */
-    size_t n_guesses, guesses_capacity;
-    uint32_t guessed_group;
+    Prefetch prefetch;
+    TAILQ_ENTRY(CacheClient) in_prefetching; /* while that has items */
+    GuessCounts guesses;
 };
 
 typedef struct {
@@ -264,6 +282,7 @@ struct Cache {
     TAILQ_HEAD(, ReadQueue) queues;
     TAILQ_HEAD(, ReadOwner) line; /* demand reads that wait for room, the longest waiting first */
     uint64_t line_moved_at, line_open_until;
+    TAILQ_HEAD(, CacheClient) prefetching; /* the oldest prefetch first */
     uint64_t last_request_id;
     uint64_t epoch; /* grows whenever a held slice leaves the arena */
 
@@ -300,6 +319,11 @@ static inline uint64_t cache_unpinned(const Cache *cache) {
     return cache_budget(cache) - MIN(cache_budget(cache), MIN(cache->pinned_blocks, cache->pin_room));
 }
 
+/* A prefetch takes no more of the arena than this, and neither does the request that it follows. */
+static inline uint64_t cache_prefetch_limit(const Cache *cache) {
+    return MIN(cache_unpinned(cache), cache_capacity(cache)) / 4;
+}
+
 static inline void cache_need_memory(Cache *cache, MemoryNeed need) {
     cache->needs.memory = MAX(cache->needs.memory, need);
 }
@@ -320,6 +344,13 @@ static inline bool slice_is_partial(const Slice *slice) {
 
 static inline bool slice_needs_read(const Slice *slice) {
     return slice->state == SLICE_ABSENT || slice_is_partial(slice);
+}
+
+/* `expert` is of the group. */
+static inline bool model_has_in_memory(const Model *model, uint32_t group, uint32_t part, uint32_t expert) {
+    const Layout *layout = model->layout;
+
+    return layout->experts[layout->groups[group].first_expert + expert].parts_in_memory >> part & 1;
 }
 
 static inline uint32_t ref_file(const SliceRef *ref) {

@@ -6,6 +6,7 @@
 #include "base/clock.h"
 #include "cache/background.h"
 #include "cache/pages.h"
+#include "cache/prefetch.h"
 #include "cache/reclaim.h"
 #include "cache/requests.h"
 #include "cache/store.h"
@@ -105,7 +106,6 @@ static void issue(Pick *pick, ReadOwner *owner, const SliceRef *ref, ReadClass c
         .depth = class == READ_AHEAD ? queue->limits->window / SHALLOW_SHARE : 0,
         .slice = slice,
         .queue = queue,
-        .request_id = class <= READ_AHEAD ? owner->client->request.id : 0,
     };
     slice->issued += (uint32_t)length;
     queue->busy_blocks += slice->n_in_flight++ ? 0 : slice_block_size(slice);
@@ -147,7 +147,7 @@ static Wish wish_of(Pick *pick, ReadOwner *owner) {
     if (wish.ref)
         return wish;
 
-    wish = guess_next_wish(owner);
+    wish = prefetch_next_wish(owner);
     if (wish.ref && !wish.ref->slice->block &&
         (lacks_room || is_barred(pick, owner, wish.ref->slice) ||
          !may_take_block(pick->cache, owner->queue, wish.ref->slice)))
@@ -170,15 +170,13 @@ static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
         owner_leave_line(owner);
         return true;
     }
-    if (placement == PLACE_NEVER && wish->item && !wish->item->later) {
+    if (placement == PLACE_NEVER && !wish->item->later) {
         reclaim_note_misfit(cache);
         request_fail(owner->client, EFBIG);
         return false;
     }
     pick->smallest_refused = slice_block_size(slice);
-    if (placement != PLACE_STILL_LOOKING && !wish->item)
-        guess_drop(owner->client, wish->ref);
-    if (placement == PLACE_STILL_LOOKING || !wish->item)
+    if (placement == PLACE_STILL_LOOKING)
         cache->needs.another_turn = true;
     else if (growing)
         cache_need_memory(cache, MEMORY_AWAITED);
@@ -228,11 +226,15 @@ static Outcome pick_for_client(Pick *pick, ReadQueue *queue) {
     bool may_fill = wanted.class == READ_DEMAND ? !is_ahead : wanted.class == READ_AHEAD && is_alone;
     if (!may_fill && !is_shallow(queue))
         return HELD_BACK;
-    if (!wanted.ref->slice->block && !place(pick, best, &wanted))
+    if (!wanted.ref->slice->block &&
+        !(wanted.item ? place(pick, best, &wanted) : prefetch_place(best, &wanted)))
         return TRY_ANOTHER;
 
     issue(pick, best, wanted.ref, wanted.class);
-    wish_issued(best->client, &wanted);
+    if (wanted.item) {
+        pick->ret->request_id = best->client->request.id;
+        request_note_issued(best->client, wanted.item);
+    }
     best->served = turn_of(best) + pick->ret->length;
     best->active_at = wanted.class == READ_DEMAND ? pick->now : best->active_at;
     queue->clock = MAX(queue->clock, best->served);

@@ -10,7 +10,6 @@
 /* Reading further ahead of a client would gain no speed, and would push out slices that others need. */
 #define READ_AHEAD_BYTES (32 * MIB)
 #define READ_AHEAD_SLICES 2
-#define MOST_GUESSES 256
 
 void owner_join_line(ReadOwner *owner, uint64_t now) {
     Cache *cache = owner->client->model->cache;
@@ -98,12 +97,6 @@ void request_fail(CacheClient *client, int error) {
     leave_lines(client);
 }
 
-static bool is_in_memory(const Model *model, uint32_t group, uint32_t part, uint32_t expert) {
-    const Layout *layout = model->layout;
-
-    return layout->experts[layout->groups[group].first_expert + expert].parts_in_memory >> part & 1;
-}
-
 /* Items that leave the window hold nothing by now. */
 static void slide_window(CacheClient *client) {
     CacheRequest *request = &client->request;
@@ -118,7 +111,7 @@ static void slide_window(CacheClient *client) {
         size_t number = request->end++;
         uint32_t part = request->parts[number / request->stage_size];
         uint32_t expert = request->experts[number % request->stage_size];
-        bool in_memory = is_in_memory(client->model, request->group, part, expert);
+        bool in_memory = model_has_in_memory(client->model, request->group, part, expert);
         SliceRef *ref = in_memory ? NULL : store_link(client->model, request->group, part, expert);
 
         *item_at(request, number) = (RequestItem){.ref = ref};
@@ -148,8 +141,6 @@ bool cache_request_begin(CacheClient *client, const Step *step) {
     request->revoked = false;
     request_settle(client);
     slide_window(client);
-    if (client->guessed_group == step->group)
-        client->n_guesses = 0;
     return true;
 }
 
@@ -249,12 +240,20 @@ RequestStatus cache_request_status(const CacheClient *client) {
     return status;
 }
 
-static bool is_for(const ReadOwner *owner, const SliceRef *ref) {
+bool owner_reads(const ReadOwner *owner, const SliceRef *ref) {
     return owner->client->n_owners == 1 || owner->client->owner_of_file[ref_file(ref)] == owner;
 }
 
 static Wish wish_for(RequestItem *item) {
     return (Wish){item->ref, item, item->hold == HOLD_LEASE ? READ_DEMAND : READ_AHEAD};
+}
+
+/* A client that streams its layers is about to read far more, so there is nothing to save. */
+static uint64_t read_ahead_limit(const CacheClient *client) {
+    uint64_t limit = MAX(READ_AHEAD_BYTES, READ_AHEAD_SLICES * client->model->layout->largest_block);
+    bool streams = client->prefetch.n_items && client->prefetch.is_certain;
+
+    return streams ? MAX(limit, cache_prefetch_limit(client->model->cache)) : limit;
 }
 
 Wish request_next_wish(ReadOwner *owner) {
@@ -268,12 +267,12 @@ Wish request_next_wish(ReadOwner *owner) {
     for (owner->cursor = MAX(owner->cursor, request->first); owner->cursor < request->end; owner->cursor++) {
         RequestItem *item = item_at(request, owner->cursor);
 
-        if (item->hold == HOLD_NONE || !slice_needs_read(item->ref->slice) || !is_for(owner, item->ref))
+        if (item->hold == HOLD_NONE || !slice_needs_read(item->ref->slice) || !owner_reads(owner, item->ref))
             continue;
 
         uint64_t ahead = request->stage_bytes + (item->later ? request->later_bytes : 0);
-        uint64_t limit = MAX(READ_AHEAD_BYTES, READ_AHEAD_SLICES * client->model->layout->largest_block);
-        return ahead < limit || item->ref->slice->block ? wish_for(item) : request_partial_wish(owner);
+        return ahead < read_ahead_limit(client) || item->ref->slice->block ? wish_for(item)
+                                                                           : request_partial_wish(owner);
     }
     return (Wish){0};
 }
@@ -284,53 +283,14 @@ Wish request_partial_wish(ReadOwner *owner) {
     for (size_t number = owner->cursor; number < MIN(request->end, stage_end(request)); number++) {
         RequestItem *item = item_at(request, number);
 
-        if (item->hold != HOLD_NONE && slice_is_partial(item->ref->slice) && is_for(owner, item->ref))
+        if (item->hold != HOLD_NONE && slice_is_partial(item->ref->slice) && owner_reads(owner, item->ref))
             return wish_for(item);
     }
     return (Wish){0};
 }
 
-void cache_client_guess(CacheClient *client, const Step *step) {
-    size_t n = MIN(step->n_experts * step->n_parts, MOST_GUESSES);
-
-    client->n_guesses = 0;
-    client->guessed_group = step->group;
-    if (!RESERVE(client->guesses, client->guesses_capacity, n))
-        return;
-    for (size_t i = 0; i < n; i++) {
-        uint32_t expert = step->experts[i / step->n_parts], part = step->parts[i % step->n_parts];
-
-        if (!is_in_memory(client->model, step->group, part, expert))
-            client->guesses[client->n_guesses++] = store_link(client->model, step->group, part, expert);
-    }
-}
-
-Wish guess_next_wish(ReadOwner *owner) {
-    CacheClient *client = owner->client;
-
-    for (size_t i = 0; i < client->n_guesses; i++) {
-        SliceRef *ref = client->guesses[i];
-
-        if (ref && (!slice_needs_read(ref->slice) || ref->slice->failed))
-            client->guesses[i] = NULL;
-        else if (ref && is_for(owner, ref))
-            return (Wish){.ref = ref, .class = READ_GUESS};
-    }
-    return (Wish){0};
-}
-
-void guess_drop(CacheClient *client, const SliceRef *ref) {
-    for (size_t i = 0; i < client->n_guesses; i++)
-        if (client->guesses[i] == ref)
-            client->guesses[i] = NULL;
-}
-
-void wish_issued(CacheClient *client, const Wish *wish) {
-    if (wish->item) {
-        item_count(&client->request, wish->item, -1);
-        wish->item->charged = true;
-        item_count(&client->request, wish->item, 1);
-    } else if (!slice_is_partial(wish->ref->slice)) {
-        guess_drop(client, wish->ref);
-    }
+void request_note_issued(CacheClient *client, RequestItem *item) {
+    item_count(&client->request, item, -1);
+    item->charged = true;
+    item_count(&client->request, item, 1);
 }

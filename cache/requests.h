@@ -1,4 +1,4 @@
-/* A client's request and its guesses: which slices they hold, and which to read next. */
+/* A client's request: which slices it holds, and which to read next. */
 #pragma once
 
 #include "cache/objects.h"
@@ -6,7 +6,7 @@
 /* A slice that an owner would like read. */
 typedef struct {
     SliceRef *ref;     /* NULL if there is none */
-    RequestItem *item; /* NULL for a guess */
+    RequestItem *item; /* NULL for a prefetch */
     ReadClass class;
 } Wish;
 
@@ -15,12 +15,12 @@ typedef struct {
 Wish request_next_wish(ReadOwner *owner);
 /* A slice of the current stage that has its block already, for an owner that cannot place another. */
 Wish request_partial_wish(ReadOwner *owner);
-Wish guess_next_wish(ReadOwner *owner);
 
-/* Notes that a piece of the wish has been issued. */
-void wish_issued(CacheClient *client, const Wish *wish);
-void guess_drop(CacheClient *client, const SliceRef *ref);
+/* Notes that a piece of the item has been issued. */
+void request_note_issued(CacheClient *client, RequestItem *item);
 void request_fail(CacheClient *client, int error);
 
+/* Whether the slice lies on the owner's device. */
+bool owner_reads(const ReadOwner *owner, const SliceRef *ref);
 void owner_join_line(ReadOwner *owner, uint64_t now);
 void owner_leave_line(ReadOwner *owner);

@@ -240,7 +240,7 @@ float slice_worth(const Cache *cache, Slice *slice) {
     if (slice->priced_in == cache->price_round)
         return slice->worth;
     slice->priced_in = cache->price_round;
-    slice->worth = 0;
+    slice->worth = (float)slice->expected / UINT8_MAX;
     for (const SliceRef *ref = slice->refs; ref; ref = ref->next) {
         const CacheClient *client = TAILQ_FIRST(&ref->model->clients);
 
@@ -283,7 +283,9 @@ static float slice_price(void *owner, void *context) {
     if ((pricing->allowed == EVICT_ABANDONED && !slice_is_abandoned(slice)) ||
         (pricing->search->loading && is_in_load(slice, pricing->search->loading)))
         return -1;
-    return slice_worth(cache, slice);
+
+    float worth = slice_worth(cache, slice), limit = pricing->search->price_limit;
+    return limit > 0 && worth >= limit ? -1 : worth;
 }
 
 /* Returns a hole of at least `size` bytes, or NULL. */

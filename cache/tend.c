@@ -33,6 +33,7 @@ Cache *cache_new(uint64_t size, uint64_t page, char *arena, CacheHooks hooks) {
     STAILQ_INIT(&cache->prior_updates);
     TAILQ_INIT(&cache->queues);
     TAILQ_INIT(&cache->line);
+    TAILQ_INIT(&cache->prefetching);
     return cache;
 }
 

@@ -2,7 +2,7 @@
 client = declare_dependency(
   link_whole: static_library(
     'client',
-    'lib/catalog.c', 'lib/client.c', 'lib/connection.c', 'lib/mappings.c', 'lib/request.c',
+    'lib/catalog.c', 'lib/client.c', 'lib/connection.c', 'lib/mappings.c', 'lib/prefetch.c', 'lib/request.c',
     'files/descriptor.c', 'files/kept_file.c',
     'formats/gguf.c', 'formats/gguf_model.c', 'formats/model_stores.c',
     dependencies: proto,
@@ -42,11 +42,12 @@ libexpertd_llama = shared_library(
   'llama/elf_symbols.c', 'llama/ggml.c', 'llama/notice.c', 'llama/slots.c', 'llama/symbols.c',
   'llama/attach/devices.c', 'llama/attach/discovery.c', 'llama/attach/gpus.c', 'llama/attach/graph.c',
   'llama/attach/hooks_files.c', 'llama/attach/hooks_llama.c', 'llama/attach/hooks_main.c',
-  'llama/attach/hooks_memory.c',
+  'llama/attach/hooks_memory.c', 'llama/attach/routers.c',
   'llama/load/dense.c', 'llama/load/dense_hash.c', 'llama/load/file_watch.c', 'llama/load/loading.c',
   'llama/load/registry.c', 'llama/load/token.c',
   'llama/compute/direct.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/gathered.c',
   'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c', 'llama/compute/dense_matmul.c',
+  'llama/prefetch/lookahead.c', 'llama/prefetch/router.c', 'llama/prefetch/streaming.c',
   'llama/upload/staging.c', 'llama/upload/uploads.c',
   dependencies: [
     client, flags, kernels, dependency('dl'), dependency('libxxhash').partial_dependency(compile_args: true),

@@ -30,6 +30,7 @@ static int on_hello(Peer *peer, const Wire__Hello *hello) {
     welcome.min_bytes = MIN(peer->daemon->least, cache.target);
     welcome.auto_size = peer->daemon->target == ARENA_AUTO;
     welcome.automatic = peer->daemon->origin->is_automatic;
+    welcome.takes_prefetch = true;
     /* A program that has just started may have taken much since the last look. */
     if (!peer->observer)
         memory_watch_rouse(&peer->daemon->memory);
@@ -62,6 +63,13 @@ static int on_close_model(Peer *peer, const Wire__CloseModel *message) {
     return 0;
 }
 
+static void count_guesses(Peer *peer, Handle *handle) {
+    GuessCounts counts = cache_client_take_guesses(handle->client);
+
+    stats_count(peer->daemon, peer, handle,
+                &(Wire__Counters){.guesses_used = counts.used, .guesses_wasted = counts.wasted});
+}
+
 static void count_step(Peer *peer, Handle *handle, const Step *step, bool is_request) {
     size_t misses = 0;
 
@@ -69,24 +77,46 @@ static void count_step(Peer *peer, Handle *handle, const Step *step, bool is_req
         misses += cache_client_misses(handle->client, step, i);
     stats_count(peer->daemon, peer, handle,
                 &(Wire__Counters){.hits = step->n_experts * step->n_parts - misses, .misses = misses});
-    if (!cache_client_observe(handle->client, step))
+
+    bool is_decision = cache_client_observe(handle->client, step);
+    count_guesses(peer, handle);
+    if (!is_decision)
         return;
     handle_count_decision(handle, step);
     subscribers_tell(peer, handle, step);
 }
 
+/* `handle` may be NULL. */
+static int check_step(const Handle *handle, uint32_t number, const Step *step, size_t n_per_expert) {
+    if (!handle || step->group >= handle->model->layout->n_groups)
+        return fail(EBADF, "there is no group %u in a model with handle %u", step->group, number);
+
+    const Group *group = &handle->model->layout->groups[step->group];
+    if (!indices_are_distinct(step->experts, step->n_experts, group->n_experts) ||
+        !indices_are_distinct(step->parts, step->n_parts, group->n_parts) ||
+        (n_per_expert && n_per_expert != step->n_experts))
+        return fail(EINVAL, "a step must name distinct experts and parts of its group");
+    return 0;
+}
+
+static int on_prefetch(Peer *peer, const Wire__Prefetch *message) {
+    Handle *handle = find_handle(peer, message->handle);
+    Step step = {message->group,  1, message->experts, message->parts, NULL, message->n_experts,
+                 message->n_parts};
+    int r = check_step(handle, message->handle, &step, message->n_chances);
+
+    if (r < 0)
+        return r;
+    if (!chances_are_valid(message->chances, message->n_chances))
+        return fail(EINVAL, "a guess needs a chance above 0 and up to 1");
+    leases_apply_yielding(peer, handle);
+    cache_client_prefetch(handle->client, &step, message->n_chances ? message->chances : NULL);
+    count_guesses(peer, handle);
+    return 0;
+}
+
 static int on_step(Peer *peer, const Wire__Step *message) {
     Handle *handle = find_handle(peer, message->handle);
-
-    if (!handle || message->group >= handle->model->layout->n_groups)
-        return fail(EBADF, "there is no group %u in a model with handle %u", message->group, message->handle);
-
-    const Group *group = &handle->model->layout->groups[message->group];
-    if (!indices_are_distinct(message->experts, message->n_experts, group->n_experts) ||
-        !indices_are_distinct(message->parts, message->n_parts, group->n_parts) ||
-        (message->n_uses && message->n_uses != message->n_experts))
-        return fail(EINVAL, "a step must name distinct experts and parts of its group");
-
     Step step = {
         .group = message->group,
         .n_tokens = MIN(MAX(message->n_tokens, 1), MAX_TOKENS),
@@ -96,6 +126,10 @@ static int on_step(Peer *peer, const Wire__Step *message) {
         .n_experts = message->n_experts,
         .n_parts = message->n_parts,
     };
+    int r = check_step(handle, message->handle, &step, message->n_uses);
+
+    if (r < 0)
+        return r;
     peer->latest = handle;
     if (!message->repeated)
         count_step(peer, handle, &step, message->request);
@@ -158,6 +192,8 @@ int dispatch(Peer *peer) {
         return on_close_model(peer, message->close_model);
     case WIRE__TO_DAEMON__BODY_STEP:
         return on_step(peer, message->step);
+    case WIRE__TO_DAEMON__BODY_PREFETCH:
+        return on_prefetch(peer, message->prefetch);
     case WIRE__TO_DAEMON__BODY_PROGRESS:
         return on_progress(peer, message->progress);
     case WIRE__TO_DAEMON__BODY_FINISH:

@@ -78,7 +78,9 @@ static void start_piece(Daemon *daemon, const CacheRead *order, uint64_t now) {
     };
     piece->read.depth = order->depth;
     stats_count(daemon, handle->peer, handle,
-                &(Wire__Counters){.reads = order->starts_slice, .bytes_read = order->length});
+                &(Wire__Counters){.reads = order->starts_slice,
+                                  .bytes_read = order->length,
+                                  .guesses = order->starts_slice && order->class == READ_GUESS});
     device_start(handle->devices[order->file], &piece->read, now);
 }
 

@@ -26,6 +26,9 @@ static void add(Wire__Counters *sum, const Wire__Counters *increase) {
     sum->decode_ops += increase->decode_ops;
     sum->prefill_ops += increase->prefill_ops;
     sum->bytes_uploaded += increase->bytes_uploaded;
+    sum->guesses += increase->guesses;
+    sum->guesses_used += increase->guesses_used;
+    sum->guesses_wasted += increase->guesses_wasted;
     sum->read_ns += increase->read_ns;
     sum->disk_ns += increase->disk_ns;
 }
@@ -118,6 +121,7 @@ static void describe_absent_pins(Entries *list, ModelState *state, const User *a
 
 static void describe_device(Entries *list, const Device *device) {
     enum { NAME_SIZE = 24 };
+    uint64_t now = now_ns();
     Wire__DeviceStats *entry = append(list, &wire__device_stats__descriptor, sizeof(*entry) + NAME_SIZE);
 
     if (!entry)
@@ -128,6 +132,8 @@ static void describe_device(Entries *list, const Device *device) {
     entry->bandwidth = meter_bandwidth(&device->meter);
     entry->window_bytes = device->meter.limits.window;
     entry->in_flight_bytes = device->meter.in_flight;
+    entry->busy_ns = meter_busy_time(&device->meter, now);
+    entry->age_ns = now - device->opened_at;
 }
 
 static void describe_daemon(Wire__Stats *stats, Daemon *daemon) {

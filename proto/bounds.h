@@ -31,3 +31,10 @@ static inline bool indices_are_distinct(const uint32_t *indices, size_t n, uint3
     }
     return n > 0;
 }
+
+static inline bool chances_are_valid(const float *chances, size_t n) {
+    for (size_t i = 0; i < n; i++)
+        if (!(chances[i] > 0 && chances[i] <= 1))
+            return false;
+    return true;
+}

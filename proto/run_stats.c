@@ -105,6 +105,8 @@ RunStatsText run_stats_summary(const RunStats *stats) {
         append(&summary, ", %s uploaded", size_format(n[RUN_BYTES_UPLOADED]).text);
     if (n[RUN_PRIVATE_READS])
         append(&summary, ", %" PRIu64 " slices read without the daemon", n[RUN_PRIVATE_READS]);
+    if (stats->n_layers)
+        append(&summary, "; %u of %u routers found", stats->n_routers, stats->n_layers);
     append_kernels(&summary, stats, USE_OWN, stats->instructions);
     append_kernels(&summary, stats, USE_GGML, "ggml's");
     append_kernels(&summary, stats, USE_OWN_DENSE, "dense");

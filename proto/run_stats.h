@@ -55,6 +55,8 @@ typedef struct {
     atomic_bool mapped;    /* a model with experts was set up for paging */
     atomic_bool explained; /* a process has said why a model is not paged */
     BuildReport build;
+    _Atomic uint32_t n_layers,
+        n_routers;        /* of the last model that decoded, and those that lookahead can use */
     char instructions[8]; /* that expertd's kernels use */
     TypeUse types[64];    /* by ggml's number */
 } RunStats;

@@ -43,6 +43,9 @@ struct expertd_model {
     LIST_ENTRY(expertd_model) in_list;
     expertd_catalog *catalog;
     Registration registration;
+
+    bool has_prefetch; /* The daemon may still be reading ahead for `prefetch_group`. */
+    uint32_t prefetch_group;
 };
 
 struct expertd_client {
@@ -67,5 +70,9 @@ void client_end_request(expertd_client *client);
 /* Says why slices are being read privately, unless it has been said. */
 void client_warn(expertd_client *client, const char *cause);
 
+/* Checks a request against the catalog, and lists its parts. Returns how many those are. */
+int request_check(const expertd_model *model, const expertd_request *asked, uint32_t parts[MAX_PARTS]);
+/* Has the daemon lease the request's slices, which it does not do for hits unless asked. */
+void request_queue_leases(ActiveRequest *request);
 /* Tells the daemon how far the request has come, if there is one that it knows of. */
 void request_queue_progress(ActiveRequest *request);

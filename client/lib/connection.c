@@ -122,6 +122,7 @@ static void finish_greeting(Connection *connection, uint64_t deadline) {
     if (r >= 0)
         r = mappings_add_arena(&connection->mappings, r, answer->welcome->arena_bytes);
     connection->budget_bytes = answer->welcome->budget_bytes;
+    connection->takes_prefetch = answer->welcome->takes_prefetch;
     wire__to_client__free_unpacked(answer, NULL);
     connection->state = CONNECTION_UP;
     if (r < 0)

@@ -46,6 +46,7 @@ typedef struct {
     Channel channel;     /* It borrows the socket's number. */
     Mappings mappings;
     uint64_t budget_bytes; /* From the last Welcome. */
+    bool takes_prefetch;   /* From the same. */
     unsigned serial;       /* It counts the attempts to connect. */
 
     bool awaits_ready, awaits_model;

@@ -109,6 +109,11 @@ static void queue_progress(ActiveRequest *request, bool wait) {
     request->untold_bytes = 0;
 }
 
+void request_queue_leases(ActiveRequest *request) {
+    if (request->model && !request->sent && !request->unserved)
+        queue_step(request, true, true);
+}
+
 void request_queue_progress(ActiveRequest *request) {
     if (request->model && request->sent && !request->unserved)
         queue_progress(request, false);
@@ -121,16 +126,28 @@ static void begin_stage(ActiveRequest *request, uint32_t stage) {
     memset(request->wanted, 0, request->n_experts * sizeof(WantedSlice));
 }
 
-static int request_fill(ActiveRequest *request, expertd_model *model, const expertd_request *asked) {
+int request_check(const expertd_model *model, const expertd_request *asked, uint32_t parts[MAX_PARTS]) {
     if (asked->group >= model->catalog->n_groups)
         return fail(EINVAL, "%s has no group %u", model->catalog->name, asked->group);
 
     const CatalogGroup *group = &model->catalog->groups[asked->group];
-    size_t n = asked->n_experts;
-    if (!indices_are_distinct(asked->experts, n, group->n_experts))
+    if (!indices_are_distinct(asked->experts, asked->n_experts, group->n_experts))
         return fail(EINVAL, "a request needs distinct experts below %u", group->n_experts);
     if (asked->parts && !indices_are_distinct(asked->parts, asked->n_parts, group->n_parts))
         return fail(EINVAL, "a request needs distinct parts below %u", group->n_parts);
+
+    uint32_t n_parts = asked->parts ? asked->n_parts : group->n_parts;
+    for (uint32_t i = 0; i < n_parts; i++)
+        parts[i] = asked->parts ? asked->parts[i] : i;
+    return (int)n_parts;
+}
+
+static int request_fill(ActiveRequest *request, expertd_model *model, const expertd_request *asked) {
+    int n_parts = request_check(model, asked, request->parts);
+    size_t n = asked->n_experts;
+
+    if (n_parts < 0)
+        return n_parts;
     if (!RESERVE(request->numbers, request->numbers_capacity, 3 * n) ||
         !RESERVE(request->wanted, request->wanted_capacity, n))
         return fail_no_memory();
@@ -142,9 +159,7 @@ static int request_fill(ActiveRequest *request, expertd_model *model, const expe
     request->experts = memcpy(request->numbers, asked->experts, n * sizeof(uint32_t));
     request->uses = asked->uses ? memcpy(request->numbers + n, asked->uses, n * sizeof(uint32_t)) : NULL;
     request->released = request->numbers + 2 * n;
-    request->n_parts = asked->parts ? asked->n_parts : group->n_parts;
-    for (uint32_t i = 0; i < request->n_parts; i++)
-        request->parts[i] = asked->parts ? asked->parts[i] : i;
+    request->n_parts = (uint32_t)n_parts;
     request->sent = false;
     request->n_reopenings = 0;
     request->untold_bytes = 0;
@@ -185,8 +200,12 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
     }
     request->large = bytes > MIN(LARGE_REQUEST, client->connection.mappings.arena.size / 16);
     if (!request->unserved && (misses || connection_takes_news(&client->connection))) {
+        /* Reads of wrong guesses go on until the daemon hears of the decision. */
+        bool ends_prefetch = model->has_prefetch && model->prefetch_group == request->group;
+
+        model->has_prefetch &= !ends_prefetch;
         queue_step(request, misses, false);
-        if (misses || channel_unsent(&client->connection.channel) > UNSENT_USAGE)
+        if (misses || ends_prefetch || channel_unsent(&client->connection.channel) > UNSENT_USAGE)
             connection_flush(&client->connection);
     }
     return 0;
@@ -255,8 +274,7 @@ static void await_daemon(ActiveRequest *request) {
     expertd_client *client = request->model->client;
     uint64_t start = now_ns();
 
-    if (!request->sent)
-        queue_step(request, true, true);
+    request_queue_leases(request);
     queue_progress(request, true);
 
     int r = connection_await_ready(&client->connection);

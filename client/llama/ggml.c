@@ -138,16 +138,25 @@ int ggml_learn(Ggml *ggml, const Library *library) {
     const char *mismatch = check_layout(ggml, &build);
     if (mismatch)
         return fail(ENOTSUP, "its %s is not what expertd knows", mismatch);
+    resolve_all(&(Function){"ggml_op_desc", &ggml->op_description}, 1, library);
     ggml->can_upload =
         resolve_transfer(&ggml->transfer, library) == 0 && slots_learn_uploads(&ggml->slots, library) == 0;
     return slots_learn(&ggml->slots, library);
 }
 
-void ggml_make_custom(const Ggml *ggml, Tensor *node, CustomFunction function, void *userdata) {
+SavedOp ggml_make_custom(const Ggml *ggml, Tensor *node, CustomFunction function, void *userdata) {
     CustomParams params = {function, ALL_THREADS, userdata};
+    SavedOp saved = {node->op};
 
+    memcpy(saved.params, node->op_params, sizeof(saved.params));
     node->op = ggml->op_custom;
     memcpy(node->op_params, &params, sizeof(params));
+    return saved;
+}
+
+void ggml_restore_op(Tensor *node, const SavedOp *saved) {
+    node->op = saved->op;
+    memcpy(node->op_params, saved->params, sizeof(saved->params));
 }
 
 Tensor ggml_tensor_over(const Ggml *ggml, int type, int64_t ne0, int64_t ne1, int64_t ne2, const void *data) {

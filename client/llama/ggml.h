@@ -31,6 +31,7 @@ typedef struct {
     void (*device_props)(void *device, void *props);
     bool (*buffer_is_host)(void *buffer);
     const char *(*op_name)(int op);
+    const char *(*op_description)(const Tensor *node); /* It names unary ops too, and may be NULL. */
     size_t (*row_size)(int type, int64_t n);
     size_t (*type_size)(int type);
     int op_get_rows, op_mul_mat, op_mul_mat_id, op_custom;
@@ -48,7 +49,18 @@ typedef struct {
  * ggml. Returns -ENOENT if a function is missing, and -ENOTSUP if something differs. */
 int ggml_learn(Ggml *ggml, const Library *library);
 
-/* Makes `node` call `function` on every thread. */
-void ggml_make_custom(const Ggml *ggml, Tensor *node, CustomFunction function, void *userdata);
+/* Whether `node` is such an op, and is to be computed. */
+static inline bool ggml_computes(const Ggml *ggml, const Tensor *node, int op) {
+    return node->op == op && (node->flags & ggml->compute_flag) == ggml->compute_flag;
+}
+
+typedef struct {
+    int op;
+    int32_t params[N_OP_PARAMS];
+} SavedOp;
+
+/* Makes `node` call `function` on every thread. Returns what ggml_restore_op() needs to undo that. */
+SavedOp ggml_make_custom(const Ggml *ggml, Tensor *node, CustomFunction function, void *userdata);
+void ggml_restore_op(Tensor *node, const SavedOp *saved);
 /* A contiguous tensor over `data`. */
 Tensor ggml_tensor_over(const Ggml *ggml, int type, int64_t ne0, int64_t ne1, int64_t ne2, const void *data);

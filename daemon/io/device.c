@@ -191,6 +191,7 @@ Device *device_ref(uint64_t number) {
             break;
     if (!device && (device = calloc(1, sizeof(*device)))) {
         device->number = number;
+        device->opened_at = now_ns();
         meter_init(&device->meter);
         TAILQ_INIT(&device->unsent);
         LIST_INSERT_HEAD(&devices, device, link);

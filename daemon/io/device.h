@@ -15,6 +15,7 @@ typedef struct Device {
     LIST_ENTRY(Device) link;
     uint64_t number; /* as in st_dev */
     size_t n_refs;
+    uint64_t opened_at;
     Meter meter;
     RingThread *thread; /* NULL until the first read */
     JobList unsent;

@@ -25,9 +25,14 @@ void meter_init(Meter *meter) {
     set_window(meter, FIRST_WINDOW);
 }
 
+uint64_t meter_busy_time(const Meter *meter, uint64_t now) {
+    return meter->busy_ns + (meter->in_flight ? now - MIN(now, meter->changed_at) : 0);
+}
+
 static void advance_clock(Meter *meter, uint64_t now) {
     double elapsed = (double)(now - MIN(now, meter->changed_at));
 
+    meter->busy_ns = meter_busy_time(meter, now);
     meter->changed_at = MAX(now, meter->changed_at);
     if (!meter->in_flight) {
         meter->ns_per_byte = 0;

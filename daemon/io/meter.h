@@ -10,7 +10,7 @@
 typedef struct {
     ReadLimits limits;
     uint64_t in_flight, bytes_read;
-    uint64_t changed_at;
+    uint64_t changed_at, busy_ns;
     double recent_bytes, recent_ns; /* read, and spent with a read in flight; both fade */
     double latency;                 /* of a read that does not wait behind others */
     double ns_per_byte;             /* a running sum, which shares out the busy time among reads */
@@ -29,3 +29,5 @@ MeterMark meter_start(Meter *meter, uint64_t bytes, uint64_t now);
 uint64_t meter_finish(Meter *meter, const MeterMark *mark, uint64_t bytes, bool succeeded, uint64_t now);
 /* In bytes a second while the device is busy. It is 0 before the first read ends. */
 uint64_t meter_bandwidth(const Meter *meter);
+/* For how long it has had a read in flight. */
+uint64_t meter_busy_time(const Meter *meter, uint64_t now);

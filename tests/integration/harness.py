@@ -33,6 +33,7 @@ SUMMARY = re.compile(
     r"^expert\w+: (?P<hit_rate>[\d.]+)% hits, .+ read, .+ stalled, (?P<decode>\d+) decode and "
     r"(?P<prefill>\d+) prefill ops(, (?P<uploaded>[\d.]+ \w+) uploaded)?"
     r"(, (?P<private>\d+) slices read without the daemon)?"
+    r"(; (?P<routers>\d+) of (?P<layers>\d+) routers found)?"
     r"(; (?P<isa>AVX2|AVX-512) kernels for (?P<own>[\w ]+))?(; ggml's kernels for (?P<ggmls>[\w ]+))?"
     r"(; dense kernels for (?P<dense>[\w ]+))?$",
     re.MULTILINE,
@@ -42,6 +43,8 @@ PAGING = re.compile(
     r"^expertd: paging (?P<name>.+): (?P<experts>.+) of experts, through an arena of (?P<arena>.+)$",
     re.MULTILINE,
 )
+
+BATCH_ADVICE = re.compile(r"^expertd: prompts are limited by the disk: .* -ub (?P<batch>\d+) ", re.MULTILINE)
 
 SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|runtime error")
 
@@ -95,9 +98,9 @@ def one_line(result, *words):
 
 
 def notices(result):
-    """What expertd said, apart from the two lines that every paged run has."""
+    """What expertd said, apart from the two lines that every paged run has, and advice that depends on the disk."""
     lines = [line for line in result.stderr.splitlines() if line.startswith("expert")]
-    return [line for line in lines if not SUMMARY.match(line) and not PAGING.match(line)]
+    return [line for line in lines if not any(usual.match(line) for usual in (SUMMARY, PAGING, BATCH_ADVICE))]
 
 
 def shared_file(name):
@@ -243,6 +246,8 @@ class Summary:
     decode: int
     prefill: int
     private: int
+    routers: int
+    layers: int
     uploaded: str | None
     isa: str | None
     own_types: set[str]
@@ -252,7 +257,7 @@ class Summary:
 
 def summary(result):
     [match] = SUMMARY.finditer(result.stderr)
-    counts = (int(match[key] or 0) for key in ("decode", "prefill", "private"))
+    counts = (int(match[key] or 0) for key in ("decode", "prefill", "private", "routers", "layers"))
     types = (set((match[key] or "").split()) for key in ("own", "ggmls", "dense"))
     return Summary(float(match["hit_rate"]), *counts, match["uploaded"], match["isa"], *types)
 

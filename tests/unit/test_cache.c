@@ -166,6 +166,7 @@ static Step random_step(World *w, const FakeModel *model, uint32_t *experts) {
 
 static void begin(World *w, Client *client) {
     uint32_t guessed[EXPERTS];
+    float chances[EXPERTS];
     Step guess = random_step(w, client->model, guessed);
 
     *client = (Client){client->cached, client->model, .has_request = true};
@@ -174,8 +175,10 @@ static void begin(World *w, Client *client) {
     cache_client_observe(client->cached, &client->step);
     cache_client_set_yielding(client->cached, pick(w, 20) == 0);
     assert_true(cache_request_begin(client->cached, &client->step));
+    for (size_t i = 0; i < guess.n_experts; i++)
+        chances[i] = (float)(1 + pick(w, 10)) / 10;
     if (pick(w, 4) == 0)
-        cache_client_guess(client->cached, &guess);
+        cache_client_prefetch(client->cached, &guess, pick(w, 2) ? chances : NULL);
 }
 
 static void finish_change(World *w) {

@@ -1,4 +1,5 @@
 /* The order of reads, and the sizing of a device's window. Time is simulated, so nothing here is timed. */
+#include <errno.h>
 #include <string.h>
 
 #include "base/clock.h"
@@ -52,10 +53,30 @@ static void ask(Bench *b, size_t c, uint32_t group, uint32_t first, size_t n) {
     assert_true(cache_request_begin(b->clients[c], &step));
 }
 
-static void guess(Bench *b, size_t c, uint32_t group, uint32_t first, size_t n) {
+/* The policy hears of this step, unlike those of ask(). */
+static void decide(Bench *b, size_t c, uint32_t group, uint32_t first, size_t n) {
     Step step = fixture_step(b->models[c], group, b->experts + first, n);
 
-    cache_client_guess(b->clients[c], &step);
+    cache_client_observe(b->clients[c], &step);
+    ask(b, c, group, first, n);
+}
+
+/* A `chance` of 0 is for read-ahead that is certain. */
+static void prefetch(Bench *b, size_t c, uint32_t group, uint32_t first, size_t n, float chance) {
+    Step step = fixture_step(b->models[c], group, b->experts + first, n);
+    float chances[EXPERTS];
+
+    for (size_t i = 0; i < n; i++)
+        chances[i] = chance;
+    cache_client_prefetch(b->clients[c], &step, chance > 0 ? chances : NULL);
+}
+
+static void guess(Bench *b, size_t c, uint32_t group, uint32_t first, size_t n) {
+    prefetch(b, c, group, first, n, 0.9F);
+}
+
+static ExpertUsage usage_of(const Bench *b, size_t c, uint32_t group, uint32_t expert) {
+    return cache_model_usage(b->models[c]->cached, group * EXPERTS + expert);
 }
 
 static void load(Bench *b, size_t c, uint32_t n, bool asked) {
@@ -174,7 +195,7 @@ static void a_demand_promotes_the_rest_of_a_guess_and_drops_the_other_guesses(vo
 
     guess(b, c, 0, 0, 3);
     assert_int_equal(start(b), 4);
-    ask(b, c, 0, 0, 1);
+    decide(b, c, 0, 0, 1);
     assert_int_equal(start(b), 6);
     assert_int_equal(b->reads[3].class, READ_GUESS);
     assert_int_equal(b->reads[4].class, READ_DEMAND);
@@ -195,6 +216,87 @@ static void a_guess_evicts_nothing_that_is_held(void **state) {
     assert_int_equal(start(b), 0);
     assert_false(cache_needs(b->cache).room);
     assert_int_equal(cache_stats(b->cache).evictions, 0);
+    bench_free(b);
+}
+
+static void guesses_are_counted_and_teach_the_policy_nothing(void **state) {
+    Bench *b = bench_new(GIB);
+    size_t c = add_client(b, &disk, 2, BYTES_OF(1));
+
+    guess(b, c, 1, 0, 3);
+    fixture_settle(b->cache);
+    decide(b, c, 1, 1, 4);
+
+    GuessCounts counts = cache_client_take_guesses(b->clients[c]);
+    assert_int_equal(counts.used, 4);
+    assert_int_equal(counts.wasted, 2);
+    assert_int_equal(usage_of(b, c, 1, 0).n_resident, 2);
+    assert_true(usage_of(b, c, 1, 0).chance == 0 && usage_of(b, c, 1, 1).chance > 0);
+    bench_free(b);
+}
+
+static void a_guess_takes_only_the_place_of_a_slice_that_is_worth_less(void **state) {
+    Bench *b = bench_new(8 * block_size_of(BYTES_OF(1)));
+    size_t c = add_client(b, &disk, 1, BYTES_OF(1));
+
+    for (int token = 0; token < 4; token++) {
+        decide(b, c, 0, 0, 8);
+        fixture_settle(b->cache);
+    }
+    cache_request_end(b->clients[c]);
+    prefetch(b, c, 1, 0, 1, 0.1F);
+    assert_int_equal(start(b), 0);
+
+    for (int token = 0; token < 100; token++)
+        decide(b, c, 0, 0, 7);
+    cache_request_end(b->clients[c]);
+    prefetch(b, c, 1, 0, 1, 0.1F);
+    assert_int_equal(start(b), 1);
+    assert_int_equal(usage_of(b, c, 0, 7).n_resident, 0);
+    bench_free(b);
+}
+
+static void a_guess_outlasts_other_reads_and_a_wrong_one_goes_first(void **state) {
+    Bench *b = bench_new(8 * block_size_of(BYTES_OF(1)));
+    size_t c = add_client(b, &disk, 1, BYTES_OF(1));
+
+    guess(b, c, 1, 0, 1);
+    fixture_settle(b->cache);
+    for (uint32_t expert = 0; expert < 16; expert++) {
+        decide(b, c, 0, expert, 1);
+        fixture_settle(b->cache);
+    }
+    assert_int_equal(usage_of(b, c, 1, 0).n_resident, 1);
+    decide(b, c, 1, 1, 1);
+    fixture_settle(b->cache);
+    assert_int_equal(usage_of(b, c, 1, 0).n_resident, 0);
+    bench_free(b);
+}
+
+static void a_streamed_layer_is_read_in_order_of_use_into_a_quarter_of_the_arena(void **state) {
+    Bench *b = bench_new(4 * (EXPERTS + 6) * block_size_of(BYTES_OF(1)));
+    size_t c = add_client(b, &disk, 3, BYTES_OF(1));
+
+    prefetch(b, c, 1, 0, EXPERTS, 0);
+    assert_int_equal(start(b), 16);
+    assert_int_equal(b->reads[15].class, READ_AHEAD);
+    finish_all(b);
+    fixture_settle(b->cache);
+    for (uint32_t expert = 0; expert < EXPERTS; expert++)
+        assert_int_equal(usage_of(b, c, 1, expert).n_resident, expert < 6 ? 2 : 1);
+    bench_free(b);
+}
+
+static void a_failed_prefetch_does_not_fail_the_request(void **state) {
+    Bench *b = bench_new(GIB);
+    size_t c = add_client(b, &disk, 1, BYTES_OF(1));
+
+    ask(b, c, 0, 0, 1);
+    prefetch(b, c, 1, 0, 1, 0);
+    assert_int_equal(start(b), 2);
+    cache_read_done(b->cache, &b->reads[--b->n_reads], EIO, b->now);
+    assert_int_equal(cache_request_error(b->clients[c]), 0);
+    assert_int_equal(start(b), 0);
     bench_free(b);
 }
 
@@ -338,7 +440,11 @@ RUN_TESTS(TEST(a_large_slice_fills_the_window_in_pieces_and_is_published_whole),
           TEST(the_classes_go_in_order), TEST(reads_that_can_wait_leave_most_of_the_window_for_demand),
           TEST(read_ahead_fills_the_window_unless_another_client_is_active),
           TEST(a_demand_promotes_the_rest_of_a_guess_and_drops_the_other_guesses),
-          TEST(a_guess_evicts_nothing_that_is_held),
+          TEST(a_guess_evicts_nothing_that_is_held), TEST(guesses_are_counted_and_teach_the_policy_nothing),
+          TEST(a_guess_takes_only_the_place_of_a_slice_that_is_worth_less),
+          TEST(a_guess_outlasts_other_reads_and_a_wrong_one_goes_first),
+          TEST(a_streamed_layer_is_read_in_order_of_use_into_a_quarter_of_the_arena),
+          TEST(a_failed_prefetch_does_not_fail_the_request),
           TEST(background_reads_give_way_to_demand_but_are_not_starved),
           TEST(warming_waits_until_the_device_is_quiet), TEST(clients_take_turns_by_bytes),
           TEST(a_hung_device_gets_half_the_arena_at_most),

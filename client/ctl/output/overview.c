@@ -23,8 +23,17 @@ static Figure latency(const Wire__Counters *n) {
     return figure_duration(n->reads ? n->read_ns / n->reads : 0);
 }
 
-BudgetText overview_budget(const Wire__Stats *stats) {
-    BudgetText budget;
+OverviewText overview_guesses(const Wire__Counters *counters) {
+    OverviewText guesses;
+
+    snprintf(guesses.text, sizeof(guesses.text),
+             "%" PRIu64 " slices read ahead, %" PRIu64 " used, %" PRIu64 " wasted", counters->guesses,
+             counters->guesses_used, counters->guesses_wasted);
+    return guesses;
+}
+
+OverviewText overview_budget(const Wire__Stats *stats) {
+    OverviewText budget;
 
     snprintf(budget.text, sizeof(budget.text), "%s of a target of %s%s, set by %s%s",
              size_format(stats->arena_bytes).text, size_format(stats->target_bytes).text,
@@ -46,6 +55,8 @@ void overview_totals(FILE *to, const Wire__Stats *stats) {
                 n->hits + n->misses, stats->evictions);
     print_field(to, "Read", "%s at %s/s, %s a read", size_format(n->bytes_read).text, throughput(n).text,
                 latency(n).text);
+    if (n->guesses)
+        print_field(to, "Guesses", "%s", overview_guesses(n).text);
     print_field(to, "Stalled", "%s", figure_duration(n->stall_ns).text);
     print_field(to, "Ops", "%" PRIu64 " decode, %" PRIu64 " prefill", n->decode_ops, n->prefill_ops);
     if (n->bytes_uploaded)
@@ -115,14 +126,19 @@ int overview_absent_pins(FILE *to, const Wire__Stats *stats) {
 }
 
 int overview_devices(FILE *to, const Wire__Stats *stats) {
+    uint64_t total = 0;
     Table table;
 
-    table_init(&table, "DEVICE\t>READ\t>DISK/S\t>IN FLIGHT\t>WINDOW");
+    for (size_t i = 0; i < stats->n_devices; i++)
+        total += stats->devices[i]->bytes_read;
+    table_init(&table, "DEVICE\t>READ\t>SHARE\t>BUSY\t>DISK/S\t>IN FLIGHT\t>WINDOW");
     for (size_t i = 0; i < stats->n_devices; i++) {
         const Wire__DeviceStats *device = stats->devices[i];
 
         table_add(&table, "%s", device->name);
         table_add(&table, "%s", size_format(device->bytes_read).text);
+        table_add(&table, "%s", figure_share((double)device->bytes_read, (double)total).text);
+        table_add(&table, "%s", figure_share((double)device->busy_ns, (double)device->age_ns).text);
         table_add(&table, "%s", size_format(device->bandwidth).text);
         table_add(&table, "%s", size_format(device->in_flight_bytes).text);
         table_add(&table, "%s", size_format(device->window_bytes).text);

@@ -13,7 +13,8 @@ int overview_devices(FILE *to, const Wire__Stats *stats);
 
 typedef struct {
     char text[400];
-} BudgetText;
+} OverviewText;
 
 /* The budget, the target, and what limits it now. */
-BudgetText overview_budget(const Wire__Stats *stats);
+OverviewText overview_budget(const Wire__Stats *stats);
+OverviewText overview_guesses(const Wire__Counters *counters);

@@ -28,6 +28,9 @@ static const Metric counters[] = {
     {"decode_ops_total", offsetof(Wire__Counters, decode_ops), "Operations on the decode path."},
     {"prefill_ops_total", offsetof(Wire__Counters, prefill_ops), "Operations on the prefill path."},
     {"uploaded_bytes_total", offsetof(Wire__Counters, bytes_uploaded), "Bytes of experts sent to GPUs."},
+    {"guesses_total", offsetof(Wire__Counters, guesses), "Slices read on a guess."},
+    {"guesses_used_total", offsetof(Wire__Counters, guesses_used), "Guesses that the router then chose."},
+    {"guesses_wasted_total", offsetof(Wire__Counters, guesses_wasted), "Guesses that it did not."},
 };
 
 static const Metric of_daemon[] = {
@@ -52,6 +55,7 @@ static const Metric of_daemon[] = {
 
 static const Metric of_device[] = {
     {"read_bytes_total", offsetof(Wire__DeviceStats, bytes_read), "Bytes read from the device."},
+    {"busy_seconds_total", offsetof(Wire__DeviceStats, busy_ns), "Its time with a read under way."},
     {"bandwidth_bytes_per_second", offsetof(Wire__DeviceStats, bandwidth), "Its recent speed while busy."},
     {"in_flight_bytes", offsetof(Wire__DeviceStats, in_flight_bytes), "Its reads under way."},
     {"window_bytes", offsetof(Wire__DeviceStats, window_bytes), "The limit on its reads under way."},

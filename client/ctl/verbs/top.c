@@ -1,5 +1,6 @@
 #include <errno.h>
 #include <locale.h>
+#include <string.h>
 
 #include "base/clock.h"
 #include "base/error.h"
@@ -16,6 +17,7 @@
 #define INTERVAL_MILLISECONDS 1000
 #define HEADER_LINES 4
 #define MOST_CLIENT_LINES 4
+#define MOST_DEVICE_LINES 4
 
 static const char usage[] = "Usage: expertctl top [--model NAME] [--json]\n"
                             "\n"
@@ -89,6 +91,40 @@ static void draw_rates(FILE *to, const Wire__Stats *now, const Wire__Stats *befo
                 figure_share((double)(n->stall_ns - b->stall_ns), elapsed).text);
 }
 
+/* Returns the increase in the device's counts since `before`, which may be NULL. */
+static Wire__DeviceStats device_change(const Wire__DeviceStats *now, const Wire__Stats *before) {
+    Wire__DeviceStats change = *now;
+
+    for (size_t i = 0; before && i < before->n_devices; i++) {
+        const Wire__DeviceStats *then = before->devices[i];
+
+        if (strcmp(then->name, now->name) == 0 && then->age_ns < now->age_ns &&
+            then->bytes_read <= now->bytes_read) {
+            change.bytes_read -= then->bytes_read;
+            change.busy_ns -= then->busy_ns;
+            change.age_ns -= then->age_ns;
+        }
+    }
+    return change;
+}
+
+static unsigned draw_devices(FILE *to, const Wire__Stats *now, const Wire__Stats *before,
+                             unsigned most_lines) {
+    unsigned n_shown = (unsigned)MIN(now->n_devices, most_lines);
+    uint64_t total = 0;
+
+    for (size_t i = 0; i < now->n_devices; i++)
+        total += device_change(now->devices[i], before).bytes_read;
+    for (unsigned i = 0; i < n_shown; i++) {
+        Wire__DeviceStats change = device_change(now->devices[i], before);
+
+        print_field(to, "Device", "%s, %s of the reads, busy %s", change.name,
+                    figure_share((double)change.bytes_read, (double)total).text,
+                    figure_share((double)change.busy_ns, (double)change.age_ns).text);
+    }
+    return n_shown;
+}
+
 static unsigned draw_clients(FILE *to, const Wire__Stats *stats, unsigned most_lines) {
     unsigned n_shown = (unsigned)MIN(stats->n_clients, most_lines);
 
@@ -110,10 +146,15 @@ static void draw(FILE *to, const Top *top, const Screen *screen) {
     const Wire__Stats *stats = top->stats->stats, *before = top->earlier ? top->earlier->stats : NULL;
     const Wire__ModelStats *model = stats_find_model(stats, top->model);
 
-    draw_rates(to, stats,
-               before && before->pid == stats->pid && before->uptime_ns < stats->uptime_ns ? before : NULL);
+    if (before && (before->pid != stats->pid || before->uptime_ns >= stats->uptime_ns))
+        before = NULL;
+    draw_rates(to, stats, before);
 
-    unsigned used = HEADER_LINES + draw_clients(to, stats, MIN(screen->height / 6, MOST_CLIENT_LINES));
+    unsigned used = HEADER_LINES + (stats->target_bytes > 0) + (stats->counters->guesses > 0);
+    if (stats->counters->guesses)
+        print_field(to, "Guesses", "%s", overview_guesses(stats->counters).text);
+    used += draw_devices(to, stats, before, MIN(screen->height / 8, MOST_DEVICE_LINES));
+    used += draw_clients(to, stats, MIN(screen->height / 6, MOST_CLIENT_LINES));
     if (!model || !top->usage) {
         print_field(to, "Model", "none");
         return;

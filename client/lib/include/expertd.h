@@ -139,6 +139,18 @@ typedef struct {
 /* Starts to read the missing slices, and returns at once. Cancels the client's previous request. */
 int expertd_acquire(expertd_model *model, const expertd_request *asked);
 
+/* Names experts that the next decision in `expected->group` will choose, so that the daemon reads them after
+ * those of the current request. Call it just after expertd_acquire(). It replaces the model's last prefetch,
+ * holds nothing and never blocks. Without a daemon that can do this, it does nothing.
+ *
+ * With `chances` NULL they are certain, or nearly so. Otherwise they are guesses, the likeliest first, each
+ * with a chance above 0 and up to 1. Those are read only while the device has little else to do, and the rest
+ * is dropped at the group's next expertd_acquire(). */
+int expertd_prefetch(expertd_model *model, const expertd_request *expected, const float *chances);
+
+/* Whether the slice would be a hit now. It makes no system call. */
+int expertd_is_resident(const expertd_model *model, uint32_t group, uint32_t part, uint32_t expert);
+
 /* Hands out the current part's slices, those that are resident first. Returns
  *   1        with a slice, which is held until it is released;
  *   0        when all have been released; the next call starts on the next part;

@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "base/error.h"
+#include "client/llama/attach/routers.h"
 #include "client/llama/compute/dense_matmul.h"
 #include "client/llama/compute/direct.h"
 #include "client/llama/compute/gathered.h"
@@ -12,8 +13,7 @@
 #include "client/llama/notice.h"
 
 static bool multiplies_experts(const Ggml *ggml, const Tensor *node) {
-    return node->op == ggml->op_mul_mat_id && (node->flags & ggml->compute_flag) == ggml->compute_flag &&
-           node->ne[0] && node->ne[1] && node->ne[2];
+    return ggml_computes(ggml, node, ggml->op_mul_mat_id) && node->ne[0] && node->ne[1] && node->ne[2];
 }
 
 static bool has_usual_form(const Tensor *node, const MappedTensor *mapped) {
@@ -73,6 +73,7 @@ static size_t list_matmuls(GraphRun *run, const PagedModel *model, PagedMatmul *
         if (!opener || !shares_routing(opener, matmul))
             opener = matmul;
         opener->n_opens++;
+        opener->looks_ahead = true;
         matmul++;
     }
     return (size_t)(matmul - matmuls);
@@ -80,10 +81,7 @@ static size_t list_matmuls(GraphRun *run, const PagedModel *model, PagedMatmul *
 
 /* Returns the most rows that any one expert can get, which is known before the router has run. */
 static int64_t most_rows_possible(const Ggml *ggml, const Tensor *ids) {
-    const char *maker = ggml->op_name((ids->view_src ? ids->view_src : ids)->op);
-    bool distinct = strcmp(maker, "ARGSORT") == 0 || strcmp(maker, "TOP_K") == 0;
-
-    return ids->ne[1] * (distinct ? 1 : ids->ne[0]);
+    return ids->ne[1] * (router_sorts(ggml, ids->view_src ? ids->view_src : ids) ? 1 : ids->ne[0]);
 }
 
 typedef struct {
@@ -154,10 +152,14 @@ static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_m
     PagedMatmul *matmuls = scratch_reserve(&run->session->nodes, most_matmuls * sizeof(PagedMatmul));
     int status = STATUS_FAILED;
     if (matmuls) {
-        size_t n_dense = dense_matmuls_attach(run->session, &run->runner, is_in_file);
+        size_t n_matmuls = list_matmuls(run, model, matmuls);
 
-        status = compute_matmuls(run, matmuls, list_matmuls(run, model, matmuls));
-        dense_matmuls_detach(run->session, &run->runner, n_dense);
+        /* This comes first, since a router may be among the nodes that are about to be replaced. */
+        routers_learn(model, matmuls, n_matmuls);
+
+        size_t n_dense = dense_matmuls_attach(run->session, &run->runner, is_in_file);
+        status = compute_matmuls(run, matmuls, n_matmuls);
+        dense_matmuls_detach(run->session, n_dense);
     } else {
         error_describe("out of memory");
         graph_run_fail(run);

@@ -12,7 +12,7 @@ typedef struct {
     bool has_begun;
     Tensor *node;
     KernelPlan plan;
-    int32_t own_params[N_OP_PARAMS]; /* The node gets these back. */
+    SavedOp saved;
 } DenseMatmul;
 
 /* One thread's view of the work. */
@@ -64,8 +64,8 @@ static void on_every_thread(Tensor *node, int index, int n_threads, void *matmul
 }
 
 static bool multiplies_one_row(const Ggml *ggml, const Tensor *node) {
-    return node->op == ggml->op_mul_mat && (node->flags & ggml->compute_flag) == ggml->compute_flag &&
-           node->ne[0] >= KERNEL_OUTPUTS && node->ne[1] == 1 && node->ne[2] == 1 && node->ne[3] == 1;
+    return ggml_computes(ggml, node, ggml->op_mul_mat) && node->ne[0] >= KERNEL_OUTPUTS && node->ne[1] == 1 &&
+           node->ne[2] == 1 && node->ne[3] == 1;
 }
 
 static bool has_usual_form(const Ggml *ggml, const Tensor *node) {
@@ -94,18 +94,16 @@ size_t dense_matmuls_attach(Session *session, const Runner *runner, bool (*is_in
         if (!plan.few || kernel_input_size(&plan) > MOST_INPUT_BYTES)
             continue;
         matmuls[n] = (DenseMatmul){.node = node, .plan = plan};
-        memcpy(matmuls[n].own_params, node->op_params, sizeof(node->op_params));
-        ggml_make_custom(runner->ggml, node, on_every_thread, &matmuls[n++]);
+        matmuls[n].saved = ggml_make_custom(runner->ggml, node, on_every_thread, &matmuls[n]);
+        n++;
         kernel_note_use(&plan, USE_OWN_DENSE);
     }
     return n;
 }
 
-void dense_matmuls_detach(Session *session, const Runner *runner, size_t n_attached) {
+void dense_matmuls_detach(Session *session, size_t n_attached) {
     const DenseMatmul *matmuls = session->dense.bytes;
 
-    for (size_t i = 0; i < n_attached; i++) {
-        matmuls[i].node->op = runner->ggml->op_mul_mat;
-        memcpy(matmuls[i].node->op_params, matmuls[i].own_params, sizeof(matmuls[i].own_params));
-    }
+    for (size_t i = 0; i < n_attached; i++)
+        ggml_restore_op(matmuls[i].node, &matmuls[i].saved);
 }

@@ -16,22 +16,28 @@ static uint32_t give_up(PagedMatmul *matmul) {
 static uint32_t plan_round(void *job) {
     PagedMatmul *matmul = job;
     GraphRun *run = matmul->run;
+    Session *session = run->session;
     bool is_prompt = matmul->node->ne[2] > MOST_DOT_ROWS;
 
     if (matmul->state == MATMUL_ATTACHED) {
         int n_conversions = matmul_begin(matmul);
 
-        if (n_conversions >= 0 && run->session->routing.most_rows > kernel_most_piece_rows(&matmul->kernel)) {
+        if (n_conversions >= 0 && session->routing.most_rows > kernel_most_piece_rows(&matmul->kernel)) {
             error_describe("a top-k routing chose one expert twice for a token");
             graph_run_fail(run);
         }
         if (run->failed)
             return give_up(matmul);
-        expertd_count_op(run->session->client, is_prompt ? EXPERTD_PREFILL_OPS : EXPERTD_DECODE_OPS);
+        expertd_count_op(session->client, is_prompt ? EXPERTD_PREFILL_OPS : EXPERTD_DECODE_OPS);
         matmul->state = MATMUL_CONVERTING;
-        if (n_conversions)
-            return (uint32_t)n_conversions;
+        if (matmul->looks_ahead)
+            matmul->n_score_pieces = lookahead_begin(&session->lookahead, &session->layers, run->runner.ggml,
+                                                     matmul->group, matmul->node->src[1]);
+        if (n_conversions || matmul->n_score_pieces)
+            return (uint32_t)n_conversions + matmul->n_score_pieces;
     }
+    if (matmul->state == MATMUL_CONVERTING && matmul->n_score_pieces)
+        lookahead_send(&session->lookahead, session->model);
     matmul->state = MATMUL_MULTIPLYING;
     if (matmul_next_wave(matmul, is_prompt ? WAVE_BYTES : SIZE_MAX, UINT32_MAX))
         return run->n_held * matmul->pieces_per_slice;
@@ -41,8 +47,10 @@ static uint32_t plan_round(void *job) {
 static void do_piece(void *job, uint32_t piece) {
     const PagedMatmul *matmul = job;
 
-    if (matmul->state == MATMUL_CONVERTING)
-        matmul_convert(matmul, piece);
+    if (matmul->state == MATMUL_CONVERTING && piece < matmul->n_score_pieces)
+        lookahead_score(&matmul->run->session->lookahead, piece);
+    else if (matmul->state == MATMUL_CONVERTING)
+        matmul_convert(matmul, piece - matmul->n_score_pieces);
     else
         matmul_multiply(matmul, &matmul->run->held[piece / matmul->pieces_per_slice],
                         piece % matmul->pieces_per_slice);
@@ -57,13 +65,10 @@ static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) 
 void direct_attach(PagedMatmul *matmul) {
     matmul->state = MATMUL_ATTACHED;
     matmul->uses_plan = matmul->kernel.plan.few;
-    memcpy(matmul->own_params, matmul->node->op_params, sizeof(matmul->own_params));
-    ggml_make_custom(matmul->run->runner.ggml, matmul->node, on_every_thread, matmul);
+    matmul->saved = ggml_make_custom(matmul->run->runner.ggml, matmul->node, on_every_thread, matmul);
 }
 
 void direct_detach(PagedMatmul *matmul) {
-    if (matmul->state == MATMUL_IDLE)
-        return;
-    matmul->node->op = matmul->run->runner.ggml->op_mul_mat_id;
-    memcpy(matmul->node->op_params, matmul->own_params, sizeof(matmul->own_params));
+    if (matmul->state != MATMUL_IDLE)
+        ggml_restore_op(matmul->node, &matmul->saved);
 }

@@ -18,6 +18,15 @@ bool graph_run_fail(GraphRun *run) {
     return false;
 }
 
+static void look_to_next_layer(Session *session, const expertd_request *request) {
+    const Layer *next = layers_after(&session->layers, request->group);
+
+    lookahead_observe(&session->lookahead, &session->layers, session->client, request);
+    if (next && layers_after(&session->layers, next->group))
+        session_stream(session, request,
+                       (expertd_request){next->group, .n_parts = next->n_parts, .parts = next->parts});
+}
+
 bool matmul_request(PagedMatmul *matmul) {
     GraphRun *run = matmul->run;
     Routing *routing = &run->session->routing;
@@ -43,7 +52,10 @@ bool matmul_request(PagedMatmul *matmul) {
         .n_tokens = routing->n_tokens,
         .uses = routing->n_tokens > 1 ? routing->n_rows : NULL,
     };
-    return expertd_acquire(run->session->model, &request) == 0 || graph_run_fail(run);
+    if (expertd_acquire(run->session->model, &request) < 0)
+        return graph_run_fail(run);
+    look_to_next_layer(run->session, &request);
+    return true;
 }
 
 static bool converts_input(const PagedMatmul *matmul) {

@@ -44,7 +44,9 @@ struct PagedMatmul {
 
     /* For the direct path. */
     Rounds rounds;
-    int32_t own_params[N_OP_PARAMS]; /* The node gets these back. */
+    SavedOp saved;
+    bool looks_ahead;        /* It is the first of its layer. */
+    uint32_t n_score_pieces; /* They go before the conversions, in the same round. */
     enum { MATMUL_IDLE, MATMUL_ATTACHED, MATMUL_CONVERTING, MATMUL_MULTIPLYING } state;
 };
 

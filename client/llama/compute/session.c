@@ -27,14 +27,17 @@ static void add_to_run_stats(Session *session) {
 }
 
 static void session_free(Session *session) {
-    Scratch *scratches[] = {&session->nodes,   &session->dense, &session->converted, &session->inputs,
-                            &session->outputs, &session->wave,  &session->gathered,  &session->results};
+    Scratch *scratches[] = {&session->nodes,    &session->dense,   &session->converted,
+                            &session->inputs,   &session->outputs, &session->wave,
+                            &session->gathered, &session->results, &session->streaming.all_experts};
 
     expertd_close(session->model);
     add_to_run_stats(session);
     expertd_disconnect(session->client);
     kernels_deinit(&session->kernels);
     routing_deinit(&session->routing);
+    lookahead_deinit(&session->lookahead);
+    free(session->layers.by_group);
     free(session->upload.experts);
     for (size_t i = 0; i < N_ELEMENTS(scratches); i++)
         scratch_deinit(scratches[i]);
@@ -95,13 +98,26 @@ static void announce(SessionPool *pool, const Session *session) {
                size_format(pool->expert_bytes).text, size_format(expertd_arena_bytes(session->client)).text);
 }
 
+static Session *session_new(const SessionPool *pool) {
+    uint32_t n_groups = expertd_catalog_n_groups(pool->catalog);
+    Session *session = calloc(1, sizeof(*session));
+    Layer *layers = session ? calloc(n_groups, sizeof(Layer)) : NULL;
+
+    if (!layers) {
+        free(session);
+        return NULL;
+    }
+    session->pool = pool;
+    session->layers = (Layers){layers, n_groups};
+    return session;
+}
+
 int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret) {
     Session *session = pop(pool);
     int r = 0;
 
     if (!session) {
-        session = calloc(1, sizeof(*session));
-        if (!session)
+        if (!(session = session_new(pool)))
             return fail_no_memory();
         r = expertd_connect(NULL, EXPERTD_OPTIONAL | (has_gpu ? EXPERTD_PARTIAL : 0), &session->client);
         expertd_on_notice(session->client, pass_on_notice, NULL);
@@ -115,6 +131,13 @@ int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret) {
     announce(pool, session);
     *ret = session;
     return 0;
+}
+
+void session_stream(Session *session, const expertd_request *current, expertd_request next) {
+    StreamedModel model = {session->pool->catalog, session->client, session->model,
+                           session->pool->expert_bytes};
+
+    streaming_read_next(&session->streaming, &model, current, next);
 }
 
 void session_end_request(Session *session) {

@@ -9,6 +9,8 @@
 #include "client/lib/include/expertd.h"
 #include "client/llama/compute/kernel.h"
 #include "client/llama/compute/routing.h"
+#include "client/llama/prefetch/lookahead.h"
+#include "client/llama/prefetch/streaming.h"
 #include "proto/bounds.h"
 #include "proto/run_stats.h"
 
@@ -20,9 +22,11 @@ typedef struct {
     bool has_misses;
 } UploadRequest;
 
+typedef struct SessionPool SessionPool;
 typedef struct Session Session;
 struct Session {
     Session *next;
+    const SessionPool *pool;
     expertd_client *client;
     expertd_model *model;
     unsigned file_changes; /* The count at which `model` was opened. */
@@ -31,22 +35,27 @@ struct Session {
     Kernels kernels;
     Routing routing;
     UploadRequest upload;
+    Layers layers;
+    Lookahead lookahead;
+    Streaming streaming;
     Scratch nodes, dense, converted, inputs, outputs, wave, gathered, results;
 };
 
-typedef struct {
+struct SessionPool {
     expertd_catalog *catalog;
     char name[MODEL_NAME_BYTES];
     uint64_t expert_bytes;
     atomic_bool is_announced;
     _Atomic(Session *) idle;
-} SessionPool;
+};
 
 /* No session may be borrowed. */
 void session_pool_deinit(SessionPool *pool);
 
 /* `file_changes` counts the changes of the model's files. The session serves no bytes from before them. */
 int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret);
+/* Calls streaming_read_next(). */
+void session_stream(Session *session, const expertd_request *current, expertd_request next);
 void session_end_request(Session *session);
 /* Adds the session's use to the RunStats. The daemon hears of it at the next miss, or session_pool_flush().
  */

@@ -2,6 +2,10 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <string.h>
+
+#define XXH_INLINE_ALL
+#include <xxhash.h>
 
 #include "base/error.h"
 
@@ -62,6 +66,10 @@ static bool starts_before(const MappedShard *mapping, const MappedTensor *tensor
     return tensor < mapping->tensors + mapping->n_tensors && tensor->start < end;
 }
 
+static uint64_t hash_of(const char *name) {
+    return XXH64(name, strlen(name), 0);
+}
+
 int registry_add(PagedModel *model, char *base) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     const GgufFile *shard = &model->file.shards[model->file.n_shards - 1];
@@ -76,6 +84,7 @@ int registry_add(PagedModel *model, char *base) {
                 .start = base + tensor->offset,
                 .size = tensor->size,
                 .model = model,
+                .name_hash = hash_of(tensor->name),
                 .kind = gguf_tensor_kind(tensor),
                 .mapped = true,
             };
@@ -190,6 +199,19 @@ MappedTensor *registry_find(const void *address) {
     MappedTensor *tensor = registry_find_around(address);
 
     return tensor && tensor->start == address ? tensor : NULL;
+}
+
+const void *registry_find_named(const void *model, const char *name, size_t size) {
+    uint64_t hash = hash_of(name);
+    const void *found = NULL;
+
+    lock();
+    for (const MappedShard *mapping = mappings; mapping; mapping = mapping->next)
+        for (const MappedTensor *t = mapping->tensors; t < mapping->tensors + mapping->n_tensors; t++)
+            if (t->model == model && t->mapped && t->name_hash == hash && t->size == size)
+                found = t->start;
+    unlock();
+    return found;
 }
 
 void registry_visit_new_tensors(void (*visit)(MappedTensor *)) {

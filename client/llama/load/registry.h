@@ -29,6 +29,7 @@ typedef struct {
     char *start;
     size_t size;
     PagedModel *model;
+    uint64_t name_hash;
     GgufTensorKind kind;
     bool mapped;
     uint32_t group, part;         /* These are set for experts. */
@@ -48,6 +49,9 @@ bool registry_is_empty(void);
 MappedTensor *registry_find(const void *address);
 /* The same for the tensor that holds the byte at `address`. */
 MappedTensor *registry_find_around(const void *address);
+/* The bytes of the model's tensor of this name and size, or NULL if it is not mapped. This is a slow search.
+ */
+const void *registry_find_named(const void *model, const char *name, size_t size);
 /* Calls `visit` for the tensors of complete models that no earlier call has seen. It must not allocate. */
 void registry_visit_new_tensors(void (*visit)(MappedTensor *));
 /* Narrows [*start, *end) to its first tensor of one of these `kinds`. False if it has none. */

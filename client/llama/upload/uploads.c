@@ -124,10 +124,8 @@ static void add_part(UploadRequest *request, uint32_t part) {
 
 /* Each of an expert's matrices is a graph of its own. Naming the later ones now lets the daemon read them
  * while the GPU computes the first. */
-static void add_expected_parts(UploadRequest *request, const MappedTensor *weights) {
-    const Offload *offloads = weights->model->offloads[weights->group];
-
-    for (uint64_t after = offloads[weights->part].order; after;) {
+static void add_expected_parts(UploadRequest *request, const Offload *offloads, uint64_t after) {
+    while (after) {
         uint64_t least = 0;
         uint32_t next = 0;
 
@@ -143,6 +141,19 @@ static void add_expected_parts(UploadRequest *request, const MappedTensor *weigh
             add_part(request, next);
         after = least;
     }
+}
+
+/* The scheduler decides on a whole batch before any of it runs, so its later decisions are of later layers.
+ */
+static void stream_next_layer(Session *session, const MappedTensor *weights, const expertd_request *current) {
+    Offload(*offloads)[MAX_PARTS] = weights->model->offloads;
+    UploadRequest next = {.group = weights->group};
+
+    while (!next.n_parts && ++next.group + 1 < session->layers.n_groups)
+        add_expected_parts(&next, offloads[next.group], offloads[weights->group][weights->part].order);
+    if (next.n_parts)
+        session_stream(session, current,
+                       (expertd_request){next.group, .n_parts = next.n_parts, .parts = next.parts});
 }
 
 static int begin_request(Uploads *uploads, Session *session, Stage stage) {
@@ -163,14 +174,18 @@ static int begin_request(Uploads *uploads, Session *session, Stage stage) {
          later = stage_at(uploads, later.end))
         add_part(request, later.begin->weights->part);
     if (!is_cache(uploads, stage.begin->to)) {
-        add_expected_parts(request, weights);
-        n_tokens = weights->model->offloads[weights->group][weights->part].n_tokens;
+        const Offload *offloads = weights->model->offloads[weights->group];
+
+        add_expected_parts(request, offloads, offloads[weights->part].order);
+        n_tokens = offloads[weights->part].n_tokens;
     }
 
     uint64_t misses = expertd_get_counter(session->client, EXPERTD_MISSES);
-    int r = expertd_acquire(session->model,
-                            &(expertd_request){request->group, request->n_experts, request->experts,
-                                               request->n_parts, request->parts, n_tokens});
+    expertd_request asked = {request->group,   request->n_experts, request->experts,
+                             request->n_parts, request->parts,     n_tokens};
+    int r = expertd_acquire(session->model, &asked);
+    if (r == 0)
+        stream_next_layer(session, weights, &asked);
     request->has_misses = expertd_get_counter(session->client, EXPERTD_MISSES) > misses;
     return r;
 }

@@ -1,0 +1,52 @@
+/* Router lookahead: while a layer's experts are computed, the next layer's likely ones are read.
+ *
+ * A layer changes its input only a little, so the next router, applied to this layer's input, mostly chooses
+ * what it will really choose. Each guess is checked against the real choice, and only ranks that have been
+ * right lately are read. A guess never changes what is computed. */
+#pragma once
+
+#include "base/array.h"
+#include "client/lib/include/expertd.h"
+#include "client/llama/prefetch/layers.h"
+
+#define MOST_LOOKAHEAD_TOKENS 7
+
+typedef struct {
+    uint32_t expert, rank;
+    bool was_absent;
+} Guess;
+
+typedef struct {
+    Precision by_rank[MOST_RANKS]; /* of all layers */
+    float demand;                  /* slices that a token has had to have read, lately */
+    uint64_t n_tokens, n_asked, counted;
+    uint32_t last_group;
+    bool is_on; /* for this token */
+
+    /* The guess in hand. */
+    Layer *layer;
+    Guess guesses[MOST_LOOKAHEAD_TOKENS * MOST_RANKS];
+    uint32_t n_guesses;
+    const CpuTraits *traits;
+    uint32_t n_rows, experts_per_piece;
+    size_t input_size;
+    Scratch inputs, scores;
+} Lookahead;
+
+/* False if $EXPERTD_LOOKAHEAD turns it off. */
+bool lookahead_is_enabled(void);
+/* Whether this ggml can multiply the router with `input`, the second source of a MUL_MAT_ID. */
+bool lookahead_can_apply(const Ggml *ggml, const Router *router, const Tensor *input);
+
+/* Learns from a real decision, after expertd_acquire(). */
+void lookahead_observe(Lookahead *lookahead, const Layers *layers, const expertd_client *client,
+                       const expertd_request *decision);
+
+/* Prepares a guess for the layer after `group`. Returns how many pieces lookahead_score() must do, on any
+ * threads, before lookahead_send(). That is 0 if no guess would pay. */
+uint32_t lookahead_begin(Lookahead *lookahead, const Layers *layers, const Ggml *ggml, uint32_t group,
+                         const Tensor *input);
+void lookahead_score(const Lookahead *lookahead, uint32_t piece);
+void lookahead_send(Lookahead *lookahead, expertd_model *model);
+
+void lookahead_deinit(Lookahead *lookahead);
