@@ -9,9 +9,11 @@ project(
 
 fs = import('fs')
 cc = meson.get_compiler('c')
+confdir = get_option('prefix') / get_option('sysconfdir') / 'expertd'
 add_project_arguments(
   '-D_GNU_SOURCE',
   '-DEXPERTD_VERSION="@0@"'.format(meson.project_version()),
+  '-DEXPERTD_CONFDIR="@0@"'.format(confdir),
   cc.get_supported_arguments(
     '-Wformat=2', '-Wmissing-prototypes', '-Wshadow', '-Wstrict-prototypes', '-Wundef', '-Wvla',
     '-Wno-missing-field-initializers', '-Wno-unused-parameter', '-Wno-format-nonliteral',

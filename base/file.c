@@ -275,6 +275,20 @@ int file_replace(const char *path, const struct iovec *pieces, size_t n_pieces) 
     return r;
 }
 
+bool path_of_user(const char *variable, const char *in_home, const char *name, char ret[PATH_MAX]) {
+    const char *base = getenv(variable), *home = getenv("HOME");
+    struct stat status;
+
+    if (base && base[0] == '/')
+        snprintf(ret, PATH_MAX, "%s/%s", base, name);
+    /* sudo may have kept another user's $HOME. */
+    else if (home && home[0] == '/' && stat(home, &status) == 0 && status.st_uid == geteuid())
+        snprintf(ret, PATH_MAX, "%s/%s/%s", home, in_home, name);
+    else
+        return false;
+    return true;
+}
+
 int directory_make(const char *path) {
     char parent[PATH_MAX];
     struct stat status;

@@ -39,6 +39,8 @@ int file_replace(const char *path, const struct iovec *pieces, size_t n_pieces);
 
 /* Works like mkdir -p. Only the owner may use the new directories. */
 int directory_make(const char *path);
+/* A path below one of the XDG base directories. Returns false for a user without one. */
+bool path_of_user(const char *variable, const char *in_home, const char *name, char ret[PATH_MAX]);
 /* Puts the working directory before a relative path. Symbolic links are not resolved. */
 int path_make_absolute(const char *path, char ret[PATH_MAX]);
 

@@ -280,11 +280,14 @@ typedef struct {
 
     /* These are the cache's own. */
     struct Slice *slice;
-    struct ReadQueue *queue;
+    struct ReadQueue *queue; /* NULL once it is abandoned */
     uint64_t request_id;
 } CacheRead;
 
 /* It returns false if there is nothing to read until something changes. `now` is in nanoseconds. */
 bool cache_next_read(Cache *cache, uint64_t now, CacheRead *ret);
+/* Stops waiting for a read that may never end. Its slice will be read again into another block, and this one
+ * stays taken until cache_read_done(). It returns false when out of memory. */
+bool cache_read_abandon(Cache *cache, CacheRead *read);
 /* The slice is published once all its pieces have succeeded. */
 void cache_read_done(Cache *cache, const CacheRead *read, int error, uint64_t now);

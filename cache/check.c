@@ -75,7 +75,7 @@ static bool blocks_are_sane(const Cache *cache, Balance *balance) {
             return false;
         resident += slice->state >= SLICE_MOVING ? slice->length : 0;
         pinned += slice->n_pins ? slice_block_size(slice) : 0;
-        balance->in_flight += slice->state == SLICE_LOADING ? slice->n_in_flight : 0;
+        balance->in_flight += slice->state == SLICE_LOADING ? slice->n_in_flight - slice->n_abandoned : 0;
     }
     return resident == cache->resident_bytes && pinned == cache->pinned_placed &&
            allocator_is_sane(&cache->allocator);

@@ -46,8 +46,9 @@ struct Slice {
     bool evicted : 1; /* it has been resident before */
     bool shared : 1;  /* it is in its file's tree */
     uint32_t n_leases, n_reservations, n_pins, n_in_flight;
-    uint32_t issued;  /* the bytes of its block that pieces have covered or are covering */
-    uint64_t version; /* of the file, when the slice was placed */
+    uint32_t n_abandoned; /* of the pieces in flight */
+    uint32_t issued;      /* the bytes of its block that pieces have covered or are covering */
+    uint64_t version;     /* of the file, when the slice was placed */
     float worth;
     uint32_t priced_in; /* the cache's `price_round` in which `worth` was worked out */
     Block *block;

@@ -324,14 +324,35 @@ bool cache_next_read(Cache *cache, uint64_t now, CacheRead *ret) {
     return false;
 }
 
-void cache_read_done(Cache *cache, const CacheRead *read, int error, uint64_t now) {
-    ReadQueue *queue = read->queue;
-    const ReadOwner *owner;
+static void leave_queue(ReadQueue *queue, const CacheRead *read) {
+    const Slice *slice = read->slice;
 
     queue->n_in_flight--;
     queue->bytes_in_flight -= read->length;
     queue->background_bytes -= read->class == READ_BACKGROUND ? read->length : 0;
-    queue->busy_blocks -= read->slice->n_in_flight == 1 ? slice_block_size(read->slice) : 0;
+    queue->busy_blocks -= slice->n_in_flight - slice->n_abandoned == 1 ? slice_block_size(slice) : 0;
+}
+
+bool cache_read_abandon(Cache *cache, CacheRead *read) {
+    if (!read->slice->n_abandoned && !store_replace(cache, read->slice))
+        return false;
+    leave_queue(read->queue, read);
+    free_if_unused(cache, read->queue);
+    read->slice->n_abandoned++;
+    read->queue = NULL;
+    return true;
+}
+
+void cache_read_done(Cache *cache, const CacheRead *read, int error, uint64_t now) {
+    ReadQueue *queue = read->queue;
+    const ReadOwner *owner;
+
+    if (!queue) {
+        read->slice->n_abandoned--;
+        store_piece_done(cache, read->slice, false);
+        return;
+    }
+    leave_queue(queue, read);
     queue->progress_at = now;
     queue->demand_at = read->class == READ_BACKGROUND ? queue->demand_at : now;
     store_piece_done(cache, read->slice, !error);

@@ -105,14 +105,8 @@ static void set_state(Cache *cache, Slice *slice, SliceState state) {
     }
 }
 
-static Block *vacate(Cache *cache, Slice *slice) {
-    Block *block = slice->block;
-
-    assert(block && !slice->n_in_flight);
-    set_state(cache, slice, SLICE_ABSENT);
-    TAILQ_REMOVE(&slice->file->placed, slice, in_file);
-    slice->block = NULL;
-    slice->doomed = false;
+/* Those who count on the slice will have it read again. */
+static void note_loss(Cache *cache, const Slice *slice) {
     cache->pinned_placed -= slice->n_pins ? slice_block_size(slice) : 0;
     cache->epoch += slice->n_leases || slice->n_reservations;
     /* A pin whose read failed is not tried again at once, or a bad sector would be read for ever. One that
@@ -122,6 +116,17 @@ static Block *vacate(Cache *cache, Slice *slice) {
         ref->model->pins_lost |= ref->pinned;
         cache->pins_changed = true;
     }
+}
+
+static Block *vacate(Cache *cache, Slice *slice) {
+    Block *block = slice->block;
+
+    assert(block && !slice->n_in_flight);
+    set_state(cache, slice, SLICE_ABSENT);
+    TAILQ_REMOVE(&slice->file->placed, slice, in_file);
+    slice->block = NULL;
+    slice->doomed = false;
+    note_loss(cache, slice);
     assert(slice_is_sane(slice));
     return allocator_settle(&cache->allocator, block, BLOCK_HOLE);
 }
@@ -356,6 +361,34 @@ void store_piece_done(Cache *cache, Slice *slice, bool succeeded) {
     }
     assert(slice_is_sane(slice));
     free_if_unlisted(cache, slice);
+}
+
+bool store_replace(Cache *cache, Slice *slice) {
+    Slice *fresh = malloc(sizeof(*fresh));
+
+    if (!fresh)
+        return false;
+    assert(slice->state == SLICE_LOADING && slice->n_in_flight && !slice->n_abandoned);
+    *fresh = *slice;
+    fresh->state = SLICE_ABSENT;
+    fresh->block = NULL;
+    fresh->n_in_flight = 0;
+    fresh->doomed = false;
+    fresh->file->n_refs++;
+    if (slice->shared)
+        *(Slice **)tfind(slice, &slice->file->slices, compare_slices) = fresh;
+    for (SliceRef *ref = fresh->refs; ref; ref = ref->next)
+        ref->slice = fresh;
+    note_loss(cache, fresh);
+
+    slice->refs = NULL;
+    slice->n_refs = 0;
+    slice->n_leases = slice->n_reservations = slice->n_pins = 0;
+    slice->shared = false;
+    slice->doomed = true;
+    assert(slice_is_sane(slice) && slice_is_sane(fresh));
+    free_if_unlisted(cache, fresh);
+    return true;
 }
 
 Block *store_evict(Cache *cache, Slice *slice) {

@@ -25,6 +25,10 @@ bool store_may_ever_fit(const Cache *cache, const Slice *slice);
 /* Ends a piece or a move. The slice may be freed. */
 void store_piece_done(Cache *cache, Slice *slice, bool succeeded);
 
+/* Gives the refs and holds of a LOADING slice to a new one that is ABSENT, and dooms the old one. It returns
+ * false when out of memory. */
+bool store_replace(Cache *cache, Slice *slice);
+
 /* The slice has a block and no piece in flight. Returns the hole that it leaves. */
 Block *store_evict(Cache *cache, Slice *slice);
 /* Evicts a slice that has a block, or dooms it. Returns whether it has gone. */

@@ -30,7 +30,7 @@ static int on_hello(Peer *peer, const Wire__Hello *hello) {
     welcome.min_bytes = MIN(peer->daemon->least, cache.target);
     welcome.auto_size = peer->daemon->target == ARENA_AUTO;
     welcome.automatic = peer->daemon->origin->is_automatic;
-    welcome.takes_prefetch = true;
+    welcome.takes_prefetch = welcome.takes_mirrors = true;
     /* A program that has just started may have taken much since the last look. */
     if (!peer->observer)
         memory_watch_rouse(&peer->daemon->memory);

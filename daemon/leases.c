@@ -30,11 +30,15 @@ static int send_ready(Peer *peer, bool pending) {
     }
     ready.bytes_read = peer->counters.bytes_read;
     ready.pending = pending;
+    ready.notice = peer->notice;
     TAILQ_REMOVE(&peer->daemon->waiting, peer, waiting_link);
     peer->waiting = false;
     peer->active_at = now_ns();
     peer->starved_since = pending ? peer->starved_since : 0;
-    return peer_answer(peer, TO_CLIENT(READY, ready, &ready));
+
+    int r = peer_answer(peer, TO_CLIENT(READY, ready, &ready));
+    *peer->notice = '\0';
+    return r;
 }
 
 int leases_end_waiting(Peer *peer) {

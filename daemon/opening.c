@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "daemon/mirroring.h"
 #include "daemon/model/loading.h"
 #include "daemon/model/pin_matching.h"
 
@@ -117,6 +118,7 @@ int opening_begin(Peer *peer) {
         free(opening);
         return peer_refuse(peer, r);
     }
+    mirroring_begin(peer->handles[opening->handle]);
     pins_match(peer->handles[opening->handle]->model);
     peer->task.data = opening;
     return await_model(peer, 0);

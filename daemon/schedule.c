@@ -8,17 +8,26 @@
 #include "base/text.h"
 #include "daemon/base/log.h"
 #include "daemon/budget.h"
+#include "daemon/mirroring.h"
 #include "daemon/stats.h"
 
 #define PICKING_TIME MILLISECOND
+/* After this a mirror's read is left to the original, well before a client would give up on the daemon. */
+#define MIRROR_READ_TIMEOUT (500 * MILLISECOND)
 
 /* A piece, from when the cache has chosen it until the cache has been told of its end. */
-typedef struct {
+typedef struct Piece {
     DeviceRead read;
     CacheRead order;
     Daemon *daemon;
     Handle *handle;
+    Mirror *mirror; /* NULL if it is read from the original */
+    TAILQ_ENTRY(Piece) in_awaited;
+    bool is_abandoned;
 } Piece;
+
+/* The pieces that mirrors are reading, the oldest first. */
+static TAILQ_HEAD(, Piece) awaited = TAILQ_HEAD_INITIALIZER(awaited);
 
 static void note_failure(const Piece *piece) {
     const FileRead *read = &piece->read.file_read;
@@ -35,12 +44,74 @@ static void note_failure(const Piece *piece) {
         log_line(LOG_ERR, "%s", error_text());
 }
 
+static void send_piece(Piece *piece, bool may_use_mirror, uint64_t now) {
+    const CacheRead *order = &piece->order;
+    Device *device = piece->handle->devices[order->file];
+    FileRead *read = &piece->read.file_read;
+
+    piece->read = (DeviceRead){.ended = piece->read.ended, .depth = order->depth};
+    *read = (FileRead){
+        .file = piece->handle->files[order->file],
+        .to = piece->daemon->arena.memory.bytes + order->arena_offset,
+        .offset = order->file_offset,
+        .length = order->length,
+        .needed = order->needed,
+    };
+    piece->mirror = may_use_mirror ? mirror_choose(read, device, now) : NULL;
+    if (piece->mirror) {
+        read->file = piece->mirror->copy;
+        device = piece->mirror->device;
+        mirror_begin_read(piece->mirror, now);
+        TAILQ_INSERT_TAIL(&awaited, piece, in_awaited);
+    }
+    device->asked_at = now;
+    device_start(device, &piece->read, now);
+}
+
+/* Returns false if the original has to read the piece. */
+static bool leave_mirror(Piece *piece, uint64_t now) {
+    const FileRead *read = &piece->read.file_read;
+    Mirror *mirror = piece->mirror;
+
+    if (piece->is_abandoned)
+        mirror->device->n_overdue--;
+    else
+        TAILQ_REMOVE(&awaited, piece, in_awaited);
+    if (read->error) {
+        file_read_failure(read);
+        mirroring_drop(mirror);
+    }
+    mirror->bytes_served += read->error || piece->is_abandoned ? 0 : read->length;
+    mirror_end_read(mirror, now);
+    return !read->error || piece->is_abandoned;
+}
+
+static uint64_t next_deadline(void) {
+    return TAILQ_EMPTY(&awaited) ? NEVER : TAILQ_FIRST(&awaited)->read.mark.started_at + MIRROR_READ_TIMEOUT;
+}
+
+static void abandon_overdue_pieces(uint64_t now) {
+    while (now >= next_deadline()) {
+        Piece *piece = TAILQ_FIRST(&awaited);
+
+        if (!cache_read_abandon(piece->daemon->cache, &piece->order))
+            return;
+        TAILQ_REMOVE(&awaited, piece, in_awaited);
+        piece->is_abandoned = true;
+        piece->mirror->device->n_overdue++;
+    }
+}
+
 static void piece_ended(DeviceRead *read) {
     Piece *piece = CONTAINER_OF(read, Piece, read);
     Daemon *daemon = piece->daemon;
     ReadCounts *counts = &daemon->reads;
 
-    if (read->file_read.error)
+    if (piece->mirror && !leave_mirror(piece, now_ns())) {
+        send_piece(piece, false, now_ns());
+        return;
+    }
+    if (read->file_read.error && !piece->mirror)
         note_failure(piece);
     else if (piece->order.starts_slice)
         (*(read->file_read.buffered ? &counts->buffered
@@ -69,19 +140,11 @@ static void start_piece(Daemon *daemon, const CacheRead *order, uint64_t now) {
     }
     *piece =
         (Piece){.read.ended = piece_ended, .order = *order, .daemon = daemon, .handle = handle_ref(handle)};
-    piece->read.file_read = (FileRead){
-        .file = handle->files[order->file],
-        .to = daemon->arena.memory.bytes + order->arena_offset,
-        .offset = order->file_offset,
-        .length = order->length,
-        .needed = order->needed,
-    };
-    piece->read.depth = order->depth;
     stats_count(daemon, handle->peer, handle,
                 &(Wire__Counters){.reads = order->starts_slice,
                                   .bytes_read = order->length,
                                   .guesses = order->starts_slice && order->class == READ_GUESS});
-    device_start(handle->devices[order->file], &piece->read, now);
+    send_piece(piece, true, now);
 }
 
 /* It returns false if it ran out of time. */
@@ -102,6 +165,7 @@ static bool start_reads(Daemon *daemon) {
 }
 
 uint64_t schedule_work(Daemon *daemon, uint64_t now) {
+    abandon_overdue_pieces(now);
     cache_tend(daemon->cache);
     /* At the end the whole memfd goes at once. */
     if (!daemon->stopping)
@@ -113,5 +177,5 @@ uint64_t schedule_work(Daemon *daemon, uint64_t now) {
     uint64_t commit_at = arena_commit(&daemon->arena, needs.memory, now);
     if (daemon->arena.committed > daemon->memory.kept)
         memory_watch_rouse(&daemon->memory);
-    return !finished || needs.another_turn ? now : MIN(needs.again_at, commit_at);
+    return !finished || needs.another_turn ? now : MIN(MIN(needs.again_at, commit_at), next_deadline());
 }

@@ -20,6 +20,7 @@
 #include "daemon/budget.h"
 #include "daemon/configure.h"
 #include "daemon/leases.h"
+#include "daemon/mirroring.h"
 #include "daemon/model/state_directory.h"
 #include "daemon/model/state_files.h"
 #include "daemon/receive.h"
@@ -134,6 +135,7 @@ static void after_event(Server *server) {
     uint64_t last_departure = daemon->last_departure;
     leases_answer_waiting(daemon);
     subscribers_feed(daemon);
+    wake_by(server, mirroring_tend(now), now);
     wake_by(server, leases_check(daemon, now), now);
     if (!server->daemon.stopping)
         wake_by(server, run_clocks(server, now), now);

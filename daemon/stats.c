@@ -11,9 +11,11 @@
 #include "base/error.h"
 #include "base/size.h"
 #include "daemon/budget.h"
+#include "daemon/io/mirror.h"
 
-/* This keeps the answer within one message. */
+/* These keep the answer within one message. */
 #define MOST_ABSENT_PINS 256
+#define MOST_MIRRORS 400
 
 static void add(Wire__Counters *sum, const Wire__Counters *increase) {
     sum->hits += increase->hits;
@@ -130,10 +132,27 @@ static void describe_device(Entries *list, const Device *device) {
     snprintf(entry->name, NAME_SIZE, "%u:%u", major(device->number), minor(device->number));
     entry->bytes_read = device->meter.bytes_read;
     entry->bandwidth = meter_bandwidth(&device->meter);
-    entry->window_bytes = device->meter.limits.window;
+    entry->window_bytes = device->meter.own_window;
     entry->in_flight_bytes = device->meter.in_flight;
     entry->busy_ns = meter_busy_time(&device->meter, now);
     entry->age_ns = now - device->opened_at;
+}
+
+static void describe_mirror(Entries *list, const Mirror *mirror, const User *asker, bool admin) {
+    const Handle *handle = mirror->owner;
+    bool shown = handle && handle->peer && (admin || handle->peer->user == asker) && list->n < MOST_MIRRORS;
+    Wire__MirrorStats *entry = shown ? append(list, &wire__mirror_stats__descriptor, sizeof(*entry)) : NULL;
+
+    if (!entry)
+        return;
+    entry->path = mirror->path;
+    entry->model = handle->model->id;
+    entry->client = handle->peer->id;
+    entry->bytes = mirror->original->facts.size;
+    entry->compared_bytes = mirror_equal_bytes(mirror);
+    entry->bytes_read = mirror->bytes_served;
+    if (mirror->is_dropped)
+        entry->problem = mirror->problem ? mirror->problem : "out of memory";
 }
 
 static void describe_daemon(Wire__Stats *stats, Daemon *daemon) {
@@ -166,13 +185,14 @@ static void describe_daemon(Wire__Stats *stats, Daemon *daemon) {
 }
 
 int stats_answer(Peer *asker) {
-    enum { CLIENTS, MODELS, ABSENT_PINS, DEVICES, N_LISTS };
+    enum { CLIENTS, MODELS, ABSENT_PINS, DEVICES, MIRRORS, N_LISTS };
     Daemon *daemon = asker->daemon;
     Wire__Stats stats = WIRE__STATS__INIT;
     bool admin = peer_is_admin(asker), lacks_memory = false;
     MemoryVerdict reason = budget_reason(daemon);
     Entries lists[N_LISTS] = {0};
     const Device *device;
+    const Mirror *mirror;
     ModelRecord *model;
     ModelState *state;
     Peer *peer;
@@ -188,6 +208,8 @@ int stats_answer(Peer *asker) {
         describe_absent_pins(&lists[ABSENT_PINS], state, asker->user, admin);
     LIST_FOREACH (device, devices_in_use(), link)
         describe_device(&lists[DEVICES], device);
+    TAILQ_FOREACH (mirror, mirrors_in_use(), link)
+        describe_mirror(&lists[MIRRORS], mirror, asker->user, admin);
 
     stats.clients = (Wire__ClientStats **)lists[CLIENTS].entries;
     stats.n_clients = lists[CLIENTS].n;
@@ -197,6 +219,8 @@ int stats_answer(Peer *asker) {
     stats.n_absent_pins = lists[ABSENT_PINS].n;
     stats.devices = (Wire__DeviceStats **)lists[DEVICES].entries;
     stats.n_devices = lists[DEVICES].n;
+    stats.mirrors = (Wire__MirrorStats **)lists[MIRRORS].entries;
+    stats.n_mirrors = lists[MIRRORS].n;
     for (size_t i = 0; i < N_LISTS; i++)
         lacks_memory |= lists[i].lacks_memory;
 

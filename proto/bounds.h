@@ -11,6 +11,7 @@
 #define MAX_MESSAGE_BYTES (4 * MIB)
 #define MAX_NAME_BYTES 256
 #define MAX_FILES 1024
+#define MAX_MIRRORS 7 /* of one file */
 #define MAX_GROUPS 4096
 #define MAX_PARTS 16
 #define MAX_EXPERTS 65536
@@ -18,6 +19,10 @@
 #define MAX_SLICE_BYTES GIB
 #define MAX_TOKENS 65536 /* a larger batch counts as this many */
 #define MAX_MODELS_PER_CLIENT 64
+
+/* Either side may find a mirror's problem. The path and the reason fill this in. */
+#define MIRROR_NOTICE_START "mirror "
+#define MIRROR_NOTICE MIRROR_NOTICE_START "%s is not used: %s"
 
 /* Whether there is at least one index, and all are distinct and below `limit` (at most MAX_EXPERTS). */
 static inline bool indices_are_distinct(const uint32_t *indices, size_t n, uint32_t limit) {

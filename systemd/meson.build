@@ -1,4 +1,3 @@
-confdir = get_option('prefix') / get_option('sysconfdir') / 'expertd'
 user_unit_dir = 'lib/systemd/user'
 units = {
   'bindir': get_option('prefix') / get_option('bindir'),

@@ -22,6 +22,7 @@ static const struct {
     {"load", verb_load, "read experts into the arena now"},
     {"evict", verb_evict, "drop experts from the arena"},
     {"profile", verb_profile, "save, load or show a model's usage profile"},
+    {"mirror", verb_mirror, "copy a model to another drive, and read from both"},
     {"resize", verb_resize, "set the most that the arena takes"},
     {"reload", verb_reload, "read the daemon's configuration again"},
     {"stop", verb_stop, "end a daemon that expertctl started"},

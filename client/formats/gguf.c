@@ -224,7 +224,9 @@ bool gguf_has_magic(int fd) {
 int gguf_read(GgufFile *file, int fd, const char *path) {
     struct stat status;
 
-    *file = (GgufFile){.fd = fd};
+    *file = (GgufFile){.fd = fd, .path = strdup(path)};
+    if (!file->path)
+        return fail_no_memory();
     if (fstat(fd, &status) < 0)
         return fail_errno("cannot inspect %s", path);
     if (!S_ISREG(status.st_mode))
@@ -236,6 +238,7 @@ int gguf_read(GgufFile *file, int fd, const char *path) {
 void gguf_close(GgufFile *file) {
     if (file->fd >= 0)
         close(file->fd);
+    free(file->path);
     free(file->tensors);
     *file = (GgufFile){.fd = -1};
 }

@@ -32,6 +32,7 @@ typedef enum {
 
 typedef struct {
     int fd;
+    char *path;
     uint64_t size;
     uint64_t values[GGUF_N_KEYS];
     GgufTensor *tensors; /* by offset */
@@ -40,6 +41,6 @@ typedef struct {
 
 bool gguf_has_magic(int fd);
 
-/* Takes `fd`, even on failure; gguf_close() is safe either way. `path` is for messages. */
+/* Takes `fd`, even on failure; gguf_close() is safe either way. */
 int gguf_read(GgufFile *file, int fd, const char *path);
 void gguf_close(GgufFile *file);

@@ -54,8 +54,8 @@ void expertd_disconnect(expertd_client *client) {
 void expertd_on_notice(expertd_client *client, void (*handler)(const char *, void *), void *userdata) {
     if (!client)
         return;
-    client->notice_handler = handler;
-    client->notice_userdata = userdata;
+    client->connection.notice_handler = handler;
+    client->connection.notice_userdata = userdata;
 }
 
 void client_warn(expertd_client *client, const char *cause) {
@@ -65,10 +65,7 @@ void client_warn(expertd_client *client, const char *cause) {
         return;
     client->warned = true;
     snprintf(text, sizeof(text), "%s; reading experts directly, which is slower", cause);
-    if (client->notice_handler)
-        client->notice_handler(text, client->notice_userdata);
-    else
-        fprintf(stderr, "expertd: %s\n", text);
+    connection_notify(&client->connection, text);
 }
 
 bool model_prepare(expertd_model *model) {

@@ -56,8 +56,6 @@ struct expertd_client {
 
     uint64_t counters[N_COUNTERS], reported[N_COUNTERS];
 
-    void (*notice_handler)(const char *text, void *userdata);
-    void *notice_userdata;
     bool warned;
 };
 

@@ -1,12 +1,14 @@
 #include "client/lib/connection.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "client/lib/mirrors.h"
 #include "proto/directory.h"
 #include "proto/exchange.h"
 
@@ -25,6 +27,16 @@ static int degrade(Connection *connection, ConnectionState state, int result) {
 
 int connection_failure(const Connection *connection) {
     return fail(connection->error, "%s", connection->cause);
+}
+
+void connection_notify(const Connection *connection, const char *text) {
+    char plain[1024];
+
+    text_copy_plain(plain, sizeof(plain), text);
+    if (connection->notice_handler)
+        connection->notice_handler(plain, connection->notice_userdata);
+    else
+        fprintf(stderr, "expertd: %s\n", plain);
 }
 
 static bool is_open(const Connection *connection) {
@@ -123,6 +135,7 @@ static void finish_greeting(Connection *connection, uint64_t deadline) {
         r = mappings_add_arena(&connection->mappings, r, answer->welcome->arena_bytes);
     connection->budget_bytes = answer->welcome->budget_bytes;
     connection->takes_prefetch = answer->welcome->takes_prefetch;
+    connection->takes_mirrors = answer->welcome->takes_mirrors;
     wire__to_client__free_unpacked(answer, NULL);
     connection->state = CONNECTION_UP;
     if (r < 0)
@@ -164,6 +177,8 @@ static int take_answer(Connection *connection, const Wire__ToClient *answer, int
 
         connection->awaits_ready = false;
         connection->bytes_read = ready->bytes_read;
+        if (*ready->notice)
+            connection_notify(connection, ready->notice);
         *ret_ready = ready->code ? exchange_failure(ready->code, ready->cause) : !ready->pending;
         return 0;
     }
@@ -263,18 +278,46 @@ static int send_piece(Connection *connection, Wire__CatalogPiece *piece) {
     return r < 0 ? r : channel_await(&connection->channel, now_ns() + ANSWER_TIMEOUT, NULL, NULL);
 }
 
-/* The daemon sets O_DIRECT on what it gets, so it gets a description of its own. */
-static int send_file(Connection *connection, KeptFile *file) {
+/* Takes `fd`. The daemon sets O_DIRECT on it, so it must be a description of its own. */
+static int send_descriptor(Connection *connection, int fd, bool is_mirror) {
     Wire__CatalogPiece piece = WIRE__CATALOG_PIECE__INIT;
+    int r = channel_attach(&connection->channel, fd);
+
+    close(fd);
+    piece.has_file = true;
+    piece.is_mirror = is_mirror;
+    return r < 0 ? r : send_piece(connection, &piece);
+}
+
+static int send_file(Connection *connection, KeptFile *file) {
     int fd = kept_file_fd(file), dedicated = fd < 0 ? fd : fd_reopen_read_only(fd);
 
     if (dedicated < 0)
         return fail(-dedicated, "cannot pass %s to the daemon: %s", file->name, error_text());
+    return send_descriptor(connection, dedicated, false);
+}
 
-    int r = channel_attach(&connection->channel, dedicated);
-    close(dedicated);
-    piece.has_file = true;
-    return r < 0 ? r : send_piece(connection, &piece);
+static int send_files(Connection *connection, const expertd_catalog *catalog) {
+    MirrorSearch search = {0};
+    int r = 0;
+
+    if (connection->takes_mirrors)
+        mirror_search_init(&search);
+    for (KeptFile *file = catalog->files; r == 0 && file < catalog->files + catalog->n_files; file++) {
+        int copies[MAX_MIRRORS];
+
+        r = send_file(connection, file);
+        for (size_t i = 0, n = r < 0 ? 0 : mirror_search_open(&search, file->path, copies); i < n; i++)
+            if (r == 0)
+                r = send_descriptor(connection, copies[i], true);
+            else
+                close(copies[i]);
+    }
+    if (*search.notice && !connection->has_missed_mirror)
+        connection_notify(connection, search.notice);
+    connection->has_missed_mirror = *search.notice;
+    mirror_search_deinit(&search);
+    return r;
 }
 
 static int send_group(Connection *connection, const CatalogGroup *group) {
@@ -308,10 +351,8 @@ static int send_extents(Connection *connection, const expertd_extent *extents, s
 
 static int send_catalog(Connection *connection, const expertd_catalog *catalog) {
     Wire__CatalogPiece last = WIRE__CATALOG_PIECE__INIT;
-    int r = 0;
+    int r = send_files(connection, catalog);
 
-    for (size_t i = 0; r == 0 && i < catalog->n_files; i++)
-        r = send_file(connection, &catalog->files[i]);
     for (size_t i = 0; r == 0 && i < catalog->n_groups; i++)
         r = send_group(connection, &catalog->groups[i]);
     for (size_t i = 0; r == 0 && i < catalog->n_extents; i += EXTENTS_PER_PIECE)

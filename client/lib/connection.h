@@ -45,9 +45,9 @@ typedef struct {
     unsigned checked_at; /* The descriptor_epoch() at which the socket was last checked. */
     Channel channel;     /* It borrows the socket's number. */
     Mappings mappings;
-    uint64_t budget_bytes; /* From the last Welcome. */
-    bool takes_prefetch;   /* From the same. */
-    unsigned serial;       /* It counts the attempts to connect. */
+    uint64_t budget_bytes;              /* From the last Welcome. */
+    bool takes_prefetch, takes_mirrors; /* From the same. */
+    unsigned serial;                    /* It counts the attempts to connect. */
 
     bool awaits_ready, awaits_model;
     Registration *opening; /* The awaited model, or NULL if it was closed before the answer came. */
@@ -59,6 +59,10 @@ typedef struct {
     uint64_t paused_until, pause;      /* These keep the client from asking a daemon that often stalls. */
 
     uint64_t bytes_read, bytes_read_before; /* By the daemon, on this connection and on earlier ones. */
+
+    void (*notice_handler)(const char *text, void *userdata);
+    void *notice_userdata;
+    bool has_missed_mirror;
 } Connection;
 
 int connection_init(Connection *connection, const char *socket_path, unsigned flags);
@@ -71,6 +75,9 @@ void connection_maintain(Connection *connection, uint64_t timeout);
 /* Breaks the connection if the host has closed its socket, or if this process is a forked child. Whatever
  * waits for the daemon does this too. The hit path does it only after descriptor_epoch() has changed. */
 void connection_check_socket(Connection *connection);
+
+/* Gives the user one line. */
+void connection_notify(const Connection *connection, const char *text);
 
 /* Why the connection is not UP, as a failure. */
 int connection_failure(const Connection *connection);

@@ -19,6 +19,11 @@ typedef struct Device {
     Meter meter;
     RingThread *thread; /* NULL until the first read */
     JobList unsent;
+
+    /* These steer reads between a file and its mirrors. */
+    uint64_t asked_at, probe_at; /* its last read for a client, and when it is next owed one */
+    unsigned n_overdue;          /* reads that nobody waits for any more */
+    bool is_being_compared;
 } Device;
 
 typedef LIST_HEAD(, Device) DeviceList;

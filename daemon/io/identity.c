@@ -9,6 +9,7 @@
 #include <sys/inotify.h>
 #include <sys/stat.h>
 #include <sys/statfs.h>
+#include <sys/statvfs.h>
 #include <sys/sysmacros.h>
 
 #include "base/clock.h"
@@ -74,6 +75,9 @@ int identity_inspect(int fd, FileFacts *ret) {
         .watch = watch_inode(fd),
         .in_memory = system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC,
         .promises_direct = file.stx_mask & STATX_DIOALIGN,
+        .owner = file.stx_uid,
+        .only_owner_writes = !(file.stx_mode & (S_IWGRP | S_IWOTH)) && !(system.f_flags & ST_NOSUID) &&
+                             system.f_type != FUSE_SUPER_MAGIC && system.f_type != OVERLAYFS_SUPER_MAGIC,
     };
 
     bool in_this_time_step =
@@ -82,6 +86,14 @@ int identity_inspect(int fd, FileFacts *ret) {
     bool may_be_tmpfs = ret->in_memory || (system.f_type == OVERLAYFS_SUPER_MAGIC && !ret->promises_direct);
     ret->tracks_writes = !in_this_time_step && !may_be_tmpfs;
     return 0;
+}
+
+bool identity_is_unchanged(int fd, const FileFacts *facts) {
+    struct statx file;
+
+    return statx(fd, "", AT_EMPTY_PATH, STATX_SIZE | STATX_MTIME | STATX_CTIME, &file) == 0 &&
+           file.stx_size == facts->size && nanoseconds(file.stx_mtime) == facts->mtime_ns &&
+           nanoseconds(file.stx_ctime) == facts->ctime_ns;
 }
 
 static void remove_watch(void *watch) {

@@ -20,6 +20,8 @@ typedef struct {
     bool tracks_writes;   /* the next write is sure to change the times */
     bool in_memory;       /* it is on tmpfs, so clients compute from their own mappings */
     bool promises_direct; /* the file system states its rules for O_DIRECT, so it does not just ignore it */
+    uint32_t owner;
+    bool only_owner_writes; /* by its mode, on a file system that no user is likely to have brought */
 } FileFacts;
 
 typedef struct KnownFile KnownFile;
@@ -35,6 +37,9 @@ struct KnownFile {
 
 /* This may stall, so it is for workers. It refuses anything but a regular file. */
 int identity_inspect(int fd, FileFacts *ret);
+
+/* Whether the file still has this size and these times. This may stall too. */
+bool identity_is_unchanged(int fd, const FileFacts *facts);
 
 /* Counts one more open descriptor, which must stay open until identity_close(). NULL when out of memory. */
 KnownFile *identity_open(const FileFacts *facts);

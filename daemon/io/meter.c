@@ -15,9 +15,15 @@
 #define MEMORY_TIME (250 * MILLISECOND)
 #define LATENCY_RATE 0.1
 
+void meter_borrow(Meter *meter, uint64_t window) {
+    meter->borrowed_window = window;
+    meter->limits.window = meter->own_window + window;
+}
+
 static void set_window(Meter *meter, uint64_t window) {
-    meter->limits.window = MIN(MAX(window, SMALLEST_WINDOW), LARGEST_WINDOW);
-    meter->limits.piece = align_down(MIN(meter->limits.window / PIECES_PER_WINDOW, LARGEST_PIECE), READ_UNIT);
+    meter->own_window = MIN(MAX(window, SMALLEST_WINDOW), LARGEST_WINDOW);
+    meter->limits.piece = align_down(MIN(meter->own_window / PIECES_PER_WINDOW, LARGEST_PIECE), READ_UNIT);
+    meter_borrow(meter, meter->borrowed_window);
 }
 
 void meter_init(Meter *meter) {
@@ -53,6 +59,12 @@ MeterMark meter_start(Meter *meter, uint64_t bytes, uint64_t now) {
 
 uint64_t meter_bandwidth(const Meter *meter) {
     return meter->recent_ns > 0 ? (uint64_t)(meter->recent_bytes / meter->recent_ns * SECOND) : 0;
+}
+
+uint64_t meter_predict(const Meter *meter, uint64_t bytes) {
+    uint64_t bandwidth = meter_bandwidth(meter);
+
+    return bandwidth ? bytes * SECOND / bandwidth : UINT64_MAX;
 }
 
 uint64_t meter_finish(Meter *meter, const MeterMark *mark, uint64_t bytes, bool succeeded, uint64_t now) {

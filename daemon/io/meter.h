@@ -9,6 +9,7 @@
 
 typedef struct {
     ReadLimits limits;
+    uint64_t own_window, borrowed_window; /* the window in `limits` is their sum */
     uint64_t in_flight, bytes_read;
     uint64_t changed_at, busy_ns;
     double recent_bytes, recent_ns; /* read, and spent with a read in flight; both fade */
@@ -29,5 +30,9 @@ MeterMark meter_start(Meter *meter, uint64_t bytes, uint64_t now);
 uint64_t meter_finish(Meter *meter, const MeterMark *mark, uint64_t bytes, bool succeeded, uint64_t now);
 /* In bytes a second while the device is busy. It is 0 before the first read ends. */
 uint64_t meter_bandwidth(const Meter *meter);
+/* The time that it needs for so many bytes, or UINT64_MAX before the first read ends. */
+uint64_t meter_predict(const Meter *meter, uint64_t bytes);
+/* Widens the window by those of other devices, which will serve some of its reads. */
+void meter_borrow(Meter *meter, uint64_t window);
 /* For how long it has had a read in flight. */
 uint64_t meter_busy_time(const Meter *meter, uint64_t now);

@@ -88,6 +88,8 @@ bool file_read_advance(FileRead *read, int64_t result) {
         if (gained)
             return false;
         read->error = ENODATA;
+    } else if (read->file->is_copy && !identity_is_unchanged(read->file->fd, &read->file->facts)) {
+        read->error = ESTALE;
     }
     drop_cached_pages(read);
     return true;
@@ -117,6 +119,8 @@ void file_read_finish(FileRead *read) {
 }
 
 int file_read_failure(const FileRead *read) {
+    if (read->file->is_copy && read->error == ESTALE)
+        return fail(ESTALE, "it has changed");
     return fail(read->error, "cannot read %s at offset %" PRIu64 ": %s", read->file->path,
                 read->offset + read->done,
                 read->error == ENODATA ? "it has been truncated" : strerror(read->error));

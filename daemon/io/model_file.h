@@ -14,6 +14,8 @@ typedef struct {
     Charge charge;
     atomic_bool direct; /* reads bypass the page cache */
     uint64_t n_failed_reads;
+    struct Mirror *mirrors;
+    bool is_copy; /* it is a mirror's, so a read fails with ESTALE once the file has changed */
 
     /* model_file_inspect() sets these two. */
     char *path; /* the kernel's name for it, which may be of another mount namespace */

@@ -9,6 +9,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "daemon/io/mirror.h"
 #include "daemon/model/layouts.h"
 #include "daemon/model/state_files.h"
 
@@ -32,8 +33,10 @@ void upload_free(CatalogUpload *upload) {
         upload->checked = NULL;
         return;
     }
-    for (size_t i = 0; upload->files && i < upload->n_files; i++)
+    for (size_t i = 0; upload->files && i < upload->n_files; i++) {
+        mirrors_free(upload->files[i]);
         model_file_free(upload->files[i]);
+    }
     free(upload->files);
     workers_free(upload->draft.extents);
     upload->draft.extents = NULL;
@@ -59,6 +62,16 @@ static int add_file(CatalogUpload *upload, int fd) {
     return 0;
 }
 
+/* The model opens without a mirror that is over a limit. */
+static int add_mirror(CatalogUpload *upload, int fd) {
+    if (!upload->n_files) {
+        workers_close(fd, upload->memory.user);
+        return fail(EPROTO, "a mirror came before any file");
+    }
+    upload->n_mirrors += mirror_add(upload->files[upload->n_files - 1], fd) == 0;
+    return 0;
+}
+
 static int add_groups(CatalogUpload *upload, const Wire__CatalogPiece *piece) {
     Layout *draft = &upload->draft;
 
@@ -80,7 +93,7 @@ static int add_groups(CatalogUpload *upload, const Wire__CatalogPiece *piece) {
 
 int upload_add_piece(CatalogUpload *upload, const Wire__CatalogPiece *piece, int fd) {
     size_t n_slices = upload->draft.n_slices + piece->n_files, n_experts = 0;
-    int r = fd < 0 ? 0 : add_file(upload, fd);
+    int r = fd < 0 ? 0 : piece->is_mirror ? add_mirror(upload, fd) : add_file(upload, fd);
 
     if (r == 0)
         r = add_groups(upload, piece);

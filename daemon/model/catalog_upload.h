@@ -12,7 +12,7 @@ typedef struct {
     Charge memory; /* its user is the sender */
     Layout draft;
     ModelFile **files;
-    size_t n_files, files_capacity, groups_capacity, extents_capacity;
+    size_t n_files, n_mirrors, files_capacity, groups_capacity, extents_capacity;
     char name[MAX_NAME_BYTES];
     bool passive, partial;
 

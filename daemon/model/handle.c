@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "daemon/base/log.h"
+#include "daemon/io/mirror.h"
 
 /* The most that a client's policy, its request and its records of files can take. */
 #define BYTES_PER_EXPERT 48
@@ -12,9 +13,9 @@
 #define BYTES_PER_FILE (5 * KIB)
 #define SMALLEST_CHARGE (256 * KIB)
 
-static uint64_t cost_of(const Layout *layout) {
+static uint64_t cost_of(const Layout *layout, size_t n_mirrors) {
     return MAX((uint64_t)layout->n_experts * BYTES_PER_EXPERT + layout->n_groups * BYTES_PER_GROUP +
-                   layout->n_files * BYTES_PER_FILE,
+                   (layout->n_files + 2 * n_mirrors) * BYTES_PER_FILE,
                SMALLEST_CHARGE);
 }
 
@@ -59,7 +60,7 @@ int handle_open(Models *models, CatalogUpload *upload, struct Peer *peer, Handle
     handle->files = upload->files;
     handle->n_files = upload->n_files;
     upload->files = NULL;
-    r = charge_set(&handle->memory, cost_of(handle->model->layout));
+    r = charge_set(&handle->memory, cost_of(handle->model->layout, upload->n_mirrors));
     if (r == 0 && !join_cache(handle))
         r = fail_no_memory();
     if (r < 0) {
@@ -91,6 +92,7 @@ void handle_unref(Handle *handle) {
         return;
     for (size_t i = 0; i < handle->n_files; i++) {
         device_unref(handle->devices ? handle->devices[i] : NULL);
+        mirrors_free(handle->files[i]);
         model_file_free(handle->files[i]);
     }
     charge_force(&handle->memory, 0);

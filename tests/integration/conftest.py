@@ -9,6 +9,7 @@ from pathlib import Path
 import harness
 import pytest
 
+from tests.fixtures import devices
 from tests.fixtures.cgroups import memory_limit
 from tests.fixtures.devices import Unavailable
 from tests.fixtures.generate import Spec, generate
@@ -121,6 +122,23 @@ def scratch(disk):
     folder.chmod(0o755)
     yield folder
     shutil.rmtree(folder)
+
+
+@pytest.fixture
+def cleanup(scratch, daemon):
+    """Runs while the folder and the daemon are still there."""
+    with contextlib.ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def loop(scratch, cleanup):
+    return cleanup.enter_context(devices.loop_disk(scratch, 160 * harness.MIB))
+
+
+@pytest.fixture
+def throttle(loop, cleanup):
+    return cleanup.enter_context(devices.throttle(loop.device))
 
 
 @pytest.fixture(scope="session")

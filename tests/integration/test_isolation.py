@@ -17,23 +17,6 @@ PF_EXITING = 0x4
 LARGE = {"n_experts": 4, "size": 8 * MIB}
 
 
-@pytest.fixture
-def cleanup(scratch, daemon):
-    """Runs while the folder and the daemon are still there."""
-    with contextlib.ExitStack() as stack:
-        yield stack
-
-
-@pytest.fixture
-def loop(scratch, cleanup):
-    return cleanup.enter_context(devices.loop_disk(scratch, 160 * MIB))
-
-
-@pytest.fixture
-def throttle(loop, cleanup):
-    return cleanup.enter_context(devices.throttle(loop.device))
-
-
 @pytest.fixture(params=["throttled", "stopped FUSE"])
 def stalling(request, daemon, scratch, cleanup):
     """Starts the daemon. Gives a descriptor of a file, and a context in which its device does not answer."""

@@ -119,9 +119,15 @@ static void finish_read(World *w, bool may_fail) {
 
     Read *chosen = &w->reads[pick(w, w->n_reads)], read = *chosen;
     bool fails = may_fail && pick(w, 100) == 0;
+    /* An abandoned read may fill its block with anything, at any later time. */
+    if (may_fail && read.order.queue && pick(w, 50) == 0) {
+        assert_true(cache_read_abandon(w->cache, &chosen->order));
+        return;
+    }
+    fails |= !read.order.queue;
     *chosen = w->reads[--w->n_reads];
     stamp(w, &read, !fails);
-    cache_read_done(w->cache, &read.order, fails ? EIO : 0, w->now);
+    cache_read_done(w->cache, &read.order, fails && read.order.queue ? EIO : 0, w->now);
 }
 
 /* Uses one slice, if one is there. Returns whether the client did anything. */

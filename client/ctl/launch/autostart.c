@@ -58,28 +58,13 @@ static int open_log(Autostart *autostart) {
     return 0;
 }
 
-/* A path below one of the XDG base directories. */
-static bool find_users_path(const char *variable, const char *in_home, const char *name, char ret[PATH_MAX]) {
-    const char *base = getenv(variable), *home = getenv("HOME");
-    struct stat status;
-
-    if (base && base[0] == '/')
-        snprintf(ret, PATH_MAX, "%s/%s", base, name);
-    /* sudo may have kept another user's $HOME. */
-    else if (home && home[0] == '/' && stat(home, &status) == 0 && status.st_uid == geteuid())
-        snprintf(ret, PATH_MAX, "%s/%s/%s", home, in_home, name);
-    else
-        return false;
-    return true;
-}
-
 /* The user's systemd unit has the same two. Without a state directory, the daemon stores no pins or profiles.
  */
 static void find_users_files(Autostart *autostart) {
-    if (!find_users_path("XDG_STATE_HOME", ".local/state", "expertd", autostart->state) ||
+    if (!path_of_user("XDG_STATE_HOME", ".local/state", "expertd", autostart->state) ||
         directory_make(autostart->state) < 0)
         *autostart->state = '\0';
-    if (!find_users_path("XDG_CONFIG_HOME", ".config", "expertd/expertd.conf", autostart->config) ||
+    if (!path_of_user("XDG_CONFIG_HOME", ".config", "expertd/expertd.conf", autostart->config) ||
         access(autostart->config, F_OK) < 0)
         *autostart->config = '\0';
 }

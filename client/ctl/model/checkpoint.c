@@ -40,6 +40,12 @@ void checkpoint_close(Checkpoint *model) {
     gguf_model_close(&model->gguf);
 }
 
+const char *checkpoint_file(const Checkpoint *model, size_t index) {
+    if (model->deepseek)
+        return index < model->deepseek->shards.n_files ? model->deepseek->shards.files[index].path : NULL;
+    return index < model->gguf.n_shards ? model->gguf.shards[index].path : NULL;
+}
+
 uint64_t checkpoint_expert_bytes(const Checkpoint *model, uint32_t group, uint32_t expert) {
     uint64_t bytes = 0;
 

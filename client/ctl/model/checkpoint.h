@@ -18,6 +18,8 @@ typedef struct {
 int checkpoint_open(Checkpoint *model, const char *path);
 void checkpoint_close(Checkpoint *model);
 
+/* The paths of its shards, with symbolic links unresolved. NULL after the last. */
+const char *checkpoint_file(const Checkpoint *model, size_t index);
 uint64_t checkpoint_expert_bytes(const Checkpoint *model, uint32_t group, uint32_t expert);
 /* With `n_tokens` 0, llama.cpp chooses the context. */
 Sizing checkpoint_sizing(const Checkpoint *model, uint64_t n_tokens, uint64_t memory);

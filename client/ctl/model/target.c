@@ -8,14 +8,13 @@
 
 #include "base/error.h"
 #include "base/file.h"
-#include "base/size.h"
 #include "client/ctl/launch/autostart.h"
 #include "client/ctl/model/naming.h"
+#include "client/ctl/output/progress.h"
 #include "client/ctl/output/say.h"
 #include "client/ctl/remote/lookup.h"
 #include "proto/stored.h"
 
-#define BAR_WIDTH 30
 #define WHOLLY_RESIDENT 2 /* in a Usage's residence */
 #define LONGEST_PAUSE_MICROSECONDS 100000U
 
@@ -84,13 +83,6 @@ void target_close(Target *target) {
     remote_close(&target->remote);
 }
 
-static void draw_bar(const char *activity, uint64_t done, uint64_t bytes) {
-    fprintf(stderr, "\r%s [", activity);
-    for (uint64_t i = 0; i < BAR_WIDTH; i++)
-        fputc(i * bytes < done * BAR_WIDTH ? '#' : '-', stderr);
-    fprintf(stderr, "] %s of %s\033[K", size_format(done).text, size_format(bytes).text);
-}
-
 /* Returns 1 when the reads and the save have finished, and 0 while they go on. */
 static int check_progress(Target *target, bool awaits_reads, bool saved, uint64_t *ret_pending) {
     Wire__ToClient *answer = NULL;
@@ -113,18 +105,15 @@ static int check_progress(Target *target, bool awaits_reads, bool saved, uint64_
 }
 
 int target_settle(Target *target, const char *activity, uint64_t bytes, bool saved) {
-    bool on_terminal = isatty(STDERR_FILENO) && bytes;
     uint64_t pending = 0;
     int r;
 
     for (unsigned pause = 1000; (r = check_progress(target, bytes, saved, &pending)) == 0;
          pause = MIN(2 * pause, LONGEST_PAUSE_MICROSECONDS)) {
-        if (on_terminal)
-            draw_bar(activity, bytes - MIN(bytes, pending), bytes);
+        progress_draw(activity, bytes - MIN(bytes, pending), bytes);
         usleep(pause);
     }
-    if (on_terminal)
-        fputs("\r\033[K", stderr);
+    progress_clear();
     return MIN(r, 0);
 }
 

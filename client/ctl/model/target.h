@@ -19,6 +19,7 @@ typedef struct {
 
 typedef enum {
     TARGET_FILE_OR_NAME,
+    TARGET_FILE_IF_DAEMON,
     TARGET_FILE, /* also starts a daemon for this user, if there is none */
 } TargetKind;
 

@@ -146,6 +146,22 @@ int overview_devices(FILE *to, const Wire__Stats *stats) {
     return table_print(&table, to);
 }
 
+int overview_mirrors(FILE *to, const Wire__Stats *stats) {
+    Table table;
+
+    table_init(&table, "MIRROR\t>MODEL\t>COMPARED\t>READ\tSTATE");
+    for (size_t i = 0; i < stats->n_mirrors; i++) {
+        const Wire__MirrorStats *mirror = stats->mirrors[i];
+
+        table_add(&table, "%s", mirror->path);
+        table_add(&table, "%" PRIu64, mirror->model);
+        table_add(&table, "%s", figure_share((double)mirror->compared_bytes, (double)mirror->bytes).text);
+        table_add(&table, "%s", size_format(mirror->bytes_read).text);
+        table_add(&table, "%s%s", *mirror->problem ? "dropped: " : "in use", mirror->problem);
+    }
+    return table_print(&table, to);
+}
+
 int overview_clients(FILE *to, const Wire__Stats *stats) {
     Table table;
 

@@ -9,6 +9,7 @@ void overview_totals(FILE *to, const Wire__Stats *stats);
 int overview_models(FILE *to, const Wire__Stats *stats);
 int overview_clients(FILE *to, const Wire__Stats *stats);
 int overview_absent_pins(FILE *to, const Wire__Stats *stats);
+int overview_mirrors(FILE *to, const Wire__Stats *stats);
 int overview_devices(FILE *to, const Wire__Stats *stats);
 
 typedef struct {

@@ -31,6 +31,8 @@ static int print_everything(FILE *to, const Wire__Stats *stats) {
 
     int r = print_section(to, stats, stats->n_devices, overview_devices);
     if (r == 0)
+        r = print_section(to, stats, stats->n_mirrors, overview_mirrors);
+    if (r == 0)
         r = print_section(to, stats, stats->n_models, overview_models);
     if (r == 0)
         r = print_section(to, stats, stats->n_absent_pins, overview_absent_pins);

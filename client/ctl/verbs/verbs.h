@@ -16,6 +16,7 @@ int verb_pin(int argc, char **argv);
 int verb_unpin(int argc, char **argv);
 int verb_load(int argc, char **argv);
 int verb_evict(int argc, char **argv);
+int verb_mirror(int argc, char **argv);
 int verb_resize(int argc, char **argv);
 int verb_profile(int argc, char **argv);
 int verb_doctor(int argc, char **argv);

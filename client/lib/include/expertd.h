@@ -104,7 +104,8 @@ int expertd_connect(const char *socket_path, unsigned flags, expertd_client **re
 /* Also closes the client's models. Accepts NULL. */
 void expertd_disconnect(expertd_client *client);
 
-/* The library says once when it starts reading slices itself. By default that goes to standard error. */
+/* The library says once when it starts reading slices itself, and when a mirror (see `expertctl mirror`)
+ * cannot be used. By default that goes to standard error. */
 void expertd_on_notice(expertd_client *client, void (*handler)(const char *text, void *userdata),
                        void *userdata);
 

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/size.h"
+#include "base/text.h"
 #include "client/llama/notice.h"
 
 _Static_assert((int)RUN_BYTES_UPLOADED == EXPERTD_BYTES_UPLOADED, "both list the same counters");
@@ -71,7 +72,11 @@ static Session *pop(SessionPool *pool) {
 }
 
 static void pass_on_notice(const char *text, void *userdata) {
-    NOTICE_ONCE("%s", text);
+    /* Each stream of inference would say the same. The two branches keep a flag each. */
+    if (text_starts_with(text, MIRROR_NOTICE_START)) /* NOLINT(bugprone-branch-clone) */
+        NOTICE_ONCE("%s", text);
+    else
+        NOTICE_ONCE("%s", text);
 }
 
 /* The old model is closed last, so that the daemon keeps the model and its pins. */

@@ -1,0 +1,51 @@
+/* A copy of a model file on another device, as one client opened it.
+ *
+ * It feeds slots that others share, so it serves only bytes that the daemon has compared with the original,
+ * and its times are checked after every read. It only ever adds speed: any problem drops it, and the original
+ * serves the read instead. */
+#pragma once
+
+#include "daemon/io/comparison.h"
+#include "daemon/io/device.h"
+
+typedef struct Mirror {
+    TAILQ_ENTRY(Mirror) link;
+    struct Mirror *next; /* of the same original */
+    ModelFile *original;
+    char *path;
+    char *problem; /* why it was dropped */
+    bool is_dropped;
+
+    /* A dropped mirror lets go of these when its last read ends, so that its drive can be unmounted. */
+    ModelFile *copy;
+    Device *device; /* NULL until the copy has been inspected */
+    Comparison *comparison;
+
+    void *owner; /* NULL until its model is open */
+    Device *original_device;
+    unsigned n_reads;
+    uint64_t progress_at, bytes_served;
+} Mirror;
+
+typedef TAILQ_HEAD(Mirrors, Mirror) Mirrors;
+
+Mirrors *mirrors_in_use(void);
+
+/* Takes `fd`, even on failure. */
+int mirror_add(ModelFile *original, int fd);
+/* None may have a read under way. */
+void mirrors_free(ModelFile *original);
+/* Keeps error_text() as the reason. */
+void mirror_drop(Mirror *mirror);
+
+/* These go around everything that waits for the copy. */
+void mirror_begin_read(Mirror *mirror, uint64_t now);
+void mirror_end_read(Mirror *mirror, uint64_t now);
+
+/* Whether its comparison is of the two files as they are now. */
+bool mirror_is_current(const Mirror *mirror);
+uint64_t mirror_equal_bytes(const Mirror *mirror);
+
+/* Returns the mirror that would end this read of the original first, or NULL if the original would.
+ * The original's device borrows the windows of those that could serve it. */
+Mirror *mirror_choose(const FileRead *read, Device *device, uint64_t now);
