@@ -241,6 +241,7 @@ typedef struct {
     double cost;      /* of losing all that lies in it */
     uint64_t present; /* its memory */
     uint64_t to_give; /* how much of that is still to be released */
+    bool is_being_read;
 } Segment;
 
 typedef struct {

@@ -91,6 +91,7 @@ static void survey(Cache *cache, const Block *block) {
         next = MIN(align_down(at, reclaim->segment_size) + reclaim->segment_size, end);
         segment->present += next - at;
         segment->cost += price * (double)(next - at);
+        segment->is_being_read |= block->owner && ((const Slice *)block->owner)->n_in_flight;
     }
 }
 
@@ -169,12 +170,20 @@ static void release_chosen(Cache *cache, Block *hole) {
     }
 }
 
+/* A read in flight may keep the pages around it. A held slice that left them in vain would be read into the
+ * same hole, and keep them in its turn. */
+static bool must_leave(Cache *cache, const Slice *slice) {
+    const Block *block = slice->block;
+    const Segment *segment = last_chosen(&cache->reclaim, block->offset, block->offset + block->size);
+
+    return segment && !(segment->is_being_read && (slice->n_leases || slice->n_reservations));
+}
+
 /* Returns the block, or the hole that it has become part of. */
 static Block *harvest(Cache *cache, Block *block, int *effort) {
     Slice *slice = block->owner;
 
-    if (slice && !slice->n_in_flight &&
-        last_chosen(&cache->reclaim, block->offset, block->offset + block->size)) {
+    if (slice && !slice->n_in_flight && must_leave(cache, slice)) {
         block = store_evict(cache, slice);
         *effort -= EVICTION_EFFORT;
     }
