@@ -72,6 +72,8 @@ def replay_workload(arguments: argparse.Namespace, folder: Path) -> tuple[Worklo
     each = arguments.prompt_tokens + arguments.tokens
     if each * arguments.clients > span:
         sys.exit(f"the trace has {span} tokens, too few for {arguments.clients} x {each}")
+    # A replay model's next layer is far easier to guess than a trained model's.
+    os.environ["EXPERTD_LOOKAHEAD"] = "0"
     path = arguments.keep or folder / "generated.gguf"
     if not path.exists():
         print("Generating the model", file=sys.stderr)

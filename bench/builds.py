@@ -35,7 +35,7 @@ class Daemon:
 
     @property
     def env(self) -> dict[str, str]:
-        return os.environ | {"EXPERTD_SOCKET": str(self.socket)}
+        return os.environ | {"EXPERTD_SOCKET": str(self.socket), "XDG_CONFIG_HOME": str(self.socket.parent)}
 
     @property
     def expertctl(self) -> Path:
@@ -85,6 +85,13 @@ def running_daemon(
                     raise SystemExit(f"bench: the daemon of {build} did not start:\n{log.read_text()}")
                 time.sleep(0.01)
             yield daemon
+
+
+def expert_bytes(model: Path) -> int:
+    plan = subprocess.run([BUILD / "client/expertctl", "plan", model, "--json"], stdout=subprocess.PIPE)
+    if plan.returncode:
+        raise SystemExit(plan.returncode)
+    return int(json.loads(plan.stdout)["expert_bytes"])
 
 
 def script_line(n_tokens: int, group: int, experts: Sequence[int]) -> str:

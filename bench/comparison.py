@@ -73,6 +73,12 @@ def spread(values: Iterable[float], form: str) -> str:
     return f"{statistics.median(ordered):{form}}{extremes}"
 
 
+def ratio(values: Iterable[float], others: Iterable[float]) -> str:
+    """Of the two medians."""
+    base = statistics.median(others)
+    return f"{statistics.median(values) / base:.2f}" if base else "-"
+
+
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print(f"{machine.describe()}\n\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for row in rows:

@@ -45,11 +45,22 @@ def _figure(row: Row, key: str, scale: float, form: str) -> str:
     return "-" if median is None else form.format(median * scale)
 
 
+def _floor(row: Row, rows: list[Row]) -> str:
+    """No run can take less than it does with everything resident, or less than the disk needs for its reads."""
+    seconds, n_bytes, bandwidth = map(row.median, ("seconds", "daemon_bytes_read", "disk_bandwidth"))
+    if not (row.limit and seconds and n_bytes and bandwidth):
+        return "-"
+    name = row.name.partition(", arena")[0]
+    resident = next((each.median("seconds") for each in rows if not each.limit and each.name == name), None)
+    floor, cause = max((resident or 0, "cores"), (n_bytes / bandwidth, "disk" if resident else "disk alone"))
+    return f"{floor:.1f} s ({cause}) **{seconds / floor:.2f}x**"
+
+
 def table(rows: list[Row]) -> str:
     lines = [
         "| Limit | Run | Prompt tok/s | Generation tok/s | First token | Peak GiB | Arena GiB | Hits"
-        " | Read GiB | Stalled | Disk GB/s |",
-        "|---" * 11 + "|",
+        " | Read GiB | Stalled | Disk GB/s | Time | Floor |",
+        "|---" * 13 + "|",
     ]
     for row in rows:
         stocks = [other for other in rows if other.name == "stock"]
@@ -66,6 +77,8 @@ def table(rows: list[Row]) -> str:
             _figure(row, "bytes_read", 1 / GIB, "{:.1f}"),
             _figure(row, "stall_seconds", 1, "{:.1f} s"),
             _figure(row, "disk_bandwidth", 1e-9, "{:.1f}"),
+            _figure(row, "seconds", 1, "{:.1f} s"),
+            _floor(row, rows),
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"

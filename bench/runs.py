@@ -55,11 +55,12 @@ class RunFailed(Exception):
     pass
 
 
-def _speed(log: str, phase: str) -> float:
-    found = re.search(rf"{phase} time =.*?([\d.]+|inf) tokens per second", log)
+def _timing(log: str, phase: str) -> tuple[float, float]:
+    """Seconds, and tokens a second."""
+    found = re.search(rf"{phase} time = *([\d.]+) ms.*?([\d.]+|inf) tokens per second", log)
     if not found:
         raise RunFailed(f"llama.cpp printed no timings:\n{log[-500:]}")
-    return float(found[1])
+    return float(found[1]) / 1000, float(found[2])
 
 
 def _generate(command: list[str], cgroup: Cgroup, env: dict[str, str]) -> Outcome:
@@ -78,9 +79,11 @@ def _generate(command: list[str], cgroup: Cgroup, env: dict[str, str]) -> Outcom
         log = errors.read()
     if process.returncode:
         raise RunFailed(f"exit status {process.returncode}:\n{log[-500:]}")
+    prompt, generation = _timing(log, "prompt eval"), _timing(log, "  eval")
     figures = {
-        "prompt_speed": _speed(log, "prompt eval"),
-        "generation_speed": _speed(log, "  eval"),
+        "prompt_speed": prompt[1],
+        "generation_speed": generation[1],
+        "seconds": prompt[0] + generation[0],
         "first_token_seconds": first_token,
         "bytes_read": 512.0 * usage.ru_inblock,
     }
@@ -139,6 +142,7 @@ def measure(contender: Contender, work: Workload, limit: int | None) -> Outcome:
 
     for key in "prompt_speed", "generation_speed", "bytes_read":
         figures[key] = sum(outcome.figures[key] for outcome in outcomes)
-    figures["first_token_seconds"] = max(outcome.figures["first_token_seconds"] for outcome in outcomes)
-    figures["bytes_read"] += figures.pop("daemon_bytes_read", 0)
+    for key in "first_token_seconds", "seconds":
+        figures[key] = max(outcome.figures[key] for outcome in outcomes)
+    figures["bytes_read"] += figures.get("daemon_bytes_read", 0)
     return Outcome(figures, "".join(outcome.text for outcome in outcomes))

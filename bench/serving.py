@@ -4,17 +4,17 @@ import http.client
 import json
 import os
 import socket
-import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from bench import comparison
-from bench.builds import BUILD, Daemon, running, running_daemon
+from bench.builds import Daemon, expert_bytes, running, running_daemon
 from bench.comparison import spread
 
 SERVER = Path(os.environ.get("LLAMA_BIN", "")) / "llama-server"
@@ -61,6 +61,25 @@ def server(
         yield address
 
 
+@dataclass(frozen=True)
+class Generation:
+    speed: float
+    counts: dict[str, int]  # what the daemon's grew by
+    probabilities: object
+
+
+def time_generation(address: Path, daemon: Daemon, prompt: str, n_tokens: int) -> Generation:
+    """An earlier request computes the prompt, so that none of its reads count."""
+    request = REQUEST | {"prompt": prompt, "cache_prompt": True, "n_probs": 1}
+    ask(address, "/completion", request | {"n_predict": 1})
+    before = daemon.stats()
+    answer = ask(address, "/completion", request | {"n_predict": n_tokens})
+    counts = {key: n - before[key] for key, n in daemon.stats().items() if isinstance(n, int)}
+    if counts["private_reads"]:
+        sys.exit("bench: llama-server read experts without the daemon")
+    return Generation(answer["timings"]["predicted_per_second"], counts, answer["completion_probabilities"])
+
+
 def speeds(answers: list[Any], other: list[Any] | None) -> Iterator[str]:
     """Each ratio is of two requests that ran one after the other."""
     for key in "prompt_per_second", "predicted_per_second":
@@ -79,12 +98,7 @@ def main() -> None:
         defaultdict(list),
         REQUEST | {"n_predict": arguments.tokens},
     )
-    plan = subprocess.run(
-        [BUILD / "client/expertctl", "plan", arguments.model, "--json"], stdout=subprocess.PIPE
-    )
-    if plan.returncode:
-        sys.exit(plan.returncode)
-    arena = json.loads(plan.stdout)["expert_bytes"] // 5
+    arena = expert_bytes(arguments.model) // 5
     stats: dict[str, Counter[str]] = defaultdict(Counter)
 
     with comparison.workspace() as folder:

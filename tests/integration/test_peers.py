@@ -30,6 +30,7 @@ def served(daemon, model):
     eventually(lambda: len(descriptors(daemon.process.pid)) <= before + len(daemon.stats()["models"]))
 
 
+GUESS = {"experts": [0], "parts": [0], "chances": [1]}
 BREACHES = {
     "oversized": (struct.pack("<I", 1 << 30), "over the limit"),
     "malformed": (struct.pack("<I", 3) + b"\xff\xff\xff", "malformed"),
@@ -42,6 +43,11 @@ BREACHES = {
     "no parts": (frame(step=STEP | {"parts": []}), "distinct experts"),
     "unknown stage": (frame(step=STEP) + frame(progress={"stage": 1}), "stage 1"),
     "unknown release": (frame(step=STEP) + frame(progress={"released": [2]}), "not in the request"),
+    "prefetch of no model": (frame(prefetch=GUESS | {"handle": 9}), "handle 9"),
+    "prefetch of no expert": (frame(prefetch=GUESS | {"experts": [4]}), "distinct"),
+    "too many chances": (frame(prefetch=GUESS | {"chances": [0.5, 0.5]}), "distinct"),
+    "no chance": (frame(prefetch=GUESS | {"chances": [0]}), "above 0"),
+    "chance of NaN": (frame(prefetch=GUESS | {"chances": [float("nan")]}), "above 0"),
     "closed twice": (frame(close_model={}) * 2, "handle 0"),
     "no descriptor": (frame(catalog_piece=catalog()), "without its descriptor"),
     "too many experts": (frame(catalog_piece={"groups": [{"n_experts": 1 << 20, "n_parts": 1}]}), "65536"),
