@@ -33,8 +33,8 @@ file, any shard of one, or a folder of safetensors. It may also be a name or id 
 *stats* [*--prometheus*], *models*, *clients*
 	Show the hit rate, bytes read, disk throughput, read latency, time stalled and
 	operations, in total, by model and by client. *stats* also shows the budget
-	and what sets it, each device
-	that holds an open model, and the longest turn of the daemon's event loop.
+	and what sets it, the guesses of lookahead, each device and mirror of an open
+	model, and the longest turn of the daemon's event loop.
 	*stats* and *models* list your pins on models that are not loaded, or everyone's
 	for an administrator. In JSON these are the _absent_pins_ of *stats*.
 
@@ -67,6 +67,16 @@ file, any shard of one, or a folder of safetensors. It may also be a name or id 
 	Read experts now, the hottest first, or drop them. By default, all. What *load*
 	reads outranks the experts that lie idle, and it reports what stayed. *evict*
 	returns the memory.
+
+*mirror* _MODEL_ _DIR_ [*--system*], *mirror --remove* _MODEL_ [_DIR_] [*--system*], *mirror --list*
+	Copies a model to a directory on another drive, or adopts a copy that is there.
+	Programs that load the model from then on read from both drives. Run it again to
+	resume a copy that was cut short. It never overwrites another file, and
+	*--remove* deletes none. It needs no daemon, but waits for one that is running to
+	compare the copy with the model.
+
+	Mirrors are listed in $XDG_CONFIG_HOME/expertd/mirrors, or with *--system* in
+	/etc/expertd/mirrors, which counts for all users.
 
 *profile save*|*load* _MODEL_ _FILE_, *profile show* _MODEL_|_FILE_ [*--top* _N_]
 	The daemon counts each expert's hits and misses, and warms the arena from
@@ -118,6 +128,9 @@ EXPERTD_SOCKET
 EXPERTD_KERNELS
 	*0* leaves all experts to ggml's kernels, and *avx2* keeps expertd's from using
 	AVX-512. The logits are the same. The closing line of *run* says which ran.
+
+EXPERTD_LOOKAHEAD
+	*0* stops the guessing of the next layer's experts. The logits are the same.
 
 XDG_CONFIG_HOME
 	A daemon that *expertctl* starts reads $XDG_CONFIG_HOME/expertd/expertd.conf,
