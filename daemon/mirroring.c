@@ -229,8 +229,16 @@ static void begin_turn(Mirror *mirror) {
     resume_at = 0;
 }
 
+/* The read that hangs may be another client's. */
+static bool has_stalled(const Mirror *mirror, uint64_t now) {
+    const Device *device = mirror->device;
+
+    return (mirror->n_reads && now >= mirror->progress_at + MIRROR_TIMEOUT) ||
+           (device && device->n_overdue && now >= device->overdue_since + MIRROR_TIMEOUT);
+}
+
 static int tend(Mirror *mirror, uint64_t now) {
-    if (mirror->n_reads && now >= mirror->progress_at + MIRROR_TIMEOUT)
+    if (has_stalled(mirror, now))
         return fail(ETIMEDOUT, "it has not answered for %d s", (int)(MIRROR_TIMEOUT / SECOND));
     if (!mirror->device)
         return 0;

@@ -98,7 +98,8 @@ static void abandon_overdue_pieces(uint64_t now) {
             return;
         TAILQ_REMOVE(&awaited, piece, in_awaited);
         piece->is_abandoned = true;
-        piece->mirror->device->n_overdue++;
+        if (!piece->mirror->device->n_overdue++)
+            piece->mirror->device->overdue_since = piece->read.mark.started_at;
     }
 }
 

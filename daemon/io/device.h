@@ -23,6 +23,7 @@ typedef struct Device {
     /* These steer reads between a file and its mirrors. */
     uint64_t asked_at, probe_at; /* its last read for a client, and when it is next owed one */
     unsigned n_overdue;          /* reads that nobody waits for any more */
+    uint64_t overdue_since;
     bool is_being_compared;
 } Device;
 
