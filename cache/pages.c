@@ -9,6 +9,10 @@ bool pages_are_worth_waiting_for(const Cache *cache) {
     return cache_may_grow(cache) && cache_capacity(cache) < MOST_AWAITED;
 }
 
+uint64_t pages_for_prefetch(const Cache *cache) {
+    return MIN(cache_unpinned(cache), MAX(cache_capacity(cache), MOST_AWAITED)) / 4;
+}
+
 /* Holes that are too small for some slice do not count. Memory that is on its way does. */
 static bool has_spare(const Cache *cache, uint64_t wanted) {
     const Allocator *allocator = &cache->allocator;

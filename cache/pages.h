@@ -9,6 +9,8 @@
 
 /* Whether a read that finds no hole should wait for the arena to grow, rather than evict. */
 bool pages_are_worth_waiting_for(const Cache *cache);
+/* A prefetch takes no more of the arena than this, and neither does the request that it follows. */
+uint64_t pages_for_prefetch(const Cache *cache);
 /* Whether a device at full speed would soon fill the free memory. */
 bool pages_are_running_out(const Cache *cache);
 /* Notes that a slice has been placed for a client. */

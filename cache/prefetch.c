@@ -30,7 +30,7 @@ void cache_client_prefetch(CacheClient *client, const Step *step, const float *c
     prefetch->is_certain = !chances;
     prefetch->made_at = cache->tokens;
     /* A layer is read in the order of its use, and guesses with the likeliest first. */
-    for (size_t i = 0; i < n && prefetch->blocks < cache_prefetch_limit(cache); i++) {
+    for (size_t i = 0; i < n && prefetch->blocks < pages_for_prefetch(cache); i++) {
         size_t index = chances ? i / step->n_parts : i % step->n_experts;
         uint32_t part = step->parts[chances ? i % step->n_parts : i / step->n_experts];
 
@@ -96,17 +96,17 @@ Wish prefetch_next_wish(ReadOwner *owner) {
     return (Wish){0};
 }
 
-bool prefetch_place(ReadOwner *owner, const Wish *wish) {
+bool prefetch_place(ReadOwner *owner, const Wish *wish, bool may_evict) {
     Cache *cache = owner->client->model->cache;
     Prefetch *prefetch = &owner->client->prefetch;
     PrefetchItem *item = &prefetch->items[owner->prefetch_cursor];
     Slice *slice = wish->ref->slice;
 
-    item->was_placed =
-        store_place(cache, slice, EVICT_UNWANTED, &(RoomSearch){.price_limit = item->chance}) == PLACED;
+    item->was_placed = store_place(cache, slice, may_evict ? EVICT_UNWANTED : EVICT_NOTHING,
+                                   &(RoomSearch){.price_limit = item->chance}) == PLACED;
     if (item->was_placed)
         pages_note_read(cache, slice);
-    else
+    else if (may_evict)
         owner->prefetch_cursor = prefetch->n_items;
     return item->was_placed;
 }

@@ -190,6 +190,18 @@ static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
     return false;
 }
 
+static bool place_prefetch(Pick *pick, ReadOwner *owner, const Wish *wish) {
+    bool waits = pages_are_worth_waiting_for(pick->cache);
+
+    if (prefetch_place(owner, wish, !waits))
+        return true;
+    if (waits) {
+        pick->smallest_refused = slice_block_size(wish->ref->slice);
+        cache_need_memory(pick->cache, MEMORY_AWAITED);
+    }
+    return false;
+}
+
 static bool is_active(const Pick *pick, const ReadOwner *owner) {
     return owner->active_at && owner->active_at + RECENT > pick->now;
 }
@@ -227,7 +239,7 @@ static Outcome pick_for_client(Pick *pick, ReadQueue *queue) {
     if (!may_fill && !is_shallow(queue))
         return HELD_BACK;
     if (!wanted.ref->slice->block &&
-        !(wanted.item ? place(pick, best, &wanted) : prefetch_place(best, &wanted)))
+        !(wanted.item ? place(pick, best, &wanted) : place_prefetch(pick, best, &wanted)))
         return TRY_ANOTHER;
 
     issue(pick, best, wanted.ref, wanted.class);

@@ -5,6 +5,7 @@
 
 #include "base/array.h"
 #include "base/bitmap.h"
+#include "cache/pages.h"
 #include "cache/store.h"
 
 /* Reading further ahead of a client would gain no speed, and would push out slices that others need. */
@@ -253,7 +254,7 @@ static uint64_t read_ahead_limit(const CacheClient *client) {
     uint64_t limit = MAX(READ_AHEAD_BYTES, READ_AHEAD_SLICES * client->model->layout->largest_block);
     bool streams = client->prefetch.n_items && client->prefetch.is_certain;
 
-    return streams ? MAX(limit, cache_prefetch_limit(client->model->cache)) : limit;
+    return streams ? MAX(limit, pages_for_prefetch(client->model->cache)) : limit;
 }
 
 Wish request_next_wish(ReadOwner *owner) {

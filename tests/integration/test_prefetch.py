@@ -71,20 +71,34 @@ def test_a_router_on_the_gpu_is_taken_from_the_file(daemon, replay, gpu):
     assert stats["guesses_used"] > 0 == stats["guesses_wasted"]
 
 
+def counts_of_prompt(daemon, model, text, *flags, programs=LLAMA):
+    """The arena is new and holds everything, and there is no warm-up, so each slice is asked for once."""
+    command = programs / "llama-completion", "-m", model, "-p", text, "-n", 1, "-no-cnv", "--no-warmup"
+    daemon.start("32M", "--preload", "no").run(*command, *flags)
+    stats = daemon.stats()
+    assert stats["evictions"] == stats["guesses"] == stats["private_reads"] == 0
+    return stats["reads"], stats["hits"] + stats["misses"]
+
+
 def test_a_short_prompt_reads_only_what_it_uses(daemon, replay):
-    stats, _ = guessing(daemon.start("32M", "--preload", "no"), Logits(replay, replay_prompt(0, 16)))
-    assert stats["evictions"] == stats["hits"] == 0
-    assert stats["reads"] == stats["misses"]
+    n_read, n_used = counts_of_prompt(daemon, replay, replay_prompt(0, 16))
+    assert n_read == n_used > 0
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
-def test_a_long_prompt_reads_its_next_layer_ahead(daemon, models, device, request):
-    """The arena is new and nothing is preloaded, so only streaming can make a hit."""
-    flags, programs = (["-ngl", 99, "--cpu-moe"], request.getfixturevalue("gpu")) if device == "gpu" else ([], LLAMA)
-    job = Logits(models(layers=LAYERS, experts=16), prompt(256), *flags, programs=programs)
-    stats, _ = guessing(daemon.start("8M", "--preload", "no"), job)
-    assert stats["hits"] > 0 == stats["guesses"]
-    assert stats["reads"] <= LAYERS * 16 * 3
+def test_a_long_prompt_reads_its_next_layer_ahead(daemon, scratch, device, request):
+    """No token chooses the first expert, so it is read only if its layer is read before the router has run."""
+    flags, programs = (
+        (["-ngl", 99, "--cpu-moe"], request.getfixturevalue("gpu")) if device == "gpu" else ([], LLAMA)
+    )
+    trace = traces.Trace("all but one", 16, traces.synthetic(32, LAYERS, 15, 4, skew=0).choices + 1)
+    model = generate(scratch / "all-but-one.gguf", Spec(layers=LAYERS, experts=16), trace)
+    # Mesa takes minutes to compile the shaders of a larger batch.
+    text = replay_prompt(0, 32)
+    n_read, n_used = counts_of_prompt(daemon, model, text, *flags, programs=programs)
+    assert n_read > n_used
+    daemon.stop()
+    Logits(model, text, *flags, programs=programs).check(daemon.start("2M"))
 
 
 def test_a_prompt_that_the_disk_limits_gets_advice(daemon, model, loop, throttle):
