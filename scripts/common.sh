@@ -69,6 +69,8 @@ need_software_gpu() {
     [ -e "$folder/complete" ] || "$top/scripts/get-llama" "$folder" libggml0-backend-vulkan mesa-vulkan-drivers
     VK_DRIVER_FILES=$(find "$folder/root" -name 'lvp_icd*.json')
     export LLAMA_GPU_BIN=$folder/bin GGML_VK_VISIBLE_DEVICES=0 VK_DRIVER_FILES
+    # Optimising the shaders takes far longer than the tests spend running them.
+    export GALLIVM_PERF=nopt
 }
 
 # Unpacked rather than installed, because its package would start a server.

@@ -340,7 +340,8 @@ class Server:
                 stderr=log,
                 **options,
             )
-        eventually(lambda: self.process.poll() is not None or self.ready())
+        # The server decodes as it starts, even without a warm-up, and Mesa may compile shaders for minutes then.
+        eventually(lambda: self.process.poll() is not None or self.ready(), seconds=240)
         assert self.process.poll() is None, self.log.read_text()
 
     def ask(self, path, body=None):
