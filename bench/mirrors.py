@@ -38,7 +38,8 @@ def main() -> None:
     with comparison.workspace() as folder, ExitStack() as stack:
         generated = generate(folder / "generated.gguf", SPEC)
         first, second = (
-            stack.enter_context(devices.loop_disk(folder, generated.stat().st_size, number)) for number in (0, 1)
+            stack.enter_context(devices.loop_disk(folder, generated.stat().st_size, number))
+            for number in (0, 1)
         )
         throttle = stack.enter_context(devices.throttle(first.device))
         model = Path(shutil.copy(generated, first.folder))

@@ -163,7 +163,9 @@ def test_llama_reads_split_files_from_both_drives_with_stocks_logits(daemon, rea
 
     def both_have_read():
         assert notices(Logits(first, prompt(64)).check(daemon)) == []
-        return all(new["bytes_read"] > old for new, old in zip(daemon.stats()["devices"], before, strict=True))
+        return all(
+            new["bytes_read"] > old for new, old in zip(daemon.stats()["devices"], before, strict=True)
+        )
 
     eventually(both_have_read)
     assert len(before) == 2
@@ -245,7 +247,9 @@ def test_a_stalled_mirror_holds_nobody_up(daemon, reading, model, copy, throttle
     one_line(reader.leave(), copy, "has not answered")
 
 
-def test_a_missing_or_hung_mirror_does_not_keep_the_model_from_loading(daemon, reading, model, scratch, cleanup):
+def test_a_missing_or_hung_mirror_does_not_keep_the_model_from_loading(
+    daemon, reading, model, scratch, cleanup
+):
     disk = cleanup.enter_context(devices.fuse_disk(scratch, 32 * MIB))
     daemon.ctl("mirror", model, disk.folder)
     daemon.start("2M")
@@ -269,8 +273,12 @@ def test_reads_are_divided_by_speed(daemon, reading, model, loop, throttle, scra
     assert 0 < share < 1 / 3
 
 
-@pytest.mark.parametrize(("owner", "mode", "trusted"), [(0, 0o644, True), (0, 0o666, False), (NOBODY, 0o644, False)])
-def test_a_user_cannot_feed_others_from_a_file_that_they_could_write(daemon, model, copy, owner, mode, trusted):
+@pytest.mark.parametrize(
+    ("owner", "mode", "trusted"), [(0, 0o644, True), (0, 0o666, False), (NOBODY, 0o644, False)]
+)
+def test_a_user_cannot_feed_others_from_a_file_that_they_could_write(
+    daemon, model, copy, owner, mode, trusted
+):
     shutil.copy(model, copy)
     os.chown(copy, owner, 0)
     copy.chmod(mode)
