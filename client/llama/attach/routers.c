@@ -20,7 +20,6 @@ static void search(const PagedModel *model, const PagedMatmul *opener, Layer *la
     if (router.n_experts == node->src[0]->ne[2] && lookahead_can_apply(ggml, &router, node->src[1]) &&
         router_bind(&router, registry_find_named, model))
         layer->router = router;
-    layer->top_k = (uint32_t)ids->ne[0];
 }
 
 static void report(const Layers *layers) {
@@ -44,8 +43,10 @@ void routers_learn(const PagedModel *model, const PagedMatmul *matmuls, size_t n
         layer->n_parts = opener->n_opens;
         for (uint32_t i = 0; i < layer->n_parts; i++)
             layer->parts[i] = opener[i].part;
-        /* A large batch may use copies of the router's weights, and a warm-up may choose every expert. */
-        if (layer->is_searched || node->ne[2] > MOST_LOOKAHEAD_TOKENS || node->ne[1] == node->src[0]->ne[2])
+        /* A warm-up may choose every expert, so this is not settled by the first graph. */
+        layer->top_k = (uint32_t)node->ne[1];
+        /* A large batch may use copies of the router's weights. */
+        if (layer->is_searched || node->ne[2] > MOST_LOOKAHEAD_TOKENS)
             continue;
         layer->is_searched = true;
         if (lookahead_is_enabled()) {
