@@ -46,7 +46,7 @@ def _figure(row: Row, key: str, scale: float, form: str) -> str:
 
 
 def _floor(row: Row, rows: list[Row]) -> str:
-    """No run can take less than it does with everything resident, or less than the disk needs for its reads."""
+    """No run is quicker than it is with everything resident, or than the disk is at its reads."""
     seconds, n_bytes, bandwidth = map(row.median, ("seconds", "daemon_bytes_read", "disk_bandwidth"))
     if not (row.limit and seconds and n_bytes and bandwidth):
         return "-"

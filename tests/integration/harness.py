@@ -98,7 +98,7 @@ def one_line(result, *words):
 
 
 def notices(result):
-    """What expertd said, apart from the two lines that every paged run has, and advice that depends on the disk."""
+    """What expertd said, apart from every paged run's two lines, and advice that depends on the disk."""
     lines = [line for line in result.stderr.splitlines() if line.startswith("expert")]
     return [line for line in lines if not any(usual.match(line) for usual in (SUMMARY, PAGING, BATCH_ADVICE))]
 
@@ -340,7 +340,7 @@ class Server:
                 stderr=log,
                 **options,
             )
-        # The server decodes as it starts, even without a warm-up, and Mesa may compile shaders for minutes then.
+        # The server decodes as it starts, even without a warm-up, and Mesa then compiles its shaders.
         eventually(lambda: self.process.poll() is not None or self.ready(), seconds=240)
         assert self.process.poll() is None, self.log.read_text()
 

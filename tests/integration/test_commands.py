@@ -498,8 +498,8 @@ def test_top_in_a_terminal(daemon, models):
 
     terminal("resize-window", "-x", 150, "-y", 40)
     terminal.shows(r"^ +1 P{8}[·░▒▓█]{56}  [·░▒▓█]{64}$")
-    terminal("resize-window", "-x", 30, "-y", 9)
-    assert terminal.shows(r"^ +16-23 [·░▒▓█]{10}  [·░▒▓█]{10}$").startswith("    Arena: ")
+    terminal("resize-window", "-x", 30, "-y", 10)
+    assert terminal.shows(r"^ +16-23 [·░▒▓█]{10}  [·░▒▓█]{10}\n +experts ").startswith("    Arena: ")
     daemon.stop()
     terminal.shows("Waiting for the daemon")
     terminal("send-keys", "q")

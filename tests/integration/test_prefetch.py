@@ -87,7 +87,7 @@ def test_a_short_prompt_reads_only_what_it_uses(daemon, replay):
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
 def test_a_long_prompt_reads_its_next_layer_ahead(daemon, scratch, device, request):
-    """No token chooses the first expert, so it is read only if its layer is read before the router has run."""
+    """No token chooses the first expert, so it is read only if its layer is read before its router runs."""
     flags, programs = (
         (["-ngl", 99, "--cpu-moe"], request.getfixturevalue("gpu")) if device == "gpu" else ([], LLAMA)
     )

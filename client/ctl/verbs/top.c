@@ -153,7 +153,7 @@ static void draw(FILE *to, const Top *top, const Screen *screen) {
     unsigned used = HEADER_LINES + (stats->target_bytes > 0) + (stats->counters->guesses > 0);
     if (stats->counters->guesses)
         print_field(to, "Guesses", "%s", overview_guesses(stats->counters).text);
-    used += draw_devices(to, stats, before, MIN(screen->height / 8, MOST_DEVICE_LINES));
+    used += draw_devices(to, stats, before, MIN(screen->height / 12, MOST_DEVICE_LINES));
     used += draw_clients(to, stats, MIN(screen->height / 6, MOST_CLIENT_LINES));
     if (!model || !top->usage) {
         print_field(to, "Model", "none");
