@@ -202,7 +202,7 @@ struct ReadQueue {
     TAILQ_ENTRY(ReadQueue) link;
     TAILQ_HEAD(, ReadOwner) owners;
     uint32_t n_in_flight;
-    uint64_t bytes_in_flight, background_bytes;
+    uint64_t bytes_in_flight, background_bytes, guess_bytes;
     uint64_t busy_blocks; /* the bytes of arena that its reads keep from being evicted */
     uint64_t clock;       /* the most bytes that any owner has been served */
     uint64_t demand_at, background_at, progress_at;

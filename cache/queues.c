@@ -77,6 +77,11 @@ static bool is_shallow(const ReadQueue *queue) {
     return queue->bytes_in_flight - queue->background_bytes < queue->limits->window / SHALLOW_SHARE;
 }
 
+/* A guess would share the bandwidth with them, and some devices report the end of both together. */
+static bool has_certain_reads(const ReadQueue *queue) {
+    return queue->bytes_in_flight > queue->background_bytes + queue->guess_bytes;
+}
+
 /* If the device hangs, the slices that it is reading can never be evicted. They get half of the arena. */
 static bool may_take_block(const Cache *cache, const ReadQueue *queue, const Slice *slice) {
     return !queue->busy_blocks || queue->busy_blocks + slice_block_size(slice) <= cache_unpinned(cache) / 2;
@@ -112,6 +117,7 @@ static void issue(Pick *pick, ReadOwner *owner, const SliceRef *ref, ReadClass c
     queue->n_in_flight++;
     queue->bytes_in_flight += length;
     queue->background_bytes += class == READ_BACKGROUND ? length : 0;
+    queue->guess_bytes += class == READ_GUESS ? length : 0;
     *(class == READ_BACKGROUND ? &queue->background_at : &queue->demand_at) = pick->now;
 }
 
@@ -236,7 +242,7 @@ static Outcome pick_for_client(Pick *pick, ReadQueue *queue) {
     /* A client's own next demand is for what it reads ahead, so that can delay only others. */
     bool is_alone = n_active == is_active(pick, best);
     bool may_fill = wanted.class == READ_DEMAND ? !is_ahead : wanted.class == READ_AHEAD && is_alone;
-    if (!may_fill && !is_shallow(queue))
+    if ((!may_fill && !is_shallow(queue)) || (wanted.class == READ_GUESS && has_certain_reads(queue)))
         return HELD_BACK;
     if (!wanted.ref->slice->block &&
         !(wanted.item ? place(pick, best, &wanted) : place_prefetch(pick, best, &wanted)))
@@ -342,6 +348,7 @@ static void leave_queue(ReadQueue *queue, const CacheRead *read) {
     queue->n_in_flight--;
     queue->bytes_in_flight -= read->length;
     queue->background_bytes -= read->class == READ_BACKGROUND ? read->length : 0;
+    queue->guess_bytes -= read->class == READ_GUESS ? read->length : 0;
     queue->busy_blocks -= slice->n_in_flight - slice->n_abandoned == 1 ? slice_block_size(slice) : 0;
 }
 

@@ -174,6 +174,18 @@ static void reads_that_can_wait_leave_most_of_the_window_for_demand(void **state
     bench_free(b);
 }
 
+static void guesses_wait_until_the_certain_reads_have_ended(void **state) {
+    Bench *b = bench_new(GIB);
+    size_t c = add_client(b, &disk, 1, BYTES_OF(1));
+
+    ask(b, c, 0, 0, 1);
+    guess(b, c, 1, 0, 2);
+    assert_int_equal(start(b), 1);
+    assert_int_equal(finish(b, 0).class, READ_DEMAND);
+    assert_int_equal(start(b), 2);
+    bench_free(b);
+}
+
 static void read_ahead_fills_the_window_unless_another_client_is_active(void **state) {
     Bench *b = bench_new(GIB);
     size_t c = add_client(b, &disk, 3, BYTES_OF(1)), other = add_client(b, &disk, 1, BYTES_OF(1));
@@ -440,7 +452,8 @@ RUN_TESTS(TEST(a_large_slice_fills_the_window_in_pieces_and_is_published_whole),
           TEST(the_classes_go_in_order), TEST(reads_that_can_wait_leave_most_of_the_window_for_demand),
           TEST(read_ahead_fills_the_window_unless_another_client_is_active),
           TEST(a_demand_promotes_the_rest_of_a_guess_and_drops_the_other_guesses),
-          TEST(a_guess_evicts_nothing_that_is_held), TEST(guesses_are_counted_and_teach_the_policy_nothing),
+          TEST(guesses_wait_until_the_certain_reads_have_ended), TEST(a_guess_evicts_nothing_that_is_held),
+          TEST(guesses_are_counted_and_teach_the_policy_nothing),
           TEST(a_guess_takes_only_the_place_of_a_slice_that_is_worth_less),
           TEST(a_guess_outlasts_other_reads_and_a_wrong_one_goes_first),
           TEST(a_streamed_layer_is_read_in_order_of_use_into_a_quarter_of_the_arena),

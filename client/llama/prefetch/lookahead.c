@@ -6,7 +6,7 @@
 #include "client/llama/notice.h"
 
 /* Guesses that are wrong more often than this cost more bytes than they save time. */
-#define LEAST_CHANCE 0.7F
+#define LEAST_CHANCE 0.8F
 /* Each guess makes the earlier ones of its rank count this much less. */
 #define FADING 0.005F
 /* A layer's own record starts from that of all layers, as if that were so many guesses. */
