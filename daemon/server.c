@@ -16,6 +16,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/size.h"
+#include "base/system.h"
 #include "daemon/base/log.h"
 #include "daemon/budget.h"
 #include "daemon/configure.h"
@@ -127,12 +128,11 @@ static void after_event(Server *server) {
 
     receive_backlog(daemon);
 
-    /* Reads go first, since a client that is woken may take the daemon's core. */
-    uint64_t now = now_ns();
+    uint64_t now = now_ns(), last_departure = daemon->last_departure;
     server->has_work = false;
+    /* A client whose slice has come computes while room is found for the next reads. */
+    leases_answer_waiting(daemon);
     wake_by(server, schedule_work(daemon, now), now);
-
-    uint64_t last_departure = daemon->last_departure;
     leases_answer_waiting(daemon);
     subscribers_feed(daemon);
     wake_by(server, mirroring_tend(now), now);
@@ -256,6 +256,8 @@ int server_start(Server *server, const Origin *origin) {
     server->listener = (Listener){.fd = -1, .lock_fd = -1};
     server->alarm_at = server->accept_at = server->save_at = NEVER;
     server->inspect_at = daemon->started_at + INSPECT_INTERVAL;
+    /* Clients keep every core busy while they wait for the daemon's threads. */
+    thread_prefer_short_turns();
     mallopt(M_MMAP_THRESHOLD, MMAP_THRESHOLD);
     fd_reserve_standard();
     raise_descriptor_limit();

@@ -1,6 +1,7 @@
 #include "client/lib/connection.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -17,6 +18,8 @@
 #define FIRST_PAUSE (2 * ANSWER_TIMEOUT)
 #define LONGEST_PAUSE (64 * SECOND)
 #define EXTENTS_PER_PIECE 1024
+/* A fast drive answers within this time, and waking a core that has gone idle would add a tenth. */
+#define SPIN MILLISECOND
 
 static int degrade(Connection *connection, ConnectionState state, int result) {
     connection->state = state;
@@ -256,6 +259,17 @@ void connection_flush(Connection *connection) {
         degrade(connection, CONNECTION_BROKEN, r);
 }
 
+/* It does not yield, since that would hand the core to any busy program for a whole time slice. */
+static void spin_for_answer(Channel *channel) {
+    struct pollfd watch = {channel->fd, POLLIN, 0};
+    uint64_t deadline = now_ns() + SPIN;
+
+    /* channel_await() meets any failure again. */
+    if (channel_flush(channel) == 0)
+        while (poll(&watch, 1, 0) == 0 && now_ns() < deadline)
+            continue;
+}
+
 int connection_await_ready(Connection *connection) {
     int ready = 0;
 
@@ -263,6 +277,7 @@ int connection_await_ready(Connection *connection) {
     if (connection->state != CONNECTION_UP)
         return connection_failure(connection);
     connection->awaits_ready = true;
+    spin_for_answer(&connection->channel);
 
     int r = receive(connection, &connection->awaits_ready, now_ns() + ANSWER_TIMEOUT, &ready);
     if (r < 0 && connection->state == CONNECTION_UP) {

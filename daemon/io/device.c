@@ -139,7 +139,6 @@ static void reap(RingThread *thread) {
 static void *run_ring(void *argument) {
     RingThread *thread = argument;
 
-    thread_prefer_short_turns();
     thread->has_ring = open_ring(&thread->ring) == 0;
 
     struct pollfd watched[] = {{thread->wake_fd, POLLIN},

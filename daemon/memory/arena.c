@@ -148,7 +148,6 @@ static bool release_some(Arena *arena, Change *change, uint64_t most) {
 static void *run_releaser(void *argument) {
     Arena *arena = argument;
 
-    thread_prefer_short_turns();
     pthread_mutex_lock(&arena->lock);
     while (!arena->stopping) {
         JobList *queue = TAILQ_EMPTY(&arena->quick) ? &arena->slow : &arena->quick;

@@ -87,7 +87,6 @@ static void *run(void *argument) {
     MemoryWatch *watch = argument;
     unsigned n_processors = (unsigned)get_nprocs();
 
-    thread_prefer_short_turns();
     for (bool stopping = false; !stopping;) {
         struct timespec deadline = timespec_of(look(watch, n_processors) + now_ns());
 
