@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -20,6 +21,7 @@
 #define EXTENTS_PER_PIECE 1024
 /* A fast drive answers within this time, and waking a core that has gone idle would add a tenth. */
 #define SPIN MILLISECOND
+#define SPIN_PAUSE (200 * MILLISECOND)
 
 static int degrade(Connection *connection, ConnectionState state, int result) {
     connection->state = state;
@@ -259,15 +261,23 @@ void connection_flush(Connection *connection) {
         degrade(connection, CONNECTION_BROKEN, r);
 }
 
-/* It does not yield, since that would hand the core to any busy program for a whole time slice. */
-static void spin_for_answer(Channel *channel) {
-    struct pollfd watch = {channel->fd, POLLIN, 0};
-    uint64_t deadline = now_ns() + SPIN;
+/* It yields, because the daemon may need this very core. A busy program would keep the core for a whole time
+ * slice, where a thread that sleeps gets it back on waking. */
+static void spin_for_answer(Connection *connection) {
+    struct pollfd watch = {connection->channel.fd, POLLIN, 0};
+    uint64_t now = now_ns(), deadline = now + SPIN;
 
     /* channel_await() meets any failure again. */
-    if (channel_flush(channel) == 0)
-        while (poll(&watch, 1, 0) == 0 && now_ns() < deadline)
-            continue;
+    if (now < connection->spins_from || channel_flush(&connection->channel) < 0)
+        return;
+    while (now < deadline && poll(&watch, 1, 0) == 0) {
+        uint64_t yielded_at = now;
+
+        sched_yield();
+        now = now_ns();
+        if (now > yielded_at + SPIN)
+            connection->spins_from = now + SPIN_PAUSE;
+    }
 }
 
 int connection_await_ready(Connection *connection) {
@@ -277,7 +287,7 @@ int connection_await_ready(Connection *connection) {
     if (connection->state != CONNECTION_UP)
         return connection_failure(connection);
     connection->awaits_ready = true;
-    spin_for_answer(&connection->channel);
+    spin_for_answer(connection);
 
     int r = receive(connection, &connection->awaits_ready, now_ns() + ANSWER_TIMEOUT, &ready);
     if (r < 0 && connection->state == CONNECTION_UP) {

@@ -57,6 +57,7 @@ typedef struct {
 
     uint64_t retry_at, retry_interval; /* These pace the attempts to connect. */
     uint64_t paused_until, pause;      /* These keep the client from asking a daemon that often stalls. */
+    uint64_t spins_from;               /* Until then the client sleeps as soon as it has to wait. */
 
     uint64_t bytes_read, bytes_read_before; /* By the daemon, on this connection and on earlier ones. */
 
