@@ -388,7 +388,7 @@ bool store_replace(Cache *cache, Slice *slice) {
     slice->doomed = true;
     assert(slice_is_sane(slice) && slice_is_sane(fresh));
     free_if_unlisted(cache, fresh);
-    return true;
+    return true; /* NOLINT(clang-analyzer-unix.Malloc): its refs own it. */
 }
 
 Block *store_evict(Cache *cache, Slice *slice) {

@@ -47,12 +47,14 @@ static void note_failure(const Piece *piece) {
 static void send_piece(Piece *piece, bool may_use_mirror, uint64_t now) {
     const CacheRead *order = &piece->order;
     Device *device = piece->handle->devices[order->file];
+    ModelFile *file = piece->handle->files[order->file];
+    char *to = piece->daemon->arena.memory.bytes + order->arena_offset;
     FileRead *read = &piece->read.file_read;
 
     piece->read = (DeviceRead){.ended = piece->read.ended, .depth = order->depth};
     *read = (FileRead){
-        .file = piece->handle->files[order->file],
-        .to = piece->daemon->arena.memory.bytes + order->arena_offset,
+        .file = file,
+        .to = to,
         .offset = order->file_offset,
         .length = order->length,
         .needed = order->needed,
