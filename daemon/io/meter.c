@@ -14,6 +14,7 @@
 /* Measurements fade over this much busy time. */
 #define MEMORY_TIME (250 * MILLISECOND)
 #define LATENCY_RATE 0.1
+#define DOUBTED_WEIGHT 0.01
 
 void meter_borrow(Meter *meter, uint64_t window) {
     meter->borrowed_window = window;
@@ -24,6 +25,11 @@ static void set_window(Meter *meter, uint64_t window) {
     meter->own_window = MIN(MAX(window, SMALLEST_WINDOW), LARGEST_WINDOW);
     meter->limits.piece = align_down(MIN(meter->own_window / PIECES_PER_WINDOW, LARGEST_PIECE), READ_UNIT);
     meter_borrow(meter, meter->borrowed_window);
+}
+
+void meter_doubt(Meter *meter) {
+    meter->recent_bytes *= DOUBTED_WEIGHT;
+    meter->recent_ns *= DOUBTED_WEIGHT;
 }
 
 void meter_init(Meter *meter) {

@@ -32,6 +32,8 @@ uint64_t meter_finish(Meter *meter, const MeterMark *mark, uint64_t bytes, bool 
 uint64_t meter_bandwidth(const Meter *meter);
 /* The time that it needs for so many bytes, or UINT64_MAX before the first read ends. */
 uint64_t meter_predict(const Meter *meter, uint64_t bytes);
+/* Keeps the bandwidth, but lets the next reads outweigh those that it was measured from. */
+void meter_doubt(Meter *meter);
 /* Widens the window by those of other devices, which will serve some of its reads. */
 void meter_borrow(Meter *meter, uint64_t window);
 /* For how long it has had a read in flight. */

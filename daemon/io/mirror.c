@@ -10,9 +10,10 @@
 #include "base/text.h"
 #include "proto/bounds.h"
 
-/* A device that loses every choice is still tried now and then, in case it has become faster. That takes no
- * more than this share of the time. */
+/* A device that loses every choice is still tried now and then, in case it has become faster. That takes this
+ * share of the time, within these limits. */
 #define PROBE_INTERVAL SECOND
+#define LONGEST_PROBE_INTERVAL (10 * SECOND)
 #define PROBE_SHARE 100
 
 static Mirrors mirrors = TAILQ_HEAD_INITIALIZER(mirrors);
@@ -122,7 +123,10 @@ Mirror *mirror_choose(const FileRead *read, Device *device, uint64_t now) {
     meter_borrow(&device->meter, windows);
 
     Device *chosen = best ? best->device : device;
-    uint64_t alone = MIN(meter_predict(&chosen->meter, read->length), SECOND);
-    chosen->probe_at = now + MAX(PROBE_INTERVAL, PROBE_SHARE * alone);
+    /* One slow moment would otherwise outweigh hundreds of probes. */
+    if (windows && now >= chosen->probe_at)
+        meter_doubt(&chosen->meter);
+    chosen->probe_at =
+        now + MIN(MAX(PROBE_INTERVAL, PROBE_SHARE * (uint64_t)chosen->meter.latency), LONGEST_PROBE_INTERVAL);
     return best;
 }

@@ -6,11 +6,12 @@ import os
 import pty
 import shutil
 import subprocess
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
 import pytest
-from harness import LLAMA, MIB, Daemon, Logits, eventually, finish, notices, one_line, prompt, run, same
+from harness import KIB, LLAMA, MIB, Daemon, Logits, eventually, finish, notices, one_line, prompt, run, same
 from protocol import Connection, catalog, frame
 
 from tests.fixtures import devices
@@ -245,6 +246,27 @@ def test_a_stalled_mirror_holds_nobody_up(daemon, reading, model, copy, throttle
     eventually(lambda: reader.read_all() or len(daemon.stats()["devices"]) == 1)
     reader.read_all()
     one_line(reader.leave(), copy, "has not answered")
+
+
+def test_a_mirror_that_was_slow_for_a_moment_is_used_again(daemon, reading, model, copy, throttle):
+    daemon.start("2M", wrapper=throttle.wrapper).ctl("mirror", model, copy.parent)
+    reader = reading(model)
+    eventually(lambda: reader.mirror()["compared_bytes"] == model.stat().st_size)
+
+    def serves(n_bytes):
+        before = reader.mirror()["bytes_read"]
+        eventually(lambda: reader.read_all() or reader.mirror()["bytes_read"] >= before + n_bytes)
+
+    def mirrors_device():
+        number = copy.stat().st_dev
+        name = f"{os.major(number)}:{os.minor(number)}"
+        return next(device for device in daemon.stats()["devices"] if device["name"] == name)
+
+    with throttle.limited(100):
+        eventually(lambda: reader.read_all() or mirrors_device()["in_flight_bytes"])
+        time.sleep(1)
+    serves(256 * KIB)
+    assert not reader.mirror()["problem"]
 
 
 def test_a_missing_or_hung_mirror_does_not_keep_the_model_from_loading(
