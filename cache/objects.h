@@ -261,8 +261,9 @@ typedef struct {
     uint64_t regret;    /* bytes that were read again while the budget had room, less those committed since */
     bool expects_reads; /* there has been a demand read since the last trim */
     bool trims;
-    bool is_cut_up; /* a release has left memory on both its sides since the last regrouping */
-    bool is_unused; /* no model has a client */
+    bool is_trimmed; /* no commit has begun since the last trim */
+    bool is_cut_up;  /* a release has left memory on both its sides since the last regrouping */
+    bool is_unused;  /* no model has a client */
 } Pages;
 
 struct Cache {

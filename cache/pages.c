@@ -69,6 +69,8 @@ bool cache_next_commit(Cache *cache, uint64_t most, PageRange *ret) {
     if (!block)
         return false;
 
+    cache->pages.is_trimmed = false;
+
     uint64_t end = block->offset + MIN(MIN(most, block->size), cache_budget(cache) - held);
     if (align_down(end, cache->pages.size) > block->offset)
         end = align_down(end, cache->pages.size);
@@ -93,7 +95,7 @@ void cache_pages_done(Cache *cache, const PageRange *range, bool has_memory) {
     allocator_settle(&cache->allocator, range->block, has_memory ? BLOCK_HOLE : BLOCK_ABSENT);
     cache->pages.regret -= has_memory ? MIN(cache->pages.regret, range->size) : 0;
     /* A commit that was under way at a trim must not outlast it. */
-    cache->pages.trims |= has_memory && cache->pages.is_unused;
+    cache->pages.trims |= has_memory && (cache->pages.is_trimmed || cache->pages.is_unused);
 }
 
 void cache_commit_all(Cache *cache) {
@@ -124,7 +126,7 @@ Block *pages_release(Cache *cache, Block *hole, uint64_t start, uint64_t end, ui
 }
 
 void cache_trim(Cache *cache) {
-    cache->pages.trims = cache->needs.another_turn = true;
+    cache->pages.trims = cache->pages.is_trimmed = cache->needs.another_turn = true;
     cache->pages.expects_reads = false;
     cache->pages.regret = 0;
 }
