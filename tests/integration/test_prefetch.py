@@ -83,6 +83,7 @@ def counts_of_prompt(daemon, model, text, *flags, programs=LLAMA):
 def test_a_short_prompt_reads_only_what_it_uses(daemon, replay):
     n_read, n_used = counts_of_prompt(daemon, replay, replay_prompt(0, 16))
     assert n_read == n_used > 0
+    Logits(replay, replay_prompt(0, 16)).check(daemon)
 
 
 @pytest.mark.parametrize("device", ["cpu", "gpu"])
@@ -96,7 +97,7 @@ def test_a_long_prompt_reads_its_next_layer_ahead(daemon, scratch, device, reque
     # Mesa takes minutes to compile the shaders of a larger batch.
     text = replay_prompt(0, 32)
     n_read, n_used = counts_of_prompt(daemon, model, text, *flags, programs=programs)
-    assert n_read > n_used
+    assert n_used < n_read <= LAYERS * 16 * 3
     daemon.stop()
     Logits(model, text, *flags, programs=programs).check(daemon.start("2M"))
 
