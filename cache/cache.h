@@ -95,7 +95,7 @@ typedef struct {
 typedef enum {
     MEMORY_UNWANTED,
     MEMORY_WELCOME, /* worth a processor that has nothing else to do */
-    MEMORY_MISSED,  /* slices are being read again for lack of it */
+    MEMORY_MISSED,  /* reading slices again for lack of it has cost more than getting it */
     MEMORY_AWAITED, /* a read waits for it, or soon will */
 } MemoryNeed;
 
@@ -133,6 +133,7 @@ typedef struct {
     uint64_t offset, size;
     bool is_sweep;       /* it should have no memory already */
     struct Block *block; /* the cache's own */
+    uint64_t took_ns;    /* Whoever commits it fills this in. */
 } PageRange;
 
 /* Chooses up to `most` bytes to commit. It returns false if the budget has no room for more. */
@@ -205,8 +206,9 @@ uint64_t cache_model_evict(Model *model, uint32_t expert);
 
 /* How much one device should be given to do. Its address stands for the device. */
 typedef struct {
-    uint64_t window; /* the bytes to keep in flight */
-    uint64_t piece;  /* the usual size of one read, in whole units */
+    uint64_t window;    /* the bytes to keep in flight */
+    uint64_t piece;     /* the usual size of one read, in whole units */
+    uint64_t bandwidth; /* in bytes a second; 0 until it is known */
 } ReadLimits;
 
 /* One routing decision. */

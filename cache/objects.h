@@ -258,7 +258,7 @@ typedef struct {
 typedef struct {
     uint64_t size; /* of one */
     Bin to_release, to_sweep;
-    uint64_t regret;    /* bytes that were read again while the budget had room, less those committed since */
+    int64_t regret; /* ns spent reading slices again while the budget had room, less those on commits since */
     bool expects_reads; /* there has been a demand read since the last trim */
     bool trims;
     bool is_trimmed; /* no commit has begun since the last trim */

@@ -2,7 +2,8 @@
  *
  * New memory can cost more than the read that fills it, above all in a virtual machine. So only a small arena
  * makes a client wait for it. A larger one evicts as if it were full, and grows in the background: ahead of
- * the reads if a processor is idle, and otherwise by as much as has had to be read twice. */
+ * the reads if a processor is idle, and otherwise for a share of the time that it has spent reading slices
+ * again. */
 #pragma once
 
 #include "cache/objects.h"
@@ -14,7 +15,7 @@ uint64_t pages_for_prefetch(const Cache *cache);
 /* Whether a device at full speed would soon fill the free memory. */
 bool pages_are_running_out(const Cache *cache);
 /* Notes that a slice has been placed for a client. */
-void pages_note_read(Cache *cache, const Slice *slice);
+void pages_note_read(Cache *cache, const Slice *slice, const ReadLimits *device);
 MemoryNeed pages_need_ahead(const Cache *cache);
 
 /* Queues the release of the whole pages of `hole` that lie between `start` and `end`: the last `most` bytes,

@@ -171,7 +171,7 @@ static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
     Placement placement = store_place(cache, slice, allowed, &owner->search);
 
     if (placement == PLACED) {
-        pages_note_read(cache, slice);
+        pages_note_read(cache, slice, owner->queue->limits);
         cache->line_moved_at = owner->lacks_room ? pick->now : cache->line_moved_at;
         owner_leave_line(owner);
         return true;

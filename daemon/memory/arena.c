@@ -75,7 +75,7 @@ static uint64_t end_of_page(uint64_t at, uint64_t end) {
 static void commit(Job *job) {
     Change *change = CONTAINER_OF(job, Change, job);
     Arena *arena = change->arena;
-    uint64_t end = change->range.offset + change->range.size;
+    uint64_t end = change->range.offset + change->range.size, start = now_ns();
 
     change->has_memory = !change->needs_idle_processor || has_idle_processor();
     for (uint64_t at = change->range.offset; change->has_memory && at < end; at = end_of_page(at, end)) {
@@ -88,6 +88,7 @@ static void commit(Job *job) {
             arena->small_bytes += HUGE_PAGE;
         }
     }
+    change->range.took_ns = now_ns() - start;
 }
 
 /* The cache gets them in order, so that the arena fills from its front, where pins belong. */

@@ -126,6 +126,15 @@ static void memory_goes_from_wherever_the_unused_model_lies(void **state) {
     cache_free(cache);
 }
 
+static void commit_taking(Cache *cache, uint64_t ns) {
+    PageRange range;
+
+    assert_true(cache_next_commit(cache, HUGE_PAGE, &range));
+    range.took_ns = ns;
+    cache_pages_done(cache, &range, true);
+    cache_tend(cache);
+}
+
 static void a_large_arena_grows_without_making_a_client_wait(void **state) {
     Cache *cache = cache_new(8 * GIB, HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
     FakeModel *model = fixture_model(cache, 1, (FakeShape){2, 512, 1, 2 * MIB});
@@ -139,8 +148,29 @@ static void a_large_arena_grows_without_making_a_client_wait(void **state) {
     assert_int_equal(cache_needs(cache).memory, MEMORY_WELCOME);
     use_all(cache, model, client, 0);
     assert_int_equal(cache_needs(cache).memory, MEMORY_MISSED);
+
+    /* Cheap memory is still missed after a commit. Dear memory is not, until more has been read again. */
+    commit_taking(cache, MILLISECOND);
+    assert_int_equal(cache_needs(cache).memory, MEMORY_MISSED);
+    commit_taking(cache, 25 * MILLISECOND);
+    assert_int_equal(cache_needs(cache).memory, MEMORY_WELCOME);
+    use_all(cache, model, client, 0);
+    assert_int_equal(cache_needs(cache).memory, MEMORY_MISSED);
     cache_client_free(client);
     cache_model_remove(model->cached);
+    cache_free(cache);
+}
+
+static void a_commit_that_is_under_way_does_not_outlast_a_trim(void **state) {
+    Cache *cache = cache_new(GIB, HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
+    PageRange range;
+
+    assert_true(cache_next_commit(cache, 8 * MIB, &range));
+    cache_trim(cache);
+    fixture_settle(cache);
+    cache_pages_done(cache, &range, true);
+    fixture_settle(cache);
+    assert_int_equal(cache_stats(cache).capacity, 0);
     cache_free(cache);
 }
 
@@ -149,4 +179,5 @@ RUN_TESTS(TEST(it_leaves_no_more_than_the_headroom_and_ignores_jitter),
           TEST(it_stops_following_a_program_that_comes_and_goes),
           TEST(mapped_page_cache_and_small_pages_are_not_given_away),
           TEST(memory_goes_from_wherever_the_unused_model_lies),
-          TEST(a_large_arena_grows_without_making_a_client_wait))
+          TEST(a_large_arena_grows_without_making_a_client_wait),
+          TEST(a_commit_that_is_under_way_does_not_outlast_a_trim))
