@@ -161,6 +161,7 @@ static int on_progress(Peer *peer, const Wire__Progress *progress) {
 }
 
 static void on_report(Peer *peer, const Wire__Report *report) {
+    peer->n_reports++;
     stats_count(peer->daemon, peer, peer->latest,
                 &(Wire__Counters){
                     .stall_ns = report->stall_ns,

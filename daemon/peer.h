@@ -33,6 +33,7 @@ struct Peer {
     bool greeted, observer, awaits_stop;
     bool failed; /* it is to be freed once its task has ended */
     Wire__Counters counters;
+    uint64_t n_reports;
     char notice[1024]; /* for its next Ready */
 
     Wire__ToDaemon *message; /* the one that is being handled */

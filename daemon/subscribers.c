@@ -28,6 +28,9 @@ void subscribers_tell(const Peer *source, const Handle *handle, const Step *step
     routed.n_tokens = step->n_tokens;
     routed.n_experts = step->n_experts;
     routed.experts = (uint32_t *)step->experts;
+    for (size_t i = 0; i < step->n_experts; i++)
+        routed.n_uses += step->uses ? step->uses[i] : 1;
+    routed.period = source->n_reports + 1;
     channel_init(&packed, -1);
 
     int r = channel_queue(&packed, &TO_CLIENT(ROUTED, routed, &routed)->base);

@@ -8,8 +8,8 @@
 #define EXPERTS_PER_TURN 8192
 /* Each expert takes two bytes here, and two counts of a byte at least. */
 #define LEAST_BYTES_PER_EXPERT 4
-/* The counts are copied, and packed at up to seven bytes each. */
-#define MOST_BYTES_PER_EXPERT 48
+/* The counts and the size are copied, and packed at up to seven bytes each. */
+#define MOST_BYTES_PER_EXPERT 64
 
 typedef struct {
     ModelRecord *model;
@@ -36,10 +36,16 @@ static int pack(Peer *peer) {
     usage.failed_reads = task->failed_reads;
     usage.residence = (ProtobufCBinaryData){n, task->bytes};
     usage.heat = (ProtobufCBinaryData){n, task->bytes + n};
+    usage.n_sizes = peer->message->get_usage->with_sizes ? n : 0;
+    usage.sizes = calloc(usage.n_sizes + 1, sizeof(uint64_t));
+    for (size_t e = 0; usage.sizes && e < usage.n_sizes; e++)
+        usage.sizes[e] = task->model->layout->experts[e].bytes;
 
-    int r = usage.profile ? channel_queue(&task->packed, &TO_CLIENT(USAGE, usage, &usage)->base)
-                          : fail_no_memory();
+    int r = usage.profile && usage.sizes
+                ? channel_queue(&task->packed, &TO_CLIENT(USAGE, usage, &usage)->base)
+                : fail_no_memory();
     free(usage.profile);
+    free(usage.sizes);
     return r;
 }
 

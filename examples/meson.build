@@ -1,2 +1,4 @@
-executable('checksum', 'checksum.c', include_directories: '../client/lib/include', link_with: libexpertd)
-install_data('checksum.c', install_dir: get_option('datadir') / 'doc/expertd/examples')
+foreach name : ['checksum', 'engine']
+  executable(name, name + '.c', include_directories: '../client/lib/include', link_with: libexpertd)
+endforeach
+install_data('checksum.c', 'engine.c', install_dir: get_option('datadir') / 'doc/expertd/examples')

@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -40,7 +41,7 @@ int run_stats_create(RunStats **ret) {
 }
 
 /* expertctl may be gone and its process id reused, so the path may lead to anything. */
-RunStats *run_stats_inherit(void) {
+static RunStats *inherit(void) {
     char *path = secure_getenv(VARIABLE);
     uint64_t key = path ? strtoull(path, &path, 10) : 0;
     struct stat status;
@@ -61,9 +62,31 @@ RunStats *run_stats_inherit(void) {
     return NULL;
 }
 
-bool run_stats_was_paged(const RunStats *stats) {
+static RunStats *current;
+
+static void choose_current(void) {
+    static RunStats own;
+
+    current = inherit();
+    if (!current)
+        current = &own;
+}
+
+RunStats *run_stats_current(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, choose_current);
+    return current;
+}
+
+/* An engine need not count its operations. */
+static bool has_operations(const RunStats *stats) {
     return stats->counters[RUN_DECODE_OPS] || stats->counters[RUN_PREFILL_OPS] ||
            stats->counters[RUN_BYTES_UPLOADED];
+}
+
+bool run_stats_was_paged(const RunStats *stats) {
+    return has_operations(stats) || stats->counters[RUN_HITS] || stats->counters[RUN_MISSES];
 }
 
 PRINTF_LIKE(2, 3) static void append(RunStatsText *summary, const char *format, ...) {
@@ -96,11 +119,12 @@ RunStatsText run_stats_summary(const RunStats *stats) {
     RunStatsText summary = {""};
 
     /* Whole numbers, because the host may have set a locale. */
-    append(&summary,
-           "%" PRIu64 ".%" PRIu64 "%% hits, %s read, %" PRIu64 ".%02" PRIu64 " s stalled, %" PRIu64
-           " decode and %" PRIu64 " prefill ops",
+    append(&summary, "%" PRIu64 ".%" PRIu64 "%% hits, %s read, %" PRIu64 ".%02" PRIu64 " s stalled",
            hits_per_mille / 10, hits_per_mille % 10, size_format(n[RUN_BYTES_READ]).text, stalled_ms / 1000,
-           stalled_ms % 1000 / 10, n[RUN_DECODE_OPS], n[RUN_PREFILL_OPS]);
+           stalled_ms % 1000 / 10);
+    if (has_operations(stats))
+        append(&summary, ", %" PRIu64 " decode and %" PRIu64 " prefill ops", n[RUN_DECODE_OPS],
+               n[RUN_PREFILL_OPS]);
     if (n[RUN_BYTES_UPLOADED])
         append(&summary, ", %s uploaded", size_format(n[RUN_BYTES_UPLOADED]).text);
     if (n[RUN_PRIVATE_READS])

@@ -63,8 +63,9 @@ typedef struct {
 
 /* Creates the counters, and puts their address in the environment for child processes. */
 int run_stats_create(RunStats **ret);
-/* Returns the counters that the environment names, or NULL if there are none that can be opened. */
-RunStats *run_stats_inherit(void);
+/* Returns the counters that the environment names. If there are none that can be opened, it returns this
+ * process's own. */
+RunStats *run_stats_current(void);
 
 bool run_stats_was_paged(const RunStats *stats);
 

@@ -10,7 +10,7 @@ commands = declare_dependency(
     'output/heatmap.c', 'output/json.c', 'output/overview.c', 'output/progress.c', 'output/prometheus.c',
     'output/say.c', 'output/screen.c', 'output/table.c',
     'remote/lookup.c', 'remote/remote.c',
-    'trace/policies.c', 'trace/recorder.c', 'trace/trace_file.c',
+    'trace/following.c', 'trace/policies.c', 'trace/recorder.c', 'trace/trace_file.c',
     'verbs/doctor.c', 'verbs/mirror.c', 'verbs/plan.c', 'verbs/profile.c', 'verbs/residency.c',
     'verbs/restore.c', 'verbs/run.c', 'verbs/service.c', 'verbs/simulate.c', 'verbs/stats.c', 'verbs/top.c',
     'verbs/trace.c', 'verbs/verbs.c',

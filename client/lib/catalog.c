@@ -113,12 +113,51 @@ int expertd_catalog_add_part(expertd_catalog *catalog, const char *name, const e
     return (int)group->n_parts++;
 }
 
+static size_t count_slices(const CatalogGroup *group) {
+    return (size_t)group->n_experts * group->n_parts;
+}
+
+static bool have_same_slices(const expertd_catalog *catalog, const CatalogGroup *a, const CatalogGroup *b) {
+    const expertd_extent *of_a = catalog->extents + a->first_slice, *of_b = catalog->extents + b->first_slice;
+    bool same = a->n_experts == b->n_experts && a->n_parts == b->n_parts;
+
+    for (size_t i = 0; same && i < count_slices(a); i++)
+        same = of_a[i].offset == of_b[i].offset && of_a[i].length == of_b[i].length &&
+               of_a[i].file == of_b[i].file;
+    return same;
+}
+
+/* An engine may list a layer once for each visit. The daemon hears of it once, so nothing counts twice. */
+static void merge_repeated_groups(expertd_catalog *catalog) {
+    uint32_t n_distinct = 0;
+
+    catalog->n_extents = 0;
+    for (CatalogGroup *group = catalog->groups; group < catalog->groups + catalog->n_groups; group++) {
+        const CatalogGroup *first = catalog->groups;
+
+        while (first < group && !have_same_slices(catalog, first, group))
+            first++;
+        if (first < group) {
+            group->first_slice = first->first_slice;
+            group->number = first->number;
+            continue;
+        }
+        memmove(catalog->extents + catalog->n_extents, catalog->extents + group->first_slice,
+                count_slices(group) * sizeof(expertd_extent));
+        group->first_slice = (uint32_t)catalog->n_extents;
+        group->number = n_distinct++;
+        catalog->n_extents += count_slices(group);
+    }
+}
+
 int catalog_seal(expertd_catalog *catalog) {
     if (!catalog->n_groups)
         return fail(EINVAL, "%s has no groups", catalog->name);
     for (size_t g = 0; g < catalog->n_groups; g++)
         if (!catalog->groups[g].n_parts)
             return fail(EINVAL, "group %zu of %s has no parts", g, catalog->name);
+    if (!catalog->sealed)
+        merge_repeated_groups(catalog);
     catalog->sealed = true;
     catalog->n_refs++;
     return 0;

@@ -11,6 +11,7 @@
 typedef struct {
     uint32_t layer, n_experts, n_parts;
     uint32_t first_slice; /* Slices are numbered by group, then part, then expert. */
+    uint32_t number; /* The daemon's. Once sealed, groups with equal extents share this and their slices. */
     char *part_names[MAX_PARTS];
 } CatalogGroup;
 

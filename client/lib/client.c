@@ -9,6 +9,8 @@
 /* The daemon reads a little of a model before it answers a catalog, and the disk may be busy or asleep. */
 #define OPEN_TIMEOUT (10 * SECOND)
 
+_Static_assert(N_RUN_COUNTERS == N_COUNTERS, "both list the same counters");
+
 const char *expertd_error(void) {
     return error_text();
 }
@@ -23,6 +25,7 @@ int expertd_connect(const char *socket_path, unsigned flags, expertd_client **re
     if (!client)
         return fail_no_memory();
     client->optional = flags & EXPERTD_OPTIONAL;
+    client->run_stats = run_stats_current();
 
     int r = connection_init(&client->connection, socket_path, flags);
     if (r == 0)
@@ -114,6 +117,17 @@ int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model
     return 0;
 }
 
+/* `expertctl run` sums these up, also for a process that is killed. */
+static void publish_counters(expertd_client *client) {
+    for (expertd_counter i = 0; i < N_COUNTERS; i++) {
+        uint64_t count = expertd_get_counter(client, i);
+
+        if (count != client->published[i])
+            client->run_stats->counters[i] += count - client->published[i];
+        client->published[i] = count;
+    }
+}
+
 /* A small request's end travels with the next message, which spares the daemon a wake-up per layer. */
 void client_end_request(expertd_client *client) {
     Wire__Finish finish = WIRE__FINISH__INIT;
@@ -125,6 +139,7 @@ void client_end_request(expertd_client *client) {
             connection_flush(&client->connection);
     }
     request->model = NULL;
+    publish_counters(client);
 }
 
 void expertd_cancel(expertd_model *model) {
@@ -139,6 +154,7 @@ void expertd_close(expertd_model *model) {
     expertd_cancel(model);
     expertd_flush(model->client);
     connection_unregister(&model->client->connection, &model->registration, !model->client->request.model);
+    publish_counters(model->client);
     LIST_REMOVE(model, in_list);
     expertd_catalog_unref(model->catalog);
     free(model);
@@ -189,11 +205,15 @@ uint64_t expertd_get_counter(const expertd_client *client, expertd_counter count
 }
 
 void expertd_count_op(expertd_client *client, expertd_counter path) {
-    if (client && (path == EXPERTD_DECODE_OPS || path == EXPERTD_PREFILL_OPS))
-        client->counters[path]++;
+    if (!client || (path != EXPERTD_DECODE_OPS && path != EXPERTD_PREFILL_OPS))
+        return;
+    client->counters[path]++;
+    publish_counters(client);
 }
 
 void expertd_count_upload(expertd_client *client, uint64_t bytes) {
-    if (client)
-        client->counters[EXPERTD_BYTES_UPLOADED] += bytes;
+    if (!client)
+        return;
+    client->counters[EXPERTD_BYTES_UPLOADED] += bytes;
+    publish_counters(client);
 }

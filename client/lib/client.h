@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/lib/connection.h"
+#include "proto/run_stats.h"
 
 #define N_COUNTERS (EXPERTD_BYTES_UPLOADED + 1)
 
@@ -44,7 +45,7 @@ struct expertd_model {
     expertd_catalog *catalog;
     Registration registration;
 
-    bool has_prefetch; /* The daemon may still be reading ahead for `prefetch_group`. */
+    bool has_prefetch; /* The daemon may still be reading ahead for the group that it numbers so. */
     uint32_t prefetch_group;
 };
 
@@ -55,6 +56,8 @@ struct expertd_client {
     ActiveRequest request;
 
     uint64_t counters[N_COUNTERS], reported[N_COUNTERS];
+    RunStats *run_stats;
+    uint64_t published[N_COUNTERS]; /* What has been added to `run_stats`. */
 
     bool warned;
 };

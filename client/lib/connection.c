@@ -378,8 +378,11 @@ static int send_catalog(Connection *connection, const expertd_catalog *catalog) 
     Wire__CatalogPiece last = WIRE__CATALOG_PIECE__INIT;
     int r = send_files(connection, catalog);
 
-    for (size_t i = 0; r == 0 && i < catalog->n_groups; i++)
-        r = send_group(connection, &catalog->groups[i]);
+    for (size_t i = 0, n_sent = 0; r == 0 && i < catalog->n_groups; i++)
+        if (catalog->groups[i].number == n_sent) {
+            r = send_group(connection, &catalog->groups[i]);
+            n_sent++;
+        }
     for (size_t i = 0; r == 0 && i < catalog->n_extents; i += EXTENTS_PER_PIECE)
         r = send_extents(connection, catalog->extents + i, MIN(EXTENTS_PER_PIECE, catalog->n_extents - i));
     last.last = true;

@@ -19,10 +19,10 @@ int expertd_is_resident(const expertd_model *model, uint32_t group, uint32_t par
            (directory && directory_look_up(&directory[slice], &generation, &offset));
 }
 
-static bool has_misses(const expertd_model *model, const Wire__Prefetch *message) {
+static bool has_misses(const expertd_model *model, uint32_t group, const Wire__Prefetch *message) {
     for (size_t part = 0; part < message->n_parts; part++)
         for (size_t i = 0; i < message->n_experts; i++)
-            if (!expertd_is_resident(model, message->group, message->parts[part], message->experts[i]))
+            if (!expertd_is_resident(model, group, message->parts[part], message->experts[i]))
                 return true;
     return false;
 }
@@ -42,7 +42,7 @@ int expertd_prefetch(expertd_model *model, const expertd_request *expected, cons
 
     Connection *connection = &model->client->connection;
     message.handle = model->registration.handle;
-    message.group = expected->group;
+    message.group = model->catalog->groups[expected->group].number;
     message.n_experts = expected->n_experts;
     message.experts = (uint32_t *)expected->experts;
     message.n_parts = (size_t)n_parts;
@@ -50,7 +50,7 @@ int expertd_prefetch(expertd_model *model, const expertd_request *expected, cons
     message.n_chances = chances ? expected->n_experts : 0;
     message.chances = (float *)chances;
     if (!connection_takes_news(connection) || !connection->takes_prefetch ||
-        !model->registration.directory.bytes || !has_misses(model, &message))
+        !model->registration.directory.bytes || !has_misses(model, expected->group, &message))
         return 0;
 
     /* The reads would otherwise evict the very slices that the client is computing with. */
@@ -58,6 +58,6 @@ int expertd_prefetch(expertd_model *model, const expertd_request *expected, cons
     connection_queue(connection, TO_DAEMON(PREFETCH, prefetch, &message));
     connection_flush(connection);
     model->has_prefetch = true;
-    model->prefetch_group = expected->group;
+    model->prefetch_group = message.group;
     return 0;
 }

@@ -84,7 +84,7 @@ static void queue_step(ActiveRequest *request, bool is_request, bool repeated) {
     Wire__Step step = WIRE__STEP__INIT;
 
     step.handle = request->model->registration.handle;
-    step.group = request->group;
+    step.group = request->model->catalog->groups[request->group].number;
     step.n_experts = request->n_experts;
     step.experts = request->experts;
     step.n_parts = request->n_parts;
@@ -201,7 +201,8 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
     request->large = bytes > MIN(LARGE_REQUEST, client->connection.mappings.arena.size / 16);
     if (!request->unserved && (misses || connection_takes_news(&client->connection))) {
         /* Reads of wrong guesses go on until the daemon hears of the decision. */
-        bool ends_prefetch = model->has_prefetch && model->prefetch_group == request->group;
+        bool ends_prefetch =
+            model->has_prefetch && model->prefetch_group == model->catalog->groups[request->group].number;
 
         model->has_prefetch &= !ends_prefetch;
         queue_step(request, misses, false);

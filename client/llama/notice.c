@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/text.h"
 
-static RunStats own, *run_stats;
+static RunStats *run_stats;
 static pid_t owner;
 static atomic_bool has_declined;
 
@@ -37,11 +37,8 @@ bool notice_has_declined(void) {
 }
 
 static void choose_run_stats(void) {
-    run_stats = run_stats_inherit();
-    if (!run_stats) {
-        run_stats = &own;
-        owner = getpid();
-    }
+    run_stats = run_stats_current();
+    owner = getpid();
 }
 
 RunStats *notice_run_stats(void) {
@@ -52,6 +49,6 @@ RunStats *notice_run_stats(void) {
 }
 
 __attribute__((destructor)) static void print_own_run_stats(void) {
-    if (run_stats == &own && owner == getpid() && run_stats_was_paged(&own))
-        notice("%s", run_stats_summary(&own).text);
+    if (owner == getpid() && !run_stats->key && run_stats_was_paged(run_stats))
+        notice("%s", run_stats_summary(run_stats).text);
 }

@@ -13,9 +13,11 @@ expertctl - run llama.cpp through expertd, and look after the daemon
 Every command has *--help*, and all but *run* have *--json*. A _MODEL_ is a GGUF
 file, any shard of one, or a folder of safetensors. It may also be a name or id from
 *expertctl models*, or the name of a model in Hugging Face's cache or Ollama's.
+A model that an engine has listed in a way of its own is reached by name or id only.
 
 *run* [*--arena* _SIZE_|_auto_] [*--strict*] *--* _COMMAND_...
-	Runs llama.cpp with its experts paged, and passes on its exit status. With no
+	Runs llama.cpp, or an engine that uses libexpertd, with its experts paged, and
+	passes on its exit status. With no
 	daemon, starts one for this user, which exits after a minute without clients
 	or pins. If another daemon is using the user's state directory, the new one
 	runs without it, and *run* says so. What cannot be paged runs untouched, with
@@ -44,7 +46,8 @@ file, any shard of one, or a folder of safetensors. It may also be a name or id 
 
 *plan* _MODEL_ [*--memory* _SIZE_] [*--context* _N_]
 	Shows the sizes of the dense weights and the experts, how much one token needs,
-	and what is likely to be left for the arena. It needs no daemon.
+	and what is likely to be left for the arena. It needs no daemon. For a folder of
+	safetensors, the KV cache is not counted, since it depends on the engine.
 
 *doctor* [*--* _COMMAND_...]
 	Checks the daemon, permissions, io_uring, O_DIRECT and huge pages, and
@@ -94,8 +97,15 @@ file, any shard of one, or a folder of safetensors. It may also be a name or id 
 	no. Taking an entry out does not unpin it. expertd-restore.service runs this
 	with /etc/expertd/models.conf whenever the daemon starts.
 
-*trace* [*--output* _FILE_] [*--pid* _PID_] [*--tokens* _N_] [*--* _COMMAND_...]
-	Records one client's routing of decoded tokens.
+*trace* [*--output* _FILE_] [*--pid* _PID_] [*--model* _NAME_] [*--tokens* _N_] [*--* _COMMAND_...]
+	Records the routing of one model's decoded tokens, in one process and those
+	below it. By default that is the first to route. It records concurrent requests
+	and speculative decoding as the batches that they are, rejected tokens included,
+	and follows a server through its sleep.
+
+	A prompt is left out unless other requests get tokens from its batch. A prompt of
+	up to 128 tokens counts as a batch if the engine sends all of it through the last
+	layer. If the output is a pipe that closes, the command runs on.
 
 *simulate* _TRACE_ [*--slots* _N_]
 	Replays a trace through the daemon's policy, LRU and the optimum.

@@ -3,7 +3,8 @@
  *     verifier FILE [--layout GROUPS,EXPERTS,PARTS,BYTES] [--steps N | --seconds N | --script FILE] ...
  *
  * FILE is a GGUF model, or with --layout any file, cut into slices from its second byte on.
- * A script has a routing decision on each line: TOKENS GROUP EXPERT... Otherwise decisions are random. */
+ * A script has a routing decision on each line: TOKENS GROUP EXPERT... Otherwise decisions are random.
+ * A token ends with the last group. */
 #include <errno.h>
 #include <expertd.h>
 #include <fcntl.h>
@@ -35,6 +36,8 @@ enum {
     UNCHECKED,
     STAY,
     ECHO,
+    VISITS,
+    NAME,
     N_OPTIONS
 };
 
@@ -46,6 +49,8 @@ static Option options[N_OPTIONS] = {
     {"unchecked"},    /* compare nothing, so as to leave the page cache alone */
     {"stay"},         /* at the end, stay connected until standard input closes */
     {"echo"},         /* print the counters after each line of the script */
+    {"visits", true}, /* list each group of the layout so many times */
+    {"name", true},   /* of the layout's model */
 };
 
 static expertd_catalog *catalog;
@@ -67,16 +72,18 @@ static uint64_t number(int option, uint64_t otherwise) {
 }
 
 static void lay_out(const char *path) {
-    uint64_t n[4], offset = 1;
+    uint64_t n[4];
     char *text = (char *)options[LAYOUT].value;
 
     for (size_t i = 0; i < 4; i++)
         n[i] = strtoull(text + (i > 0), &text, 10);
 
     expertd_extent *extents = calloc(n[1], sizeof(*extents));
-    check(expertd_catalog_new(path, &catalog));
+    check(expertd_catalog_new(options[NAME].value ? options[NAME].value : path, &catalog));
     check(expertd_catalog_add_file(catalog, file));
-    for (uint32_t group = 0; group < n[0]; group++) {
+    for (uint32_t group = 0; group < n[0] * number(VISITS, 1); group++) {
+        uint64_t offset = 1 + group % n[0] * n[1] * n[2] * n[3];
+
         check(expertd_catalog_add_group(catalog, group, (uint32_t)n[1]));
         for (uint32_t part = 0; part < n[2]; part++) {
             for (size_t expert = 0; expert < n[1]; expert++, offset += n[3])

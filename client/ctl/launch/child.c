@@ -49,6 +49,8 @@ int child_start(Child *child, char **command) {
     if (child->pid == 0)
         exec_command(command, &original, parent, errors[1]);
 
+    /* The command dies with this process, so a closed pipe must not end it. */
+    signal(SIGPIPE, SIG_IGN);
     close(errors[1]);
     bool failed = read(errors[0], &error, sizeof(error)) > 0;
     close(errors[0]);

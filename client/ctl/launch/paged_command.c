@@ -98,7 +98,8 @@ static const char *why_nothing_was_paged(const RunStats *run_stats) {
         return "no expert was computed on the CPU";
     if (run_stats->reached)
         return "llama.cpp mapped no model with experts";
-    return "the command opened no GGUF model through a llama.cpp that expertd can reach";
+    return "the command opened no GGUF model through a llama.cpp that expertd can reach, and asked "
+           "libexpertd for no expert";
 }
 
 /* After --help or a mistyped flag, llama.cpp has said all that there is to say. */

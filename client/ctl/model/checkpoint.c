@@ -5,14 +5,14 @@
 #include "base/text.h"
 
 static int open_safetensors(Checkpoint *model, const char *path) {
-    int r = expertd_mx_checkpoint_open(path, &model->deepseek);
+    int r = expertd_mx_checkpoint_open(path, &model->safetensors);
 
     if (r < 0)
         return r;
-    text_copy_plain(model->name, sizeof(model->name), model->deepseek->name);
-    model->top_k = model->deepseek->top_k;
-    model->dense_bytes = model->deepseek->other_bytes;
-    model->catalog = model->deepseek->catalog;
+    text_copy_plain(model->name, sizeof(model->name), model->safetensors->name);
+    model->top_k = model->safetensors->top_k;
+    model->dense_bytes = model->safetensors->other_bytes;
+    model->catalog = model->safetensors->catalog;
     return 0;
 }
 
@@ -34,15 +34,16 @@ int checkpoint_open(Checkpoint *model, const char *path) {
 }
 
 void checkpoint_close(Checkpoint *model) {
-    if (!model->deepseek)
+    if (!model->safetensors)
         expertd_catalog_unref(model->catalog);
-    expertd_mx_checkpoint_close(model->deepseek);
+    expertd_mx_checkpoint_close(model->safetensors);
     gguf_model_close(&model->gguf);
 }
 
 const char *checkpoint_file(const Checkpoint *model, size_t index) {
-    if (model->deepseek)
-        return index < model->deepseek->shards.n_files ? model->deepseek->shards.files[index].path : NULL;
+    if (model->safetensors)
+        return index < model->safetensors->shards.n_files ? model->safetensors->shards.files[index].path
+                                                          : NULL;
     return index < model->gguf.n_shards ? model->gguf.shards[index].path : NULL;
 }
 

@@ -11,7 +11,7 @@ typedef struct {
     uint32_t top_k; /* 0 if it is not known */
     uint64_t dense_bytes;
     GgufModel gguf;
-    expertd_mx_checkpoint *deepseek; /* set for safetensors, and then owns the catalog */
+    expertd_mx_checkpoint *safetensors; /* set for safetensors, and then owns the catalog */
 } Checkpoint;
 
 /* checkpoint_close() is needed after a failure too. */

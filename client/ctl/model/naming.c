@@ -31,9 +31,12 @@ static int ask_daemon(const char *name, char ret[PATH_MAX]) {
         r = stats_find_named(answer->stats, name, &id);
     if (r == 0)
         path = stats_find_model(answer->stats, id)->path;
-    /* Only a GGUF model can be opened from its first file. */
-    bool is_found = path[0] == '/' && access(path, F_OK) == 0 && !text_ends_with(path, ".safetensors");
-    snprintf(ret, PATH_MAX, "%s", path);
+
+    bool is_found = path[0] == '/' && access(path, F_OK) == 0;
+    /* A GGUF model is opened from its first file, and a checkpoint from its folder. */
+    size_t length =
+        text_ends_with(path, ".safetensors") ? (size_t)(path_last_component(path) - path) : strlen(path);
+    snprintf(ret, PATH_MAX, "%.*s", (int)length, path);
     wire__to_client__free_unpacked(answer, NULL);
     remote_close(&remote);
     return r == -ENOTUNIQ ? r : is_found;

@@ -89,7 +89,7 @@ static int check_against_model(const Wire__Profile *model, const Criteria *crite
 }
 
 typedef struct {
-    uint32_t number, group, expert;
+    uint32_t number;
     double share; /* the share of its group's tokens that chose it */
 } RankedExpert;
 
@@ -110,9 +110,8 @@ static size_t list_candidates(const Wire__Profile *profile, const Criteria *crit
 
         for (uint32_t e = 0; e < group->n_hits; e++, number++)
             if (list_has(criteria->layers, group->layer) && list_has(criteria->experts, e))
-                candidates[n++] = (RankedExpert){number, g, e,
-                                                 ((double)group->hits[e] + (double)group->misses[e]) /
-                                                     (double)MAX(group->tokens, 1)};
+                candidates[n++] = (RankedExpert){number, ((double)group->hits[e] + (double)group->misses[e]) /
+                                                             (double)MAX(group->tokens, 1)};
     }
     qsort(candidates, n, sizeof(*candidates), compare_candidates);
     return n;
@@ -122,7 +121,7 @@ static int keep_hottest(const Target *target, const char *size, const RankedExpe
     uint64_t room = 0, taken = 0;
     size_t n_kept = 0;
 
-    if (!target->file.catalog)
+    if (!target_expert_bytes(target, 0))
         return fail(EINVAL, "to choose the hottest experts, give the model's file");
     if (!*n || candidates[0].share == 0)
         return fail(
@@ -131,7 +130,7 @@ static int keep_hottest(const Target *target, const char *size, const RankedExpe
             target->profile->name);
     size_parse(size, target->remote.target_bytes, &room);
     for (const RankedExpert *c = candidates; n_kept < *n && c->share > 0; c++, n_kept++) {
-        taken += checkpoint_expert_bytes(&target->file, c->group, c->expert);
+        taken += target_expert_bytes(target, c->number);
         if (taken > room)
             break;
     }

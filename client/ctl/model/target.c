@@ -26,6 +26,8 @@ static int open_by_name(Target *target, const char *name) {
         r = remote_stats(&target->remote, &answer);
     if (r == 0)
         r = stats_find_named(answer->stats, name, &target->id);
+    if (r == 0)
+        target->is_running = stats_find_model(answer->stats, target->id)->clients;
     wire__to_client__free_unpacked(answer, NULL);
     return r;
 }
@@ -51,23 +53,45 @@ static int open_file(Target *target, const char *name, bool may_launch) {
         r = expertd_connect(NULL, EXPERTD_PASSIVE, &target->client);
     if (r == 0)
         r = expertd_open(target->client, target->file.catalog, &model);
-    if (r == 0)
-        target->id = expertd_model_id(model);
+    target->id = expertd_model_id(model);
+    target->is_running = r == 0;
+    return r;
+}
+
+static void target_init(Target *target) {
+    *target = (Target){0};
+    channel_init(&target->remote.channel, -1);
+}
+
+/* The file is better than the name, since the daemon can then read without any other client. But an engine
+ * may have listed its slices in a way of its own, which only the name reaches. */
+static int open_file_or_name(Target *target, const char *model, TargetKind kind) {
+    Target named;
+
+    target_init(&named);
+
+    int found =
+        kind != TARGET_FILE_IF_DAEMON && naming_is_name(model) ? open_by_name(&named, model) : -ENOENT;
+    bool tries_file = kind != TARGET_FILE_OR_NAME || found == -ENOENT;
+    int r = tries_file ? open_file(target, model, kind == TARGET_FILE) : found;
+
+    if (found == 0 && (!tries_file || r < 0 || (named.is_running && target->id != named.id))) {
+        target_close(target);
+        *target = named;
+        return 0;
+    }
+    target_close(&named);
     return r;
 }
 
 int target_open(Target *target, const char *model, TargetKind kind) {
     Wire__GetUsage question = WIRE__GET_USAGE__INIT;
 
-    *target = (Target){0};
-    channel_init(&target->remote.channel, -1);
+    target_init(target);
 
-    int r = kind == TARGET_FILE_OR_NAME && naming_is_name(model) ? open_by_name(target, model) : -ENOENT;
-    if (r == -ENOENT) {
-        remote_close(&target->remote);
-        r = open_file(target, model, kind == TARGET_FILE);
-    }
+    int r = open_file_or_name(target, model, kind);
     question.model = target->id;
+    question.with_sizes = !target->file.catalog;
     if (r == 0)
         r = remote_ask(&target->remote, TO_DAEMON(GET_USAGE, get_usage, &question),
                        WIRE__TO_CLIENT__BODY_USAGE, &target->answer);
@@ -92,7 +116,8 @@ static int check_progress(Target *target, bool awaits_reads, bool saved, uint64_
         return r;
 
     const Wire__ModelStats *model = stats_find_model(answer->stats, target->id);
-    *ret_pending = model && awaits_reads ? model->pending_bytes : 0;
+    /* The daemon reads through a client's descriptors. */
+    *ret_pending = model && awaits_reads && model->clients ? model->pending_bytes : 0;
     r = !*ret_pending && !(saved && model && model->saving);
     if (r && model && awaits_reads && model->failed_reads > target->answer->usage->failed_reads)
         r = fail(EIO, "some of %s could not be read; see the daemon's log", model->name);
@@ -117,8 +142,25 @@ int target_settle(Target *target, const char *activity, uint64_t bytes, bool sav
     return MIN(r, 0);
 }
 
-int target_count_resident(Target *target, const uint32_t *experts, size_t n_experts, Wire__Done *ret) {
+int target_require_reads(const Target *target) {
+    return target->is_running
+               ? 0
+               : fail(ENOTCONN, "%s can be read only while its engine has it open; start that first",
+                      target->profile->name);
+}
+
+uint64_t target_expert_bytes(const Target *target, uint32_t expert) {
     const expertd_catalog *catalog = target->file.catalog;
+    uint32_t group = 0;
+
+    if (!catalog)
+        return expert < target->answer->usage->n_sizes ? target->answer->usage->sizes[expert] : 0;
+    while (group < expertd_catalog_n_groups(catalog) && expert >= expertd_catalog_n_experts(catalog, group))
+        expert -= expertd_catalog_n_experts(catalog, group++);
+    return checkpoint_expert_bytes(&target->file, group, expert);
+}
+
+int target_count_resident(Target *target, const uint32_t *experts, size_t n_experts, Wire__Done *ret) {
     Wire__GetUsage question = WIRE__GET_USAGE__INIT;
     Wire__ToClient *answer = NULL;
 
@@ -128,15 +170,11 @@ int target_count_resident(Target *target, const uint32_t *experts, size_t n_expe
                        WIRE__TO_CLIENT__BODY_USAGE, &answer);
     for (size_t i = 0; r == 0 && i < n_experts; i++) {
         const ProtobufCBinaryData *residence = &answer->usage->residence;
-        uint32_t group = 0, expert = experts[i];
 
-        if (expert >= residence->len || residence->data[expert] < WHOLLY_RESIDENT)
+        if (experts[i] >= residence->len || residence->data[experts[i]] < WHOLLY_RESIDENT)
             continue;
-        while (group + 1 < expertd_catalog_n_groups(catalog) &&
-               expert >= expertd_catalog_n_experts(catalog, group))
-            expert -= expertd_catalog_n_experts(catalog, group++);
         ret->experts++;
-        ret->bytes += checkpoint_expert_bytes(&target->file, group, expert);
+        ret->bytes += target_expert_bytes(target, experts[i]);
     }
     wire__to_client__free_unpacked(answer, NULL);
     return r;

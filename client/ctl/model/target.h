@@ -1,5 +1,5 @@
-/* The model that a command is about, as the daemon knows it. The user names a file, or, where nothing need be
- * read from it, a model that `expertctl models` lists. */
+/* The model that a command is about, as the daemon knows it. The user names a file, or a model that
+ * `expertctl models` lists. */
 #pragma once
 
 #include <limits.h>
@@ -13,14 +13,15 @@ typedef struct {
     char path[PATH_MAX];
     expertd_client *client; /* passes the model's files to the daemon and keeps them open */
     uint64_t id;
+    bool is_running; /* some client has it open, if only this one */
     Wire__ToClient *answer;
     const Wire__Profile *profile; /* points into `answer`; also gives the name and the groups */
 } Target;
 
 typedef enum {
-    TARGET_FILE_OR_NAME,
+    TARGET_FILE_OR_NAME, /* for commands that read nothing */
     TARGET_FILE_IF_DAEMON,
-    TARGET_FILE, /* also starts a daemon for this user, if there is none */
+    TARGET_FILE, /* if it can be had; also starts a daemon for this user, if there is none */
 } TargetKind;
 
 /* target_close() is needed after a failure too. */
@@ -34,5 +35,9 @@ int target_settle(Target *target, const char *activity, uint64_t bytes, bool sav
 /* Reads a profile file, and refuses another model's. Free `ret` with wire__profile__free_unpacked(). */
 int target_read_profile(const Target *target, const char *path, Wire__Profile **ret);
 
-/* Adds up those of the experts that are in the arena now. The target must be a file. */
+/* Fails if the daemon has no descriptor to read the model through. */
+int target_require_reads(const Target *target);
+/* `expert` is numbered through the model. An older daemon gives 0 for a model that has no file here. */
+uint64_t target_expert_bytes(const Target *target, uint32_t expert);
+/* Adds up those of the experts that are in the arena now. */
 int target_count_resident(Target *target, const uint32_t *experts, size_t n_experts, Wire__Done *ret);

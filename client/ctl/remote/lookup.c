@@ -16,18 +16,21 @@ const Wire__ModelStats *stats_find_model(const Wire__Stats *stats, uint64_t id) 
     return NULL;
 }
 
+bool model_is_called(const char *name, uint64_t id, const char *wanted) {
+    char number[24];
+
+    snprintf(number, sizeof(number), "%" PRIu64, id);
+    return strcmp(wanted, name) == 0 || strcmp(wanted, number) == 0;
+}
+
 int stats_find_named(const Wire__Stats *stats, const char *name, uint64_t *ret_id) {
     size_t n_found = 0;
 
-    for (size_t i = 0; i < stats->n_models; i++) {
-        char id[24];
-
-        snprintf(id, sizeof(id), "%" PRIu64, stats->models[i]->id);
-        if (strcmp(name, stats->models[i]->name) == 0 || strcmp(name, id) == 0) {
+    for (size_t i = 0; i < stats->n_models; i++)
+        if (model_is_called(stats->models[i]->name, stats->models[i]->id, name)) {
             *ret_id = stats->models[i]->id;
             n_found++;
         }
-    }
     if (n_found > 1)
         return fail(ENOTUNIQ, "several models are called %s; give a path, or an id from `expertctl models`",
                     name);

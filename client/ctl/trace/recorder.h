@@ -1,24 +1,44 @@
-/* Writes the routing of one client as a trace. It follows the first client that `ancestor` admits. */
+/* Writes routing as a trace.
+ *
+ * A pass is one token's or one batch's way through the layers. Only its end shows whether it was a prompt,
+ * and the passes of two clients must not be mixed, so each client's decisions are held until its pass is
+ * over. */
 #pragma once
 
 #include <stdio.h>
-#include <sys/types.h>
 
-#include "client/ctl/remote/remote.h"
+#include "client/ctl/trace/following.h"
+
+typedef struct {
+    uint32_t group, n_tokens, n_experts, top_k;
+    size_t first; /* the index of its first expert in the stream's `experts` */
+} Decision;
+
+/* What one client has routed, and is still to be written. */
+typedef struct {
+    uint64_t client, period;
+    Decision *decisions;
+    uint32_t *experts;
+    size_t n_decisions, n_experts, decisions_capacity, experts_capacity;
+    bool lacks_start;
+} RoutingStream;
 
 typedef struct {
     FILE *to;
-    pid_t ancestor;       /* the client is this process or a descendant; 0 for any */
+    Following following;
     uint64_t most_tokens; /* 0 for no limit */
+    bool began_midway;    /* a client may have been in the middle of a pass */
 
-    uint64_t client, model; /* 0 until one is chosen */
-    uint32_t *layers;       /* by group */
-    size_t n_groups;
-    uint32_t last_group;
-    bool in_batch; /* this pass through the layers began with several tokens */
+    RoutingStream *streams;
+    size_t n_streams, capacity;
+    bool has_periods;    /* the clients have been seen to mark the ends of their passes */
+    uint32_t last_group; /* the highest that has routed */
     uint64_t n_tokens;
-    bool full;
+    int write_error;
+    bool full; /* it takes no more, because of `most_tokens` or `write_error` */
 } Recorder;
 
 int recorder_take(Recorder *recorder, const Wire__Routed *routed);
+/* Writes what is still held. */
+void recorder_finish(Recorder *recorder);
 void recorder_deinit(Recorder *recorder);

@@ -2,7 +2,9 @@
  *
  *     # expertd-trace 1
  *     # model=NAME layers=L experts=E top_k=K
- *     TOKEN LAYER EXPERT...       for each decoded token and layer, in the order of execution */
+ *     TOKEN LAYER EXPERT...       for each visit to a layer, in the order of execution
+ *
+ * A batch has the number of its first token, and lists the experts that any of its tokens chose. */
 #pragma once
 
 #include <stdbool.h>

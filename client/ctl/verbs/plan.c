@@ -56,6 +56,7 @@ static int print_json(const Checkpoint *model, const MemoryPlan *plan) {
     json_add_count(object, "token_bytes", plan->token_bytes);
     json_add_count(object, "memory_bytes", plan->memory);
     json_add_count(object, "kv_cache_bytes", plan->sizing.kv_cache);
+    json_object_object_add(object, "kv_cache_known", json_object_new_boolean(!model->safetensors));
     json_add_count(object, "margin_bytes", plan->sizing.margin);
     json_add_count(object, "arena_bytes", plan->sizing.arena);
     return json_print(object);
@@ -71,9 +72,14 @@ static void print_text(const Checkpoint *model, const MemoryPlan *plan) {
     if (model->top_k)
         print_field(stdout, "A token", "%s of experts, at top-%u", size_format(plan->token_bytes).text,
                     model->top_k);
-    print_field(stdout, "Memory", "%s, with %s for the KV cache and %s to spare",
-                size_format(plan->memory).text, size_format(sizing->kv_cache).text,
-                size_format(sizing->margin).text);
+    if (model->safetensors)
+        print_field(stdout, "Memory",
+                    "%s, with %s to spare; the KV cache depends on the engine, and is not counted",
+                    size_format(plan->memory).text, size_format(sizing->margin).text);
+    else
+        print_field(stdout, "Memory", "%s, with %s for the KV cache and %s to spare",
+                    size_format(plan->memory).text, size_format(sizing->kv_cache).text,
+                    size_format(sizing->margin).text);
     print_field(
         stdout, "Arena", "%s%" PRIu64 "M%s, which holds %s of the experts", style(STYLE_GOOD),
         sizing->arena / MIB, style(STYLE_PLAIN),

@@ -85,8 +85,10 @@ int residency_change(Target *target, ResidencyChange change, const Criteria *cri
     Wire__ToClient *answer = NULL;
     Wire__Done stayed = WIRE__DONE__INIT;
     Selection chosen = {0};
-    int r = selection_make(target, criteria, &chosen);
+    int r = change == CHANGE_LOAD ? target_require_reads(target) : 0;
 
+    if (r == 0)
+        r = selection_make(target, criteria, &chosen);
     if (r == 0)
         r = ask(target, change, &chosen, &answer);
     if (r == 0)
@@ -98,7 +100,8 @@ int residency_change(Target *target, ResidencyChange change, const Criteria *cri
     if (r == 0)
         report(target, change, chosen.n_experts, change == CHANGE_LOAD ? &stayed : answer->done, results);
     if (r == 0 && (change == CHANGE_PIN || change == CHANGE_REPIN) && stayed.experts < chosen.n_experts)
-        say("memory is short, so %" PRIu64 " of them will be read when there is room",
+        say(target->is_running ? "memory is short, so %" PRIu64 " of them will be read when there is room"
+                               : "%" PRIu64 " of them will be read when an engine next opens the model",
             chosen.n_experts - stayed.experts);
     wire__to_client__free_unpacked(answer, NULL);
     free(chosen.experts);

@@ -114,18 +114,11 @@ static bool are_on_same_file(const Wire__UserPins *a, const Wire__UserPins *b) {
 
 /* Counts an expert once for each user who pinned it on the same file as `user`. */
 static uint64_t bytes_pinned(const Target *target, const Wire__Pins *pins, const Wire__UserPins *user) {
-    const expertd_catalog *catalog = target->file.catalog;
     uint64_t bytes = 0;
 
     for (size_t u = 0; u < pins->n_users; u++)
-        for (size_t i = 0; are_on_same_file(pins->users[u], user) && i < pins->users[u]->n_experts; i++) {
-            uint32_t group = 0, expert = pins->users[u]->experts[i];
-
-            while (group < expertd_catalog_n_groups(catalog) &&
-                   expert >= expertd_catalog_n_experts(catalog, group))
-                expert -= expertd_catalog_n_experts(catalog, group++);
-            bytes += checkpoint_expert_bytes(&target->file, group, expert);
-        }
+        for (size_t i = 0; are_on_same_file(pins->users[u], user) && i < pins->users[u]->n_experts; i++)
+            bytes += target_expert_bytes(target, pins->users[u]->experts[i]);
     return bytes;
 }
 
@@ -156,8 +149,9 @@ static int reopen(const Restore *restore, const Wire__Pins *pins, const Wire__Us
 static void restore_file(const Restore *restore, const Wire__Pins *pins, size_t first) {
     const char *path = pins->users[first]->path;
 
+    error_describe("only its engine knows where its experts lie");
     for (size_t u = first; u < pins->n_users; u++)
-        if (are_on_same_file(pins->users[u], pins->users[first]) &&
+        if (*pins->users[u]->path && are_on_same_file(pins->users[u], pins->users[first]) &&
             reopen(restore, pins, pins->users[u]) == 0)
             return;
     say("the pins of %s wait until a client opens it, or `expertctl unpin` removes them: %s",

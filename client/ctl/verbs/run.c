@@ -5,14 +5,16 @@
 #include "client/ctl/launch/paged_command.h"
 #include "client/ctl/verbs/verbs.h"
 
-static const char usage[] = "Usage: expertctl run [OPTIONS...] -- COMMAND...\n"
-                            "\n"
-                            "Run llama.cpp with its experts paged through the daemon. If none is running,\n"
-                            "start one for this user, which exits after a minute without clients.\n"
-                            "\n"
-                            "  --arena SIZE  the most that that daemon's arena takes: 512M, 4G, 1.5GiB, 40%\n"
-                            "                or auto (default: auto, all the memory that is free)\n"
-                            "  --strict      fail if nothing is paged\n";
+static const char usage[] =
+    "Usage: expertctl run [OPTIONS...] -- COMMAND...\n"
+    "\n"
+    "Run llama.cpp, or an engine that uses libexpertd, with its experts paged through\n"
+    "the daemon. If none is running, start one for this user, which exits after a\n"
+    "minute without clients.\n"
+    "\n"
+    "  --arena SIZE  the most that that daemon's arena takes: 512M, 4G, 1.5GiB, 40%\n"
+    "                or auto (default: auto, all the memory that is free)\n"
+    "  --strict      fail if nothing is paged\n";
 
 int verb_run(int argc, char **argv) {
     enum { ARENA, STRICT, HELP };

@@ -2,6 +2,7 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <poll.h>
+#include <string.h>
 #include <sys/signalfd.h>
 #include <unistd.h>
 
@@ -18,11 +19,12 @@
 static const char usage[] =
     "Usage: expertctl trace [OPTIONS...] [-- COMMAND...]\n"
     "\n"
-    "Record which experts one client chooses for each decoded token, for `simulate`.\n"
+    "Record which experts a program chooses for each decoded token or batch, for `simulate`.\n"
     "With a command, run it as `run` does. Without, record until Ctrl-C.\n"
     "\n"
     "  --output FILE  where to write (default: standard output, unless there is a command)\n"
     "  --pid PID      that client, or one below it (default: the first that routes)\n"
+    "  --model NAME   that model, by its name or id (default: the first that routes)\n"
     "  --tokens N     stop recording after this many\n"
     "  --arena SIZE   as for `run`\n"
     "  --json         print the number of tokens recorded; needs --output\n";
@@ -130,15 +132,19 @@ static int open_output(Tracing *tracing, const char *path) {
 
 /* `recorded` is how the recording ended. One that was cut short is kept only if it replaces nothing. */
 static int finish_output(Tracing *tracing, int recorded) {
-    const Recorder *recorder = &tracing->recorder;
+    Recorder *recorder = &tracing->recorder;
     const char *path = tracing->output.path;
 
-    if (recorded < 0 && (!recorder->layers || tracing->output.has_old_contents))
+    recorder_finish(recorder);
+    if (recorder->write_error)
+        return fail(recorder->write_error, "cannot write %s: %s", path ? path : "the trace",
+                    strerror(recorder->write_error));
+    if (recorded < 0 && (!recorder->n_tokens || tracing->output.has_old_contents))
         return recorded;
-    if (fflush(recorder->to) != 0 || ferror(recorder->to))
-        return fail_errno("cannot write %s", path ? path : "the trace");
     if (!recorder->n_tokens)
-        return fail(ENODATA, "no token was decoded by itself, so there is no trace");
+        return fail(ENODATA, "no token%s%s was decoded, so there is no trace",
+                    recorder->following.wanted ? " of " : "",
+                    recorder->following.wanted ? recorder->following.wanted : "");
 
     /* The command may have made a file of that name meanwhile. */
     int r =
@@ -173,7 +179,7 @@ static int trace(Tracing *tracing, const char *path, bool json) {
         r = subscribe(tracing);
     if (r == 0 && run->command) {
         r = child_start(&run->child, run->command);
-        recorder->ancestor = getpid();
+        recorder->following.ancestor = run->child.pid;
         signals = run->child.events;
     } else if (r == 0) {
         signals = watch_endings();
@@ -196,8 +202,8 @@ static int trace(Tracing *tracing, const char *path, bool json) {
 }
 
 int verb_trace(int argc, char **argv) {
-    enum { OUTPUT, PID, TOKENS, ARENA, JSON, HELP };
-    Option options[] = {{"output", true}, {"pid", true}, {"tokens", true},
+    enum { OUTPUT, PID, MODEL, TOKENS, ARENA, JSON, HELP };
+    Option options[] = {{"output", true}, {"pid", true}, {"model", true}, {"tokens", true},
                         {"arena", true},  {"json"},      {"help"}};
     int first = options_parse_leading(argc, argv, options, N_ELEMENTS(options));
     Tracing tracing = {.run = {.command = first >= 0 && first < argc ? argv + first : NULL, .strict = true}};
@@ -212,7 +218,9 @@ int verb_trace(int argc, char **argv) {
         first = fail(EINVAL, "with a command or --json, give --output FILE");
     else if (first >= 0 && (tracing.run.command ? options[PID].value : options[ARENA].value))
         first = fail(EINVAL, "--arena goes with a command, and --pid without one");
-    tracing.recorder.ancestor = (pid_t)pid;
+    tracing.recorder.following.ancestor = (pid_t)pid;
+    tracing.recorder.following.wanted = options[MODEL].value;
+    tracing.recorder.began_midway = !tracing.run.command;
 
     int status = check_usage(first, &options[HELP], usage);
     return status != KEEP_GOING ? status : trace(&tracing, options[OUTPUT].value, options[JSON].value);

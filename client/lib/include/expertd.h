@@ -66,7 +66,8 @@ int expertd_catalog_from_gguf(const char *path, expertd_catalog **ret);
 int expertd_catalog_new(const char *name, expertd_catalog **ret);
 /* The caller keeps `fd`. */
 int expertd_catalog_add_file(expertd_catalog *catalog, int fd);
-/* Add groups in the order in which a token meets them. */
+/* Add groups in the order in which a token meets them. A layer that is visited several times may be added
+ * once, or once for each visit with the same extents. */
 int expertd_catalog_add_group(expertd_catalog *catalog, uint32_t layer, uint32_t n_experts);
 /* Adds a part to the last group, with one extent for each of its experts. */
 int expertd_catalog_add_part(expertd_catalog *catalog, const char *name, const expertd_extent *extents);
@@ -84,6 +85,7 @@ uint32_t expertd_catalog_layer(const expertd_catalog *catalog, uint32_t group);
 uint32_t expertd_catalog_n_experts(const expertd_catalog *catalog, uint32_t group);
 uint32_t expertd_catalog_n_parts(const expertd_catalog *catalog, uint32_t group);
 const char *expertd_catalog_part_name(const expertd_catalog *catalog, uint32_t group, uint32_t part);
+/* The array is valid until the catalog is changed or first opened. */
 const expertd_extent *expertd_catalog_extents(const expertd_catalog *catalog, uint32_t group, uint32_t part);
 
 /* Clients and models. */
@@ -172,7 +174,8 @@ int expertd_verify(const expertd_model *model, const expertd_slice *slice);
 /* Ends the request early. Its slices must no longer be read. */
 void expertd_cancel(expertd_model *model);
 
-/* Tells the daemon what was used and released. Call it once per token. It never blocks. */
+/* Tells the daemon what was used and released. Call it after each token or batch, since that is how
+ * `expertctl trace` tells a new token from another visit to a layer. It never blocks. */
 void expertd_flush(expertd_client *client);
 
 /* Counters, since expertd_connect(). */

@@ -8,23 +8,10 @@
 #include "base/text.h"
 #include "client/llama/notice.h"
 
-_Static_assert((int)RUN_BYTES_UPLOADED == EXPERTD_BYTES_UPLOADED, "both list the same counters");
-
 static atomic_bool has_gpu;
 
 void sessions_expect_gpu(void) {
     has_gpu = true;
-}
-
-static void add_to_run_stats(Session *session) {
-    RunStats *run_stats = notice_run_stats();
-
-    for (expertd_counter i = 0; i <= EXPERTD_BYTES_UPLOADED; i++) {
-        uint64_t count = expertd_get_counter(session->client, i);
-
-        run_stats->counters[i] += count - session->counted[i];
-        session->counted[i] = count;
-    }
 }
 
 static void session_free(Session *session) {
@@ -32,8 +19,6 @@ static void session_free(Session *session) {
                             &session->inputs,   &session->outputs, &session->wave,
                             &session->gathered, &session->results, &session->streaming.all_experts};
 
-    expertd_close(session->model);
-    add_to_run_stats(session);
     expertd_disconnect(session->client);
     kernels_deinit(&session->kernels);
     routing_deinit(&session->routing);
@@ -53,7 +38,7 @@ void session_pool_deinit(SessionPool *pool) {
     expertd_catalog_unref(pool->catalog);
 }
 
-static void push(SessionPool *pool, Session *session) {
+void session_give_back(SessionPool *pool, Session *session) {
     session->next = pool->idle;
     while (!atomic_compare_exchange_weak(&pool->idle, &session->next, session))
         continue;
@@ -66,7 +51,7 @@ static Session *pop(SessionPool *pool) {
 
     for (Session *rest = first ? first->next : NULL, *next; rest; rest = next) {
         next = rest->next;
-        push(pool, rest);
+        session_give_back(pool, rest);
     }
     return first;
 }
@@ -150,16 +135,11 @@ void session_end_request(Session *session) {
     session->upload.n_parts = session->upload.n_done = 0;
 }
 
-void session_give_back(SessionPool *pool, Session *session) {
-    add_to_run_stats(session);
-    push(pool, session);
-}
-
 void session_pool_flush(SessionPool *pool) {
     for (Session *session = atomic_exchange(&pool->idle, NULL), *next; session; session = next) {
         next = session->next;
         session_end_request(session);
         expertd_flush(session->client);
-        push(pool, session);
+        session_give_back(pool, session);
     }
 }

@@ -12,7 +12,6 @@
 #include "client/llama/prefetch/lookahead.h"
 #include "client/llama/prefetch/streaming.h"
 #include "proto/bounds.h"
-#include "proto/run_stats.h"
 
 /* A request for uploads to a GPU. It stays open between graphs, since each takes only one of its parts. */
 typedef struct {
@@ -30,7 +29,6 @@ struct Session {
     expertd_client *client;
     expertd_model *model;
     unsigned file_changes; /* The count at which `model` was opened. */
-    uint64_t counted[N_RUN_COUNTERS];
 
     Kernels kernels;
     Routing routing;
@@ -57,8 +55,7 @@ int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret);
 /* Calls streaming_read_next(). */
 void session_stream(Session *session, const expertd_request *current, expertd_request next);
 void session_end_request(Session *session);
-/* Adds the session's use to the RunStats. The daemon hears of it at the next miss, or session_pool_flush().
- */
+/* The daemon hears of its use at the next miss, or session_pool_flush(). */
 void session_give_back(SessionPool *pool, Session *session);
 /* Ends the idle sessions' requests, and reports their use to the daemon. */
 void session_pool_flush(SessionPool *pool);
