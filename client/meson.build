@@ -36,6 +36,11 @@ flags = declare_dependency(
   ),
 )
 
+scores = declare_dependency(
+  link_with: static_library('scores', 'routing/scores.c', dependencies: base, gnu_symbol_visibility: 'hidden'),
+  dependencies: libm,
+)
+
 subdir('kernels')
 
 libexpertd_llama = shared_library(
@@ -51,7 +56,8 @@ libexpertd_llama = shared_library(
   'llama/prefetch/lookahead.c', 'llama/prefetch/router.c', 'llama/prefetch/streaming.c',
   'llama/upload/staging.c', 'llama/upload/uploads.c',
   dependencies: [
-    client, flags, kernels, dependency('dl'), dependency('libxxhash').partial_dependency(compile_args: true),
+    client, flags, kernels, scores, dependency('dl'),
+    dependency('libxxhash').partial_dependency(compile_args: true),
   ],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'llama/libexpertd-llama.map',
@@ -64,16 +70,16 @@ json_c = dependency('json-c')
 safetensors = declare_dependency(
   link_with: static_library(
     'safetensors',
-    'formats/safetensors.c',
+    'formats/numbers.c', 'formats/safetensors.c',
     dependencies: [base, json_c],
     gnu_symbol_visibility: 'hidden',
   ),
-  dependencies: [base, json_c],
+  dependencies: [base, json_c, libm],
 )
-deepseek = declare_dependency(
+mx_checkpoint = declare_dependency(
   link_whole: static_library(
-    'deepseek',
-    'mx/checkpoint.c',
+    'mx-checkpoint',
+    'mx/checkpoint.c', 'mx/config.c', 'mx/names.c',
     include_directories: 'lib/include',
     dependencies: safetensors,
     gnu_symbol_visibility: 'hidden',

@@ -38,18 +38,22 @@ need_packages() {
     as_root env DEBIAN_FRONTEND=noninteractive apt-get -qq install -y --no-install-recommends "${missing[@]}" >/dev/null
 }
 
-# Puts a Python with the packages of requirements.txt first on the PATH.
+# Usage: need_python [torch]
+# Puts a Python with the packages of requirements.txt first on the PATH. With torch, it is a second and far
+# larger one, which also has those of requirements-torch.txt.
+# shellcheck disable=SC2120 # the argument is optional
 need_python() {
-    local venv=$deps/python
+    local venv=$deps/python${1:+-$1} wanted
 
-    if ! cmp -s "$top/requirements.txt" "$venv/requirements.txt"; then
+    wanted=$(cat "$top/requirements.txt" ${1:+"$top/requirements-$1.txt"})
+    if [ "$wanted" != "$(cat "$venv/requirements.txt" 2>/dev/null)" ]; then
         need_packages python3 python3-venv
         step "Installing Python packages into $venv"
         python3 -m venv "$venv"
-        "$venv/bin/pip" install -q --no-compile --disable-pip-version-check -r "$top/requirements.txt"
-        cp "$top/requirements.txt" "$venv"
+        "$venv/bin/pip" install -q --no-compile --disable-pip-version-check -r /dev/stdin <<<"$wanted"
+        echo "$wanted" >"$venv/requirements.txt"
     fi
-    export PATH=$venv/bin:$PATH PYTHONPATH=$top
+    export PATH=$venv/bin:$PATH PYTHONPATH=$top:$top/python
 }
 
 # Sets LLAMA_BIN to the folder of a stock llama.cpp's programs, unless the caller has.

@@ -1,5 +1,5 @@
 # Each folder includes only those after it: verbs, model, trace, launch, output, remote.
-commands_need = [cache, client, config, deepseek, flags, stored]
+commands_need = [cache, client, config, flags, mx_checkpoint, stored]
 commands = declare_dependency(
   link_with: static_library(
     'commands',

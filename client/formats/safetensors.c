@@ -114,11 +114,30 @@ static int compare_offsets(const void *left, const void *right) {
                                   : (a->size > b->size) - (a->size < b->size);
 }
 
-static int read_tensors(SafetensorsFile *file, uint64_t data_start) {
-    struct json_object_iterator at = json_object_iter_begin(file->header),
-                                end = json_object_iter_end(file->header);
+/* Parsed JSON takes over a kilobyte for each tensor, and a checkpoint can have a hundred thousand. */
+static int copy_strings(SafetensorsFile *file) {
+    size_t size = 1;
 
-    file->tensors = calloc((size_t)json_object_object_length(file->header) + 1, sizeof(SafeTensor));
+    for (const SafeTensor *t = file->tensors; t < file->tensors + file->n_tensors; t++)
+        size += strlen(t->name) + strlen(t->type) + 2;
+
+    char *next = file->strings = malloc(size);
+    if (!next)
+        return fail_no_memory();
+    for (SafeTensor *t = file->tensors; t < file->tensors + file->n_tensors; t++) {
+        char *name = next, *type = stpcpy(name, t->name) + 1;
+
+        next = stpcpy(type, t->type) + 1;
+        t->name = name;
+        t->type = type;
+    }
+    return 0;
+}
+
+static int read_tensors(SafetensorsFile *file, json_object *header, uint64_t data_start) {
+    struct json_object_iterator at = json_object_iter_begin(header), end = json_object_iter_end(header);
+
+    file->tensors = calloc((size_t)json_object_object_length(header) + 1, sizeof(SafeTensor));
     if (!file->tensors)
         return fail_no_memory();
     for (; !json_object_iter_equal(&at, &end); json_object_iter_next(&at)) {
@@ -136,7 +155,8 @@ static int read_tensors(SafetensorsFile *file, uint64_t data_start) {
         if (t->offset + t->size > t[1].offset)
             return fail(EBADMSG, "%s is damaged: %s overlaps %s", file->path, t->name, t[1].name);
     qsort(file->tensors, file->n_tensors, sizeof(SafeTensor), compare_names);
-    return 0;
+    file->metadata = json_object_get(json_object_object_get(header, "__metadata__"));
+    return copy_strings(file);
 }
 
 int safetensors_open(SafetensorsFile *file, const char *path) {
@@ -152,18 +172,21 @@ int safetensors_open(SafetensorsFile *file, const char *path) {
     if (sizeof(length) + length > file->size)
         return fail(EBADMSG, "%s is truncated or damaged: its header runs past the end", path);
 
-    char *text = malloc(length + 1);
-    if (text && pread(file->fd, text, length, sizeof(length)) == (ssize_t)length)
-        file->header = parse_object(text, length);
-    free(text);
-    if (!file->header)
-        return fail(EBADMSG, "%s is damaged: its header is not a JSON object", path);
-
     void *bytes = mmap(NULL, file->size, PROT_READ, MAP_PRIVATE, file->fd, 0);
     if (bytes == MAP_FAILED)
         return fail_errno("cannot map %s", path);
     file->bytes = bytes;
-    return read_tensors(file, sizeof(length) + length);
+
+    char *text = malloc(length + 1);
+    json_object *header = text && pread(file->fd, text, length, sizeof(length)) == (ssize_t)length
+                              ? parse_object(text, length)
+                              : NULL;
+    int r = header ? read_tensors(file, header, sizeof(length) + length)
+                   : fail(EBADMSG, "%s is damaged: its header is not a JSON object", path);
+
+    json_object_put(header);
+    free(text);
+    return r;
 }
 
 void safetensors_close_descriptor(SafetensorsFile *file) {
@@ -176,7 +199,8 @@ void safetensors_close(SafetensorsFile *file) {
     if (file->bytes)
         munmap((void *)file->bytes, file->size);
     safetensors_close_descriptor(file);
-    json_object_put(file->header);
+    json_object_put(file->metadata);
+    free(file->strings);
     free(file->tensors);
     free(file->path);
 }
@@ -186,8 +210,7 @@ const SafeTensor *safetensors_find(const SafetensorsFile *file, const char *name
 }
 
 const char *safetensors_metadata(const SafetensorsFile *file, const char *key) {
-    return json_object_get_string(
-        json_object_object_get(json_object_object_get(file->header, "__metadata__"), key));
+    return json_object_get_string(json_object_object_get(file->metadata, key));
 }
 
 int safetensors_expect(const SafetensorsFile *file, const char *name, const char *type,
@@ -203,6 +226,37 @@ int safetensors_expect(const SafetensorsFile *file, const char *name, const char
                     shape_text(&tensor->shape).text, shape_text(shape).text);
     *ret = file->bytes + tensor->offset;
     return 0;
+}
+
+static json_object *json_numbers(const uint64_t *numbers, size_t n) {
+    json_object *array = json_object_new_array();
+
+    for (size_t i = 0; array && i < n; i++)
+        json_object_array_add(array, json_object_new_uint64(numbers[i]));
+    return array;
+}
+
+int safetensors_write(const char *path, const SafeTensor *tensor, const void *data) {
+    json_object *header = json_object_new_object(), *entry = json_object_new_object();
+    size_t length = 0;
+
+    if (!header || !entry)
+        return fail_no_memory();
+    json_object_object_add(entry, "dtype", json_object_new_string(tensor->type));
+    json_object_object_add(entry, "shape", json_numbers(tensor->shape.dims, tensor->shape.n_dims));
+    json_object_object_add(entry, "data_offsets", json_numbers((uint64_t[]){0, tensor->size}, 2));
+    json_object_object_add(header, tensor->name, entry);
+
+    const char *text = json_object_to_json_string_length(header, JSON_C_TO_STRING_PLAIN, &length);
+    uint64_t padded = align_up(length, 8), prefix = htole64(padded);
+    struct iovec pieces[] = {{&prefix, sizeof(prefix)},
+                             {(char *)text, length},
+                             {"       ", padded - length},
+                             {(void *)data, tensor->size}};
+    int r = text ? file_replace(path, pieces, N_ELEMENTS(pieces)) : fail_no_memory();
+
+    json_object_put(header);
+    return r;
 }
 
 /* The shard of that name, opened if need be. NULL on failure. */

@@ -1,4 +1,4 @@
-/* Reads safetensors files, alone or as the shards of a folder. Nothing in them is trusted. */
+/* Safetensors files, alone or as the shards of a folder. Nothing in them is trusted. */
 #pragma once
 
 #include <json-c/json.h>
@@ -29,7 +29,8 @@ typedef struct {
     int fd;
     const uint8_t *bytes; /* the whole file, mapped but not read */
     size_t size;
-    json_object *header; /* owns the tensors' strings */
+    json_object *metadata;
+    char *strings;       /* the tensors' names and types */
     SafeTensor *tensors; /* by name */
     size_t n_tensors;
 } SafetensorsFile;
@@ -46,6 +47,9 @@ const char *safetensors_metadata(const SafetensorsFile *file, const char *key);
 /* The data of a tensor that must have this type and shape. */
 int safetensors_expect(const SafetensorsFile *file, const char *name, const char *type,
                        const TensorShape *shape, const void **ret);
+
+/* Replaces `path` with a file of one tensor. */
+int safetensors_write(const char *path, const SafeTensor *tensor, const void *data);
 
 typedef struct {
     char *folder;

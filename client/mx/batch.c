@@ -4,7 +4,10 @@
 
 #include "base/macros.h"
 
-#define LOAD_PIECE NEURON_TILE
+/* Threads load and activate so many values of a panel at a time. */
+#define PIECE_VALUES ((size_t)512)
+/* Rows are read in order whatever their number, and threads share small pieces more evenly. */
+#define WIDEST_ROW_DOT 128
 
 Workspace workspace_over(void *memory) {
     size_t skipped = memory ? align_up((uintptr_t)memory, CACHE_LINE) - (uintptr_t)memory : 0;
@@ -21,8 +24,8 @@ void *workspace_take(Workspace *workspace, size_t bytes) {
     return taken;
 }
 
-/* A thread's scratch holds a decoded block and down's results for it. Dot products fit too: they take four
- * times the outputs, for a quarter of the lanes. */
+/* A thread's scratch holds a decoded block and down's results for it. Dot products fit too: they take at most
+ * four times the outputs, and then for a quarter of the lanes. */
 static size_t scratch_floats(const Team *team) {
     return WIDEST_BLOCK * (BLOCK_DEPTH + align_up(team->most_tokens, team->engine->path->lanes));
 }
@@ -69,25 +72,31 @@ static void run(PieceFunction function, const BatchStep *job, size_t n_pieces) {
         function(job, piece, job->team->thread);
 }
 
+static size_t count_pieces(size_t n_values) {
+    return align_up(n_values, PIECE_VALUES) / PIECE_VALUES;
+}
+
 static void load_piece(const void *argument, size_t piece, unsigned thread) {
     const BatchStep *job = argument;
-    size_t hidden = job->input->hidden, per_panel = hidden / LOAD_PIECE;
+    size_t hidden = job->input->hidden, per_panel = count_pieces(hidden),
+           first = piece % per_panel * PIECE_VALUES;
     Panel panel = panel_at(job->batch, piece / per_panel);
 
-    job->team->engine->path->load(job->input, panel, piece % per_panel * LOAD_PIECE, LOAD_PIECE,
+    job->team->engine->path->load(job->input, panel, first, MIN(PIECE_VALUES, hidden - first),
                                   job->batch->inputs + panel.first * hidden);
 }
 
 void batch_load(const Team *team, const Batch *batch, const Input *input) {
     run(load_piece, &(BatchStep){team, batch, .input = input},
-        count_panels(batch) * (input->hidden / LOAD_PIECE));
+        count_panels(batch) * count_pieces(input->hidden));
 }
 
 /* A block is as wide as it can be while it and its results fit the L2 cache, and every thread gets an equal
  * share of pieces. */
 static size_t choose_block_width(const Team *team, const Batch *batch, const Matrix *matrix) {
     bool by_dots = batch->panel_width == 1;
-    size_t width = by_dots ? WIDEST_DOT : WIDEST_BLOCK, n_threads = team->alone ? 1 : team->engine->n_threads;
+    size_t widest_dot = matrix->layout == EXPERTD_MX_ROW_MAJOR ? WIDEST_ROW_DOT : WIDEST_DOT;
+    size_t width = by_dots ? widest_dot : WIDEST_BLOCK, n_threads = team->alone ? 1 : team->engine->n_threads;
 
     while (width > MX_BLOCK &&
            ((!by_dots &&
@@ -133,8 +142,7 @@ static void multiply_columns(const BatchStep *job, size_t n, float *results, siz
     size_t n_steps = count / path->step_outputs;
 
     if (job->batch->panel_width == 1) {
-        for (size_t token = 0; token < n_panels; token++)
-            path->dot(matrix, n, count, job->inputs + token * depth, results + token * n_kept + at);
+        path->dot(matrix, n, count, (Dots){n_panels, job->inputs, results + at, n_kept});
         return;
     }
     for (size_t k = 0; k < depth; k += BLOCK_DEPTH) {
@@ -208,16 +216,23 @@ static float activate(float g, expertd_mx_activation activation) {
     }
 }
 
+static void round_to_fp8(float values[MX_BLOCK]) {
+    uint8_t elements[MX_BLOCK];
+    float scale = fp8_scales[fp8_quantise_block(values, elements)];
+
+    for (size_t i = 0; i < MX_BLOCK; i++)
+        values[i] = fp8_elements[elements[i]] * scale;
+}
+
 static void activate_piece(const void *argument, size_t piece, unsigned thread) {
     const BatchStep *job = argument;
-    size_t size = job->matrix->n_outputs, per_panel = size / NEURON_TILE,
-           first = piece % per_panel * NEURON_TILE;
+    size_t size = job->matrix->n_outputs, per_panel = count_pieces(size),
+           first = piece % per_panel * PIECE_VALUES;
     Panel panel = panel_at(job->batch, piece / per_panel);
 
-    for (size_t i = first; i < first + NEURON_TILE; i += MX_BLOCK)
+    for (size_t i = first; i < MIN(first + PIECE_VALUES, size); i += MX_BLOCK)
         for (size_t token = 0, base = panel.first * size; token < panel.width; token++, base++) {
             float values[MX_BLOCK] = {0};
-            uint8_t elements[MX_BLOCK];
 
             for (size_t j = 0; j < MX_BLOCK && token < panel.n_tokens; j++) {
                 size_t at = base + (job->matrix->shuffled ? shuffled_column(i + j) : i + j) * panel.width;
@@ -225,29 +240,30 @@ static void activate_piece(const void *argument, size_t piece, unsigned thread) 
                 values[j] = activate(job->batch->gate[at], job->activation) * job->batch->up[at];
             }
 
-            float scale = fp8_scales[fp8_quantise_block(values, elements)];
+            if (!job->batch->keeps_floats)
+                round_to_fp8(values);
             for (size_t j = 0; j < MX_BLOCK; j++)
-                job->batch->middle[base + (i + j) * panel.width] = fp8_elements[elements[j]] * scale;
+                job->batch->middle[base + (i + j) * panel.width] = values[j];
         }
 }
 
 void batch_activate(const Team *team, const Batch *batch, const Matrix *like,
                     expertd_mx_activation activation) {
     run(activate_piece, &(BatchStep){team, batch, like, .activation = activation},
-        count_panels(batch) * (like->n_outputs / NEURON_TILE));
+        count_panels(batch) * count_pieces(like->n_outputs));
 }
 
 static void hoist_piece(const void *argument, size_t piece, unsigned thread) {
     const BatchStep *job = argument;
-    size_t per_column = job->matrix->n_inputs / BLOCK_DEPTH;
+    size_t per_column = job->matrix->n_inputs / BLOCK_DEPTH, n = piece / per_column * WIDEST_BLOCK;
 
-    job->team->engine->path->decode(job->matrix, piece % per_column * BLOCK_DEPTH,
-                                    piece / per_column * WIDEST_BLOCK, WIDEST_BLOCK,
+    job->team->engine->path->decode(job->matrix, piece % per_column * BLOCK_DEPTH, n,
+                                    MIN(WIDEST_BLOCK, job->matrix->n_outputs - n),
                                     job->results + piece * WIDEST_BLOCK * BLOCK_DEPTH);
 }
 
 void matrix_hoist(const Team *team, Matrix *matrix, float *to) {
     run(hoist_piece, &(BatchStep){team, .matrix = matrix, .results = to},
-        matrix->n_inputs / BLOCK_DEPTH * (matrix->n_outputs / WIDEST_BLOCK));
+        matrix->n_inputs / BLOCK_DEPTH * (align_up(matrix->n_outputs, WIDEST_BLOCK) / WIDEST_BLOCK));
     matrix->hoisted = to;
 }

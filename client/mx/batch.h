@@ -2,6 +2,7 @@
  * own results, so it can be done again. Every sum has one order, whatever the threads and the blocks. */
 #pragma once
 
+#include "base/macros.h"
 #include "client/mx/engine.h"
 
 /* Hands out parts of a caller's workspace. With `next` NULL, it only counts the bytes needed. */
@@ -28,22 +29,29 @@ typedef struct {
     size_t n_tokens, n_padded;
     size_t panel_width;                 /* of all panels but the last */
     float *inputs, *gate, *up, *middle; /* panel after panel, of H, I, I and I values a token */
+    bool keeps_floats;                  /* The middle is not rounded to FP8. */
 } Batch;
 
 /* The batch has no buffers yet. Batches round alike only if they have the same `by_dots`. */
 Batch batch_of(const VectorPath *path, size_t n_tokens, bool by_dots);
 
-static inline bool path_prefers_dots(const VectorPath *path, size_t n_tokens) {
-    return n_tokens <= path->lanes / 4;
+/* Dot products with a row-major matrix decode each weight once for several tokens, so they suit more. */
+static inline bool path_prefers_dots(const VectorPath *path, expertd_mx_layout layout, size_t n_tokens) {
+    return n_tokens <= (layout == EXPERTD_MX_ROW_MAJOR ? path->lanes * 3 / 4 : path->lanes / 4);
 }
 
 void batch_load(const Team *team, const Batch *batch, const Input *input);
 /* Multiplies by gate or by up. `results` is the batch's buffer of that name. */
 void batch_project(const Team *team, const Batch *batch, const Matrix *matrix, float *results);
-/* Computes the re-quantised middle from gate and up. `like` is either of those matrices. */
+/* Computes the middle from gate and up. `like` is either of those matrices. */
 void batch_activate(const Team *team, const Batch *batch, const Matrix *like,
                     expertd_mx_activation activation);
 void batch_finish(const Team *team, const Batch *batch, const Matrix *down, const Output *output);
+
+/* The room for a decoded matrix of these sides, whichever is the output's. */
+static inline size_t hoisted_floats(size_t rows, size_t columns) {
+    return align_up(rows, WIDEST_BLOCK) * align_up(columns, WIDEST_BLOCK);
+}
 
 /* Decodes the whole matrix into `to`, for batches that each run alone. */
 void matrix_hoist(const Team *team, Matrix *matrix, float *to);

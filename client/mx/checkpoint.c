@@ -1,8 +1,6 @@
 #include "client/mx/checkpoint.h"
 
-#include <ctype.h>
 #include <errno.h>
-#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -11,147 +9,151 @@
 #include "base/text.h"
 #include "client/mx/call.h"
 
-/* Each part has two names: the checkpoint's own, and the one that DeepSeek's converter gives. */
-static const char *const part_names[DEEPSEEK_PARTS][2] = {
-    {"gate_proj.weight_scale_inv", "w1.scale"},
-    {"up_proj.weight_scale_inv", "w3.scale"},
-    {"down_proj.weight_scale_inv", "w2.scale"},
-    {"gate_proj.weight", "w1.weight"},
-    {"up_proj.weight", "w3.weight"},
-    {"down_proj.weight", "w2.weight"},
-};
+#define ELEMENT_TYPE "F8_E4M3"
 
-/* A tensor of an MLP. */
+/* A tensor of a layer's MLP or MoE block. */
 typedef struct {
-    uint32_t layer, expert, part, file;
-    bool routed, converted;
-    const SafeTensor *tensor;
-    int mlp_length; /* of its name, up to the expert's number or the part */
+    TensorName name;
+    TensorPlace place;
 } Member;
 
-static bool skip(const char **text, const char *prefix) {
-    bool found = text_starts_with(*text, prefix);
-
-    *text += found ? strlen(prefix) : 0;
-    return found;
+static int compare_numbers(uint32_t a, uint32_t b) {
+    return (a > b) - (a < b);
 }
 
-static bool take_number(const char **text, uint32_t *ret) {
-    char *end;
-    unsigned long number = strtoul(*text, &end, 10);
-
-    if (!isdigit((unsigned char)**text) || *end != '.' || number > INT32_MAX)
-        return false;
-    *ret = (uint32_t)number;
-    *text = end + 1;
-    return true;
-}
-
-static bool recognise(const SafeTensor *tensor, Member *ret) {
-    const char *rest = tensor->name;
-
-    *ret = (Member){.tensor = tensor};
-    skip(&rest, "model.");
-    if (!skip(&rest, "layers.") || !take_number(&rest, &ret->layer) ||
-        !(skip(&rest, "mlp.") || skip(&rest, "ffn.")))
-        return false;
-    ret->routed = !skip(&rest, "shared_experts.") && skip(&rest, "experts.");
-    ret->mlp_length = (int)(rest - tensor->name);
-    if (ret->routed && !take_number(&rest, &ret->expert))
-        return false;
-    for (; ret->part < DEEPSEEK_PARTS; ret->part++) {
-        ret->converted = strcmp(rest, part_names[ret->part][1]) == 0;
-        if (ret->converted || strcmp(rest, part_names[ret->part][0]) == 0)
-            return true;
-    }
-    return false;
-}
-
-static int compare_groups(const Member *a, const Member *b) {
-    return a->layer != b->layer ? (a->layer < b->layer ? -1 : 1) : b->routed - a->routed;
+static int compare_roles(const TensorName *a, const TensorName *b) {
+    return a->layer != b->layer ? compare_numbers(a->layer, b->layer) : compare_numbers(a->role, b->role);
 }
 
 static int compare_members(const void *left, const void *right) {
-    const Member *a = left, *b = right;
+    const TensorName *a = &((const Member *)left)->name, *b = &((const Member *)right)->name;
 
-    if (compare_groups(a, b))
-        return compare_groups(a, b);
-    return a->expert != b->expert ? (a->expert < b->expert ? -1 : 1) : (int)a->part - (int)b->part;
+    if (compare_roles(a, b))
+        return compare_roles(a, b);
+    return a->expert != b->expert ? compare_numbers(a->expert, b->expert) : compare_numbers(a->part, b->part);
 }
 
 /* After sorting, the members list all parts of one expert before those of the next. */
 static int check_complete(const expertd_mx_checkpoint *checkpoint, const Member *members, size_t n) {
-    for (size_t i = 0; i < align_up(n, DEEPSEEK_PARTS); i++) {
-        uint32_t expert = (uint32_t)(i / DEEPSEEK_PARTS), part = i % DEEPSEEK_PARTS;
+    for (size_t i = 0; i < align_up(n, N_PARTS); i++) {
+        uint32_t expert = (uint32_t)(i / N_PARTS), part = i % N_PARTS;
         char number[16] = "";
 
-        if (i < n && members[i].expert == expert && members[i].part == part)
+        if (i < n && members[i].name.expert == expert && members[i].name.part == part)
             continue;
         if (i < n && i && compare_members(&members[i - 1], &members[i]) == 0)
-            return fail(EBADMSG, "%s has %s twice", checkpoint->name, members[i].tensor->name);
-        if (members->routed)
+            return fail(EBADMSG, "%s has %s twice", checkpoint->name, members[i].place.tensor->name);
+        if (members->name.role == ROLE_ROUTED)
             snprintf(number, sizeof(number), "%u.", expert);
-        return fail(ENOENT, "%s has no tensor %.*s%s%s", checkpoint->name, members->mlp_length,
-                    members->tensor->name, number, part_names[part][members->converted]);
+        return fail(ENOENT, "%s has no tensor %.*s%s%s", checkpoint->name, members->name.mlp_length,
+                    members->place.tensor->name, number, name_of_part(&members->name, part).text);
     }
     return 0;
 }
 
-static int check_member(const expertd_mx_checkpoint *checkpoint, const Member *member, size_t intermediate) {
-    bool is_scale = member->part < DEEPSEEK_MATRICES,
-         down = member->part % DEEPSEEK_MATRICES == DEEPSEEK_DOWN;
-    size_t unit = is_scale ? SCALE_BLOCK : 1, hidden = checkpoint->hidden;
+/* The first expert's scales set the type for the rest. */
+static int check_member(const Member *member, size_t hidden, ExpertGroup *group, const Member *of_first) {
+    const TensorPlace *place = &member->place;
+    uint32_t part = member->name.part;
+    bool is_scale = part < N_MATRICES, down = part % N_MATRICES == MATRIX_DOWN;
+    size_t unit = is_scale ? SCALE_BLOCK : 1, intermediate = group->intermediate;
     TensorShape shape = {2, {(down ? hidden : intermediate) / unit, (down ? intermediate : hidden) / unit}};
-    const void *data;
+    Numbers numbers = {0};
 
-    return safetensors_expect(&checkpoint->shards.files[member->file], member->tensor->name,
-                              is_scale ? "F32" : "F8_E4M3", &shape, &data);
+    if (!is_scale || member != of_first)
+        return safetensors_expect(place->file, place->tensor->name,
+                                  is_scale ? of_first->place.tensor->type : ELEMENT_TYPE, &shape,
+                                  &numbers.data);
+
+    int r = numbers_expect_scales(place->file, place->tensor->name, &shape, &numbers);
+    group->scale_types[part] = numbers.type;
+    return r;
 }
 
-static int add_parts(expertd_catalog *catalog, const DeepseekGroup *group, const Member *members) {
+static int add_parts(const expertd_mx_checkpoint *checkpoint, const ExpertGroup *group,
+                     const Member *members) {
     expertd_extent *extents = calloc(group->n_experts, sizeof(*extents));
 
     if (!extents)
         return fail_no_memory();
 
-    int r = expertd_catalog_add_group(catalog, group->layer, group->n_experts);
-    for (uint32_t part = 0; r >= 0 && part < DEEPSEEK_PARTS; part++) {
+    int r = expertd_catalog_add_group(checkpoint->catalog, members->name.layer, group->n_experts);
+    for (uint32_t part = 0; r >= 0 && part < N_PARTS; part++) {
         for (size_t e = 0; e < group->n_experts; e++) {
-            const Member *member = &members[e * DEEPSEEK_PARTS + part];
+            const TensorPlace *place = &members[e * N_PARTS + part].place;
 
-            extents[e] = (expertd_extent){member->tensor->offset, member->tensor->size, member->file};
+            extents[e] = (expertd_extent){place->tensor->offset, place->tensor->size,
+                                          (uint32_t)(place->file - checkpoint->shards.files)};
         }
-        r = expertd_catalog_add_part(catalog, part_names[part][0], extents);
+        r = expertd_catalog_add_part(checkpoint->catalog, name_of_part(&(TensorName){0}, part).text, extents);
     }
     free(extents);
     return r < 0 ? fail(-r, "%s", expertd_error()) : 0;
 }
 
-static int add_group(expertd_mx_checkpoint *checkpoint, const Member *members, size_t n) {
+static int add_group(expertd_mx_checkpoint *checkpoint, const Member *members, size_t n, ExpertGroup *group) {
     int r = check_complete(checkpoint, members, n);
 
     if (r < 0)
         return r;
 
-    const SafeTensor *gate = members[DEEPSEEK_MATRICES + DEEPSEEK_GATE].tensor;
+    const SafeTensor *gate = members[N_MATRICES + MATRIX_GATE].place.tensor;
     const uint64_t *dims = gate->shape.dims;
-    if (gate->shape.n_dims != 2 || !gate->size || (dims[0] | dims[1]) % NEURON_TILE ||
-        MAX(dims[0], dims[1]) > LARGEST_DIMENSION)
+    if (gate->shape.n_dims != 2 || !is_dimension(dims[0], SCALE_BLOCK) || !is_dimension(dims[1], SCALE_BLOCK))
         return fail(EINVAL, "%s has the shape %s, not two multiples of %d", gate->name,
-                    shape_text(&gate->shape).text, NEURON_TILE);
+                    shape_text(&gate->shape).text, SCALE_BLOCK);
     if (!checkpoint->hidden)
         checkpoint->hidden = dims[1];
-    for (size_t i = 0; r == 0 && i < n; i++)
-        r = check_member(checkpoint, &members[i], dims[0]);
-    if (r < 0)
-        return r;
-    if (!RESERVE(checkpoint->groups, checkpoint->groups_capacity, checkpoint->n_groups + 1))
-        return fail_no_memory();
+    *group = (ExpertGroup){expertd_catalog_n_groups(checkpoint->catalog), (uint32_t)(n / N_PARTS), dims[0]};
+    for (size_t i = 0; r == 0 && i < n; i++) {
+        r = check_member(&members[i], checkpoint->hidden, group, &members[i % N_PARTS]);
+        checkpoint->other_bytes -= members[i].place.tensor->size;
+    }
+    return r < 0 ? r : add_parts(checkpoint, group, members);
+}
 
-    DeepseekGroup *group = &checkpoint->groups[checkpoint->n_groups];
-    *group = (DeepseekGroup){(uint32_t)checkpoint->n_groups++, members->layer, (uint32_t)(n / DEEPSEEK_PARTS),
-                             members->routed, dims[0]};
-    return add_parts(checkpoint->catalog, group, members);
+/* Checkpoints leave some MLPs unquantised. Those have no scales, and stay outside the catalog. */
+static bool is_quantised(const Member *members, size_t n) {
+    for (size_t i = 0; i < n; i++)
+        if (members[i].name.part < N_MATRICES || strcmp(members[i].place.tensor->type, ELEMENT_TYPE) == 0)
+            return true;
+    return false;
+}
+
+/* The members have one layer and one role. */
+static int add_members(expertd_mx_checkpoint *checkpoint, const Member *members, size_t n) {
+    TensorRole role = members->name.role;
+
+    if (!checkpoint->n_layers || checkpoint->layers[checkpoint->n_layers - 1].number != members->name.layer) {
+        if (!RESERVE(checkpoint->layers, checkpoint->layers_capacity, checkpoint->n_layers + 1))
+            return fail_no_memory();
+        checkpoint->layers[checkpoint->n_layers++] = (CheckpointLayer){members->name.layer};
+    }
+
+    CheckpointLayer *layer = &checkpoint->layers[checkpoint->n_layers - 1];
+    if (role <= ROLE_SHARED && is_quantised(members, n))
+        return add_group(checkpoint, members, n, role == ROLE_ROUTED ? &layer->routed : &layer->shared);
+    layer->by_role[role] = members->place;
+    return 0;
+}
+
+/* A vision tower has layers too, under another prefix. The language model is the deepest that has experts. */
+static size_t keep_language_model(Member *members, size_t n) {
+    Member best = members[0];
+    size_t n_kept = 0;
+
+    for (size_t i = 1; i < n; i++) {
+        int lead = (members[i].name.role == ROLE_ROUTED) - (best.name.role == ROLE_ROUTED);
+
+        if (lead > 0 || (lead == 0 && members[i].name.layer > best.name.layer))
+            best = members[i];
+    }
+    for (size_t i = 0; i < n; i++)
+        if (members[i].name.prefix_length == best.name.prefix_length &&
+            strncmp(members[i].place.tensor->name, best.place.tensor->name,
+                    (size_t)best.name.prefix_length) == 0)
+            members[n_kept++] = members[i];
+    return n_kept;
 }
 
 static int fill_catalog(expertd_mx_checkpoint *checkpoint, Member *members) {
@@ -164,39 +166,38 @@ static int fill_catalog(expertd_mx_checkpoint *checkpoint, Member *members) {
         if (expertd_catalog_add_file(checkpoint->catalog, file->fd) < 0)
             return fail(EINVAL, "%s", expertd_error());
         safetensors_close_descriptor(file);
-        for (const SafeTensor *tensor = file->tensors; tensor < file->tensors + file->n_tensors; tensor++)
-            if (recognise(tensor, &members[n]))
-                members[n++].file = f;
-            else
-                checkpoint->other_bytes += tensor->size;
+        for (const SafeTensor *tensor = file->tensors; tensor < file->tensors + file->n_tensors; tensor++) {
+            checkpoint->other_bytes += tensor->size;
+            if (name_parse(tensor->name, &members[n].name))
+                members[n++].place = (TensorPlace){file, tensor};
+        }
     }
-    if (!n)
-        return fail(
-            ENODATA,
-            "%s has no MLP with DeepSeek's names, such as model.layers.3.mlp.experts.0.gate_proj.weight",
-            checkpoint->name);
+    n = keep_language_model(members, n);
     qsort(members, n, sizeof(*members), compare_members);
     for (size_t first = 0, end = 1; r == 0 && first < n; end++)
-        if (end == n || compare_groups(&members[first], &members[end])) {
-            r = add_group(checkpoint, members + first, end - first);
+        if (end == n || compare_roles(&members[first].name, &members[end].name)) {
+            r = add_members(checkpoint, members + first, end - first);
             first = end;
         }
+    if (r == 0 && !expertd_catalog_n_groups(checkpoint->catalog))
+        return fail(ENODATA,
+                    "%s has no MLP in FP8, such as model.layers.3.mlp.experts.0.gate_proj.weight of the "
+                    "type " ELEMENT_TYPE,
+                    checkpoint->name);
     return r;
 }
 
 static void read_description(expertd_mx_checkpoint *checkpoint, const char *path) {
     char place[PATH_MAX];
-    json_object *config = NULL;
     bool is_file = text_ends_with(path, ".safetensors");
 
     text_copy_plain(
         checkpoint->name, sizeof(checkpoint->name),
         path_last_component(!is_file && realpath(checkpoint->shards.folder, place) ? place : path));
-    snprintf(place, sizeof(place), "%s/config.json", checkpoint->shards.folder);
-    if (json_read_file(place, &config) == 0)
-        checkpoint->top_k =
-            (uint32_t)MAX(json_object_get_int(json_object_object_get(config, "num_experts_per_tok")), 0);
-    json_object_put(config);
+    snprintf(checkpoint->config_path, PATH_MAX, "%s/config.json", checkpoint->shards.folder);
+    checkpoint->config_result = block_config_read(checkpoint->config_path, &checkpoint->config);
+    if (checkpoint->config_result < 0)
+        text_copy_plain(checkpoint->config_fault, sizeof(checkpoint->config_fault), error_text());
 }
 
 static int read_checkpoint(expertd_mx_checkpoint *checkpoint, const char *path) {
@@ -235,7 +236,7 @@ void expertd_mx_checkpoint_close(expertd_mx_checkpoint *checkpoint) {
         return;
     expertd_catalog_unref(checkpoint->catalog);
     safetensors_close_shards(&checkpoint->shards);
-    free(checkpoint->groups);
+    free(checkpoint->layers);
     free(checkpoint);
 }
 
@@ -247,9 +248,31 @@ size_t expertd_mx_checkpoint_hidden(const expertd_mx_checkpoint *checkpoint) {
     return checkpoint ? checkpoint->hidden : 0;
 }
 
-const DeepseekGroup *deepseek_group(const expertd_mx_checkpoint *checkpoint, uint32_t layer, bool routed) {
-    for (size_t g = 0; g < checkpoint->n_groups; g++)
-        if (checkpoint->groups[g].layer == layer && checkpoint->groups[g].routed == routed)
-            return &checkpoint->groups[g];
+const CheckpointLayer *checkpoint_layer(const expertd_mx_checkpoint *checkpoint, uint32_t number) {
+    for (size_t i = 0; checkpoint && i < checkpoint->n_layers; i++)
+        if (checkpoint->layers[i].number == number)
+            return &checkpoint->layers[i];
     return NULL;
+}
+
+int checkpoint_require_layer(const expertd_mx_checkpoint *checkpoint, uint32_t number,
+                             const CheckpointLayer **ret) {
+    const CheckpointLayer *layer = *ret = checkpoint_layer(checkpoint, number);
+
+    if (!layer)
+        return fail(ENOENT, "%s has no layer %u; its last is %u", checkpoint->name, number,
+                    checkpoint->layers[checkpoint->n_layers - 1].number);
+    if (!layer->routed.n_experts && !layer->shared.n_experts)
+        return fail(ENOENT, "layer %u of %s has no MLP in FP8", number, checkpoint->name);
+    return 0;
+}
+
+uint32_t expertd_mx_checkpoint_experts(const expertd_mx_checkpoint *checkpoint, uint32_t layer) {
+    const CheckpointLayer *found = checkpoint_layer(checkpoint, layer);
+
+    return found ? found->routed.n_experts : 0;
+}
+
+uint32_t expertd_mx_checkpoint_top_k(const expertd_mx_checkpoint *checkpoint) {
+    return checkpoint ? checkpoint->config.top_k : 0;
 }

@@ -1,31 +1,48 @@
-/* The MLPs of a DeepSeek FP8 checkpoint, as a catalog. A layer has a group for its routed experts, and a
- * group of one for its shared expert or dense MLP. The parts are the three matrices' scales, then their
- * weights. */
+/* The MLPs of an FP8 checkpoint, as a catalog. A layer has a group for its routed experts, and a group of one
+ * for its shared expert or dense MLP. */
 #pragma once
 
-#include <stdbool.h>
+#include <limits.h>
 
-#include "client/formats/safetensors.h"
-#include "client/mx/expertd-mx.h"
-
-enum { DEEPSEEK_GATE, DEEPSEEK_UP, DEEPSEEK_DOWN, DEEPSEEK_MATRICES, DEEPSEEK_PARTS = 2 * DEEPSEEK_MATRICES };
+#include "client/formats/numbers.h"
+#include "client/mx/config.h"
+#include "client/mx/names.h"
 
 typedef struct {
-    uint32_t number, layer, n_experts;
-    bool routed;
+    uint32_t number, n_experts; /* It has no experts if the layer has no such group. */
     size_t intermediate;
-} DeepseekGroup;
+    NumberType scale_types[N_MATRICES];
+} ExpertGroup;
+
+typedef struct {
+    const SafetensorsFile *file;
+    const SafeTensor *tensor; /* NULL if there is none */
+} TensorPlace;
+
+typedef struct {
+    uint32_t number;
+    ExpertGroup routed, shared;
+    TensorPlace by_role[N_ROLES]; /* one of the tensors that are not in the catalog */
+} CheckpointLayer;
 
 struct expertd_mx_checkpoint {
     char name[256];
     SafetensorsShards shards;
     expertd_catalog *catalog;
-    DeepseekGroup *groups;
-    size_t n_groups, groups_capacity;
+    CheckpointLayer *layers;
+    size_t n_layers, layers_capacity;
     size_t hidden;
-    uint32_t top_k;       /* from config.json; 0 without one */
     uint64_t other_bytes; /* of tensors that are not in the catalog */
+
+    char config_path[PATH_MAX];
+    BlockConfig config;
+    /* Only routing needs the configuration, so a fault in it waits until then. */
+    int config_result;
+    char config_fault[1024];
 };
 
-/* NULL if there is none. */
-const DeepseekGroup *deepseek_group(const expertd_mx_checkpoint *checkpoint, uint32_t layer, bool routed);
+/* NULL if the checkpoint has no MLP there, in FP8 or not. */
+const CheckpointLayer *checkpoint_layer(const expertd_mx_checkpoint *checkpoint, uint32_t number);
+/* Fails unless the layer has a group. */
+int checkpoint_require_layer(const expertd_mx_checkpoint *checkpoint, uint32_t number,
+                             const CheckpointLayer **ret);

@@ -139,5 +139,6 @@ void expertd_mx_engine_free(expertd_mx_engine *engine) {
     announce(engine, 1);
     for (unsigned thread = 1; thread < engine->n_threads; thread++)
         pthread_join(engine->helpers[thread], NULL);
+    scratch_deinit(&engine->block_memory);
     free(engine);
 }

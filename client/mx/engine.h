@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdatomic.h>
 
+#include "base/array.h"
 #include "client/mx/path.h"
 
 typedef void (*PieceFunction)(const void *job, size_t piece, unsigned thread);
@@ -12,6 +13,7 @@ struct expertd_mx_engine {
     expertd_mx_schedule schedule;
     size_t l2_bytes, l3_bytes;
     unsigned n_threads; /* the caller is thread 0 */
+    Scratch block_memory;
 
     pthread_mutex_t lock;
     pthread_cond_t changed;

@@ -1,10 +1,11 @@
-/* libexpertd-mx: DeepSeek's MXFP8 MLP on the CPU, from memory or from expertd's arena.
+/* libexpertd-mx: the MoE blocks of FP8 checkpoints on the CPU, from memory or from expertd's arena.
+ * expertd_mx_block() runs a whole block, in float32. The other calls compute DeepSeek's MXFP8 MLP:
  *
  *     y = quantise(activation(x Wg) * (x Wu)) Wd
  *
  * Elements are OCP E4M3 bytes. Scales are E8M0 bytes: s means 2^(s - 127), and 255 NaN. Sums are in float32.
- * H (hidden) and I (intermediate) are multiples of 512. Results do not depend on the schedule or the number
- * of threads. docs/mx.md gives the layouts.
+ * H (hidden) and I (intermediate) are multiples of 128, or of 512 in Neuron's layouts. Results do not depend
+ * on the schedule or the number of threads. docs/mx.md gives the layouts.
  *
  * Functions return a negative errno on failure, and expertd_mx_error() then describes the cause. */
 #ifndef EXPERTD_MX_H
@@ -94,7 +95,7 @@ size_t expertd_mx_mlp_workspace(const expertd_mx_engine *engine, size_t n_tokens
                                 size_t intermediate);
 int expertd_mx_mlp(expertd_mx_engine *engine, const expertd_mx_weights *weights, const expertd_mx_call *call);
 
-/* A whole layer of a DeepSeek checkpoint. */
+/* The layers of a checkpoint. */
 
 typedef struct expertd_mx_checkpoint expertd_mx_checkpoint;
 
@@ -105,6 +106,25 @@ void expertd_mx_checkpoint_close(expertd_mx_checkpoint *checkpoint);
 /* For expertd_open(). It belongs to the checkpoint. */
 expertd_catalog *expertd_mx_checkpoint_catalog(const expertd_mx_checkpoint *checkpoint);
 size_t expertd_mx_checkpoint_hidden(const expertd_mx_checkpoint *checkpoint);
+/* A layer's routed experts: 0 if it is dense or absent. The catalog's groups say which layers there are. */
+uint32_t expertd_mx_checkpoint_experts(const expertd_mx_checkpoint *checkpoint, uint32_t layer);
+/* How many of them a token uses; 0 if config.json does not say. */
+uint32_t expertd_mx_checkpoint_top_k(const expertd_mx_checkpoint *checkpoint);
+
+/* Runs a layer's whole block: its router as config.json defines it, the routed experts, and the shared expert
+ * or dense MLP. `input` and `output` are [n_tokens][hidden], and may be the same. A call reads each expert
+ * once. `model` was opened from the checkpoint's catalog; with NULL, the files are mapped instead.
+ *
+ * The engine keeps the workspace of the largest batch so far. Call expertd_flush() after each token or batch.
+ */
+int expertd_mx_block(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, expertd_model *model,
+                     uint32_t layer, size_t n_tokens, const float *input, float *output);
+
+/* Runs the router alone. Both results are [n_tokens][top_k], with each token's best expert first. */
+int expertd_mx_route(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, uint32_t layer,
+                     size_t n_tokens, const float *input, uint32_t *ret_experts, float *ret_weights);
+
+/* The rest is for callers that route by themselves. */
 
 typedef struct {
     uint32_t layer;
@@ -119,8 +139,7 @@ size_t expertd_mx_layer_workspace(const expertd_mx_engine *engine, const expertd
 
 /* Runs the routed experts as their weights arrive, and then the shared expert (or the dense MLP), which adds
  * their weighted sum as call->routed would be; that must be NULL. The sum is in float32 and in the order of
- * `experts`, so the order of arrival does not show. `model` was opened from the checkpoint's catalog; with
- * NULL, the files are mapped instead. */
+ * `experts`, so the order of arrival does not show. `model` is as for expertd_mx_block(). */
 int expertd_mx_layer(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, expertd_model *model,
                      const expertd_mx_routing *routing, const expertd_mx_call *call);
 

@@ -71,8 +71,8 @@ int expertd_mx_quantize(const float *values, size_t n_tokens, size_t hidden, voi
 
     if (!values || !packed)
         return fail_null_argument();
-    if (!hidden || hidden % NEURON_TILE)
-        return fail(EINVAL, "the hidden size, %zu, is not a positive multiple of %d", hidden, NEURON_TILE);
+    if (!hidden || hidden % SCALE_BLOCK)
+        return fail(EINVAL, "the hidden size, %zu, is not a positive multiple of %d", hidden, SCALE_BLOCK);
     fp8_init();
     for (uint8_t *row = packed; n_tokens--; row += row_bytes, values += hidden) {
         memset(row + hidden, 0, row_bytes - hidden);

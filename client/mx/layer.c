@@ -1,37 +1,30 @@
 /* A layer runs as the daemon serves it: one part of every chosen expert at a time, in whatever order they
  * arrive. So an arena with room for one matrix is enough. The scales come first and are kept, 3.5 KiB for
  * each matrix, since a client must not hold one slice while it waits for another. */
+#include "client/mx/layer.h"
+
 #include <errno.h>
 
 #include "base/error.h"
 #include "client/mx/batch.h"
 #include "client/mx/call.h"
-#include "client/mx/checkpoint.h"
 
 /* One group's share of a call. A row is one token's use of one expert. */
 typedef struct {
-    const DeepseekGroup *group;
+    const ExpertGroup *group;
     uint32_t n_experts;
     uint32_t *experts, *n_rows; /* of those that were chosen */
     uint32_t *tokens, *places;  /* by row, expert after expert */
     Batch *batches;
-    uint8_t *scales;
-    float *inputs, *projections;
+    float *scales, *inputs, *middle, *projections;
     Team team;
 } GroupRun;
 
-typedef struct {
-    expertd_mx_engine *engine;
-    const expertd_mx_checkpoint *checkpoint;
-    expertd_model *model;
-    const expertd_mx_call *call;
-} Layer;
-
-static size_t scale_bytes(const expertd_mx_checkpoint *checkpoint, const DeepseekGroup *group) {
-    return checkpoint->hidden / SCALE_BLOCK * (group->intermediate / SCALE_BLOCK) * sizeof(float);
+static size_t count_scales(const expertd_mx_checkpoint *checkpoint, const ExpertGroup *group) {
+    return checkpoint->hidden / SCALE_BLOCK * (group->intermediate / SCALE_BLOCK);
 }
 
-static GroupRun lay_out(const Layer *layer, const DeepseekGroup *group, size_t n_tokens, size_t top_k,
+static GroupRun lay_out(const Layer *layer, const ExpertGroup *group, size_t n_tokens, size_t top_k,
                         Workspace *workspace) {
     size_t lanes = layer->engine->path->lanes, n_rows = n_tokens * top_k,
            n_chosen = MIN(n_rows, group->n_experts);
@@ -42,17 +35,19 @@ static GroupRun lay_out(const Layer *layer, const DeepseekGroup *group, size_t n
     run.tokens = workspace_take(workspace, n_rows * sizeof(uint32_t));
     run.places = workspace_take(workspace, n_rows * sizeof(uint32_t));
     run.batches = workspace_take(workspace, n_chosen * sizeof(Batch));
-    run.scales =
-        workspace_take(workspace, n_chosen * DEEPSEEK_MATRICES * scale_bytes(layer->checkpoint, group));
+    run.scales = workspace_take(workspace, n_chosen * N_MATRICES * count_scales(layer->checkpoint, group) *
+                                               sizeof(float));
     run.inputs =
         workspace_take(workspace, align_up(n_tokens, lanes) * layer->checkpoint->hidden * sizeof(float));
-    run.projections = workspace_take(workspace, 3 * (n_rows + n_chosen * (lanes - 1)) * group->intermediate *
+    run.middle = workspace_take(workspace, align_up(n_tokens, lanes) * group->intermediate * sizeof(float));
+    run.projections = workspace_take(workspace, 2 * (n_rows + n_chosen * (lanes - 1)) * group->intermediate *
                                                     sizeof(float));
     return run;
 }
 
 /* With `choices` NULL, every token goes to expert 0. */
-static void sort_rows(GroupRun *run, const uint32_t *choices, size_t n_tokens, size_t top_k) {
+static void sort_rows(const Layer *layer, GroupRun *run, const uint32_t *choices, size_t top_k) {
+    size_t n_tokens = layer->call->n_tokens;
     const VectorPath *path = run->team.engine->path;
     float *next = run->projections;
     uint32_t n_sorted = 0;
@@ -68,13 +63,15 @@ static void sort_rows(GroupRun *run, const uint32_t *choices, size_t n_tokens, s
         if (n_sorted == first)
             continue;
 
-        Batch batch = batch_of(path, n_sorted - first, path_prefers_dots(path, n_sorted - first));
+        Batch batch =
+            batch_of(path, n_sorted - first, path_prefers_dots(path, EXPERTD_MX_ROW_MAJOR, n_sorted - first));
         size_t size = batch.n_padded * run->group->intermediate;
+        batch.keeps_floats = layer->keeps_floats;
         batch.inputs = run->inputs;
         batch.gate = next;
         batch.up = next + size;
-        batch.middle = next + 2 * size;
-        next += 3 * size;
+        batch.middle = run->middle;
+        next += 2 * size;
         run->experts[run->n_experts] = expert;
         run->n_rows[run->n_experts] = n_sorted - first;
         run->batches[run->n_experts++] = batch;
@@ -82,28 +79,29 @@ static void sort_rows(GroupRun *run, const uint32_t *choices, size_t n_tokens, s
 }
 
 static void use_slice(const Layer *layer, const GroupRun *run, const expertd_slice *slice, Output output) {
-    size_t hidden = layer->checkpoint->hidden, size = scale_bytes(layer->checkpoint, run->group),
+    size_t hidden = layer->checkpoint->hidden, size = count_scales(layer->checkpoint, run->group),
            first_row = 0;
-    size_t which = slice->part % DEEPSEEK_MATRICES;
-    uint8_t *scales = run->scales + (slice->index * DEEPSEEK_MATRICES + which) * size;
-    Matrix matrix = {slice->data, scales, EXPERTD_MX_ROW_MAJOR, hidden, run->group->intermediate};
+    size_t which = slice->part % N_MATRICES;
+    float *scales = run->scales + (slice->index * N_MATRICES + which) * size;
+    Matrix matrix = {slice->data, (uint8_t *)scales, EXPERTD_MX_ROW_MAJOR, hidden, run->group->intermediate};
     const Batch *batch = &run->batches[slice->index];
     Input input = call_input(layer->call, hidden);
 
     for (uint32_t i = 0; i < slice->index; i++)
         first_row += run->n_rows[i];
+    input.is_float = layer->keeps_floats;
     input.tokens = run->tokens + first_row;
     output.places = run->places + first_row;
-    if (slice->part < DEEPSEEK_MATRICES) {
-        memcpy(scales, slice->data, size);
-    } else if (which == DEEPSEEK_DOWN) {
+    if (slice->part < N_MATRICES) {
+        numbers_widen((Numbers){slice->data, run->group->scale_types[which]}, size, scales);
+    } else if (which == MATRIX_DOWN) {
         batch_activate(&run->team, batch, &matrix, layer->call->activation);
         matrix.n_inputs = run->group->intermediate;
         matrix.n_outputs = hidden;
         batch_finish(&run->team, batch, &matrix, &output);
     } else {
         batch_load(&run->team, batch, &input);
-        batch_project(&run->team, batch, &matrix, which == DEEPSEEK_GATE ? batch->gate : batch->up);
+        batch_project(&run->team, batch, &matrix, which == MATRIX_GATE ? batch->gate : batch->up);
     }
 }
 
@@ -111,9 +109,12 @@ static int run_from_arena(const Layer *layer, const GroupRun *run, Output output
     expertd_request request = {run->group->number, run->n_experts, run->experts,
                                .n_tokens = (uint32_t)layer->call->n_tokens, .uses = run->n_rows};
     int r = expertd_acquire(layer->model, &request);
+    const ExpertGroup *shared = &layer->tensors->shared;
     expertd_slice slice;
 
-    for (uint32_t part = 0; r == 0 && part < DEEPSEEK_PARTS; part++)
+    if (r == 0 && shared->n_experts && run->group != shared)
+        r = expertd_prefetch(layer->model, &(expertd_request){shared->number, 1, &(uint32_t){0}}, NULL);
+    for (uint32_t part = 0; r == 0 && part < N_PARTS; part++)
         while ((r = expertd_wait(layer->model, &slice)) > 0) {
             if (slice.size !=
                 expertd_catalog_extents(layer->checkpoint->catalog, request.group, part)->length) {
@@ -132,7 +133,7 @@ static int run_from_arena(const Layer *layer, const GroupRun *run, Output output
 }
 
 static int run_from_files(const Layer *layer, const GroupRun *run, Output output) {
-    for (uint32_t part = 0; part < DEEPSEEK_PARTS; part++)
+    for (uint32_t part = 0; part < N_PARTS; part++)
         for (uint32_t i = 0; i < run->n_experts; i++) {
             const expertd_extent *extent = &expertd_catalog_extents(
                 layer->checkpoint->catalog, run->group->number, part)[run->experts[i]];
@@ -145,12 +146,12 @@ static int run_from_files(const Layer *layer, const GroupRun *run, Output output
     return 0;
 }
 
-static int run_group(const Layer *layer, const DeepseekGroup *group, const expertd_mx_routing *routing,
+static int run_group(const Layer *layer, const ExpertGroup *group, const expertd_mx_routing *routing,
                      Workspace workspace, Output output) {
     size_t top_k = routing ? routing->top_k : 1;
     GroupRun run = lay_out(layer, group, layer->call->n_tokens, top_k, &workspace);
 
-    sort_rows(&run, routing ? routing->experts : NULL, layer->call->n_tokens, top_k);
+    sort_rows(layer, &run, routing ? routing->experts : NULL, top_k);
     return layer->model ? run_from_arena(layer, &run, output) : run_from_files(layer, &run, output);
 }
 
@@ -173,35 +174,35 @@ static void mix_token(const void *job, size_t token, unsigned thread) {
 
 size_t expertd_mx_layer_workspace(const expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint,
                                   uint32_t layer, uint32_t top_k, size_t n_tokens) {
-    const DeepseekGroup *routed = checkpoint ? deepseek_group(checkpoint, layer, true) : NULL;
-    const DeepseekGroup *shared = checkpoint ? deepseek_group(checkpoint, layer, false) : NULL;
+    const CheckpointLayer *tensors = checkpoint_layer(checkpoint, layer);
     Layer whole = {(expertd_mx_engine *)engine, checkpoint};
     Workspace common = workspace_over(NULL);
 
-    if (!engine || !(routed || shared) || n_tokens > MOST_TOKENS / MAX(top_k, 1))
+    if (!engine || !tensors || !(tensors->routed.n_experts || tensors->shared.n_experts) ||
+        n_tokens > MOST_TOKENS / MAX(top_k, 1))
         return 0;
     workspace_take(&common, n_tokens * (top_k + 1) * checkpoint->hidden * sizeof(float));
 
     Workspace first = common, second = common;
-    if (routed)
-        lay_out(&whole, routed, n_tokens, top_k, &first);
-    if (shared)
-        lay_out(&whole, shared, n_tokens, 1, &second);
+    if (tensors->routed.n_experts)
+        lay_out(&whole, &tensors->routed, n_tokens, top_k, &first);
+    if (tensors->shared.n_experts)
+        lay_out(&whole, &tensors->shared, n_tokens, 1, &second);
     return MAX(first.used, second.used);
 }
 
-static int check_routing(const expertd_mx_routing *routing, const DeepseekGroup *routed, size_t n_tokens) {
-    if (!routed != !routing->top_k)
+static int check_routing(const expertd_mx_routing *routing, uint32_t n_routed, size_t n_tokens) {
+    if (!n_routed != !routing->top_k)
         return fail(EINVAL, "layer %u has %s routed experts, but top_k is %u", routing->layer,
-                    routed ? "its" : "no", routing->top_k);
-    if (routed && (!routing->experts || !routing->weights))
+                    n_routed ? "its" : "no", routing->top_k);
+    if (n_routed && (!routing->experts || !routing->weights))
         return fail(EINVAL, "the routing's experts or weights are NULL");
     if (n_tokens > MOST_TOKENS / MAX(routing->top_k, 1))
         return fail(E2BIG, "tokens x top_k may be at most %zu", MOST_TOKENS);
-    for (size_t row = 0; routed && row < n_tokens * routing->top_k; row++) {
-        if (routing->experts[row] >= routed->n_experts)
+    for (size_t row = 0; row < n_tokens * routing->top_k; row++) {
+        if (routing->experts[row] >= n_routed)
             return fail(ERANGE, "layer %u has no expert %u, only %u", routing->layer, routing->experts[row],
-                        routed->n_experts);
+                        n_routed);
         for (size_t other = row - row % routing->top_k; other < row; other++)
             if (routing->experts[other] == routing->experts[row])
                 return fail(EINVAL, "token %zu has expert %u twice", row / routing->top_k,
@@ -210,9 +211,9 @@ static int check_routing(const expertd_mx_routing *routing, const DeepseekGroup 
     return 0;
 }
 
-static int run_layer(const Layer *layer, const expertd_mx_routing *routing) {
+static int run_groups(const Layer *layer, const expertd_mx_routing *routing) {
     const expertd_mx_call *call = layer->call;
-    const DeepseekGroup *shared = deepseek_group(layer->checkpoint, routing->layer, false);
+    const ExpertGroup *shared = layer->tensors->shared.n_experts ? &layer->tensors->shared : NULL;
     size_t hidden = layer->checkpoint->hidden;
     Workspace workspace = workspace_over(call->workspace);
     float *sums = workspace_take(&workspace, call->n_tokens * (routing->top_k + 1) * hidden * sizeof(float));
@@ -220,7 +221,7 @@ static int run_layer(const Layer *layer, const expertd_mx_routing *routing) {
     Output output = call_output(call, hidden);
 
     if (routing->top_k) {
-        int r = run_group(layer, deepseek_group(layer->checkpoint, routing->layer, true), routing, workspace,
+        int r = run_group(layer, &layer->tensors->routed, routing, workspace,
                           (Output){rows, EXPERTD_MX_F32, .hidden = hidden});
 
         if (r < 0)
@@ -231,28 +232,53 @@ static int run_layer(const Layer *layer, const expertd_mx_routing *routing) {
     }
     for (size_t token = 0; !shared && token < call->n_tokens; token++)
         layer->engine->path->store(&output, (Panel){token, 1, 1}, 0, hidden, sums + token * hidden);
+    output.factors = layer->shared_weights;
     return shared ? run_group(layer, shared, NULL, workspace, output) : 0;
+}
+
+static int check_quantised(const CheckpointLayer *layer) {
+    for (const TensorPlace *mlp = layer->by_role; mlp <= &layer->by_role[ROLE_SHARED]; mlp++)
+        if (mlp->tensor)
+            return fail(ENOTSUP, "%s: %s has the type %s, not F8_E4M3", mlp->file->path, mlp->tensor->name,
+                        mlp->tensor->type);
+    return 0;
+}
+
+int layer_check_files(const expertd_mx_checkpoint *checkpoint) {
+    return expertd_catalog_check(checkpoint->catalog) < 0 ? fail(ESTALE, "%s", expertd_error()) : 0;
+}
+
+int layer_run(const Layer *layer, const expertd_mx_routing *routing) {
+    const expertd_mx_call *call = layer->call;
+    int r = check_quantised(layer->tensors);
+
+    if (r == 0)
+        r = check_routing(routing, layer->tensors->routed.n_experts, call->n_tokens);
+    if (r == 0)
+        r = call_check(call, layer->checkpoint->hidden,
+                       expertd_mx_layer_workspace(layer->engine, layer->checkpoint, routing->layer,
+                                                  routing->top_k, call->n_tokens));
+    if (r == 0 && call->n_tokens)
+        r = run_groups(layer, routing);
+    return r < 0 ? r : layer_check_files(layer->checkpoint);
 }
 
 int expertd_mx_layer(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, expertd_model *model,
                      const expertd_mx_routing *routing, const expertd_mx_call *call) {
+    Layer layer = {engine, checkpoint, model, call};
+
     if (!engine || !checkpoint || !routing || !call)
         return fail_null_argument();
-
-    const DeepseekGroup *routed = deepseek_group(checkpoint, routing->layer, true);
-    if (!routed && !deepseek_group(checkpoint, routing->layer, false))
-        return fail(ENOENT, "%s has no layer %u", checkpoint->name, routing->layer);
     if (call->routed)
         return fail(EINVAL, "a layer makes its own routed output, so the call's must be NULL");
 
-    int r = check_routing(routing, routed, call->n_tokens);
-    if (r == 0)
-        r = call_check(
-            call, checkpoint->hidden,
-            expertd_mx_layer_workspace(engine, checkpoint, routing->layer, routing->top_k, call->n_tokens));
-    if (r == 0 && call->n_tokens)
-        r = run_layer(&(Layer){engine, checkpoint, model, call}, routing);
-    if (r == 0 && expertd_catalog_check(checkpoint->catalog) < 0)
-        r = fail(ESTALE, "%s", expertd_error());
-    return r;
+    int r = checkpoint_require_layer(checkpoint, routing->layer, &layer.tensors);
+    if (r < 0)
+        return r;
+
+    const SafeTensor *gate = layer.tensors->by_role[ROLE_SHARED_GATE].tensor;
+    if (gate)
+        return fail(ENOTSUP, "%s needs the unquantised input, so this layer runs only in expertd_mx_block()",
+                    gate->name);
+    return layer_run(&layer, routing);
 }

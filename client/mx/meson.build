@@ -9,15 +9,15 @@ foreach name, flags : mx_flags
     'mx-' + name,
     'path_@0@.c'.format(name),
     c_args: flags + '-ffp-contract=fast',
-    dependencies: deepseek.partial_dependency(includes: true, compile_args: true),
+    dependencies: mx_checkpoint.partial_dependency(includes: true, compile_args: true),
     gnu_symbol_visibility: 'hidden',
   )
 endforeach
 
 libexpertd_mx = shared_library(
   'expertd-mx',
-  'batch.c', 'call.c', 'engine.c', 'fp8.c', 'layer.c', 'mlp.c',
-  dependencies: deepseek,
+  'batch.c', 'block.c', 'call.c', 'engine.c', 'fp8.c', 'layer.c', 'mlp.c', 'router.c',
+  dependencies: [mx_checkpoint, scores],
   link_with: [libexpertd, mx_paths],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'libexpertd-mx.map',
@@ -27,14 +27,14 @@ libexpertd_mx = shared_library(
   install_rpath: '$ORIGIN',
 )
 install_headers('expertd-mx.h')
-pkgconfig.generate(libexpertd_mx, requires: libexpertd, description: 'DeepSeek\'s MXFP8 MLP on the CPU')
+pkgconfig.generate(libexpertd_mx, requires: libexpertd, description: 'The MoE layers of FP8 checkpoints, on the CPU')
 
 executable(
   'expertd-mlp',
-  'tool.c',
+  'tool/block.c', 'tool/case.c', 'tool/choice.c', 'tool/main.c',
   dependencies: safetensors,
   include_directories: '../lib/include',
-  link_with: libexpertd_mx,
+  link_with: [libexpertd, libexpertd_mx],
   install: true,
   install_rpath: '$ORIGIN' / libdir_from_bindir,
 )

@@ -3,12 +3,11 @@
 #include "base/error.h"
 #include "client/mx/batch.h"
 #include "client/mx/call.h"
+#include "client/mx/names.h"
 
 /* A tile is this many tokens. Streamed weights are decoded again for each tile, so their tiles are longer. */
 #define STREAMED_TILE 528
 #define HOISTED_TILE 288
-
-enum { GATE, UP, DOWN, N_MATRICES };
 
 typedef struct {
     const expertd_mx_call *call;
@@ -32,9 +31,11 @@ static bool should_hoist(const expertd_mx_engine *engine, size_t n_tokens, size_
 
 static MlpPlan make_plan(expertd_mx_engine *engine, size_t n_tokens, size_t hidden, size_t intermediate,
                          Workspace *workspace) {
-    size_t n_weights = N_MATRICES * hidden * intermediate, panel = PANEL_VECTORS * engine->path->lanes;
-    MlpPlan plan = {
-        .hidden = hidden, .intermediate = intermediate, .by_dots = path_prefers_dots(engine->path, n_tokens)};
+    size_t n_weights = N_MATRICES * hoisted_floats(hidden, intermediate),
+           panel = PANEL_VECTORS * engine->path->lanes;
+    MlpPlan plan = {.hidden = hidden,
+                    .intermediate = intermediate,
+                    .by_dots = path_prefers_dots(engine->path, EXPERTD_MX_NATIVE, n_tokens)};
 
     plan.hoisted = !plan.by_dots && should_hoist(engine, n_tokens, n_weights);
 
@@ -51,15 +52,12 @@ static MlpPlan make_plan(expertd_mx_engine *engine, size_t n_tokens, size_t hidd
     return plan;
 }
 
-static bool is_dimension(size_t size) {
-    return size && size % NEURON_TILE == 0 && size <= LARGEST_DIMENSION;
-}
-
 size_t expertd_mx_mlp_workspace(const expertd_mx_engine *engine, size_t n_tokens, size_t hidden,
                                 size_t intermediate) {
     Workspace workspace = workspace_over(NULL);
 
-    if (!engine || n_tokens > MOST_TOKENS || !is_dimension(hidden) || !is_dimension(intermediate))
+    if (!engine || n_tokens > MOST_TOKENS || !is_dimension(hidden, SCALE_BLOCK) ||
+        !is_dimension(intermediate, SCALE_BLOCK))
         return 0;
     make_plan((expertd_mx_engine *)engine, n_tokens, hidden, intermediate, &workspace);
     return workspace.used;
@@ -90,10 +88,10 @@ static void run_tile(const void *job, size_t tile, unsigned thread) {
         output.addend = (const char *)output.addend + first * plan->hidden * type_bytes(output.addend_type);
 
     batch_load(&team, &batch, &input);
-    batch_project(&team, &batch, &plan->matrices[GATE], batch.gate);
-    batch_project(&team, &batch, &plan->matrices[UP], batch.up);
-    batch_activate(&team, &batch, &plan->matrices[GATE], plan->call->activation);
-    batch_finish(&team, &batch, &plan->matrices[DOWN], &output);
+    batch_project(&team, &batch, &plan->matrices[MATRIX_GATE], batch.gate);
+    batch_project(&team, &batch, &plan->matrices[MATRIX_UP], batch.up);
+    batch_activate(&team, &batch, &plan->matrices[MATRIX_GATE], plan->call->activation);
+    batch_finish(&team, &batch, &plan->matrices[MATRIX_DOWN], &output);
 }
 
 static int describe_matrices(const expertd_mx_weights *weights, Matrix matrices[N_MATRICES]) {
@@ -107,9 +105,9 @@ static int describe_matrices(const expertd_mx_weights *weights, Matrix matrices[
             .elements = given[m]->elements,
             .scales = given[m]->scales,
             .layout = weights->layout,
-            .n_inputs = m == DOWN ? weights->intermediate : weights->hidden,
-            .n_outputs = m == DOWN ? weights->hidden : weights->intermediate,
-            .shuffled = m != DOWN && weights->layout != EXPERTD_MX_ROW_MAJOR,
+            .n_inputs = m == MATRIX_DOWN ? weights->intermediate : weights->hidden,
+            .n_outputs = m == MATRIX_DOWN ? weights->hidden : weights->intermediate,
+            .shuffled = m != MATRIX_DOWN && weights->layout != EXPERTD_MX_ROW_MAJOR,
         };
     }
     return 0;
@@ -121,9 +119,10 @@ int expertd_mx_mlp(expertd_mx_engine *engine, const expertd_mx_weights *weights,
         return fail_null_argument();
 
     size_t hidden = weights->hidden, intermediate = weights->intermediate;
-    if (!is_dimension(hidden) || !is_dimension(intermediate))
+    int unit = weights->layout == EXPERTD_MX_ROW_MAJOR ? SCALE_BLOCK : NEURON_TILE;
+    if (!is_dimension(hidden, unit) || !is_dimension(intermediate, unit))
         return fail(EINVAL, "H = %zu and I = %zu must be multiples of %d, up to %zu", hidden, intermediate,
-                    NEURON_TILE, LARGEST_DIMENSION);
+                    unit, LARGEST_DIMENSION);
     if ((unsigned)weights->layout > EXPERTD_MX_ROW_MAJOR)
         return fail(EINVAL, "there is no layout %d", (int)weights->layout);
 
@@ -143,7 +142,7 @@ int expertd_mx_mlp(expertd_mx_engine *engine, const expertd_mx_weights *weights,
         return 0;
     }
     for (size_t m = 0; m < N_MATRICES; m++)
-        matrix_hoist(&plan.team, &plan.matrices[m], plan.decoded + m * hidden * intermediate);
+        matrix_hoist(&plan.team, &plan.matrices[m], plan.decoded + m * hoisted_floats(hidden, intermediate));
     engine_share(engine, run_tile, &plan, plan.n_tiles);
     return 0;
 }

@@ -16,11 +16,12 @@
 #define PANEL_VECTORS 3
 #define AHEAD_TURNS 4 /* in each step of multiply() */
 
-/* Some tokens of a packed input. */
+/* Some tokens of an input. */
 typedef struct {
     const uint8_t *rows;
     size_t row_bytes, hidden;
     const uint32_t *tokens; /* by place in the batch; NULL for consecutive ones */
+    bool is_float;          /* Its rows are float32, and not packed. */
 } Input;
 
 typedef struct {
@@ -30,12 +31,21 @@ typedef struct {
     expertd_mx_type addend_type;
     size_t hidden;
     const uint32_t *places; /* of each token's row; NULL for consecutive ones */
+    const float *factors;   /* by token, applied before the first rounding; may be NULL */
 } Output;
 
 typedef struct {
     size_t first, n_tokens; /* places in the batch */
     size_t width;           /* 1, or a multiple of the lanes; the rest is padding */
 } Panel;
+
+/* The tokens of a batch whose panels have a width of 1. */
+typedef struct {
+    size_t n_tokens;
+    const float *inputs; /* [n_tokens][the matrix's inputs] */
+    float *results;
+    size_t stride; /* from one token's results to the next's */
+} Dots;
 
 /* Memory that will be needed next, and is prefetched a little at a time. */
 typedef struct {
@@ -53,8 +63,11 @@ typedef struct {
     /* results[count][width] = or += block x inputs[BLOCK_DEPTH][width] */
     void (*multiply)(const float *block, size_t count, const float *inputs, size_t width, float *results,
                      bool add, Ahead ahead[2]);
-    /* Outputs `n` to `n + count` of one token, over all k. */
-    void (*dot)(const Matrix *matrix, size_t n, size_t count, const float *inputs, float *results);
+    /* Outputs `n` to `n + count` of each token, over all k. */
+    void (*dot)(const Matrix *matrix, size_t n, size_t count, Dots dots);
+    /* The product of a row of unquantised weights with one token. `depth` is a multiple of BLOCK_DEPTH. */
+    float (*dot_plain)(const void *weights, expertd_mx_type type, size_t first, const float *inputs,
+                       size_t depth);
     /* results[count][width] are outputs `n` onward. */
     void (*store)(const Output *output, Panel panel, size_t n, size_t count, const float *results);
 } VectorPath;

@@ -11,6 +11,17 @@
 #define PAIR (2 * LANES)
 #define EXPANDED 256.0F
 #define DOT_ROWS 4
+/* Only AVX-512 has the registers for more than two. */
+#define DOT_TOKENS (LANES == 16 ? 4 : 2)
+
+INLINE void load_pair(const Input *input, const uint8_t *row, size_t h, Floats pair[2]) {
+    if (!input->is_float)
+        expand(row + h, pair);
+    for (size_t half = 0; half < 2; half++)
+        pair[half] = input->is_float
+                         ? load_floats(row + (h + half * LANES) * sizeof(float))
+                         : pair[half] * EXPANDED * fp8_scales[row[packed_scale_offset(input->hidden, h)]];
+}
 
 static void load(const Input *input, Panel panel, size_t k, size_t count, float *values) {
     for (size_t lane = 0; lane < panel.width; lane += LANES) {
@@ -19,17 +30,16 @@ static void load(const Input *input, Panel panel, size_t k, size_t count, float 
         for (size_t i = 0, t = panel.first + lane; i < LANES && lane + i < panel.n_tokens; i++, t++)
             rows[i] = input->rows + (input->tokens ? input->tokens[t] : t) * input->row_bytes;
         for (size_t h = k; h < k + count; h += PAIR) {
-            Floats halves[2][LANES], pair[2];
+            Floats halves[2][LANES];
 
             UNROLLED
             for (size_t i = 0; i < LANES; i++) {
-                halves[0][i] = halves[1][i] = (Floats){0};
-                if (!rows[i])
-                    continue;
-                expand(rows[i] + h, pair);
-                for (size_t half = 0; half < 2; half++)
-                    halves[half][i] =
-                        pair[half] * EXPANDED * fp8_scales[rows[i][packed_scale_offset(input->hidden, h)]];
+                Floats pair[2] = {0};
+
+                if (rows[i])
+                    load_pair(input, rows[i], h, pair);
+                halves[0][i] = pair[0];
+                halves[1][i] = pair[1];
             }
             for (size_t half = 0; half < 2; half++) {
                 float *to = values + (h + half * LANES) * panel.width + lane;
@@ -175,36 +185,75 @@ static void multiply(const float *block, size_t count, const float *inputs, size
             multiply_step(block, inputs, 1, results, add, ahead);
 }
 
-static void dot_rows(const Matrix *matrix, size_t n, const float *inputs, float *results) {
-    const uint8_t *rows = matrix_element(matrix, 0, n);
-    size_t stride = matrix->n_inputs;
-    Floats totals[DOT_ROWS] = {0}, pair[2];
+INLINE float sum_lanes(Floats values) {
+    float sum = 0;
 
-    for (size_t k = 0; k < stride; k += SCALE_BLOCK) {
+    for (size_t lane = 0; lane < LANES; lane++)
+        sum += values[lane];
+    return sum;
+}
+
+/* `n_tokens` is a constant, so that the sums stay in registers. No token's sums depend on it. */
+INLINE void dot_row_tile(const Matrix *matrix, size_t n, size_t n_tokens, Dots dots) {
+    const uint8_t *rows = matrix_element(matrix, 0, n);
+    size_t depth = matrix->n_inputs;
+    Floats totals[DOT_ROWS][DOT_TOKENS] = {0};
+
+    for (size_t k = 0; k < depth; k += SCALE_BLOCK) {
         float scale = matrix_block_scale(matrix, k, n);
+        Floats sums[DOT_ROWS][DOT_TOKENS] = {0}, pair[2];
 
         UNROLLED
-        for (size_t row = 0; row < DOT_ROWS; row++) {
-            Floats sum = {0};
-
-            for (size_t line = 0; line < SCALE_BLOCK; line += CACHE_LINE)
-                __builtin_prefetch(rows + (row + DOT_ROWS) * stride + k + line, 0, 2);
+        for (size_t i = k; i < k + SCALE_BLOCK; i += PAIR) {
             UNROLLED
-            for (size_t i = k; i < k + SCALE_BLOCK; i += PAIR) {
-                expand(rows + row * stride + i, pair);
-                sum += pair[0] * load_floats(inputs + i);
-                sum += pair[1] * load_floats(inputs + i + LANES);
+            for (size_t row = 0; row < DOT_ROWS; row++) {
+                if ((i - k) % CACHE_LINE == 0)
+                    __builtin_prefetch(rows + (row + DOT_ROWS) * depth + i, 0, 2);
+                expand(rows + row * depth + i, pair);
+                UNROLLED
+                for (size_t t = 0; t < n_tokens; t++) {
+                    sums[row][t] += pair[0] * load_floats(dots.inputs + t * depth + i);
+                    sums[row][t] += pair[1] * load_floats(dots.inputs + t * depth + i + LANES);
+                }
             }
-            totals[row] += sum * scale;
         }
+        UNROLLED
+        for (size_t i = 0; i < DOT_ROWS * n_tokens; i++)
+            totals[i / n_tokens][i % n_tokens] += sums[i / n_tokens][i % n_tokens] * scale;
     }
-    for (size_t row = 0; row < DOT_ROWS; row++) {
-        float total = 0;
+    for (size_t t = 0; t < n_tokens; t++)
+        for (size_t row = 0; row < DOT_ROWS; row++)
+            dots.results[t * dots.stride + row] = sum_lanes(totals[row][t]) * EXPANDED;
+}
 
-        for (size_t lane = 0; lane < LANES; lane++)
-            total += totals[row][lane];
-        results[row] = total * EXPANDED;
+/* All tokens pass a few rows while those are in the cache. */
+static void dot_rows(const Matrix *matrix, size_t n, size_t count, Dots dots) {
+    for (size_t i = 0; i < count; i += DOT_ROWS)
+        for (size_t t = 0; t < dots.n_tokens; t += DOT_TOKENS) {
+            Dots some = {MIN(dots.n_tokens - t, DOT_TOKENS), dots.inputs + t * matrix->n_inputs,
+                         dots.results + t * dots.stride + i, dots.stride};
+
+            if (some.n_tokens == 1)
+                dot_row_tile(matrix, n + i, 1, some);
+            else if (some.n_tokens == 2)
+                dot_row_tile(matrix, n + i, 2, some);
+            else if (some.n_tokens < DOT_TOKENS)
+                dot_row_tile(matrix, n + i, DOT_TOKENS - 1, some);
+            else
+                dot_row_tile(matrix, n + i, DOT_TOKENS, some);
+        }
+}
+
+static float dot_plain(const void *weights, expertd_mx_type type, size_t first, const float *inputs,
+                       size_t depth) {
+    Floats sums[4] = {0};
+
+    for (size_t k = 0; k < depth; k += 4 * LANES) {
+        UNROLLED
+        for (size_t i = 0; i < 4; i++)
+            sums[i] += load_as(weights, first + k + i * LANES, type) * load_floats(inputs + k + i * LANES);
     }
+    return sum_lanes(sums[0] + sums[1] + (sums[2] + sums[3]));
 }
 
 /* Adds one block of 32 k to `totals`, which has a sum for each element of a row of quads. */
@@ -240,14 +289,9 @@ static void dot_quads(const Matrix *matrix, size_t k, size_t n, size_t count, co
     }
 }
 
-static void dot(const Matrix *matrix, size_t n, size_t count, const float *inputs, float *results) {
+static void dot_tiles(const Matrix *matrix, size_t n, size_t count, const float *inputs, float *results) {
     _Alignas(CACHE_LINE) float totals[WIDEST_DOT * QUAD];
 
-    if (matrix->layout == EXPERTD_MX_ROW_MAJOR) {
-        for (size_t i = 0; i < count; i += DOT_ROWS)
-            dot_rows(matrix, n + i, inputs, results + i);
-        return;
-    }
     memset(totals, 0, count * QUAD * sizeof(float));
     /* The loops run in the order in which the weights lie in memory. */
     for (size_t within = 0; within < NEURON_TILE; within += MX_BLOCK)
@@ -258,9 +302,20 @@ static void dot(const Matrix *matrix, size_t n, size_t count, const float *input
         *results++ = (quad[0] + quad[1] + quad[2] + quad[3]) * EXPANDED;
 }
 
+static void dot(const Matrix *matrix, size_t n, size_t count, Dots dots) {
+    if (matrix->layout == EXPERTD_MX_ROW_MAJOR) {
+        dot_rows(matrix, n, count, dots);
+        return;
+    }
+    for (size_t t = 0; t < dots.n_tokens; t++)
+        dot_tiles(matrix, n, count, dots.inputs + t * matrix->n_inputs, dots.results + t * dots.stride);
+}
+
 INLINE void store_vector(const Output *output, size_t token, size_t n, Floats values) {
     size_t index = (output->places ? output->places[token] : token) * output->hidden + n;
 
+    if (output->factors)
+        values *= output->factors[token];
     if (output->addend && output->type != EXPERTD_MX_F32)
         values = widen(narrow(values, output->type), output->type);
     if (output->addend)
@@ -282,4 +337,4 @@ static void store(const Output *output, Panel panel, size_t n, size_t count, con
         }
 }
 
-const VectorPath NAME = {LANES, STEP, load, decode, multiply, dot, store};
+const VectorPath NAME = {LANES, STEP, load, decode, multiply, dot, dot_plain, store};

@@ -1,11 +1,13 @@
 import collections
 import contextlib
+import ctypes
 import functools
 import os
 import shutil
 import tempfile
 from pathlib import Path
 
+import expertd
 import harness
 import pytest
 
@@ -89,6 +91,24 @@ def limited():
 def gpu():
     """The programs of a llama.cpp that has a GPU."""
     return Path(os.environ.get("LLAMA_GPU_BIN") or pytest.skip("$LLAMA_GPU_BIN names no build with a GPU"))
+
+
+@pytest.fixture(params=["portable", "avx2", "avx512"])
+def path(request):
+    """Each instruction set of libexpertd-mx."""
+    needed = {"portable": "", "avx2": " avx2", "avx512": " avx512bw"}[request.param]
+    if needed not in Path("/proc/cpuinfo").read_text():
+        pytest.skip(f"this processor has no {request.param}")
+    return request.param
+
+
+@pytest.fixture
+def package(daemon, monkeypatch):
+    """The Python package, on this build's libraries and on the socket of `daemon`."""
+    ctypes.CDLL(harness.BUILD / "client/mx/libexpertd-mx.so")
+    for name, value in daemon.env.items():
+        monkeypatch.setenv(name, value)
+    return expertd
 
 
 @pytest.fixture

@@ -7,6 +7,8 @@ import shlex
 import pytest
 from harness import LLAMA, TOP, Logits, finish, prompt, run, same, start, summary
 
+from tests.fixtures import moe
+
 pytestmark = pytest.mark.plain_build
 
 
@@ -46,7 +48,32 @@ def test_a_clone_installs_into_any_prefix_and_runs_a_model(daemon, model, scratc
     assert summary(result).private == 0
     assert os.readlink(f"/proc/{daemon.stats()['pid']}/exe") == str(prefix / "bin/expertd")
     assert len(run(scratch / "checksum", model, 1, env=env).stdout.splitlines()) == 3
-    run(prefix / "bin/expertd-mlp", "--help")
+    check_first_runs(prefix, env, scratch)
+
+
+def check_first_runs(prefix, env, scratch):
+    """The pages assume the Debian package, and a generated model stands in for the download."""
+    moe.Model("qwen3_moe", hidden=1024, intermediate=128).write_unquantised(scratch / "granite", "granite")
+    env = env | {"PATH": f"{prefix}/bin:{os.environ['PATH']}", "PYTHONPATH": ""}
+
+    def follow(page):
+        commands = re.search(r"```sh\n(.*?)```", (TOP / "docs" / page).read_text(), re.DOTALL)[1]
+        commands = re.sub(
+            r"^hf download .*", "", commands.replace(" huggingface_hub", ""), flags=re.MULTILINE
+        )
+        commands = commands.replace("/usr/", f"{shlex.quote(str(prefix))}/").replace(
+            "$(pkg-config --cflags --libs expertd)", '"$@"'
+        )
+        flags = shlex.split(run("pkg-config", "--cflags", "--libs", "expertd", env=env).stdout)
+        result = run("bash", "-ec", commands, "bash", *flags, cwd=scratch, env=env)
+        assert "% hits" in result.stderr
+        assert "without the daemon" not in result.stderr
+        return result.stdout
+
+    assert "100 tokens, checksum" in follow("library.md")
+    assert "Layer 1, 1 token" in follow("mx.md")
+    program = re.search(r"```python\n(.*?)```", (TOP / "docs/mx.md").read_text(), re.DOTALL)[1]
+    assert run(scratch / "venv/bin/python", "-c", program, cwd=scratch, env=env).stdout == "(5, 1024)\n"
 
 
 def test_the_demo(model):

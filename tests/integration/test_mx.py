@@ -3,11 +3,9 @@
 import itertools
 import json
 import struct
-from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors
 from harness import BUILD, MIB, finish, one_line, run, shared_file, start
 
 from bench.mx_library import Kernel
@@ -19,24 +17,9 @@ GOLDEN = ["t4_h512_i512_native_silu", "t7_h2560_i512_compact_silu_routed"]
 GOLDEN += ["t16_h1024_i1024_native_gelu_routed", "t32_h512_i1024_compact_gelu_tanh_f32"]
 
 
-@pytest.fixture(params=["portable", "avx2", "avx512"])
-def path(request):
-    needed = {"portable": "", "avx2": " avx2", "avx512": " avx512bw"}[request.param]
-    if needed not in Path("/proc/cpuinfo").read_text():
-        pytest.skip(f"this processor has no {request.param}")
-    return request.param
-
-
-def read(file):
-    return {
-        name: np.frombuffer(tensor["data"], mx.STORED_TYPES[tensor["dtype"]]).reshape(tensor["shape"])
-        for name, tensor in safetensors.deserialize(file.read_bytes())
-    }
-
-
 def compute(file, scratch, *flags):
     run(TOOL, *flags, file, scratch / "out.safetensors")
-    return read(scratch / "out.safetensors")["output"]
+    return mx.read_safetensors(scratch / "out.safetensors")["output"]
 
 
 def on_every_schedule(file, scratch, path):
@@ -67,7 +50,7 @@ def assert_close(got, expected, tolerance):
 @pytest.mark.parametrize("name", GOLDEN)
 def test_golden_vectors(scratch, path, name):
     file = shared_file(f"mx/{name}.safetensors")
-    got, expected = on_every_schedule(file, scratch, path), read(file)["expected"]
+    got, expected = on_every_schedule(file, scratch, path), mx.read_safetensors(file)["expected"]
     assert (got.dtype, got.shape) == (expected.dtype, expected.shape)
     in_norm, at_most = (2e-4, 2e-4) if expected.dtype == np.float32 else (1e-3, 1e-2)
     got, expected = got.astype(np.float64), expected.astype(np.float64)
@@ -101,6 +84,22 @@ def test_the_checkpoints_layout_with_scales_that_are_not_powers_of_two(path, n_t
     for schedule in "hoisted", "streamed":
         got = Kernel(mlp, "row-major", mx.pack_input(elements, scales), 3, path, schedule)()
         assert_close(got, mx.reference(mx.dequantise(elements, scales), mlp), 1e-5)
+
+
+@pytest.mark.parametrize(("n_tokens", "scale_type"), [(1, "F32"), (3, "BF16"), (40, "F8_E8M0")])
+def test_a_case_with_row_major_weights_and_a_plain_list_of_tokens(scratch, path, n_tokens, scale_type):
+    rng = np.random.default_rng(n_tokens)
+    mlp = mx.random_mlp(rng, 640, 384, "compact")
+    elements, scales = mx.quantise(rng.standard_normal((n_tokens, 640)))
+    tensors = {"hidden": mx.pack_input(elements, scales).view(FP8)}
+    for name, matrix in zip(mx.PROJECTIONS, mlp, strict=True):
+        tensors[f"{name}_weight"] = matrix.elements.view(FP8)
+        tensors[f"{name}_scale"] = matrix.scales.astype(mx.STORED_TYPES[scale_type])
+    got = on_every_schedule(
+        mx.write_safetensors(scratch / "in", tensors, {"output_dtype": "F32"}), scratch, path
+    )
+    assert got.shape == (n_tokens, 640)
+    assert_close(got, mx.reference(mx.dequantise(elements, scales), mlp), 1e-5)
 
 
 def pass_through(n_tokens):
@@ -216,7 +215,9 @@ class Checkpoint:
     def write(self, folder):
         """Each expert's tensors are spread over all shards."""
         items = list(self.tensors.items())
-        return mx.write_checkpoint(folder / "generated", [dict(items[i::4]) for i in range(4)], 4)
+        return mx.write_checkpoint(
+            folder / "generated", [dict(items[i::4]) for i in range(4)], {"num_experts_per_tok": 4}
+        )
 
     def job(self, file, n_tokens, top_k, seed=0):
         rng = np.random.default_rng(seed)
@@ -311,7 +312,7 @@ def test_pin_plan_and_load_work_on_a_folder(daemon, small, scratch):
         ("experts.7.down_proj.weight", None, "has no tensor"),
         ("experts.2.up_proj.weight", lambda t: t.astype(np.float16), "type F16, not F8_E4M3"),
         ("shared_experts.down_proj.weight_scale_inv", lambda t: t.T, "shape [4, 8], not [8, 4]"),
-        ("experts.0.gate_proj.weight", lambda t: t[:500], "multiples of 512"),
+        ("experts.0.gate_proj.weight", lambda t: t[:500], "multiples of 128"),
     ],
 )
 def test_a_wrong_tensor_of_a_checkpoint_is_named(daemon, scratch, name, change, cause):

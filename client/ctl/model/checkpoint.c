@@ -10,7 +10,7 @@ static int open_safetensors(Checkpoint *model, const char *path) {
     if (r < 0)
         return r;
     text_copy_plain(model->name, sizeof(model->name), model->safetensors->name);
-    model->top_k = model->safetensors->top_k;
+    model->top_k = model->safetensors->config.top_k;
     model->dense_bytes = model->safetensors->other_bytes;
     model->catalog = model->safetensors->catalog;
     return 0;

@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "base/macros.h"
+#include "client/routing/scores.h"
 
 #define MOST_NODES_FOLLOWED 32
-#define MOST_EXPERT_GROUPS 64
 
 bool router_sorts(const Ggml *ggml, const Tensor *node) {
     const char *op = node->type == TYPE_I32 ? ggml->op_name(node->op) : "";
@@ -82,58 +82,12 @@ bool router_bind(Router *router, FileLookup look_up, const void *model) {
     return router->weights.data;
 }
 
-/* Lists the indices of the `n` highest finite values, from the highest down, and returns their number. */
-static uint32_t list_best(const float *values, uint32_t n_values, uint32_t n, uint32_t *ret) {
-    uint32_t n_listed = 0;
-
-    for (uint32_t i = 0; n && i < n_values; i++) {
-        if (!isfinite(values[i]) || (n_listed == n && values[i] <= values[ret[n - 1]]))
-            continue;
-
-        uint32_t at = n_listed < n ? n_listed++ : n - 1;
-        for (; at && values[ret[at - 1]] < values[i]; at--)
-            ret[at] = ret[at - 1];
-        ret[at] = i;
-    }
-    return n_listed;
-}
-
-/* A group counts by the sum of its two best experts. */
-static void keep_best_groups(const RouterStep *step, float *scores, uint32_t n_experts) {
-    uint32_t size = n_experts / step->n_groups, best[MOST_EXPERT_GROUPS];
-    float sums[MOST_EXPERT_GROUPS] = {0};
-    bool is_kept[MOST_EXPERT_GROUPS] = {0};
-
-    for (uint32_t group = 0; group < step->n_groups; group++) {
-        const float *own = scores + (size_t)group * size;
-
-        for (uint32_t i = list_best(own, size, 2, best); i-- > 0;)
-            sums[group] += own[best[i]];
-    }
-    for (uint32_t i = list_best(sums, step->n_groups, MIN(step->n_groups_used, step->n_groups), best);
-         i-- > 0;)
-        is_kept[best[i]] = true;
-    for (uint32_t i = 0; i < size * step->n_groups; i++)
-        scores[i] = is_kept[i / size] ? scores[i] : -INFINITY;
-}
-
-static void softmax(float *scores, uint32_t n) {
-    float most = -INFINITY, sum = 0;
-
-    for (uint32_t i = 0; i < n; i++)
-        most = MAX(most, scores[i]);
-    for (uint32_t i = 0; i < n; i++)
-        sum += scores[i] = expf(scores[i] - most);
-    for (uint32_t i = 0; i < n; i++)
-        scores[i] /= sum;
-}
-
 static float map_score(const RouterStep *step, uint32_t expert, float score) {
     switch (step->kind) {
     case STEP_BIAS:
         return score + ((const float *)step->bias.data)[expert];
     case STEP_SIGMOID:
-        return 1 / (1 + expf(-score));
+        return sigmoid(score);
     case STEP_SOFTPLUS:
         return MAX(score, 0) + log1pf(expf(-fabsf(score)));
     default:
@@ -154,12 +108,12 @@ uint32_t router_choose(const Router *router, float *scores, uint32_t n, uint32_t
         const RouterStep *step = &router->steps[left - 1];
 
         if (step->kind == STEP_SOFTMAX)
-            softmax(scores, router->n_experts);
+            scores_softmax(scores, router->n_experts);
         else if (step->kind == STEP_BEST_GROUPS)
-            keep_best_groups(step, scores, router->n_experts);
+            scores_keep_best_groups(scores, router->n_experts, step->n_groups, step->n_groups_used);
         else
             for (uint32_t i = 0; i < router->n_experts; i++)
                 scores[i] = map_score(step, i, scores[i]);
     }
-    return list_best(scores, router->n_experts, n, ret);
+    return scores_list_best(scores, router->n_experts, n, ret);
 }

@@ -1,0 +1,87 @@
+/* A whole MoE block: the router, and then the layer for its choice. The workspace is the engine's own.
+ *
+ * Activations stay in float32. The sums are in that anyway, so rounding them to FP8 would only lose accuracy.
+ */
+#include <errno.h>
+
+#include "base/error.h"
+#include "client/mx/call.h"
+#include "client/mx/layer.h"
+#include "client/mx/router.h"
+
+typedef struct {
+    Layer layer;
+    MxRouter router;
+    Choices choices;
+    expertd_mx_call call;
+} Block;
+
+/* Routing alone needs only the start of the workspace, and the rest is then never touched. */
+static void lay_out(Block *block, Workspace *workspace) {
+    const Layer *layer = &block->layer;
+    expertd_mx_call *call = &block->call;
+
+    block->choices = choices_lay_out(&block->router, call->n_tokens, workspace);
+    call->workspace_bytes = expertd_mx_layer_workspace(
+        layer->engine, layer->checkpoint, layer->tensors->number, block->router.top_k, call->n_tokens);
+    call->workspace = workspace_take(workspace, call->workspace_bytes);
+}
+
+static int route(Block *block, uint32_t number, const float *input) {
+    Layer *layer = &block->layer;
+    Workspace workspace = workspace_over(NULL);
+    int r = checkpoint_require_layer(layer->checkpoint, number, &layer->tensors);
+
+    if (r == 0)
+        r = router_prepare(layer->checkpoint, layer->tensors, &block->router);
+    /* The router is read through a mapping, which would fault past the end of a truncated shard. */
+    if (r == 0)
+        r = layer_check_files(layer->checkpoint);
+    if (r < 0)
+        return r;
+    if (block->call.n_tokens > MOST_TOKENS / MAX(block->router.top_k, 1))
+        return fail(E2BIG, "tokens x top_k may be at most %zu", MOST_TOKENS);
+    lay_out(block, &workspace);
+
+    void *memory = scratch_reserve(&layer->engine->block_memory, workspace.used);
+    if (!memory)
+        return fail(ENOMEM, "there is no memory for a batch of %zu tokens", block->call.n_tokens);
+    workspace = workspace_over(memory);
+    lay_out(block, &workspace);
+    return router_run(layer->engine, &block->router, block->call.n_tokens, input, &block->choices);
+}
+
+int expertd_mx_route(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, uint32_t layer,
+                     size_t n_tokens, const float *input, uint32_t *ret_experts, float *ret_weights) {
+    Block block = {{engine, checkpoint}, .call = {n_tokens}};
+
+    if (!engine || !checkpoint || !input || !ret_experts || !ret_weights)
+        return fail_null_argument();
+
+    int r = route(&block, layer, input);
+    if (r < 0)
+        return r;
+    if (!block.router.top_k)
+        return fail(EINVAL, "layer %u of %s is dense, and has no router", layer, checkpoint->name);
+    memcpy(ret_experts, block.choices.experts, n_tokens * block.router.top_k * sizeof(uint32_t));
+    memcpy(ret_weights, block.choices.weights, n_tokens * block.router.top_k * sizeof(float));
+    return 0;
+}
+
+int expertd_mx_block(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, expertd_model *model,
+                     uint32_t layer, size_t n_tokens, const float *input, float *output) {
+    Block block = {{engine, checkpoint, model, &block.call, .keeps_floats = true},
+                   .call = {n_tokens, input, .output = output, .output_type = EXPERTD_MX_F32}};
+
+    if (!engine || !checkpoint || !input || !output)
+        return fail_null_argument();
+
+    int r = route(&block, layer, input);
+    if (r < 0)
+        return r;
+    block.call.row_bytes = checkpoint->hidden * sizeof(float);
+    block.call.activation = checkpoint->config.activation;
+    block.layer.shared_weights = block.choices.shared_weights;
+    return layer_run(&block.layer, &(expertd_mx_routing){layer, block.router.top_k, block.choices.experts,
+                                                         block.choices.weights});
+}

@@ -1,0 +1,18 @@
+/* Runs a layer's experts for a routing that has been chosen. */
+#pragma once
+
+#include "client/mx/checkpoint.h"
+
+typedef struct {
+    expertd_mx_engine *engine;
+    const expertd_mx_checkpoint *checkpoint;
+    expertd_model *model; /* NULL to compute from the mapped files */
+    const expertd_mx_call *call;
+    bool keeps_floats; /* The call's input is float32, and nothing is rounded to FP8. */
+    const CheckpointLayer *tensors;
+    const float *shared_weights; /* by token; NULL if the shared expert counts in full */
+} Layer;
+
+int layer_run(const Layer *layer, const expertd_mx_routing *routing);
+/* Fails if a shard has changed since the checkpoint was opened. */
+int layer_check_files(const expertd_mx_checkpoint *checkpoint);
