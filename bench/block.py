@@ -23,6 +23,9 @@ HIDDEN, INTERMEDIATE, N_EXPERTS, TOP_K, SHARD_EXPERTS = 7168, 2048, 256, 8, 32
 TORCH_EXPERTS = 32
 CALLS = {1: 20, 128: 1}
 MIB = 1 << 20
+HEADINGS = ["Tokens", "From the disk, ms", "Disk GB/s", "Bytes / bandwidth, ms", "Times the floor"]
+HEADINGS += ["The same, against a few buffers", "Resident, ms", "PyTorch BF16, ms", "Times PyTorch's speed"]
+HEADINGS += ["Outside the arena, MiB"]
 
 
 def shards() -> Iterator[dict[str, mx.Array]]:
@@ -111,20 +114,27 @@ def compare(
             runs[side].append(statistics.mean(block.call(n_tokens) for _ in range(CALLS[n_tokens])))
             continue
         if side == "paged":
-            runs["bandwidth"].append(machine.disk_bandwidth(checkpoint / "model-00002.safetensors") / 1e9)
+            shard, span = checkpoint / "model-00002.safetensors", paged.stats()["arena_bytes"]
+            runs["bandwidth"].append(machine.disk_bandwidth(shard, span=span) / 1e9)
+            runs["cached"].append(machine.disk_bandwidth(shard) / 1e9)
         milliseconds, n_bytes, memory = run_tool(paged if side == "paged" else resident, checkpoint, n_tokens)
         runs[side].append(milliseconds)
         runs["memory"].append(memory / MIB)
         runs[f"{side} MB"].append(n_bytes / 1e6)
     if any(runs["resident MB"]):
         raise SystemExit("bench: the layer did not stay resident")
-    disk = [size / speed for size, speed in zip(runs["paged MB"], runs["bandwidth"], strict=True)]
-    floor = max(disk, runs["resident"], key=statistics.median)
+    disk, cached = (
+        [size / speed for size, speed in zip(runs["paged MB"], runs[key], strict=True)]
+        for key in ("bandwidth", "cached")
+    )
     return [
         n_tokens,
         *(spread(runs[key], ".1f") for key in ("paged", "bandwidth")),
         spread(disk, ".1f"),
-        ratio(runs["paged"], floor),
+        *(
+            ratio(runs["paged"], max(times, runs["resident"], key=statistics.median))
+            for times in (disk, cached)
+        ),
         *(spread(runs[key], ".1f") for key in ("resident", "torch")),
         ratio(runs["torch"], runs["resident"]),
         f"{max(runs['memory']):.0f}",
@@ -147,21 +157,8 @@ def main() -> None:
             resident.ctl("load", checkpoint)
             block = TorchBlock()
             print(f"PyTorch {torch.__version__}, {torch.get_num_threads()} threads")
-            headings = [
-                "Tokens",
-                "From the disk, ms",
-                "Disk GB/s",
-                "Bytes / bandwidth, ms",
-                "Times the floor",
-            ]
-            headings += [
-                "Resident, ms",
-                "PyTorch BF16, ms",
-                "Times PyTorch's speed",
-                "Outside the arena, MiB",
-            ]
             comparison.print_table(
-                headings, (compare(checkpoint, paged, resident, block, n, arguments.repeats) for n in CALLS)
+                HEADINGS, (compare(checkpoint, paged, resident, block, n, arguments.repeats) for n in CALLS)
             )
 
 
