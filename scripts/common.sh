@@ -5,7 +5,7 @@ top=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 deps=${EXPERTD_DEPS:-$top/.deps}
 
 build_packages=(gcc libc6-dev meson ninja-build pkg-config liburing-dev libsystemd-dev libprotobuf-c-dev
-    protobuf-c-compiler libjson-c-dev libinih-dev libxxhash-dev scdoc)
+    protobuf-c-compiler libjson-c-dev libinih-dev libxxhash-dev libcurl4-openssl-dev scdoc)
 # shellcheck disable=SC2034 # the other scripts use it
 lint_packages=(clang-format clang-tidy shellcheck)
 

@@ -1,14 +1,16 @@
-# Each folder includes only those after it: verbs, model, trace, launch, output, remote.
-commands_need = [cache, client, config, flags, mx_checkpoint, stored]
+# Each folder includes only those after it: verbs, plan, hub, model, trace, launch, output, remote.
+commands_need = [cache, client, config, flags, mx_checkpoint, stored, dependency('libcurl', version: '>= 7.85')]
 commands = declare_dependency(
   link_with: static_library(
     'commands',
+    'hub/http.c', 'hub/repository.c',
     'launch/autostart.c', 'launch/child.c', 'launch/installation.c', 'launch/keeper.c',
     'launch/paged_command.c', 'launch/program.c', 'launch/witness.c',
     'model/absent_pins.c', 'model/checkpoint.c', 'model/copying.c', 'model/naming.c', 'model/selection.c',
-    'model/sizing.c', 'model/storage.c', 'model/target.c',
+    'model/storage.c', 'model/target.c',
     'output/heatmap.c', 'output/json.c', 'output/overview.c', 'output/progress.c', 'output/prometheus.c',
     'output/say.c', 'output/screen.c', 'output/table.c',
+    'plan/context.c', 'plan/outline.c', 'plan/sizing.c',
     'remote/lookup.c', 'remote/remote.c',
     'trace/following.c', 'trace/policies.c', 'trace/recorder.c', 'trace/trace_file.c',
     'verbs/doctor.c', 'verbs/mirror.c', 'verbs/plan.c', 'verbs/profile.c', 'verbs/residency.c',

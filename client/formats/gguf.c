@@ -14,6 +14,9 @@
 
 #define MAGIC "GGUF"
 #define DEFAULT_ALIGNMENT 32
+/* Real headers have up to a few tens of megabytes. */
+#define LARGEST_HEADER (256 * MIB)
+#define PAST_THE_END "%s is truncated or damaged: its header runs past the end"
 
 enum { VALUE_STRING = 8, VALUE_ARRAY = 9, N_VALUE_TYPES = 13 };
 static const uint8_t value_bytes[N_VALUE_TYPES] = {1, 1, 2, 2, 4, 4, 4, 1, 0, 0, 8, 8, 8};
@@ -31,11 +34,27 @@ static const char *const key_names[GGUF_N_KEYS] = {
     [GGUF_EXPERTS_USED] = ".expert_used_count",
     [GGUF_KEY_LENGTH] = ".attention.key_length",
     [GGUF_VALUE_LENGTH] = ".attention.value_length",
+    [GGUF_DRAFT_LAYERS] = ".nextn_predict_layers",
+    [GGUF_SHARED_KV_LAYERS] = ".attention.shared_kv_layers",
+    [GGUF_LATENT_KEY_LENGTH] = ".attention.key_length_mla",
+    [GGUF_INDEXER_KEY_LENGTH] = ".attention.indexer.key_length",
+    [GGUF_WINDOW] = ".attention.sliding_window",
+    [GGUF_WINDOW_PATTERN] = ".attention.sliding_window_pattern",
+    [GGUF_WINDOW_KEY_LENGTH] = ".attention.key_length_swa",
+    [GGUF_WINDOW_VALUE_LENGTH] = ".attention.value_length_swa",
+    [GGUF_RECURRENT_LAYERS] = ".attention.recurrent_layers",
+    [GGUF_SSM_KERNEL] = ".ssm.conv_kernel",
+    [GGUF_SSM_INNER] = ".ssm.inner_size",
+    [GGUF_SSM_STATE] = ".ssm.state_size",
+    [GGUF_SSM_GROUPS] = ".ssm.group_count",
+    [GGUF_KDA_HEAD_LENGTH] = ".kda.head_dim",
+    [GGUF_SHORT_CONVOLUTION] = ".shortconv.l_cache",
 };
 
 /* After the first failure every read gives zeros, so that only loops need to check. */
 typedef struct {
-    int fd;
+    GgufSource read;
+    void *source;
     const char *path;
     uint64_t at, size;
     int result;
@@ -45,7 +64,7 @@ typedef struct {
 
 static bool skip(Cursor *c, uint64_t n, uint64_t size) {
     if (c->result == 0 && size && n > (c->size - c->at) / size)
-        c->result = fail(EBADMSG, "%s is truncated or damaged: its header runs past the end", c->path);
+        c->result = fail(EBADMSG, PAST_THE_END, c->path);
     if (c->result == 0)
         c->at += n * size;
     return c->result == 0;
@@ -63,11 +82,11 @@ static void take(Cursor *c, void *to, size_t size) {
     if (!skip(c, 1, size))
         return;
     if (at + size > c->window_at + c->window_size) {
-        ssize_t n = pread(c->fd, c->window, sizeof(c->window), (off_t)at);
+        ssize_t n = c->read(c->source, c->window, sizeof(c->window), at);
 
         if (n < (ssize_t)size) {
-            c->result =
-                n < 0 ? fail_errno("cannot read %s", c->path) : fail(EBADMSG, "%s is truncated", c->path);
+            c->result = n < 0 ? fail((int)-n, "cannot read %s: %s", c->path, error_text())
+                              : fail(EBADMSG, PAST_THE_END, c->path);
             return;
         }
         c->window_at = at;
@@ -92,37 +111,59 @@ static void take_string(Cursor *c, char *to, size_t size) {
     skip(c, length - kept, 1);
 }
 
-static uint64_t *slot_for_key(GgufFile *file, const char *key) {
-    const char *after_architecture = strchrnul(key, '.');
+/* Returns GGUF_N_KEYS for a key that is not used. */
+static GgufKey find_key(const char *name) {
+    const char *after_architecture = strchrnul(name, '.');
+    GgufKey key = 0;
 
-    for (size_t i = 0; i < GGUF_N_KEYS; i++)
-        if (strcmp(key_names[i], key_names[i][0] == '.' ? after_architecture : key) == 0)
-            return &file->values[i];
-    return NULL;
+    while (key < GGUF_N_KEYS &&
+           strcmp(key_names[key], key_names[key][0] == '.' ? after_architecture : name) != 0)
+        key++;
+    return key;
+}
+
+static void take_array(Cursor *c, GgufFile *file, GgufKey key, size_t count, size_t size) {
+    uint32_t *values = calloc(count, sizeof(uint32_t));
+
+    if (!values) {
+        c->result = fail_no_memory();
+        return;
+    }
+    for (size_t i = 0; i < count; i++)
+        values[i] = (uint32_t)take_integer(c, size);
+    free(file->arrays[key].values);
+    file->arrays[key].values = values;
+    file->arrays[key].n = count;
+    file->values[key] = values[0];
 }
 
 static void read_metadata_entry(Cursor *c, GgufFile *file) {
-    char key[128];
-    uint64_t count = 1, sum = 0;
+    char name[128];
+    uint64_t count = 1;
 
-    take_string(c, key, sizeof(key));
-    uint64_t *slot = slot_for_key(file, key), type = take_integer(c, 4);
-    if (type == VALUE_ARRAY) {
+    take_string(c, name, sizeof(name));
+
+    GgufKey key = find_key(name);
+    uint64_t type = take_integer(c, 4);
+    bool is_array = type == VALUE_ARRAY;
+    if (is_array) {
         type = take_integer(c, 4);
         count = take_integer(c, 8);
     }
 
     if (type >= N_VALUE_TYPES || type == VALUE_ARRAY) {
         damaged(c, "a metadata value has an unknown type");
+    } else if (type == VALUE_STRING && !is_array && strcmp(name, "general.architecture") == 0) {
+        take_string(c, file->architecture, sizeof(file->architecture));
     } else if (type == VALUE_STRING) {
         for (uint64_t i = 0; i < count && c->result == 0; i++)
             skip(c, take_integer(c, 8), 1);
-    } else if (slot && count && count <= UINT16_MAX) {
-        for (uint64_t i = 0; i < count; i++)
-            sum += take_integer(c, value_bytes[type]);
-        *slot = sum / count + (sum % count > 0);
-    } else {
+    } else if (key == GGUF_N_KEYS || !count || count > UINT16_MAX) {
         skip(c, count, value_bytes[type]);
+    } else if (is_array) {
+        take_array(c, file, key, count, value_bytes[type]);
+    } else {
+        file->values[key] = take_integer(c, value_bytes[type]);
     }
 }
 
@@ -169,6 +210,7 @@ static int place_tensors(Cursor *c, GgufFile *file) {
 
     if (alignment > UINT32_MAX)
         damaged(c, "its alignment is impossible");
+    file->whole_size = c->at;
     if (c->result < 0 || !file->n_tensors)
         return c->result;
 
@@ -183,17 +225,19 @@ static int place_tensors(Cursor *c, GgufFile *file) {
             damaged(c, "two tensors overlap");
         end = MAX(end, tensor->offset + tensor->size);
     }
-    if (c->result == 0 && end > file->size)
-        return fail(EBADMSG, "%s is truncated: it has %" PRIu64 " of %" PRIu64 " bytes", c->path, file->size,
-                    end);
+    file->whole_size = MAX(file->whole_size, end);
     return c->result;
 }
 
 static int parse(Cursor *c, GgufFile *file) {
     size_t capacity = 0;
+    char magic[sizeof(MAGIC)] = "";
+    ssize_t n = c->read(c->source, magic, strlen(MAGIC), 0);
 
-    if (!gguf_has_magic(c->fd))
-        return fail(EBADMSG, file->size ? "%s is not a GGUF file" : "%s is empty", c->path);
+    if (n < 0)
+        return fail((int)-n, "cannot read %s: %s", c->path, error_text());
+    if (strcmp(magic, MAGIC) != 0)
+        return fail(EBADMSG, n ? "%s is not a GGUF file" : "%s is empty", c->path);
     skip(c, 1, strlen(MAGIC));
 
     uint32_t version = (uint32_t)take_integer(c, 4);
@@ -232,7 +276,28 @@ int gguf_read(GgufFile *file, int fd, const char *path) {
     if (!S_ISREG(status.st_mode))
         return fail(EINVAL, "%s is %s", path, S_ISDIR(status.st_mode) ? "a directory" : "not a regular file");
     file->size = (uint64_t)status.st_size;
-    return parse(&(Cursor){.fd = fd, .path = path, .size = file->size}, file);
+
+    int r = parse(&(Cursor){gguf_source_fd, &fd, path, .size = file->size}, file);
+    if (r == 0 && file->whole_size > file->size)
+        return fail(EBADMSG, "%s is truncated: it has %" PRIu64 " of %" PRIu64 " bytes", path, file->size,
+                    file->whole_size);
+    return r;
+}
+
+int gguf_read_header(GgufFile *file, GgufSource read, void *source, const char *path) {
+    *file = (GgufFile){.fd = -1, .path = strdup(path)};
+    return file->path ? parse(&(Cursor){read, source, path, .size = LARGEST_HEADER}, file) : fail_no_memory();
+}
+
+ssize_t gguf_source_fd(void *source, void *to, size_t size, uint64_t offset) {
+    ssize_t n = pread(*(int *)source, to, size, (off_t)offset);
+    int code = errno;
+
+    return n < 0 ? fail(code, "%s", strerror(code)) : n;
+}
+
+uint64_t gguf_layer_value(const GgufFile *file, GgufKey key, size_t layer) {
+    return layer < file->arrays[key].n ? file->arrays[key].values[layer] : file->values[key];
 }
 
 void gguf_close(GgufFile *file) {
@@ -240,5 +305,7 @@ void gguf_close(GgufFile *file) {
         close(file->fd);
     free(file->path);
     free(file->tensors);
+    for (size_t key = 0; key < GGUF_N_KEYS; key++)
+        free(file->arrays[key].values);
     *file = (GgufFile){.fd = -1};
 }

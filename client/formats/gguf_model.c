@@ -28,8 +28,7 @@ GgufTensorKind gguf_tensor_kind(const GgufTensor *tensor) {
     return strcmp(tensor->name, "per_layer_token_embd.weight") == 0 ? TENSOR_LAZY_TABLE : TENSOR_DENSE;
 }
 
-/* The length of `path` before a suffix like SHARD_SUFFIX; all of it if there is none. */
-static size_t length_without_shard_suffix(const char *path) {
+size_t gguf_shard_stem(const char *path) {
     size_t length = strlen(path), stem = length - MIN(length, strlen(SHARD_SUFFIX));
     int matched = 0;
 
@@ -43,16 +42,16 @@ void gguf_model_name(const char *path, char *ret, size_t size) {
                            ? buffer
                            : path_last_component(stores_linked_path(path, buffer));
 
-    text_copy_plain(ret, MIN(size, length_without_shard_suffix(name) + 1), name);
+    text_copy_plain(ret, MIN(size, gguf_shard_stem(name) + 1), name);
 }
 
 static size_t expected_shards(const GgufFile *shard) {
     return MAX(shard->values[GGUF_SPLIT_COUNT], 1);
 }
 
-int gguf_model_add_shard(GgufModel *model, int fd, const char *path) {
-    GgufFile shard;
-    int r = gguf_read(&shard, fd, path);
+/* `r` is the result of reading the shard, which is closed on failure. */
+static int take_shard(GgufModel *model, GgufFile shard, int r) {
+    const char *path = shard.path;
 
     if (r == 0 && (shard.values[GGUF_SPLIT_NUMBER] != model->n_shards ||
                    (model->n_shards && expected_shards(&shard) != expected_shards(model->shards))))
@@ -70,25 +69,43 @@ int gguf_model_add_shard(GgufModel *model, int fd, const char *path) {
     return 0;
 }
 
+int gguf_model_add_shard(GgufModel *model, int fd, const char *path) {
+    GgufFile shard;
+    int r = gguf_read(&shard, fd, path);
+
+    return take_shard(model, shard, r);
+}
+
 bool gguf_model_is_complete(const GgufModel *model) {
     return model->n_shards && model->n_shards == expected_shards(model->shards);
 }
 
-static int add_shard_at(GgufModel *model, const char *path) {
+static int add_shard_at(GgufModel *model, const char *path, GgufShardReader read, void *context) {
+    GgufFile shard = {.fd = -1};
+    int r = read(&shard, path, context);
+
+    return take_shard(model, shard, r);
+}
+
+static int read_whole_shard(GgufFile *ret, const char *path, void *unused) {
     size_t size;
     int fd = file_open_regular(path, &size);
 
-    return fd < 0 ? fd : gguf_model_add_shard(model, fd, path);
+    return fd < 0 ? fd : gguf_read(ret, fd, path);
 }
 
 int gguf_model_open(GgufModel *model, const char *given) {
+    return gguf_model_read(model, given, read_whole_shard, NULL);
+}
+
+int gguf_model_read(GgufModel *model, const char *given, GgufShardReader read, void *context) {
     char linked[PATH_MAX], shard[PATH_MAX];
     const char *path = stores_linked_path(given, linked);
-    size_t stem = length_without_shard_suffix(path);
+    size_t stem = gguf_shard_stem(path);
     int r = 0;
 
     if (!path[stem]) {
-        r = add_shard_at(model, path);
+        r = add_shard_at(model, path, read, context);
         if (r == 0 && !gguf_model_is_complete(model))
             r = fail(EINVAL, "%s is a shard, but its name does not end like " SHARD_SUFFIX, path);
         return r;
@@ -96,7 +113,7 @@ int gguf_model_open(GgufModel *model, const char *given) {
     while (r == 0 && !gguf_model_is_complete(model)) {
         snprintf(shard, sizeof(shard), "%.*s-%05zu%s", (int)stem, path, model->n_shards + 1,
                  path + stem + strlen("-00001"));
-        r = add_shard_at(model, shard);
+        r = add_shard_at(model, shard, read, context);
     }
     return r;
 }
@@ -108,16 +125,10 @@ void gguf_model_close(GgufModel *model) {
     *model = (GgufModel){0};
 }
 
-typedef struct {
-    const GgufTensor *tensor;
-    uint32_t file, layer;
-    unsigned router; /* This numbers the layer's routing decisions, in order of use. */
-} Part;
-
-static Part part_of(const GgufTensor *tensor, size_t file) {
+static GgufPart part_of(const GgufTensor *tensor, size_t file) {
     const char *name = tensor->name;
 
-    return (Part){
+    return (GgufPart){
         .tensor = tensor,
         .file = (uint32_t)file,
         .layer = text_starts_with(name, "blk.") ? (uint32_t)strtoul(name + strlen("blk."), NULL, 10) : 0,
@@ -127,7 +138,7 @@ static Part part_of(const GgufTensor *tensor, size_t file) {
     };
 }
 
-static int compare_groups(const Part *a, const Part *b) {
+static int compare_groups(const GgufPart *a, const GgufPart *b) {
     if (a->layer != b->layer)
         return a->layer < b->layer ? -1 : 1;
     if (a->router != b->router)
@@ -137,7 +148,7 @@ static int compare_groups(const Part *a, const Part *b) {
 
 /* The parts of a group are sorted as gate, up, down. */
 static int compare_parts(const void *left, const void *right) {
-    const Part *a = left, *b = right;
+    const GgufPart *a = left, *b = right;
     int order = compare_groups(a, b);
 
     if (!order)
@@ -145,7 +156,7 @@ static int compare_parts(const void *left, const void *right) {
     return order ? order : strcmp(a->tensor->name, b->tensor->name);
 }
 
-static int add_part(expertd_catalog *catalog, const Part *part, bool starts_group) {
+static int add_part(expertd_catalog *catalog, const GgufPart *part) {
     const GgufTensor *tensor = part->tensor;
     uint64_t n_experts = tensor->dims[2], length = tensor->size / n_experts;
 
@@ -158,34 +169,42 @@ static int add_part(expertd_catalog *catalog, const Part *part, bool starts_grou
     for (uint64_t e = 0; e < n_experts; e++)
         extents[e] = (expertd_extent){tensor->offset + e * length, length, part->file};
 
-    int r = starts_group ? expertd_catalog_add_group(catalog, part->layer, (uint32_t)n_experts) : 0;
+    int r = part->starts_group ? expertd_catalog_add_group(catalog, part->layer, (uint32_t)n_experts) : 0;
     if (r >= 0)
         r = expertd_catalog_add_part(catalog, tensor->name, extents);
     free(extents);
     return r;
 }
 
+ssize_t gguf_model_parts(const GgufModel *model, GgufPart **ret) {
+    size_t n_parts = 0, n_tensors = 1;
+
+    for (size_t s = 0; s < model->n_shards; s++)
+        n_tensors += model->shards[s].n_tensors;
+
+    GgufPart *parts = *ret = calloc(n_tensors, sizeof(*parts));
+    if (!parts)
+        return fail_no_memory();
+    for (size_t s = 0; s < model->n_shards; s++)
+        for (size_t t = 0; t < model->shards[s].n_tensors; t++)
+            if (gguf_tensor_is_experts(&model->shards[s].tensors[t]))
+                parts[n_parts++] = part_of(&model->shards[s].tensors[t], s);
+    qsort(parts, n_parts, sizeof(*parts), compare_parts);
+    for (size_t i = 0; i < n_parts; i++)
+        parts[i].starts_group = i == 0 || compare_groups(&parts[i - 1], &parts[i]) != 0;
+    return n_parts ? (ssize_t)n_parts
+                   : fail(ENODATA, "%s is a dense model: it has no experts to page", model->name);
+}
+
 static int fill_catalog(const GgufModel *model, expertd_catalog *catalog) {
-    size_t n_parts = 0, capacity = 0;
-    Part *parts = NULL;
-    int r = 0;
+    GgufPart *parts = NULL;
+    ssize_t n_parts = gguf_model_parts(model, &parts);
+    int r = (int)MIN(n_parts, 0);
 
-    for (size_t s = 0; r >= 0 && s < model->n_shards; s++) {
-        const GgufFile *shard = &model->shards[s];
-
-        r = RESERVE(parts, capacity, n_parts + shard->n_tensors + 1)
-                ? expertd_catalog_add_file(catalog, shard->fd)
-                : fail_no_memory();
-        for (size_t t = 0; r >= 0 && t < shard->n_tensors; t++)
-            if (gguf_tensor_is_experts(&shard->tensors[t]))
-                parts[n_parts++] = part_of(&shard->tensors[t], s);
-    }
-    if (r >= 0 && !n_parts)
-        r = fail(ENODATA, "%s is a dense model: it has no experts to page", model->name);
-    if (r >= 0)
-        qsort(parts, n_parts, sizeof(*parts), compare_parts);
-    for (size_t i = 0; r >= 0 && i < n_parts; i++)
-        r = add_part(catalog, &parts[i], i == 0 || compare_groups(&parts[i - 1], &parts[i]) != 0);
+    for (size_t s = 0; r >= 0 && s < model->n_shards; s++)
+        r = expertd_catalog_add_file(catalog, model->shards[s].fd);
+    for (ssize_t i = 0; r >= 0 && i < n_parts; i++)
+        r = add_part(catalog, &parts[i]);
     free(parts);
     return r;
 }
@@ -232,14 +251,4 @@ uint64_t gguf_model_dense_bytes(const GgufModel *model) {
     uint64_t table = bytes_of(model, TENSOR_LAZY_TABLE);
 
     return bytes_of(model, TENSOR_DENSE) + (table > LARGEST_RESIDENT_TABLE ? 0 : table);
-}
-
-uint64_t gguf_model_kv_bytes(const GgufModel *model, uint64_t n_tokens) {
-    const uint64_t *v = model->shards[0].values;
-    uint64_t head = v[GGUF_HEADS] ? v[GGUF_EMBEDDING_LENGTH] / v[GGUF_HEADS] : 0;
-    uint64_t key = v[GGUF_KEY_LENGTH] ? v[GGUF_KEY_LENGTH] : head;
-    uint64_t value = v[GGUF_VALUE_LENGTH] ? v[GGUF_VALUE_LENGTH] : head;
-    uint64_t heads = v[GGUF_KV_HEADS] ? v[GGUF_KV_HEADS] : v[GGUF_HEADS];
-
-    return (n_tokens ? n_tokens : v[GGUF_CONTEXT_LENGTH]) * v[GGUF_LAYERS] * heads * (key + value) * 2;
 }

@@ -32,14 +32,28 @@ int gguf_model_add_shard(GgufModel *model, int fd, const char *path);
 bool gguf_model_is_complete(const GgufModel *model);
 /* Reads the file into a zeroed model and, if it is a shard, all of its siblings. */
 int gguf_model_open(GgufModel *model, const char *given);
+/* Reads one shard for gguf_model_read(). gguf_close() must be safe after a failure too. */
+typedef int (*GgufShardReader)(GgufFile *ret, const char *path, void *context);
+/* The same for files that `read` finds by their paths. */
+int gguf_model_read(GgufModel *model, const char *given, GgufShardReader read, void *context);
+/* Returns the length of `path` before a suffix like -00001-of-00002.gguf, or all of it if there is none. */
+size_t gguf_shard_stem(const char *path);
 /* Leaves the model zeroed. Also needed after a failure. */
 void gguf_model_close(GgufModel *model);
 
+/* A tensor of experts, which is one part of a group. */
+typedef struct {
+    const GgufTensor *tensor;
+    uint32_t file, layer;
+    unsigned router; /* This numbers the layer's routing decisions, in order of use. */
+    bool starts_group;
+} GgufPart;
+
+/* Lists them in the catalog's order, for free(), and returns their number. -ENODATA for a dense model. */
+ssize_t gguf_model_parts(const GgufModel *model, GgufPart **ret);
 /* Files are numbered as the shards are. -ENODATA for a dense model. */
 int gguf_model_catalog(const GgufModel *model, expertd_catalog **ret);
 
 uint64_t gguf_model_expert_bytes(const GgufModel *model);
 /* The weights that llama.cpp keeps in memory by default, apart from experts. */
 uint64_t gguf_model_dense_bytes(const GgufModel *model);
-/* Estimates a 16-bit KV cache. With `n_tokens` 0, it takes the context that the model was trained for. */
-uint64_t gguf_model_kv_bytes(const GgufModel *model, uint64_t n_tokens);

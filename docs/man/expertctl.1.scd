@@ -44,10 +44,16 @@ A model that an engine has listed in a way of its own is reached by name or id o
 	Shows a live view, with maps of which experts are resident and which are used
 	most. *n* shows the next model, and *q* quits.
 
-*plan* _MODEL_ [*--memory* _SIZE_] [*--context* _N_]
-	Shows the sizes of the dense weights and the experts, how much one token needs,
-	and what is likely to be left for the arena. It needs no daemon. For a folder of
-	safetensors, the KV cache is not counted, since it depends on the engine.
+*plan* _MODEL_ [*--memory* _SIZE_] [*--context* _N_] [*--cache-type-k* _TYPE_] [*--cache-type-v* _TYPE_] [*--parallel* _N_]
+	Shows whether a model fits in memory, and if not, the largest context that does.
+	It gives the sizes of the dense weights, the experts, the KV cache and recurrent
+	state, and what is left for the arena. It needs no daemon. Its status is 0 also
+	for a model that does not fit; the JSON has _fits_.
+
+	It reads only headers, so _MODEL_ may also be an unfinished download, a URL, or a
+	Hugging Face _OWNER/NAME:QUANT_. Without _:QUANT_, it compares the repository's
+	models in a table, or a JSON array. For a folder of safetensors, the KV cache is
+	not counted, since it depends on the engine.
 
 *doctor* [*--* _COMMAND_...]
 	Checks the daemon, permissions, io_uring, O_DIRECT and huge pages, and
@@ -131,6 +137,11 @@ recording, what was recorded is kept unless it would replace an older trace.
 Pipes and devices are written to directly.
 
 # ENVIRONMENT
+
+HF_TOKEN, HF_ENDPOINT, MODEL_ENDPOINT
+	For *plan*: the token for a gated or private repository, and another address
+	for the Hub. The token goes only to that address. The usual proxy variables,
+	such as https_proxy, apply.
 
 EXPERTD_SOCKET
 	The daemon to use. Otherwise the system's is tried, then the user's.

@@ -19,6 +19,8 @@ from tests.fixtures.generate import Spec, generate
 os.environ["UBSAN_OPTIONS"] = "halt_on_error=1:print_stacktrace=1"
 # Several processes share few cores here, and spinning ones would take turns by time slice.
 os.environ["OMP_WAIT_POLICY"] = "passive"
+# No test may reach the real Hub.
+os.environ["HF_ENDPOINT"] = "nowhere://hub"
 os.environ["GGML_NO_BACKTRACE"] = "1"
 # llama.cpp's log thread writes a line's prefix apart from its text, so a line of expertd's could follow it.
 os.environ["LLAMA_ARG_LOG_PREFIX"] = "0"

@@ -10,26 +10,26 @@ static int open_safetensors(Checkpoint *model, const char *path) {
     if (r < 0)
         return r;
     text_copy_plain(model->name, sizeof(model->name), model->safetensors->name);
-    model->top_k = model->safetensors->config.top_k;
-    model->dense_bytes = model->safetensors->other_bytes;
     model->catalog = model->safetensors->catalog;
     return 0;
 }
 
-int checkpoint_open(Checkpoint *model, const char *path) {
+bool checkpoint_is_safetensors(const char *path) {
     struct stat status;
 
+    return text_ends_with(path, ".safetensors") || text_ends_with(path, ".json") ||
+           (stat(path, &status) == 0 && S_ISDIR(status.st_mode));
+}
+
+int checkpoint_open(Checkpoint *model, const char *path) {
     *model = (Checkpoint){0};
-    if (text_ends_with(path, ".safetensors") || text_ends_with(path, ".json") ||
-        (stat(path, &status) == 0 && S_ISDIR(status.st_mode)))
+    if (checkpoint_is_safetensors(path))
         return open_safetensors(model, path);
 
     int r = gguf_model_open(&model->gguf, path);
     if (r < 0)
         return r;
     text_copy_plain(model->name, sizeof(model->name), model->gguf.name);
-    model->top_k = (uint32_t)model->gguf.shards[0].values[GGUF_EXPERTS_USED];
-    model->dense_bytes = gguf_model_dense_bytes(&model->gguf);
     return gguf_model_catalog(&model->gguf, &model->catalog);
 }
 
@@ -53,10 +53,4 @@ uint64_t checkpoint_expert_bytes(const Checkpoint *model, uint32_t group, uint32
     for (uint32_t part = 0; part < expertd_catalog_n_parts(model->catalog, group); part++)
         bytes += expertd_catalog_extents(model->catalog, group, part)[expert].length;
     return bytes;
-}
-
-Sizing checkpoint_sizing(const Checkpoint *model, uint64_t n_tokens, uint64_t memory) {
-    uint64_t kv_cache = model->gguf.n_shards ? gguf_model_kv_bytes(&model->gguf, n_tokens) : 0;
-
-    return sizing_for(model->dense_bytes, kv_cache, !n_tokens, memory);
 }

@@ -1,19 +1,17 @@
 /* A model that the user named, in any format that expertctl reads. */
 #pragma once
 
-#include "client/ctl/model/sizing.h"
 #include "client/formats/gguf_model.h"
 #include "client/mx/checkpoint.h"
 
 typedef struct {
     char name[256];
     expertd_catalog *catalog;
-    uint32_t top_k; /* 0 if it is not known */
-    uint64_t dense_bytes;
     GgufModel gguf;
     expertd_mx_checkpoint *safetensors; /* set for safetensors, and then owns the catalog */
 } Checkpoint;
 
+bool checkpoint_is_safetensors(const char *path);
 /* checkpoint_close() is needed after a failure too. */
 int checkpoint_open(Checkpoint *model, const char *path);
 void checkpoint_close(Checkpoint *model);
@@ -21,5 +19,3 @@ void checkpoint_close(Checkpoint *model);
 /* The paths of its shards, with symbolic links unresolved. NULL after the last. */
 const char *checkpoint_file(const Checkpoint *model, size_t index);
 uint64_t checkpoint_expert_bytes(const Checkpoint *model, uint32_t group, uint32_t expert);
-/* With `n_tokens` 0, llama.cpp chooses the context. */
-Sizing checkpoint_sizing(const Checkpoint *model, uint64_t n_tokens, uint64_t memory);

@@ -1,0 +1,40 @@
+/* Requests to a web server, and the Hugging Face Hub's ways of refusing them.
+ * libcurl follows the usual proxy variables by itself. */
+#pragma once
+
+#include <curl/curl.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <sys/types.h>
+
+/* One connection that is used again and again. Zero it before the first request. */
+typedef struct {
+    CURL *curl;
+} Http;
+
+void http_close(Http *http);
+
+bool http_is_url(const char *text);
+
+typedef struct {
+    char text[1024];
+} Endpoint;
+
+/* The Hub's address, which ends with a slash. Only it gets $HF_TOKEN. */
+Endpoint http_hub_endpoint(void);
+
+/* Gives the whole body, followed by a zero, and the URL of the next page or NULL. The caller frees both. */
+int http_get_page(Http *http, const char *url, char **ret_body, char **ret_next);
+
+/* The start of a remote file, as far as it has been fetched. */
+typedef struct {
+    Http *http;
+    char *url; /* The caller allocates it. It changes to where the server redirects. */
+    char *bytes;
+    size_t size, capacity;
+    bool has_ended;
+} HttpFile;
+
+/* This is a GgufSource, whose `source` is an HttpFile. It fetches little more than it is asked for. */
+ssize_t http_file_read(void *source, void *to, size_t size, uint64_t offset);
+void http_file_close(HttpFile *file);

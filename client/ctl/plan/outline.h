@@ -1,0 +1,19 @@
+/* A model's sizes, from its headers alone: those of files, of a download that is under way, or of a URL. */
+#pragma once
+
+#include "client/ctl/hub/http.h"
+#include "client/formats/gguf_model.h"
+
+typedef struct {
+    char name[MODEL_NAME_BYTES];
+    uint32_t n_groups, top_k; /* The second is 0 if it is not known. */
+    uint64_t n_experts, n_slices;
+    uint64_t file_bytes, dense_bytes, expert_bytes;
+    uint64_t token_bytes;   /* of the experts that one token uses */
+    uint64_t missing_bytes; /* that local files still lack */
+    GgufModel gguf;         /* It has no shards for safetensors. */
+} Outline;
+
+/* outline_close() is needed after a failure too. */
+int outline_read(Outline *outline, Http *http, const char *path_or_url);
+void outline_close(Outline *outline);

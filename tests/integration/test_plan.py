@@ -1,0 +1,194 @@
+"""`expertctl plan`: the context beside llama.cpp's own figures, and models that are not here yet."""
+
+import collections
+import os
+import re
+import shutil
+import socket
+
+import gguf
+import numpy as np
+import pytest
+from harness import GIB, LLAMA, MIB, one_line, run
+
+from tests.fixtures.hub import serving
+
+MEMORY = ["--memory", "4G"]
+FILES = "/owner/name/resolve/main/"
+SETTINGS = {
+    "-c 1048576": "--context 1048576",
+    "-c 1048576 -ctk q8_0 -ctv q8_0": "--context 1048576 --cache-type-k q8_0 --cache-type-v q8_0",
+    # Many short sequences bring out the windows and the recurrent state.
+    "-c 262144 -np 256": "--context 262144 --parallel 256",
+}
+
+
+def llamas_context_bytes(path, flags):
+    """In whole MiB. Returns None if llama.cpp cannot make such a context."""
+    result = run(LLAMA / "llama-fit-params", "-m", path, "--fit-print", "on", *flags.split(), status=None)
+    return int(result.stdout.split()[2]) * MIB if result.returncode == 0 else None
+
+
+@pytest.mark.plain_build
+def test_the_context_of_every_architecture_is_llamas(daemon, scratch):
+    run(LLAMA / "test-llama-archs", "-s", 1, "-o", scratch, status=None)
+    right, rough = collections.Counter(), set()
+    for path in sorted(scratch.glob("*-moe.gguf")):
+        name, data = path.name.removesuffix("-moe.gguf"), path.read_bytes()
+        if daemon.ctl("plan", path, status=None).returncode:
+            continue
+        # Published files often leave it to llama.cpp to know which layers have a window.
+        for variant in {data, data.replace(b"sliding_window_pattern", b"sliding_window_PATTERN")}:
+            path.write_bytes(variant)
+            for theirs, ours in SETTINGS.items():
+                plan, expected = daemon.json("plan", path, *ours.split()), llamas_context_bytes(path, theirs)
+                if not plan["kv_cache_known"]:
+                    rough.add(name)
+                elif expected is not None:
+                    got = plan["kv_cache_bytes"] + plan["state_bytes"]
+                    assert got == pytest.approx(expected, rel=0.02, abs=MIB), (name, theirs)
+                    right[name] += 1
+    print(len(right), "are right, and these are rough:", rough)
+    assert (right["gpt-oss"], right["qwen3next"], right["deepseek2"]) == (6, 3, 3)
+    assert len(right) >= 50
+    assert len(rough) <= 4
+
+
+def test_a_context_that_does_not_fit(daemon, model):
+    def plan(context, memory="512M"):
+        return daemon.json("plan", model, "--memory", memory, "--context", context)
+
+    too_long = plan(1 << 20)
+    assert too_long["kv_cache_bytes"] == llamas_context_bytes(model, "-c 1048576") > GIB
+    largest = too_long["largest_context"]
+    assert [each["fits"] for each in (too_long, plan(largest), plan(largest + 1))] == [False, True, False]
+    text = daemon.ctl("plan", model, "--memory", "512M", "--context", 1 << 20).stdout
+    assert re.search(rf"Fits: No.*\n.*largest context that fits is -c {largest}\n", text)
+    assert (plan(256, "300M")["fits"], plan(256, "300M")["largest_context"]) == (False, 0)
+    one_line(daemon.ctl("plan", model, "--cache-type-k", "q3", status=2), "q3", "q8_0")
+
+
+def split(model, folder, name):
+    folder.mkdir(exist_ok=True)
+    run(LLAMA / "llama-gguf-split", "--split-max-tensors", 15, model, folder / name)
+    return sorted(folder.glob(f"{name}-*"))
+
+
+def test_an_unfinished_download(daemon, model, scratch):
+    shards = split(model, scratch, "part")
+    whole = daemon.json("plan", shards[0], *MEMORY)
+    assert whole["file_bytes"] == pytest.approx(sum(shard.stat().st_size for shard in shards), abs=100)
+    os.truncate(shards[0], MIB)
+    os.truncate(shards[1], MIB)
+    unfinished = shards[1].rename(f"{shards[1]}.downloadInProgress")
+    assert daemon.json("plan", shards[0], *MEMORY) == daemon.json("plan", unfinished, *MEMORY) == whole
+    one_line(daemon.ctl("plan", shards[0]), "still being downloaded")
+    shards[2].unlink()
+    one_line(daemon.ctl("plan", shards[0], status=1), shards[2], "URL or repository")
+    os.truncate(shards[0], 100)
+    one_line(daemon.ctl("plan", shards[0], status=1), shards[0], "header runs past the end")
+
+
+@pytest.fixture
+def hub(daemon, scratch, cleanup):
+    (scratch / "hub").mkdir()
+    served = cleanup.enter_context(serving(scratch / "hub"))
+    daemon.env |= {"HF_ENDPOINT": served.url, "HF_TOKEN": "", "no_proxy": "127.0.0.1"}
+    return served
+
+
+def with_long_header(path):
+    """Its vocabulary takes 3 MiB, and its tensors are a hole of 4 GiB."""
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_token_list([f"{i:24}" for i in range(100000)])
+    writer.add_tensor_info("blk.0.ffn_up_exps.weight", (64, 4096, 4096), np.dtype("f4"), 4 * GIB)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_ti_data_to_file()
+    writer.close()
+    size = path.stat().st_size
+    os.truncate(path, size + 32 + 4 * GIB)
+    return size
+
+
+@pytest.mark.parametrize("takes_ranges", [True, False])
+def test_a_url_gives_the_files_answer_from_its_header_alone(daemon, hub, takes_ranges):
+    """Without ranges, the server fills the socket's buffers before it finds that the client has gone."""
+    header = with_long_header(hub.folder / "large.gguf")
+    hub.takes_ranges = takes_ranges
+    local = daemon.json("plan", hub.folder / "large.gguf", *MEMORY)
+    assert daemon.json("plan", f"{hub.url}/owner/name/blob/main/large.gguf?download=true", *MEMORY) == local
+    assert local["expert_bytes"] == 4 * GIB
+    assert header <= hub.bytes_sent < (header + 2 * MIB if takes_ranges else 100 * MIB)
+
+
+def test_a_repository(daemon, hub, model, models, cleanup):
+    hub.storage = cleanup.enter_context(serving(hub.folder))
+    hub.refusal, hub.token, daemon.env["HF_TOKEN"] = (401, {}), "secret", "secret"
+    small = shutil.copy(models(layers=1), hub.folder / "tiny-BF16.gguf")
+    shutil.copy(models(layers=2), hub.folder / "tiny-F16.gguf")
+    shards = split(model, hub.folder / "a folder", "tiny-UD-Q4_K_XL")
+    for name in "README.md", "mmproj-F16.gguf", "imatrix.gguf", "damaged-Q2_K.gguf":
+        (hub.folder / name).write_text("text")
+
+    assert daemon.json("plan", "owner/name:q4_k_xl", *MEMORY) == daemon.json("plan", shards[0], *MEMORY)
+    assert daemon.json("plan", "owner/name:F16")["groups"] == 2
+    plans = daemon.json("plan", "owner/name", *MEMORY)
+    assert [plan["groups"] for plan in plans] == [1, 2, 3]
+    assert plans[0] == daemon.json("plan", small, *MEMORY)
+    table = daemon.ctl("plan", "owner/name")
+    assert re.findall(r"^(\S+) .* yes$", table.stdout, re.MULTILINE) == [plan["name"] for plan in plans]
+    one_line(table, "damaged-Q2_K.gguf is not a GGUF file")
+    one_line(daemon.ctl("plan", "owner/name:Q4_K", status=1), "no quantisation Q4_K")
+    assert {authorisation for _, authorisation in hub.storage.requests} == {None}
+
+
+def test_the_token_goes_only_to_the_hub_and_a_proxy_is_used(daemon, hub, model, cleanup):
+    shutil.copy(model, hub.folder)
+    other = cleanup.enter_context(serving(hub.folder))
+    daemon.ctl("plan", other.url + FILES + model.name, env={"HF_TOKEN": "secret"})
+    assert other.requests == [(FILES + model.name, None)]
+    daemon.ctl(
+        "plan", other.url + FILES + model.name, env={"http_proxy": hub.url, "no_proxy": "", "NO_PROXY": ""}
+    )
+    assert (len(other.requests), hub.requests) == (1, [(other.url + FILES + model.name, None)])
+
+
+@pytest.mark.parametrize(
+    ("status", "headers", "cause"),
+    [
+        (401, {}, "(HTTP 401): the repository is private or does not exist; check its name, or set HF_TOKEN"),
+        (401, {"X-Error-Code": "GatedRepo"}, "gated"),
+        (403, {"X-Error-Code": "GatedRepo"}, "accept its terms"),
+        (404, {}, "not found (HTTP 404)"),
+        (429, {"RateLimit": '"api";r=0;t=55'}, "too many requests (HTTP 429); try again in 55 s"),
+        (429, {"Retry-After": "7"}, "in 7 s"),
+        (503, {}, "HTTP 503"),
+        (302, {"Location": FILES + "again"}, "redirects"),
+        (302, {"Location": "file:///dev/null"}, "file"),
+    ],
+)
+def test_a_refusal_is_named(daemon, hub, status, headers, cause):
+    hub.refusal = status, headers
+    for name in "owner/name", hub.url + FILES + "model.gguf":
+        one_line(daemon.ctl("plan", name, status=1), name, cause)
+
+
+def test_no_network_and_replies_of_the_wrong_kind(daemon, hub, model):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        one_line(
+            daemon.ctl("plan", f"http://127.0.0.1:{closed.getsockname()[1]}/a.gguf", status=1),
+            "cannot be reached",
+        )
+    one_line(daemon.ctl("plan", "owner/name", status=1), "has no GGUF model")
+    replies = {
+        b"<html>Log in</html>": "not a GGUF file",
+        b"": "is empty",
+        model.read_bytes()[:500]: "truncated",
+    }
+    for data, cause in replies.items():
+        (hub.folder / "a.gguf").write_bytes(data)
+        one_line(daemon.ctl("plan", hub.url + FILES + "a.gguf", status=1), "a.gguf", cause)
+    hub.refusal = 200, {}
+    one_line(daemon.ctl("plan", "owner/name", status=1), "not a list of files")
