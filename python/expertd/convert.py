@@ -71,6 +71,8 @@ def converted_tensors(source: Path, hidden: int) -> Iterator[tuple[str, Array]]:
         try:
             with safe_open(shard, "numpy") as file:
                 for stored in file.offset_keys():
+                    if file.get_slice(stored).get_dtype().startswith("F8"):
+                        raise ValueError(f"{shard}: {stored} is in FP8 already")
                     for name, tensor in unstack(stored, file.get_tensor(stored), hidden):
                         yield from (
                             quantise(name, tensor) if EXPERT.fullmatch(name) else {name: tensor}

@@ -97,8 +97,7 @@ def test_a_layer_may_mix_them_with_ggmls(daemon, models):
 
 def test_sixteen_threads_and_an_arena_of_few_slices(daemon, twelve_types):
     job = Logits(twelve_types, prompt(129), "-ub", 128, "-t", 16)
-    result = job.paged(daemon.start("600K"))
-    assert same(result.logits, job.stock())
+    result = job.check(daemon.start("600K"))
     assert summary(result).own_types == summary(result).dense_types == ALL_TYPES
 
 

@@ -97,6 +97,8 @@ def test_a_converted_model_is_close_to_its_source(package, scratch, layout):
     got, expected = package.Checkpoint(scratch / "fp8").run(1, states), model.reference(1, states)
     assert np.linalg.norm(got - expected) < moe.CONVERSION_TOLERANCE * np.linalg.norm(expected)
     assert json.loads((scratch / "fp8/config.json").read_text())["num_experts"] == 16
+    with pytest.raises(ValueError, match="in FP8 already"):
+        convert(scratch / "fp8", scratch / "twice")
 
 
 def test_a_failed_conversion_leaves_nothing(scratch):

@@ -1,5 +1,6 @@
 """Blocks beside Transformers' own modules, on generated weights. scripts/test-torch runs these."""
 
+import json
 import runpy
 
 import numpy as np
@@ -85,6 +86,10 @@ def test_the_example_swaps_the_blocks_of_a_model(package, daemon, scratch, kind)
     )
     stock.save_pretrained(scratch / "source")
     convert(scratch / "source", scratch / "fp8")
+    # Published checkpoints have this, and it sends Transformers down another path.
+    config = json.loads((scratch / "fp8/config.json").read_text())
+    config["quantization_config"] = {"quant_method": "fp8", "weight_block_size": [128, 128]}
+    (scratch / "fp8/config.json").write_text(json.dumps(config))
     paged = runpy.run_path(TOP / "examples/transformers_moe.py")["load_paged"](scratch / "fp8")
 
     assert not any("experts" in name for name, _ in paged.named_parameters())
