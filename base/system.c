@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <sched.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -64,6 +65,14 @@ void *map_huge_aligned(int fd, size_t size, int protection) {
     /* Gigabytes of other people's weights do not belong in a core dump. */
     madvise(space + head, size, MADV_DONTDUMP);
     return space + head;
+}
+
+unsigned processors_available(void) {
+    cpu_set_t processors;
+
+    /* The call fails only on a machine that has more than a set can hold. */
+    return sched_getaffinity(0, sizeof(processors), &processors) == 0 ? (unsigned)CPU_COUNT(&processors)
+                                                                      : CPU_SETSIZE;
 }
 
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument) {

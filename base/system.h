@@ -23,6 +23,9 @@ int fd_reopen_read_only(int fd);
 /* A shared mapping at a 2 MiB boundary, without which the kernel maps no huge pages. NULL with errno set. */
 void *map_huge_aligned(int fd, size_t size, int protection);
 
+/* How many processors this thread may run on. */
+unsigned processors_available(void);
+
 /* Starts a thread that takes none of the process's signals. Returns a negative errno. */
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);
 

@@ -88,7 +88,9 @@ def running_daemon(
 
 
 def expert_bytes(model: Path) -> int:
-    plan = subprocess.run([BUILD / "client/expertctl", "plan", model, "--json"], stdout=subprocess.PIPE)
+    plan = subprocess.run(
+        [BUILD / "client/expertctl", "plan", model, "--json", "--no-speed"], stdout=subprocess.PIPE
+    )
     if plan.returncode:
         raise SystemExit(plan.returncode)
     return int(json.loads(plan.stdout)["expert_bytes"])

@@ -1,5 +1,5 @@
 # Each folder includes only those after it: verbs, plan, hub, model, trace, launch, output, remote.
-commands_need = [cache, client, config, flags, mx_checkpoint, stored, dependency('libcurl', version: '>= 7.85')]
+commands_need = [cache, client, config, flags, kernels, mx_checkpoint, stored, dependency('libcurl', version: '>= 7.85')]
 commands = declare_dependency(
   link_with: static_library(
     'commands',
@@ -10,7 +10,8 @@ commands = declare_dependency(
     'model/storage.c', 'model/target.c',
     'output/heatmap.c', 'output/json.c', 'output/overview.c', 'output/progress.c', 'output/prometheus.c',
     'output/say.c', 'output/screen.c', 'output/table.c',
-    'plan/context.c', 'plan/outline.c', 'plan/sizing.c',
+    'plan/context.c', 'plan/machine.c', 'plan/misses.c', 'plan/outline.c', 'plan/plan.c', 'plan/report.c',
+    'plan/sizing.c', 'plan/speed.c',
     'remote/lookup.c', 'remote/remote.c',
     'trace/following.c', 'trace/policies.c', 'trace/recorder.c', 'trace/trace_file.c',
     'verbs/doctor.c', 'verbs/mirror.c', 'verbs/plan.c', 'verbs/profile.c', 'verbs/residency.c',

@@ -95,8 +95,6 @@ static size_t cache_bytes(int name, size_t otherwise) {
 
 int expertd_mx_engine_new(unsigned n_threads, expertd_mx_path path, expertd_mx_schedule schedule,
                           expertd_mx_engine **ret) {
-    cpu_set_t processors;
-
     if (!ret)
         return fail_null_argument();
     if (n_threads > MOST_THREADS || (unsigned)schedule > EXPERTD_MX_STREAMED)
@@ -104,8 +102,7 @@ int expertd_mx_engine_new(unsigned n_threads, expertd_mx_path path, expertd_mx_s
     if (!find_path(path))
         return fail(ENOTSUP, "this processor does not have the instructions of that path");
     if (!n_threads)
-        n_threads =
-            sched_getaffinity(0, sizeof(processors), &processors) == 0 ? (unsigned)CPU_COUNT(&processors) : 1;
+        n_threads = processors_available();
 
     expertd_mx_engine *engine = calloc(1, sizeof(*engine) + n_threads * sizeof(pthread_t));
     if (!engine)

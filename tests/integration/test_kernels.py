@@ -6,7 +6,7 @@ from pathlib import Path
 
 import gguf
 import pytest
-from harness import LLAMA, Logits, form, notices, prompt, same, summary
+from harness import LLAMA, Logits, form, notices, prompt, summary
 
 TYPES = (
     ("Q4_K", "Q6_K", "Q5_K"),

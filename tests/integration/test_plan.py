@@ -9,11 +9,11 @@ import socket
 import gguf
 import numpy as np
 import pytest
-from harness import GIB, LLAMA, MIB, one_line, run
+from harness import GIB, LLAMA, MIB, eventually, one_line, run
 
 from tests.fixtures.hub import serving
 
-MEMORY = ["--memory", "4G"]
+MEMORY = ["--memory", "4G", "--no-speed"]
 FILES = "/owner/name/resolve/main/"
 SETTINGS = {
     "-c 1048576": "--context 1048576",
@@ -35,13 +35,16 @@ def test_the_context_of_every_architecture_is_llamas(daemon, scratch):
     right, rough = collections.Counter(), set()
     for path in sorted(scratch.glob("*-moe.gguf")):
         name, data = path.name.removesuffix("-moe.gguf"), path.read_bytes()
-        if daemon.ctl("plan", path, status=None).returncode:
+        if daemon.ctl("plan", path, *MEMORY, status=None).returncode:
             continue
         # Published files often leave it to llama.cpp to know which layers have a window.
         for variant in {data, data.replace(b"sliding_window_pattern", b"sliding_window_PATTERN")}:
             path.write_bytes(variant)
             for theirs, ours in SETTINGS.items():
-                plan, expected = daemon.json("plan", path, *ours.split()), llamas_context_bytes(path, theirs)
+                plan, expected = (
+                    daemon.json("plan", path, *MEMORY, *ours.split()),
+                    llamas_context_bytes(path, theirs),
+                )
                 if not plan["kv_cache_known"]:
                     rough.add(name)
                 elif expected is not None:
@@ -66,6 +69,72 @@ def test_a_context_that_does_not_fit(daemon, model):
     assert re.search(rf"Fits: No.*\n.*largest context that fits is -c {largest}\n", text)
     assert (plan(256, "300M")["fits"], plan(256, "300M")["largest_context"]) == (False, 0)
     one_line(daemon.ctl("plan", model, "--cache-type-k", "q3", status=2), "q3", "q8_0")
+
+
+def speed_of(daemon, model, *flags):
+    """The memory is so slow that the measured kernels hardly count."""
+    machine = ["--memory", "4G", "--cores", 1024, "--memory-speed", "10M", "--disk-speed", "1M"]
+    return daemon.json("plan", model, *machine, *flags)["speed"]
+
+
+def test_a_described_machine_gets_the_speed_that_its_bytes_allow(daemon, model):
+    plan = daemon.json("plan", model, *MEMORY)
+    resident, paged = speed_of(daemon, model), speed_of(daemon, model, "--arena", "2M")
+    assert (resident["hit_rate"], resident["limited_by"], paged["limited_by"]) == (
+        1,
+        "memory bandwidth",
+        "disk",
+    )
+    assert (
+        resident["generation"]["low"]
+        < 10 * MIB / (plan["token_bytes"] + plan["dense_bytes"])
+        < resident["generation"]["high"]
+    )
+    assert (
+        paged["generation"]["low"]
+        < MIB / (plan["token_bytes"] * (1 - paged["hit_rate"]))
+        < paged["generation"]["high"]
+    )
+    assert paged["prompt"]["low"] < 512 * MIB / plan["expert_bytes"] < paged["prompt"]["high"]
+    assert paged["generation"]["high"] <= 2 * paged["generation"]["low"]
+    for gain, flags in (
+        ("second_drive", ["--arena", "2M", "--disk-speed", "2M"]),
+        ("twice_the_memory", ["--arena", "4M"]),
+    ):
+        better = speed_of(daemon, model, *flags)["generation"]["low"] / paged["generation"]["low"]
+        assert 1 == resident[f"gain_{gain}"] < paged[f"gain_{gain}"] == pytest.approx(better, rel=0.01)
+    assert speed_of(daemon, model, "--cores", 1, "--memory-speed", "1T")["limited_by"] == "cores"
+    for flag, value in (
+        ("--cores", 0),
+        ("--disk-speed", "fast"),
+        ("--memory-speed", "0"),
+        ("--disk-speed", "50%"),
+    ):
+        one_line(daemon.ctl("plan", model, flag, value, status=2), flag)
+
+
+def test_the_models_profile_is_found_and_used(daemon, model, models, scratch):
+    """Eight experts of each layer take all tokens, and the arena has room for them."""
+    (scratch / "script").write_text("".join(f"1 {i % 3} {i % 4} {4 + i % 4}\n" for i in range(6000)))
+    usual = speed_of(daemon, model, "--arena", "4M")
+    daemon.start("4M").verify(model, "--script", scratch / "script")
+    daemon.ctl("profile", "save", model, scratch / "saved")
+    eventually(lambda: speed_of(daemon, model)["from_profile"])
+    for flags in [], ["--profile", scratch / "saved"]:
+        assert speed_of(daemon, model, "--arena", "4M", *flags)["hit_rate"] > 0.99
+    assert (usual["from_profile"], usual["hit_rate"] < 0.6) == (False, True)
+    assert not speed_of(daemon, models(layers=2))["from_profile"]
+    one_line(daemon.ctl("plan", models(layers=2), "--profile", scratch / "saved", status=1), "other experts")
+
+
+def test_this_machine_is_measured_and_nothing_is_left_behind(daemon, model, scratch):
+    (scratch / "partial.gguf").write_bytes(model.read_bytes()[:MIB])
+    daemon.env["XDG_CACHE_HOME"] = str(scratch)
+    for path in model, scratch / "partial.gguf":
+        text = daemon.ctl("plan", path).stdout
+        assert re.search(r"Machine: \d+ cores, memory at [1-9].*/s, a disk at [1-9].*/s\n", text)
+        assert re.search(r"Speed: [\d.]+-[\d.]+ tokens/s.*\n +Limit: .*second drive", text)
+    assert os.listdir(scratch) == ["partial.gguf"]
 
 
 def split(model, folder, name):

@@ -64,6 +64,7 @@ static int read_local_shard(GgufFile *ret, const char *whole_path, void *context
 
     int r = gguf_read_header(ret, gguf_source_fd, &fd, whole_path);
     outline->missing_bytes += ret->whole_size - MIN(ret->whole_size, size);
+    outline->is_complete &= !outline->missing_bytes && strcmp(path, whole_path) == 0;
     close(fd);
     return r;
 }
@@ -75,6 +76,7 @@ static int read_files(Outline *outline, const char *given) {
     for (size_t i = 0; i < N_ELEMENTS(unfinished); i++)
         if (text_ends_with(path, unfinished[i]))
             path[strlen(path) - strlen(unfinished[i])] = '\0';
+    outline->is_complete = true;
     return gguf_model_read(&outline->gguf, path, read_local_shard, outline);
 }
 

@@ -1,6 +1,7 @@
 /* A model's sizes, from its headers alone: those of files, of a download that is under way, or of a URL. */
 #pragma once
 
+#include "base/macros.h"
 #include "client/ctl/hub/http.h"
 #include "client/formats/gguf_model.h"
 
@@ -11,8 +12,14 @@ typedef struct {
     uint64_t file_bytes, dense_bytes, expert_bytes;
     uint64_t token_bytes;   /* of the experts that one token uses */
     uint64_t missing_bytes; /* that local files still lack */
+    bool is_complete;       /* All its files are here, under their own names. */
     GgufModel gguf;         /* It has no shards for safetensors. */
 } Outline;
+
+/* The arena that holds every expert. Each slice may take two pages more than its length. */
+static inline uint64_t outline_arena_bytes(const Outline *outline) {
+    return align_up(outline->expert_bytes + outline->n_slices * 8 * KIB, HUGE_PAGE);
+}
 
 /* outline_close() is needed after a failure too. */
 int outline_read(Outline *outline, Http *http, const char *path_or_url);

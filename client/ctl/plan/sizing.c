@@ -4,8 +4,6 @@
  * the memory is slower than a smaller one. */
 #define LEAST_MARGIN (256 * MIB)
 #define LEAST_ARENA (64 * MIB)
-/* Each slice may take two pages more than its length. */
-#define SLICE_OVERHEAD (8 * KIB)
 
 static uint64_t largest_context(const ContextCost *cost, uint64_t most_tokens, uint64_t room) {
     uint64_t fitting = 0, too_long = align_up(most_tokens, CONTEXT_STEP) / CONTEXT_STEP + 1;
@@ -40,7 +38,9 @@ Sizing sizing_for(const Outline *model, const SizingRequest *request) {
     }
     sizing.needed = fixed + sizing.kv_cache + LEAST_ARENA;
     sizing.fits = sizing.needed <= request->memory;
-    sizing.arena = MIN(MAX(align_down(less(rest, sizing.kv_cache), HUGE_PAGE), LEAST_ARENA),
-                       align_up(model->expert_bytes + model->n_slices * SLICE_OVERHEAD, HUGE_PAGE));
+    sizing.arena =
+        MIN(MAX(align_down(less(rest, sizing.kv_cache), HUGE_PAGE), LEAST_ARENA), outline_arena_bytes(model));
+    if (request->arena)
+        sizing.arena = MIN(sizing.arena, request->arena);
     return sizing;
 }

@@ -8,6 +8,7 @@
 typedef struct {
     uint64_t memory;
     uint64_t n_tokens; /* 0 to have a context chosen */
+    uint64_t arena;    /* the most that it may take; 0 for no limit */
     CacheSettings cache;
 } SizingRequest;
 

@@ -9,6 +9,7 @@
 
 #include "base/clock.h"
 #include "base/macros.h"
+#include "base/system.h"
 
 #define FINISHED ((uint32_t)1 << 31)
 /* A thread that loses its core holds up no more pieces than this. */
@@ -27,9 +28,7 @@ static int n_cores;
 
 /* This runs before llama.cpp binds any thread to a core. */
 __attribute__((constructor)) static void count_cores(void) {
-    cpu_set_t cores;
-
-    n_cores = sched_getaffinity(0, sizeof(cores), &cores) == 0 ? CPU_COUNT(&cores) : CPU_SETSIZE;
+    n_cores = (int)processors_available();
 }
 
 static void relax(void) {

@@ -1,0 +1,198 @@
+#include "client/ctl/plan/machine.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdatomic.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/file.h"
+#include "base/memory.h"
+#include "base/system.h"
+#include "client/kernels/formats.h"
+#include "client/kernels/kernels.h"
+
+#define PIECE MIB
+#define DISK_THREADS 8
+#define MOST_THREADS 64
+#define MEMORY_TIME (100 * MILLISECOND)
+#define DISK_TIME (400 * MILLISECOND)
+#define KERNEL_TIME (5 * MILLISECOND)
+#define SCRATCH_FILE (64 * MIB)
+
+#define TIMED_INPUTS ((size_t)2048)
+#define TIMED_OUTPUTS 128
+#define TIMED_ROWS 32
+/* It stands for ggml's own kernels where expertd has none at all. */
+#define ASSUMED_KERNEL ((KernelSpeed){8e9, 16e9})
+
+/* Threads take pieces of the buffer in turn until the deadline, and read them or fill them from `fd`. */
+typedef struct {
+    char *buffer;
+    size_t n_pieces;
+    int fd; /* -1 for the memory's speed */
+    uint64_t file_size, deadline;
+    _Atomic uint64_t n_taken, n_bytes;
+} Race;
+
+static uint64_t run_piece(const Race *race, uint64_t number) {
+    char *piece = race->buffer + number % race->n_pieces * PIECE;
+
+    /* The C library's search is as fast as a read can be, and the byte is never there. */
+    if (race->fd < 0)
+        return memchr(piece, 0, PIECE) ? 0 : PIECE;
+
+    /* A large prime scatters the pieces over the file. */
+    ssize_t n = pread(race->fd, piece, PIECE,
+                      (off_t)(number * 2654435761U % MAX(race->file_size / PIECE, 1) * PIECE));
+    return (uint64_t)MAX(n, 0);
+}
+
+static void *compete(void *argument) {
+    Race *race = argument;
+
+    for (uint64_t n = 1; n && now_ns() < race->deadline; race->n_bytes += n)
+        n = run_piece(race, race->n_taken++);
+    return NULL;
+}
+
+/* Returns bytes a second. */
+static uint64_t run_race(Race *race, size_t n_threads, uint64_t duration) {
+    pthread_t threads[MOST_THREADS];
+    uint64_t start = now_ns();
+    size_t n_started = 0;
+
+    race->n_bytes = 0;
+    race->deadline = start + duration;
+    while (n_started + 1 < MIN(n_threads, MOST_THREADS) &&
+           thread_start(&threads[n_started], "measure", compete, race) == 0)
+        n_started++;
+    compete(race);
+    while (n_started)
+        pthread_join(threads[--n_started], NULL);
+    return (uint64_t)((double)race->n_bytes * SECOND / (double)(now_ns() - start));
+}
+
+/* llama.cpp runs one thread on each core, and none on its siblings. */
+static uint64_t count_cores(void) {
+    char *active = NULL;
+    size_t size;
+    bool has_siblings =
+        file_read_whole("/sys/devices/system/cpu/smt/active", MIB, &active, &size) == 0 && *active == '1';
+
+    free(active);
+    return MAX(processors_available() / (has_siblings ? 2 : 1), 1);
+}
+
+/* The file has no name, so nothing is left behind. */
+static int open_scratch_file(const Race *race) {
+    char folder[PATH_MAX];
+
+    if (!path_of_user("XDG_CACHE_HOME", ".cache", "", folder) || access(folder, W_OK) < 0)
+        snprintf(folder, sizeof(folder), "/var/tmp");
+
+    int fd = open(folder, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
+    bool is_written = fd >= 0;
+    for (uint64_t at = 0; is_written && at < SCRATCH_FILE; at += PIECE)
+        is_written = write(fd, race->buffer, PIECE) == PIECE;
+    if (is_written && fdatasync(fd) == 0)
+        return fd;
+
+    int r = fail_errno("cannot try the drive of %s", folder);
+    if (fd >= 0)
+        close(fd);
+    return r;
+}
+
+static int measure_disk(Machine *machine, Race *race, const char *model) {
+    size_t size = SCRATCH_FILE;
+
+    race->fd = model ? file_open_regular(model, &size) : open_scratch_file(race);
+    if (race->fd < 0)
+        return race->fd;
+    race->file_size = size;
+    /* Where that is refused, the daemon also reads through the page cache. */
+    fcntl(race->fd, F_SETFL, O_DIRECT);
+    machine->disk_speed = run_race(race, DISK_THREADS, DISK_TIME);
+    close(race->fd);
+    return machine->disk_speed ? 0 : fail(EIO, "cannot read from the drive");
+}
+
+int machine_measure(Machine *machine, const char *model) {
+    uint64_t n_cores = count_cores();
+
+    machine->n_cores = machine->n_cores ? machine->n_cores : n_cores;
+    if (machine->disk_speed && machine->memory_speed)
+        return 0;
+
+    /* Neither speed is the true one in a buffer that the processor's cache holds. */
+    uint64_t wanted = MIN(MAX(4 * (uint64_t)MAX(sysconf(_SC_LEVEL3_CACHE_SIZE), 0), 128 * MIB), 512 * MIB);
+    size_t size = align_up(MIN(wanted, memory_read("").available / 4) + 1, HUGE_PAGE);
+    Race race = {aligned_alloc(HUGE_PAGE, size), size / PIECE, -1};
+    if (!race.buffer)
+        return fail_no_memory();
+    madvise(race.buffer, size, MADV_HUGEPAGE);
+    memset(race.buffer, 1, size);
+    /* A drive or a file system may compress what repeats. */
+    for (unsigned short seed[3] = {0}, *at = (unsigned short *)race.buffer; (char *)at < race.buffer + PIECE;
+         at++)
+        *at = (unsigned short)(nrand48(seed) | 0x101);
+    if (!machine->memory_speed)
+        machine->memory_speed = MAX(run_race(&race, n_cores, MEMORY_TIME), 1);
+
+    int r = machine->disk_speed ? 0 : measure_disk(machine, &race, model);
+    free(race.buffer);
+    return r;
+}
+
+/* The best of the calls counts, since any one may be interrupted. */
+static double time_kernel(const KernelPlan *plan, const KernelJob *job) {
+    uint64_t best = UINT64_MAX;
+
+    for (uint64_t start = now_ns(), deadline = start + KERNEL_TIME, end; start < deadline; start = end) {
+        kernel_multiply(plan, job);
+        end = now_ns();
+        best = MIN(best, end - start + 1);
+    }
+    return (double)(TIMED_INPUTS * TIMED_OUTPUTS * job->n_rows) * SECOND / (double)best;
+}
+
+/* A kernel's time does not depend on its numbers, so all are zero, and so is the codebook. */
+static KernelSpeed measure_kernel(WeightType type) {
+    static _Alignas(CACHE_LINE) uint8_t zeros[2 * TIMED_INPUTS * TIMED_OUTPUTS];
+    static float results[TIMED_ROWS][TIMED_OUTPUTS];
+    KernelPlan plan = {kernel_isa(),
+                       type,
+                       TIMED_INPUTS,
+                       .codebook = zeros,
+                       .few_rows = 1,
+                       .few = CHAIN_LANES,
+                       .many = kernel_has_chain(type, CHAIN_TILE) ? CHAIN_TILE : CHAIN_LANES};
+    const void *inputs[TIMED_ROWS];
+    float *outputs[TIMED_ROWS];
+
+    if (!plan.isa)
+        return ASSUMED_KERNEL;
+    for (size_t row = 0; row < TIMED_ROWS; row++) {
+        inputs[row] = zeros + row * kernel_input_size(&plan);
+        outputs[row] = results[row];
+    }
+    return (KernelSpeed){
+        time_kernel(&plan, &(KernelJob){zeros, 0, TIMED_OUTPUTS, 1, inputs, outputs}),
+        time_kernel(&plan, &(KernelJob){zeros, 0, TIMED_OUTPUTS, TIMED_ROWS, inputs, outputs})};
+}
+
+/* ggml's kernels for the other types are taken to be half as fast as expertd's for Q4_K. */
+KernelSpeed machine_kernel_speed(Machine *machine, uint32_t type) {
+    bool is_own = format_of((int)type).size;
+    WeightType timed = is_own ? (WeightType)type : Q4_K;
+    KernelSpeed *speed = &machine->kernels[timed];
+
+    if (speed->one_row == 0)
+        *speed = measure_kernel(timed);
+    return is_own ? *speed : (KernelSpeed){speed->one_row / 2, speed->many_rows / 2};
+}

@@ -1,0 +1,123 @@
+#include "client/ctl/plan/misses.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/file.h"
+#include "base/text.h"
+#include "client/ctl/remote/remote.h"
+#include "proto/stored.h"
+
+/* These three were fitted to replays of real routing, as docs/planning.md describes. */
+
+/* Every expert counts as used this much more often, since a short run has not met them all. */
+#define UNSEEN_USES 0.5
+/* The live policy also follows the topic, so it misses less than the most used experts alone would. */
+#define POLICY_EXPONENT 1.25
+#define USUAL_EXPONENT 3.3
+
+/* A shorter profile says less than the usual curve does. */
+#define LEAST_TOKENS 16
+
+static int compare_descending(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+
+    return (a < b) - (a > b);
+}
+
+static bool has_shape_of(const Wire__Profile *profile, const Outline *model) {
+    uint64_t n_experts = 0;
+
+    for (size_t g = 0; g < profile->n_groups; g++)
+        n_experts += MIN(profile->groups[g]->n_hits, profile->groups[g]->n_misses);
+    return profile->n_groups == model->n_groups && n_experts == model->n_experts;
+}
+
+static int take_profile(MissCurve *curve, const Wire__Profile *profile, const Outline *model) {
+    if (profile->groups[0]->tokens < LEAST_TOKENS)
+        return 0;
+    curve->uses = calloc(model->n_experts, sizeof(double));
+    if (!curve->uses)
+        return fail_no_memory();
+    for (size_t g = 0; g < profile->n_groups; g++) {
+        const Wire__GroupProfile *group = profile->groups[g];
+
+        for (size_t e = 0; e < MIN(group->n_hits, group->n_misses); e++)
+            curve->uses[curve->n_experts++] = (double)group->hits[e] + (double)group->misses[e] + UNSEEN_USES;
+    }
+    qsort(curve->uses, curve->n_experts, sizeof(double), compare_descending);
+    return 0;
+}
+
+static int read_profile(MissCurve *curve, const Outline *model, const char *path, bool is_given) {
+    ProtobufCMessage *message = NULL;
+    int r = stored_read(&stored_profile, path, &message);
+    const Wire__Profile *profile = (Wire__Profile *)message;
+
+    if (r < 0)
+        return r;
+    /* A user may give that of another quantisation, which routes alike. */
+    if (has_shape_of(profile, model) && (is_given || strcmp(profile->name, model->name) == 0))
+        r = take_profile(curve, profile, model);
+    else
+        r = fail(EINVAL, "%s is a profile of %s, which has other experts than %s", path, profile->name,
+                 model->name);
+    protobuf_c_message_free_unpacked(message, NULL);
+    return r;
+}
+
+/* Without a daemon, it is the one that an automatic daemon has. */
+static void find_state_directory(char ret[PATH_MAX]) {
+    Wire__ToClient *answer = NULL;
+    Remote remote;
+
+    if (remote_open(&remote) == 0 && remote_stats(&remote, &answer) == 0)
+        snprintf(ret, PATH_MAX, "%s", answer->stats->state_dir);
+    else if (!path_of_user("XDG_STATE_HOME", ".local/state", "expertd", ret))
+        *ret = '\0';
+    wire__to_client__free_unpacked(answer, NULL);
+    remote_close(&remote);
+}
+
+int miss_curve_read(MissCurve *curve, const Outline *model, const char *path) {
+    char directory[PATH_MAX], found[2 * PATH_MAX];
+
+    *curve = (MissCurve){0};
+    if (path)
+        return read_profile(curve, model, path, true);
+    find_state_directory(directory);
+
+    DIR *listing = opendir(directory);
+    if (!listing)
+        return 0;
+    for (const struct dirent *entry; !curve->uses && (entry = readdir(listing));) {
+        snprintf(found, sizeof(found), "%s/%s", directory, entry->d_name);
+        if (text_ends_with(found, ".profile"))
+            read_profile(curve, model, found, false);
+    }
+    closedir(listing);
+    return 0;
+}
+
+double miss_curve_at(const MissCurve *curve, double held) {
+    double all = 0, absent = 0;
+
+    if (held >= 1)
+        return 0;
+    if (!curve->uses)
+        return pow(1 - held, USUAL_EXPONENT);
+    for (size_t rank = 0; rank < curve->n_experts; rank++) {
+        all += curve->uses[rank];
+        absent += (double)rank < held * (double)curve->n_experts ? 0 : curve->uses[rank];
+    }
+    return pow(absent / all, POLICY_EXPONENT);
+}
+
+void miss_curve_deinit(MissCurve *curve) {
+    free(curve->uses);
+}

@@ -1,0 +1,23 @@
+/* What `plan` finds out about one model: its sizes, whether it fits, and how fast it would be. */
+#pragma once
+
+#include "client/ctl/plan/sizing.h"
+#include "client/ctl/plan/speed.h"
+
+/* What the user asked for, and what the plans of several models share. */
+typedef struct {
+    SizingRequest request;
+    bool predicts;
+    const char *profile; /* NULL to look for one */
+    Machine machine;
+    Http http;
+} Planner;
+
+typedef struct {
+    Outline model; /* It keeps none of the headers. */
+    Sizing sizing;
+    bool has_speed, has_profile;
+    Speed speed, with_twice_the_memory, with_second_drive;
+} ModelPlan;
+
+int plan_make(Planner *planner, const char *path_or_url, ModelPlan *ret);

@@ -1,0 +1,85 @@
+#include "client/ctl/plan/speed.h"
+
+#include <math.h>
+#include <string.h>
+
+/* These were fitted to benchmarks, as docs/planning.md describes. */
+
+/* A layer's attention, its small operations and its barriers take so many seconds for one token. */
+#define LAYER_TIME 100e-6
+/* A layer that misses waits this long on top of the transfer, for the daemon and for the drive to begin. */
+#define MISS_LATENCY 350e-6
+/* A prompt's dense weights stay on ggml's kernels, and its attention grows with them. */
+#define DENSE_PROMPT_COST 4.0
+
+/* This is llama.cpp's default for -ub. */
+#define BATCH_TOKENS 512
+/* Slices take whole pages, and leave gaps. */
+#define ARENA_FILL 0.95
+
+/* One token's products, in seconds. */
+typedef struct {
+    double memory, cores; /* if only that were the limit */
+    double in_batch;
+} Products;
+
+static bool has_tensor(const GgufModel *model, const char *name) {
+    for (const GgufFile *shard = model->shards; shard < model->shards + model->n_shards; shard++)
+        for (size_t t = 0; t < shard->n_tensors; t++)
+            if (strcmp(shard->tensors[t].name, name) == 0)
+                return true;
+    return false;
+}
+
+static void add_tensor(Products *products, const Outline *model, Machine *machine, const GgufTensor *tensor,
+                       bool is_head) {
+    bool is_experts = gguf_tensor_is_experts(tensor);
+    double share = is_experts ? fmin((double)model->top_k / (double)tensor->dims[2], 1) : 1;
+    double for_each_core =
+        share * (double)(tensor->dims[0] * tensor->dims[1] * tensor->dims[2]) / (double)machine->n_cores;
+    KernelSpeed kernel = machine_kernel_speed(machine, tensor->type);
+
+    products->memory += share * (double)tensor->size / (double)machine->memory_speed;
+    products->cores += for_each_core / kernel.one_row;
+    /* A prompt needs logits only for its last token. */
+    products->in_batch +=
+        is_head ? 0 : for_each_core / kernel.many_rows * (is_experts ? 1 : DENSE_PROMPT_COST);
+}
+
+/* Embeddings are looked up and not multiplied, unless they also serve as the output layer. */
+static Products time_products(const Outline *model, Machine *machine) {
+    const GgufModel *gguf = &model->gguf;
+    const char *head = has_tensor(gguf, "output.weight") ? "output.weight" : "token_embd.weight";
+    Products products = {0};
+
+    for (const GgufFile *shard = gguf->shards; shard < gguf->shards + gguf->n_shards; shard++)
+        for (const GgufTensor *tensor = shard->tensors; tensor < shard->tensors + shard->n_tensors;
+             tensor++) {
+            bool is_head = strcmp(tensor->name, head) == 0;
+
+            if (is_head || !strstr(tensor->name, "token_embd"))
+                add_tensor(&products, model, machine, tensor, is_head);
+        }
+    return products;
+}
+
+Speed speed_predict(const Outline *model, Machine *machine, const MissCurve *misses, uint64_t arena) {
+    Products products = time_products(model, machine);
+    double all_bytes = (double)model->expert_bytes, disk = (double)machine->disk_speed;
+    double held = arena >= outline_arena_bytes(model) ? 1 : ARENA_FILL * (double)arena / all_bytes;
+    Speed speed = {.miss_rate = miss_curve_at(misses, held)};
+
+    /* The cores and the memory work side by side, but never quite hide each other. */
+    double computing = hypot(products.memory, products.cores) + model->n_groups * LAYER_TIME;
+    double layers_missing = model->n_groups * (1 - pow(1 - speed.miss_rate, model->top_k));
+    double waiting = speed.miss_rate * (double)model->token_bytes / disk + layers_missing * MISS_LATENCY;
+    speed.generation = 1 / (computing + waiting);
+    speed.limit = waiting > computing                ? LIMIT_DISK
+                  : products.memory > products.cores ? LIMIT_MEMORY_BANDWIDTH
+                                                     : LIMIT_CORES;
+
+    /* A full batch uses nearly every expert, and reads each layer while it computes the one before. */
+    speed.prompt =
+        BATCH_TOKENS / hypot(BATCH_TOKENS * products.in_batch, fmax(1 - held, 0) * all_bytes / disk);
+    return speed;
+}
