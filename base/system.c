@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <sched.h>
 #include <signal.h>
+#include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -73,6 +74,15 @@ unsigned processors_available(void) {
     /* The call fails only on a machine that has more than a set can hold. */
     return sched_getaffinity(0, sizeof(processors), &processors) == 0 ? (unsigned)CPU_COUNT(&processors)
                                                                       : CPU_SETSIZE;
+}
+
+unsigned cores_available(void) {
+    FILE *active = fopen("/sys/devices/system/cpu/smt/active", "re");
+    bool has_siblings = active && fgetc(active) == '1';
+
+    if (active)
+        fclose(active);
+    return MAX(processors_available() / (has_siblings ? 2 : 1), 1);
 }
 
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument) {

@@ -25,6 +25,8 @@ void *map_huge_aligned(int fd, size_t size, int protection);
 
 /* How many processors this thread may run on. */
 unsigned processors_available(void);
+/* The same without the siblings of a core, on which llama.cpp runs no thread. */
+unsigned cores_available(void);
 
 /* Starts a thread that takes none of the process's signals. Returns a negative errno. */
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);

@@ -67,9 +67,10 @@ def measure(
     subject: Subject, model: Path, profile: Path, share: float, throttle: devices.Throttle | None
 ) -> list[object]:
     arena, wrapper = int(expert_bytes(model) * share), throttle.wrapper if throttle else []
-    with running_daemon(BUILD, arena, wrapper=wrapper) as daemon, server(
-        daemon.socket.with_name("server.sock"), model, daemon, wrapper=subject.wrapper
-    ) as address:
+    with (
+        running_daemon(BUILD, arena, wrapper=wrapper) as daemon,
+        server(daemon.socket.with_name("server.sock"), model, daemon, wrapper=subject.wrapper) as address,
+    ):
         # The arena gets its memory and its contents at full speed.
         daemon.ctl("load", model)
         daemon.ctl("profile", "load", model, profile)

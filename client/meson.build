@@ -3,7 +3,7 @@ client = declare_dependency(
   link_whole: static_library(
     'client',
     'lib/catalog.c', 'lib/client.c', 'lib/connection.c', 'lib/mappings.c', 'lib/mirrors.c',
-    'lib/prefetch.c', 'lib/request.c',
+    'lib/prefetch.c', 'lib/request.c', 'lib/timing.c',
     'files/descriptor.c', 'files/kept_file.c', 'files/mirror_list.c',
     'formats/gguf.c', 'formats/gguf_model.c', 'formats/model_stores.c',
     dependencies: proto,

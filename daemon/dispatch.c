@@ -160,19 +160,6 @@ static int on_progress(Peer *peer, const Wire__Progress *progress) {
     return 0;
 }
 
-static void on_report(Peer *peer, const Wire__Report *report) {
-    peer->n_reports++;
-    stats_count(peer->daemon, peer, peer->latest,
-                &(Wire__Counters){
-                    .stall_ns = report->stall_ns,
-                    .private_reads = report->private_reads,
-                    .retries = report->retries,
-                    .decode_ops = report->decode_ops,
-                    .prefill_ops = report->prefill_ops,
-                    .bytes_uploaded = report->bytes_uploaded,
-                });
-}
-
 int dispatch(Peer *peer) {
     const Wire__ToDaemon *message = peer->message;
 
@@ -201,7 +188,7 @@ int dispatch(Peer *peer) {
         end_request(peer);
         return 0;
     case WIRE__TO_DAEMON__BODY_REPORT:
-        on_report(peer, message->report);
+        stats_take_report(peer, message->report);
         return 0;
     case WIRE__TO_DAEMON__BODY_GET_STATS:
         return stats_answer(peer);

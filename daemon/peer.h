@@ -8,6 +8,7 @@
 #include "daemon/model/handle.h"
 #include "proto/channel.h"
 #include "proto/messages.h"
+#include "proto/pace.h"
 
 /* The rest of a message that is too long for one turn. Until it ends, the peer's next message waits, and the
  * peer is not freed even if it has failed. So `then` always runs, and can free what the task holds. */
@@ -34,6 +35,10 @@ struct Peer {
     bool failed; /* it is to be freed once its task has ended */
     Wire__Counters counters;
     uint64_t n_reports;
+    struct {
+        Wire__Pace newer, all; /* `all` also has the span before `newer` */
+    } lately[N_PHASES];
+    uint32_t n_threads;
     char notice[1024]; /* for its next Ready */
 
     Wire__ToDaemon *message; /* the one that is being handled */

@@ -17,6 +17,9 @@
 #define MOST_ABSENT_PINS 256
 #define MOST_MIRRORS 400
 
+/* A client's recent speed covers one or two spans of this much work. */
+#define PACE_SPAN (5 * SECOND)
+
 static void add(Wire__Counters *sum, const Wire__Counters *increase) {
     sum->hits += increase->hits;
     sum->misses += increase->misses;
@@ -33,6 +36,10 @@ static void add(Wire__Counters *sum, const Wire__Counters *increase) {
     sum->guesses_wasted += increase->guesses_wasted;
     sum->read_ns += increase->read_ns;
     sum->disk_ns += increase->disk_ns;
+    sum->generated_tokens += increase->generated_tokens;
+    sum->generation_ns += increase->generation_ns;
+    sum->prompt_tokens += increase->prompt_tokens;
+    sum->prompt_ns += increase->prompt_ns;
 }
 
 void stats_count(Daemon *daemon, Peer *peer, const Handle *handle, const Wire__Counters *increase) {
@@ -41,6 +48,41 @@ void stats_count(Daemon *daemon, Peer *peer, const Handle *handle, const Wire__C
         add(&peer->counters, increase);
     if (handle && handle->model)
         add(&handle->model->counters, increase);
+}
+
+static void note_pace(Peer *peer, Phase phase, const Wire__Pace *increase) {
+    Wire__Pace *newer = &peer->lately[phase].newer, *all = &peer->lately[phase].all;
+
+    if (increase->tokens && newer->time_ns >= PACE_SPAN && newer->tokens >= PACE_LEAST_TOKENS) {
+        *all = *newer;
+        *newer = (Wire__Pace){0};
+    }
+    pace_add(newer, increase);
+    pace_add(all, increase);
+}
+
+void stats_take_report(Peer *peer, const Wire__Report *report) {
+    static const Wire__Pace none;
+    const Wire__Pace *generation = report->generation ? report->generation : &none;
+    const Wire__Pace *prompt = report->prompt ? report->prompt : &none;
+
+    peer->n_reports++;
+    peer->n_threads = report->threads;
+    note_pace(peer, PHASE_GENERATION, generation);
+    note_pace(peer, PHASE_PROMPT, prompt);
+    stats_count(peer->daemon, peer, peer->latest,
+                &(Wire__Counters){
+                    .stall_ns = report->stall_ns,
+                    .private_reads = report->private_reads,
+                    .retries = report->retries,
+                    .decode_ops = report->decode_ops,
+                    .prefill_ops = report->prefill_ops,
+                    .bytes_uploaded = report->bytes_uploaded,
+                    .generated_tokens = generation->tokens,
+                    .generation_ns = generation->time_ns,
+                    .prompt_tokens = prompt->tokens,
+                    .prompt_ns = prompt->time_ns,
+                });
 }
 
 /* One repeated field of the answer. Its entries point into the daemon's own objects. */
@@ -60,6 +102,13 @@ static void *append(Entries *list, const ProtobufCMessageDescriptor *type, size_
     return entry;
 }
 
+static Wire__Pace *describe_pace(Peer *peer, Phase phase) {
+    Wire__Pace *all = &peer->lately[phase].all;
+
+    all->base = (ProtobufCMessage)PROTOBUF_C_MESSAGE_INIT(&wire__pace__descriptor);
+    return all;
+}
+
 static void describe_client(Entries *list, Peer *peer) {
     Wire__ClientStats *client = append(list, &wire__client_stats__descriptor,
                                        sizeof(*client) + MAX_MODELS_PER_CLIENT * sizeof(char *));
@@ -71,6 +120,10 @@ static void describe_client(Entries *list, Peer *peer) {
     client->uid = peer->credentials.uid;
     client->program = peer->program;
     client->counters = &peer->counters;
+    client->generation = describe_pace(peer, PHASE_GENERATION);
+    client->prompt = describe_pace(peer, PHASE_PROMPT);
+    client->threads = peer->n_threads;
+    client->model = peer->latest ? peer->latest->model->id : 0;
     client->models = (char **)(client + 1);
     for (size_t i = 0; i < MAX_MODELS_PER_CLIENT; i++)
         if (peer->handles[i])

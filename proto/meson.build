@@ -8,7 +8,7 @@ wire = custom_target(
 proto = declare_dependency(
   link_with: static_library(
     'proto',
-    'address.c', 'channel.c', 'exchange.c', 'run_stats.c', wire,
+    'address.c', 'channel.c', 'exchange.c', 'pace.c', 'run_stats.c', wire,
     dependencies: [base, protobuf],
     gnu_symbol_visibility: 'hidden',
   ),

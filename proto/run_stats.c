@@ -129,6 +129,10 @@ RunStatsText run_stats_summary(const RunStats *stats) {
         append(&summary, ", %s uploaded", size_format(n[RUN_BYTES_UPLOADED]).text);
     if (n[RUN_PRIVATE_READS])
         append(&summary, ", %" PRIu64 " slices read without the daemon", n[RUN_PRIVATE_READS]);
+    for (Phase phase = 0; phase < N_PHASES; phase++)
+        if (stats->paces[phase].tokens)
+            append(&summary, "; %s at %s tokens/s", phase == PHASE_PROMPT ? "prompts" : "generation",
+                   speed_format(pace_speed(&stats->paces[phase])).text);
     if (stats->n_layers)
         append(&summary, "; %u of %u routers found", stats->n_routers, stats->n_layers);
     append_kernels(&summary, stats, USE_OWN, stats->instructions);

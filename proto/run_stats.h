@@ -6,6 +6,8 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "proto/pace.h"
+
 /* These have the numbers of libexpertd's expertd_counter. */
 enum {
     RUN_HITS,
@@ -50,6 +52,9 @@ typedef struct {
     bool strict;         /* a model that cannot be paged must fail to load */
     bool is_probe;       /* the program must fill in `build`, and exit before its main() */
     _Atomic uint64_t counters[N_RUN_COUNTERS];
+    Wire__Pace paces[N_PHASES];
+    _Atomic uint64_t model; /* the id of the last one that was used, and the threads that computed it */
+    _Atomic uint32_t n_threads;
     atomic_bool started;   /* one of llama.cpp's own programs began */
     atomic_bool reached;   /* ggml opened a GGUF file */
     atomic_bool mapped;    /* a model with experts was set up for paging */

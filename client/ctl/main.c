@@ -16,6 +16,7 @@ static const struct {
     {"clients", verb_clients, "list the clients"},
     {"top", verb_top, "watch the arena, with a map of experts"},
     {"plan", verb_plan, "show whether a model fits and how fast it would be, before you download it"},
+    {"bench", verb_bench, "measure a model on this machine, and say what limits its speed"},
     {"doctor", verb_doctor, "check the set-up, and whether a command would be paged"},
     {"pin", verb_pin, "keep experts in the arena"},
     {"unpin", verb_unpin, "let them be evicted again"},

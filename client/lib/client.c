@@ -26,6 +26,8 @@ int expertd_connect(const char *socket_path, unsigned flags, expertd_client **re
         return fail_no_memory();
     client->optional = flags & EXPERTD_OPTIONAL;
     client->run_stats = run_stats_current();
+    for (Phase phase = 0; phase < N_PHASES; phase++)
+        wire__pace__init(&client->unreported[phase]);
 
     int r = connection_init(&client->connection, socket_path, flags);
     if (r == 0)
@@ -168,6 +170,37 @@ uint64_t expertd_arena_bytes(const expertd_client *client) {
     return client ? client->connection.budget_bytes : 0;
 }
 
+static TimingMark mark_of(const expertd_client *client) {
+    return (TimingMark){now_ns(), client->counters[EXPERTD_STALL_NS],
+                        expertd_get_counter(client, EXPERTD_BYTES_READ)};
+}
+
+void client_time_request(expertd_client *client, uint64_t bytes, bool has_misses) {
+    const ActiveRequest *request = &client->request;
+
+    if (!timing_is_in_batch(&client->timing)) {
+        timing_begin_batch(&client->timing, mark_of(client), request->n_tokens);
+        client->run_stats->model = expertd_model_id(request->model);
+    }
+    timing_count_request(&client->timing, request->n_tokens, bytes, has_misses);
+}
+
+static void end_batch(expertd_client *client) {
+    Wire__Pace batch;
+    Phase phase = timing_end_batch(&client->timing, mark_of(client), &batch);
+
+    pace_add(&client->unreported[phase], &batch);
+    pace_add(&client->run_stats->paces[phase], &batch);
+    client->run_stats->n_threads = client->n_threads;
+}
+
+/* Returns NULL if there is nothing to report. */
+static Wire__Pace *take_pace(expertd_client *client, Phase phase, Wire__Pace *room) {
+    *room = client->unreported[phase];
+    wire__pace__init(&client->unreported[phase]);
+    return room->tokens ? room : NULL;
+}
+
 static uint64_t take_increase(expertd_client *client, expertd_counter counter) {
     uint64_t increase = client->counters[counter] - client->reported[counter];
 
@@ -177,9 +210,12 @@ static uint64_t take_increase(expertd_client *client, expertd_counter counter) {
 
 void expertd_flush(expertd_client *client) {
     Wire__Report report = WIRE__REPORT__INIT;
+    Wire__Pace generation, prompt;
 
     if (!client)
         return;
+    if (!client->request.model && timing_is_in_batch(&client->timing))
+        end_batch(client);
     request_queue_progress(&client->request);
     if (connection_takes_news(&client->connection) &&
         memcmp(client->counters, client->reported, sizeof(client->counters)) != 0) {
@@ -189,6 +225,9 @@ void expertd_flush(expertd_client *client) {
         report.decode_ops = take_increase(client, EXPERTD_DECODE_OPS);
         report.prefill_ops = take_increase(client, EXPERTD_PREFILL_OPS);
         report.bytes_uploaded = take_increase(client, EXPERTD_BYTES_UPLOADED);
+        report.generation = take_pace(client, PHASE_GENERATION, &generation);
+        report.prompt = take_pace(client, PHASE_PROMPT, &prompt);
+        report.threads = client->n_threads;
         memcpy(client->reported, client->counters, sizeof(client->counters));
         connection_queue(&client->connection, TO_DAEMON(REPORT, report, &report));
     }
@@ -209,6 +248,11 @@ void expertd_count_op(expertd_client *client, expertd_counter path) {
         return;
     client->counters[path]++;
     publish_counters(client);
+}
+
+void expertd_set_threads(expertd_client *client, uint32_t n_threads) {
+    if (client)
+        client->n_threads = n_threads;
 }
 
 void expertd_count_upload(expertd_client *client, uint64_t bytes) {

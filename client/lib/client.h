@@ -2,6 +2,7 @@
 #pragma once
 
 #include "client/lib/connection.h"
+#include "client/lib/timing.h"
 #include "proto/run_stats.h"
 
 #define N_COUNTERS (EXPERTD_BYTES_UPLOADED + 1)
@@ -59,11 +60,18 @@ struct expertd_client {
     RunStats *run_stats;
     uint64_t published[N_COUNTERS]; /* What has been added to `run_stats`. */
 
+    Timing timing;
+    Wire__Pace unreported[N_PHASES];
+    uint32_t n_threads;
+
     bool warned;
 };
 
 /* Reconnects and registers as needed. Whether the daemon can be asked for the model's slices now. */
 bool model_prepare(expertd_model *model);
+
+/* Counts the client's new request toward its batch. */
+void client_time_request(expertd_client *client, uint64_t bytes, bool has_misses);
 
 /* Ends the client's request, if it has one. */
 void client_end_request(expertd_client *client);

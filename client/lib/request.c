@@ -190,6 +190,7 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
             bytes += slice_extent(request, stage, i)->length;
             misses += !in_ram(request, stage, i) && !look_up(request, stage, i, &generation);
         }
+    client_time_request(client, bytes, misses);
     client->counters[EXPERTD_MISSES] += misses;
     client->counters[EXPERTD_HITS] += (uint64_t)request->n_parts * request->n_experts - misses;
 

@@ -33,6 +33,7 @@ SUMMARY = re.compile(
     r"^expert\w+: (?P<hit_rate>[\d.]+)% hits, .+ read, .+ stalled, (?P<decode>\d+) decode and "
     r"(?P<prefill>\d+) prefill ops(, (?P<uploaded>[\d.]+ \w+) uploaded)?"
     r"(, (?P<private>\d+) slices read without the daemon)?"
+    r"(; generation at (?P<generation>[\d.]+) tokens/s)?(; prompts at [\d.]+ tokens/s)?"
     r"(; (?P<routers>\d+) of (?P<layers>\d+) routers found)?"
     r"(; (?P<isa>AVX2|AVX-512) kernels for (?P<own>[\w ]+))?(; ggml's kernels for (?P<ggmls>[\w ]+))?"
     r"(; dense kernels for (?P<dense>[\w ]+))?$",
@@ -45,6 +46,8 @@ PAGING = re.compile(
 )
 
 BATCH_ADVICE = re.compile(r"^expertd: prompts are limited by the disk: .* -ub (?P<batch>\d+) ", re.MULTILINE)
+
+VERDICT = re.compile(r"^expertctl: (generation is|prompts are) limited by .*x as fast$", re.MULTILINE)
 
 SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|runtime error")
 
@@ -98,9 +101,13 @@ def one_line(result, *words):
 
 
 def notices(result):
-    """What expertd said, apart from every paged run's two lines, and advice that depends on the disk."""
+    """What expertd said, apart from every paged run's two lines, and advice that depends on timing."""
     lines = [line for line in result.stderr.splitlines() if line.startswith("expert")]
-    return [line for line in lines if not any(usual.match(line) for usual in (SUMMARY, PAGING, BATCH_ADVICE))]
+    return [
+        line
+        for line in lines
+        if not any(usual.match(line) for usual in (SUMMARY, PAGING, BATCH_ADVICE, VERDICT))
+    ]
 
 
 def shared_file(name):

@@ -127,6 +127,13 @@ def test_the_models_profile_is_found_and_used(daemon, model, models, scratch):
     one_line(daemon.ctl("plan", models(layers=2), "--profile", scratch / "saved", status=1), "other experts")
 
 
+def test_a_running_daemons_arena_counts_as_memory_to_plan_with(daemon, oversized_model, limited):
+    limited(daemon, 1000 * MIB)
+    daemon.start(None).ctl("load", oversized_model)
+    assert daemon.stats()["committed_bytes"] > 500 * MIB
+    assert 800 * MIB < daemon.json("plan", oversized_model, "--no-speed")["memory_bytes"] <= 1000 * MIB
+
+
 def test_this_machine_is_measured_and_nothing_is_left_behind(daemon, model, scratch):
     (scratch / "partial.gguf").write_bytes(model.read_bytes()[:MIB])
     daemon.env["XDG_CACHE_HOME"] = str(scratch)

@@ -93,6 +93,40 @@ void paged_command_wait(PagedCommand *paged) {
     while (!child_poll(&paged->child));
 }
 
+/* It asks on a new connection, because the keeper's takes no more questions. A daemon that has failed the
+ * command is not asked, since it may not answer. */
+SpeedVerdict paged_command_verdict(const PagedCommand *paged, pid_t pid, Phase phase) {
+    RunStats *run_stats = paged->run_stats;
+    Wire__ClientStats client = {.pid = (uint32_t)pid,
+                                .generation = &run_stats->paces[PHASE_GENERATION],
+                                .prompt = &run_stats->paces[PHASE_PROMPT],
+                                .threads = run_stats->n_threads,
+                                .model = run_stats->model};
+    Wire__ToClient *answer = NULL;
+    SpeedVerdict verdict = {0};
+    Remote remote;
+
+    if (run_stats->counters[RUN_PRIVATE_READS] || run_stats->paces[phase].tokens < PACE_LEAST_TOKENS)
+        return verdict;
+    if (remote_open(&remote) == 0 && remote_stats(&remote, &answer) == 0)
+        verdict = verdict_on_phase(&client, answer->stats, phase);
+    wire__to_client__free_unpacked(answer, NULL);
+    remote_close(&remote);
+    return verdict;
+}
+
+static void say_summary(const PagedCommand *paged) {
+    const Wire__Pace *paces = paged->run_stats->paces;
+    Phase longer =
+        paces[PHASE_PROMPT].time_ns > paces[PHASE_GENERATION].time_ns ? PHASE_PROMPT : PHASE_GENERATION;
+
+    say("%s", run_stats_summary(paged->run_stats).text);
+
+    SpeedVerdict verdict = paged_command_verdict(paged, paged->child.pid, longer);
+    if (verdict.limit)
+        say("%s", verdict.text);
+}
+
 static const char *why_nothing_was_paged(const RunStats *run_stats) {
     if (run_stats->mapped)
         return "no expert was computed on the CPU";
@@ -115,7 +149,7 @@ int paged_command_finish(PagedCommand *paged) {
 
     remote_close(&paged->remote);
     if (was_paged)
-        say("%s", run_stats_summary(run_stats).text);
+        say_summary(paged);
     else if (run_stats && needs_explaining(run_stats) && !ran_out)
         say("nothing was paged: %s", why_nothing_was_paged(run_stats));
     if (ran_out) {

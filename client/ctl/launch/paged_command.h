@@ -3,6 +3,7 @@
 
 #include "client/ctl/launch/child.h"
 #include "client/ctl/launch/keeper.h"
+#include "client/ctl/output/verdict.h"
 #include "proto/run_stats.h"
 
 typedef struct {
@@ -21,5 +22,7 @@ typedef struct {
 int paged_command_prepare(PagedCommand *paged);
 /* Returns when the child has ended. Meanwhile it keeps an automatic daemon running. */
 void paged_command_wait(PagedCommand *paged);
+/* Judges what `run_stats` has counted for the process `pid`. There is no verdict without a daemon. */
+SpeedVerdict paged_command_verdict(const PagedCommand *paged, pid_t pid, Phase phase);
 /* Call this after the child has ended. Prints the summary, and returns the exit status. */
 int paged_command_finish(PagedCommand *paged);

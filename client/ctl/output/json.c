@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "base/text.h"
+#include "proto/expertd.pb-c.h"
 
 static json_object *new_plain_string(const char *text) {
     char plain[4096];
@@ -68,7 +69,7 @@ static void add_fields(json_object *object, const ProtobufCMessage *message) {
             for (size_t i = 0; i < *(const size_t *)((const char *)message + field->quantifier_offset); i++)
                 json_object_array_add(array, element(field->type, *(const void *const *)member, i));
             json_object_object_add(object, field->name, array);
-        } else if (field->type == PROTOBUF_C_TYPE_MESSAGE) {
+        } else if (field->type == PROTOBUF_C_TYPE_MESSAGE && field->descriptor != &wire__pace__descriptor) {
             add_fields(object, *(const ProtobufCMessage *const *)member);
         } else {
             json_object_object_add(object, field->name, element(field->type, member, 0));

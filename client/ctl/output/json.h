@@ -4,7 +4,7 @@
 #include <protobuf-c/protobuf-c.h>
 
 /* Returns an object with a key for each field. The fields of a sub-message that is not repeated go into the
- * same object. */
+ * same object, unless it is a Pace. */
 json_object *json_from_message(const ProtobufCMessage *message);
 
 void json_add_count(json_object *object, const char *key, uint64_t count);

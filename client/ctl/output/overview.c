@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/size.h"
+#include "client/ctl/output/json.h"
 #include "client/ctl/output/table.h"
 #include "client/ctl/remote/lookup.h"
 
@@ -21,6 +22,10 @@ static SizeText throughput(const Wire__Counters *n) {
 
 static Figure latency(const Wire__Counters *n) {
     return figure_duration(n->reads ? n->read_ns / n->reads : 0);
+}
+
+SpeedText overview_speed(const Wire__Pace *pace) {
+    return pace && pace->tokens ? speed_format(pace_speed(pace)) : (SpeedText){"-"};
 }
 
 OverviewText overview_guesses(const Wire__Counters *counters) {
@@ -165,16 +170,52 @@ int overview_mirrors(FILE *to, const Wire__Stats *stats) {
 int overview_clients(FILE *to, const Wire__Stats *stats) {
     Table table;
 
-    table_init(&table, ">PID\tUSER\tPROGRAM\t" COUNTER_HEADINGS "\tMODEL");
+    table_init(&table, ">PID\tUSER\tPROGRAM\t>TOKENS/S\t>PROMPT/S\t" COUNTER_HEADINGS "\tMODEL");
     for (size_t i = 0; i < stats->n_clients; i++) {
         const Wire__ClientStats *client = stats->clients[i];
 
         table_add(&table, "%u", client->pid);
         add_user(&table, client->uid);
         table_add(&table, "%s", client->program);
+        table_add(&table, "%s", overview_speed(client->generation).text);
+        table_add(&table, "%s", overview_speed(client->prompt).text);
         add_counters(&table, client->counters);
         table_add(&table, "%s%s", client->n_models ? client->models[0] : "-",
                   client->n_models > 1 ? ", ..." : "");
     }
-    return table_print(&table, to);
+
+    int r = table_print(&table, to);
+    for (size_t i = 0, n_said = 0; r == 0 && i < stats->n_clients; i++) {
+        SpeedVerdict verdict = verdict_on(stats->clients[i], stats);
+
+        if (verdict.limit)
+            fprintf(to, "%sIn process %u, %s.\n", n_said++ ? "" : "\n", stats->clients[i]->pid, verdict.text);
+    }
+    return r;
+}
+
+json_object *overview_verdict_json(const SpeedVerdict *verdict) {
+    json_object *object = verdict->limit ? json_object_new_object() : NULL;
+
+    if (object) {
+        json_add_text(object, "limit", verdict->limit);
+        json_add_real(object, "gain", verdict->gain);
+        json_add_text(object, "text", verdict->text);
+    }
+    return object;
+}
+
+json_object *overview_json(const Wire__Stats *stats) {
+    json_object *all = json_from_message(&stats->base);
+
+    for (size_t i = 0; i < stats->n_clients; i++) {
+        const Wire__ClientStats *client = stats->clients[i];
+        json_object *object = json_object_array_get_idx(json_object_object_get(all, "clients"), i);
+        SpeedVerdict verdict = verdict_on(client, stats);
+
+        json_add_real(object, "generation_speed", client->generation ? pace_speed(client->generation) : 0);
+        json_add_real(object, "prompt_speed", client->prompt ? pace_speed(client->prompt) : 0);
+        json_object_object_add(object, "verdict", overview_verdict_json(&verdict));
+    }
+    return all;
 }

@@ -1,9 +1,10 @@
-/* Prints the daemon's statistics as text and tables. */
+/* Prints the daemon's statistics as text, tables and JSON. */
 #pragma once
 
+#include <json-c/json.h>
 #include <stdio.h>
 
-#include "proto/expertd.pb-c.h"
+#include "client/ctl/output/verdict.h"
 
 void overview_totals(FILE *to, const Wire__Stats *stats);
 int overview_models(FILE *to, const Wire__Stats *stats);
@@ -12,10 +13,16 @@ int overview_absent_pins(FILE *to, const Wire__Stats *stats);
 int overview_mirrors(FILE *to, const Wire__Stats *stats);
 int overview_devices(FILE *to, const Wire__Stats *stats);
 
+json_object *overview_json(const Wire__Stats *stats);
+/* Returns NULL, which is JSON's null, if there is no verdict. */
+json_object *overview_verdict_json(const SpeedVerdict *verdict);
+
 typedef struct {
     char text[400];
 } OverviewText;
 
 /* The budget, the target, and what limits it now. */
 OverviewText overview_budget(const Wire__Stats *stats);
+/* Gives "-" if `pace` is NULL, as it is from an older daemon, or has no tokens. */
+SpeedText overview_speed(const Wire__Pace *pace);
 OverviewText overview_guesses(const Wire__Counters *counters);

@@ -31,6 +31,10 @@ static const Metric counters[] = {
     {"guesses_total", offsetof(Wire__Counters, guesses), "Slices read on a guess."},
     {"guesses_used_total", offsetof(Wire__Counters, guesses_used), "Guesses that the router then chose."},
     {"guesses_wasted_total", offsetof(Wire__Counters, guesses_wasted), "Guesses that it did not."},
+    {"generated_tokens_total", offsetof(Wire__Counters, generated_tokens), "Tokens generated."},
+    {"generation_seconds_total", offsetof(Wire__Counters, generation_ns), "Time that they took."},
+    {"prompt_tokens_total", offsetof(Wire__Counters, prompt_tokens), "Tokens of prompts."},
+    {"prompt_seconds_total", offsetof(Wire__Counters, prompt_ns), "Time that they took."},
 };
 
 static const Metric of_daemon[] = {

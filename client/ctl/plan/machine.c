@@ -77,17 +77,6 @@ static uint64_t run_race(Race *race, size_t n_threads, uint64_t duration) {
     return (uint64_t)((double)race->n_bytes * SECOND / (double)(now_ns() - start));
 }
 
-/* llama.cpp runs one thread on each core, and none on its siblings. */
-static uint64_t count_cores(void) {
-    char *active = NULL;
-    size_t size;
-    bool has_siblings =
-        file_read_whole("/sys/devices/system/cpu/smt/active", MIB, &active, &size) == 0 && *active == '1';
-
-    free(active);
-    return MAX(processors_available() / (has_siblings ? 2 : 1), 1);
-}
-
 /* The file has no name, so nothing is left behind. */
 static int open_scratch_file(const Race *race) {
     char folder[PATH_MAX];
@@ -123,7 +112,7 @@ static int measure_disk(Machine *machine, Race *race, const char *model) {
 }
 
 int machine_measure(Machine *machine, const char *model) {
-    uint64_t n_cores = count_cores();
+    uint64_t n_cores = cores_available();
 
     machine->n_cores = machine->n_cores ? machine->n_cores : n_cores;
     if (machine->disk_speed && machine->memory_speed)

@@ -2,15 +2,14 @@
 
 #include <dirent.h>
 #include <errno.h>
+#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
-#include "base/file.h"
 #include "base/text.h"
-#include "client/ctl/remote/remote.h"
 #include "proto/stored.h"
 
 /* These three were fitted to replays of real routing, as docs/planning.md describes. */
@@ -71,26 +70,12 @@ static int read_profile(MissCurve *curve, const Outline *model, const char *path
     return r;
 }
 
-/* Without a daemon, it is the one that an automatic daemon has. */
-static void find_state_directory(char ret[PATH_MAX]) {
-    Wire__ToClient *answer = NULL;
-    Remote remote;
-
-    if (remote_open(&remote) == 0 && remote_stats(&remote, &answer) == 0)
-        snprintf(ret, PATH_MAX, "%s", answer->stats->state_dir);
-    else if (!path_of_user("XDG_STATE_HOME", ".local/state", "expertd", ret))
-        *ret = '\0';
-    wire__to_client__free_unpacked(answer, NULL);
-    remote_close(&remote);
-}
-
-int miss_curve_read(MissCurve *curve, const Outline *model, const char *path) {
-    char directory[PATH_MAX], found[2 * PATH_MAX];
+int miss_curve_read(MissCurve *curve, const Outline *model, const char *path, const char *directory) {
+    char found[2 * PATH_MAX];
 
     *curve = (MissCurve){0};
     if (path)
         return read_profile(curve, model, path, true);
-    find_state_directory(directory);
 
     DIR *listing = opendir(directory);
     if (!listing)

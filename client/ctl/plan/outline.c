@@ -135,6 +135,14 @@ int outline_read(Outline *outline, Http *http, const char *path_or_url) {
     return r < 0 ? r : sum_gguf(outline);
 }
 
+const char *outline_largest_file(const Outline *outline) {
+    const GgufFile *shards = outline->gguf.shards, *largest = shards;
+
+    for (size_t i = 1; i < outline->gguf.n_shards; i++)
+        largest = shards[i].whole_size > largest->whole_size ? &shards[i] : largest;
+    return outline->is_complete ? largest->path : NULL;
+}
+
 void outline_close(Outline *outline) {
     gguf_model_close(&outline->gguf);
 }

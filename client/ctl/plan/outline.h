@@ -23,4 +23,6 @@ static inline uint64_t outline_arena_bytes(const Outline *outline) {
 
 /* outline_close() is needed after a failure too. */
 int outline_read(Outline *outline, Http *http, const char *path_or_url);
+/* The first shard may hold no tensors at all. Returns NULL unless the model is GGUF, here and complete. */
+const char *outline_largest_file(const Outline *outline);
 void outline_close(Outline *outline);

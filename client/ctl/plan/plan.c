@@ -1,26 +1,39 @@
 #include "client/ctl/plan/plan.h"
 
+#include <stdio.h>
+
 #include "base/error.h"
+#include "base/file.h"
+#include "base/memory.h"
 #include "client/ctl/output/say.h"
+#include "client/ctl/remote/remote.h"
 
-/* The first shard may hold no tensors at all. Returns NULL unless the model is here and complete. */
-static const char *largest_file(const Outline *model) {
-    const GgufFile *largest = model->gguf.shards;
+/* A running daemon may have filled all free memory, and its arena is part of the plan. */
+void planner_look_around(Planner *planner) {
+    uint64_t available = memory_read("").available;
+    Wire__ToClient *answer = NULL;
+    Remote remote;
 
-    for (size_t i = 1; i < model->gguf.n_shards; i++)
-        largest = model->gguf.shards[i].whole_size > largest->whole_size ? &model->gguf.shards[i] : largest;
-    return model->is_complete ? largest->path : NULL;
+    if (remote_open(&remote) == 0 && remote_stats(&remote, &answer) == 0) {
+        snprintf(planner->state_directory, PATH_MAX, "%s", answer->stats->state_dir);
+        available += memory_is_shared_with(remote.pid) ? answer->stats->committed_bytes : 0;
+    } else if (!path_of_user("XDG_STATE_HOME", ".local/state", "expertd", planner->state_directory)) {
+        *planner->state_directory = '\0';
+    }
+    planner->request.memory = planner->request.memory ? planner->request.memory : available;
+    wire__to_client__free_unpacked(answer, NULL);
+    remote_close(&remote);
 }
 
 static int predict(Planner *planner, ModelPlan *plan) {
     const Outline *model = &plan->model;
     MissCurve misses;
-    int r = miss_curve_read(&misses, model, planner->profile);
+    int r = miss_curve_read(&misses, model, planner->profile, planner->state_directory);
 
     if (r < 0)
         return r;
     /* Whether the model fits is still worth knowing. */
-    if (machine_measure(&planner->machine, largest_file(model)) < 0) {
+    if (machine_measure(&planner->machine, outline_largest_file(model)) < 0) {
         say("no speed is predicted: %s; --disk-speed spares the measurement", error_text());
         planner->predicts = false;
     } else {

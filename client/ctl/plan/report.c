@@ -7,6 +7,7 @@
 #include "base/size.h"
 #include "client/ctl/output/json.h"
 #include "client/ctl/output/table.h"
+#include "proto/pace.h"
 
 static const char *const limit_names[] = {"disk", "memory bandwidth", "cores"};
 
@@ -36,11 +37,10 @@ static json_object *describe_speed(const Machine *machine, const ModelPlan *plan
 }
 
 static Figure figure_range(double speed) {
-    int decimals = speed < 1 ? 2 : speed < 10;
     Figure range;
 
-    snprintf(range.text, sizeof(range.text), "%.*f-%.*f", decimals, speed / SPEED_SPREAD, decimals,
-             speed * SPEED_SPREAD);
+    snprintf(range.text, sizeof(range.text), "%.11s-%.11s", speed_format(speed / SPEED_SPREAD).text,
+             speed_format(speed * SPEED_SPREAD).text);
     return range;
 }
 

@@ -3,12 +3,12 @@
 #include <math.h>
 #include <string.h>
 
+#include "client/ctl/output/verdict.h"
+
 /* These were fitted to benchmarks, as docs/planning.md describes. */
 
 /* A layer's attention, its small operations and its barriers take so many seconds for one token. */
 #define LAYER_TIME 100e-6
-/* A layer that misses waits this long on top of the transfer, for the daemon and for the drive to begin. */
-#define MISS_LATENCY 350e-6
 /* A prompt's dense weights stay on ggml's kernels, and its attention grows with them. */
 #define DENSE_PROMPT_COST 4.0
 

@@ -21,7 +21,7 @@ static const char usage[] =
     "so MODEL may also be an unfinished download, a URL, or a Hugging Face OWNER/NAME:QUANT.\n"
     "Without :QUANT, it compares all that the repository has.\n"
     "\n"
-    "  --memory SIZE        to plan for (default: what is available now)\n"
+    "  --memory SIZE        to plan for (default: what is free now, and a running daemon's arena)\n"
     "  --arena SIZE         the most that the arena may take\n"
     "  --context N          tokens, as with llama.cpp's -c (default: the model's, if it fits well)\n"
     "  --cache-type-k TYPE  as in llama.cpp, such as q8_0 (default: f16)\n"
@@ -127,25 +127,26 @@ int verb_plan(int argc, char **argv) {
                         {"json"},
                         {"help"}};
     int first = options_parse_all(argc, argv, options, N_ELEMENTS(options), 1);
-    MemorySummary here = memory_read("");
-    Planner planner = {
-        {here.available, .cache.n_sequences = 1}, !options[NO_SPEED].value, options[PROFILE].value};
+    uint64_t total = memory_read("").total;
+    Planner planner = {{.cache.n_sequences = 1}, !options[NO_SPEED].value, options[PROFILE].value};
     SizingRequest *request = &planner.request;
 
-    if (first >= 0 && (option_size(&options[MEMORY], here.total, &request->memory) < 0 ||
-                       option_size(&options[ARENA], request->memory, &request->arena) < 0 ||
-                       option_count(&options[CONTEXT], 1, UINT32_MAX, &request->n_tokens) < 0 ||
-                       option_count(&options[PARALLEL], 1, MOST_SEQUENCES, &request->cache.n_sequences) < 0 ||
-                       cache_type_parse(options[KEYS].value, &request->cache.key_type) < 0 ||
-                       cache_type_parse(options[VALUES].value, &request->cache.value_type) < 0 ||
-                       option_count(&options[CORES], 1, MOST_CORES, &planner.machine.n_cores) < 0 ||
-                       option_size(&options[DISK_SPEED], 0, &planner.machine.disk_speed) < 0 ||
-                       option_size(&options[MEMORY_SPEED], 0, &planner.machine.memory_speed) < 0))
+    if (first >= 0 &&
+        (option_size(&options[MEMORY], total, &request->memory) < 0 ||
+         option_size(&options[ARENA], request->memory ? request->memory : total, &request->arena) < 0 ||
+         option_count(&options[CONTEXT], 1, UINT32_MAX, &request->n_tokens) < 0 ||
+         option_count(&options[PARALLEL], 1, MOST_SEQUENCES, &request->cache.n_sequences) < 0 ||
+         cache_type_parse(options[KEYS].value, &request->cache.key_type) < 0 ||
+         cache_type_parse(options[VALUES].value, &request->cache.value_type) < 0 ||
+         option_count(&options[CORES], 1, MOST_CORES, &planner.machine.n_cores) < 0 ||
+         option_size(&options[DISK_SPEED], 0, &planner.machine.disk_speed) < 0 ||
+         option_size(&options[MEMORY_SPEED], 0, &planner.machine.memory_speed) < 0))
         first = -EINVAL;
 
     int status = check_usage(first, &options[HELP], usage);
     if (status != KEEP_GOING)
         return status;
+    planner_look_around(&planner);
 
     int r = plan(&planner, argv[first], options[JSON].value);
     http_close(&planner.http);

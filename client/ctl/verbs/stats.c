@@ -46,7 +46,7 @@ typedef struct {
 } StatsView;
 
 static int print_json(const Wire__Stats *stats, const char *key) {
-    json_object *all = json_from_message(&stats->base);
+    json_object *all = overview_json(stats);
     int r = json_print(json_object_get(key ? json_object_object_get(all, key) : all));
 
     json_object_put(all);
@@ -79,11 +79,12 @@ static int show(int argc, char **argv, const StatsView *view) {
 }
 
 int verb_stats(int argc, char **argv) {
-    return show(argc, argv,
-                &(StatsView){
-                    "Usage: expertctl stats [--json | --prometheus]\n\n"
-                    "Show the arena, its devices, models and clients. Totals are since the daemon started.\n",
-                    NULL, print_everything});
+    return show(
+        argc, argv,
+        &(StatsView){"Usage: expertctl stats [--json | --prometheus]\n\n"
+                     "Show the arena, its devices, models and clients. Totals are since the daemon started.\n"
+                     "For each client it also gives the recent speed, what limits it, and what would help.\n",
+                     NULL, print_everything});
 }
 
 int verb_models(int argc, char **argv) {

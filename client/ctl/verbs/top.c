@@ -16,7 +16,7 @@
 
 #define INTERVAL_MILLISECONDS 1000
 #define HEADER_LINES 4
-#define MOST_CLIENT_LINES 4
+#define MOST_CLIENTS 4
 #define MOST_DEVICE_LINES 4
 
 static const char usage[] = "Usage: expertctl top [--model NAME] [--json]\n"
@@ -125,21 +125,36 @@ static unsigned draw_devices(FILE *to, const Wire__Stats *now, const Wire__Stats
     return n_shown;
 }
 
-static unsigned draw_clients(FILE *to, const Wire__Stats *stats, unsigned most_lines) {
-    unsigned n_shown = (unsigned)MIN(stats->n_clients, most_lines);
+/* A verdict takes two lines, since a narrow terminal would cut its advice off. */
+static unsigned draw_verdict(FILE *to, const Wire__ClientStats *client, const Wire__Stats *stats) {
+    SpeedVerdict verdict = verdict_on(client, stats);
+    const char *advice = strstr(verdict.text, "; ");
+
+    if (!advice)
+        return 0;
+    print_field(to, "Verdict", "%.*s", (int)(advice - verdict.text), verdict.text);
+    print_field(to, "Advice", "%s", advice + strlen("; "));
+    return 2;
+}
+
+static unsigned draw_clients(FILE *to, const Wire__Stats *stats, unsigned most_clients) {
+    unsigned n_shown = (unsigned)MIN(stats->n_clients, most_clients), n_lines = n_shown;
 
     for (unsigned i = 0; i < n_shown; i++) {
         const Wire__ClientStats *client = stats->clients[i];
         const Wire__Counters *n = client->counters;
 
-        if (i + 1 == n_shown && stats->n_clients > n_shown)
+        if (i + 1 == n_shown && stats->n_clients > n_shown) {
             print_field(to, "Clients", "%zu more", stats->n_clients - i);
-        else
-            print_field(to, "Client", "%u %s, %s hits, %s read, %s stalled", client->pid, client->program,
-                        figure_share((double)n->hits, (double)(n->hits + n->misses)).text,
-                        size_format(n->bytes_read).text, figure_duration(n->stall_ns).text);
+            continue;
+        }
+        print_field(to, "Client", "%u %s, %s tokens/s, %s hits, %s read, %s stalled", client->pid,
+                    client->program, overview_speed(client->generation).text,
+                    figure_share((double)n->hits, (double)(n->hits + n->misses)).text,
+                    size_format(n->bytes_read).text, figure_duration(n->stall_ns).text);
+        n_lines += draw_verdict(to, client, stats);
     }
-    return n_shown;
+    return n_lines;
 }
 
 static void draw(FILE *to, const Top *top, const Screen *screen) {
@@ -154,7 +169,7 @@ static void draw(FILE *to, const Top *top, const Screen *screen) {
     if (stats->counters->guesses)
         print_field(to, "Guesses", "%s", overview_guesses(stats->counters).text);
     used += draw_devices(to, stats, before, MIN(screen->height / 12, MOST_DEVICE_LINES));
-    used += draw_clients(to, stats, MIN(screen->height / 6, MOST_CLIENT_LINES));
+    used += draw_clients(to, stats, MIN(screen->height / 10, MOST_CLIENTS));
     if (!model || !top->usage) {
         print_field(to, "Model", "none");
         return;
@@ -198,7 +213,7 @@ static int watch(Top *top) {
 }
 
 static int print_json(const Top *top) {
-    json_object *object = json_from_message(&top->stats->stats->base);
+    json_object *object = overview_json(top->stats->stats);
 
     json_object_object_add(object, "map", top->usage ? json_from_message(&top->usage->usage->base) : NULL);
     return json_print(object);

@@ -11,6 +11,7 @@ int verb_stats(int argc, char **argv);
 int verb_models(int argc, char **argv);
 int verb_clients(int argc, char **argv);
 int verb_plan(int argc, char **argv);
+int verb_bench(int argc, char **argv);
 int verb_top(int argc, char **argv);
 int verb_pin(int argc, char **argv);
 int verb_unpin(int argc, char **argv);

@@ -175,7 +175,8 @@ int expertd_verify(const expertd_model *model, const expertd_slice *slice);
 void expertd_cancel(expertd_model *model);
 
 /* Tells the daemon what was used and released. Call it after each token or batch, since that is how
- * `expertctl trace` tells a new token from another visit to a layer. It never blocks. */
+ * `expertctl stats` times tokens, and how `expertctl trace` tells a new token from another visit to a layer.
+ * It never blocks. */
 void expertd_flush(expertd_client *client);
 
 /* Counters, since expertd_connect(). */
@@ -195,6 +196,8 @@ typedef enum {
 uint64_t expertd_get_counter(const expertd_client *client, expertd_counter counter);
 /* Counts one EXPERTD_DECODE_OPS or EXPERTD_PREFILL_OPS, for `expertctl stats`. */
 void expertd_count_op(expertd_client *client, expertd_counter path);
+/* Says how many threads compute experts, so that `expertctl stats` can tell whether more would help. */
+void expertd_set_threads(expertd_client *client, uint32_t n_threads);
 /* Counts bytes of slices that were sent to a GPU. */
 void expertd_count_upload(expertd_client *client, uint64_t bytes);
 

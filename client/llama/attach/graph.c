@@ -164,6 +164,8 @@ static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_m
         error_describe("out of memory");
         graph_run_fail(run);
     }
+    if (run->n_threads)
+        expertd_set_threads(run->session->client, (uint32_t)run->n_threads);
     session_end_request(run->session);
     session_give_back(&model->sessions, run->session);
     return status;

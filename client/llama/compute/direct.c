@@ -58,8 +58,11 @@ static void do_piece(void *job, uint32_t piece) {
 
 static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) {
     static const RoundsWork work = {plan_round, do_piece};
+    PagedMatmul *matmul = job;
 
-    rounds_join(&((PagedMatmul *)job)->rounds, &work, job, n_threads);
+    if (thread == 0)
+        matmul->run->n_threads = n_threads;
+    rounds_join(&matmul->rounds, &work, job, n_threads);
 }
 
 void direct_attach(PagedMatmul *matmul) {

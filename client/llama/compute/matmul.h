@@ -15,6 +15,7 @@ typedef struct PagedMatmul PagedMatmul;
 typedef struct {
     Runner runner;
     Session *session;
+    int n_threads; /* 0 until the direct path has run */
     bool failed;
     char cause[512];
 

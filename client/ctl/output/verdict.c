@@ -1,0 +1,147 @@
+#include "client/ctl/output/verdict.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/clock.h"
+#include "base/macros.h"
+#include "base/size.h"
+#include "base/system.h"
+#include "client/ctl/remote/lookup.h"
+
+/* More threads do not shorten this share of the computing. */
+#define SERIAL_SHARE 0.3
+/* Prompts whose batches are this large on average would fill larger ones. */
+#define FULL_BATCH 256
+#define LARGEST_BATCH 4096
+
+typedef struct {
+    const Wire__Stats *stats;
+    const Wire__ClientStats *client;
+    const Wire__ModelStats *model;
+    const Wire__Pace *pace;
+    bool is_prompt;
+    double waiting, computing; /* in seconds */
+} Evidence;
+
+typedef struct {
+    const char *limit, *cause;
+    double seconds; /* that the same tokens would take after the change */
+    char change[384];
+} Remedy;
+
+static bool has_mirror(const Evidence *seen) {
+    for (size_t i = 0; i < seen->stats->n_mirrors; i++)
+        if (seen->stats->mirrors[i]->model == seen->model->id && !*seen->stats->mirrors[i]->problem)
+            return true;
+    return false;
+}
+
+/* Every batch of a prompt reads the model once, so twice the batch does what twice the drives do. */
+static Remedy faster_reads(const Evidence *seen) {
+    double latency = fmin((double)seen->pace->missing_requests * MISS_LATENCY, seen->waiting);
+    Remedy remedy = {"disk", "the disk", seen->computing + latency + (seen->waiting - latency) / 2};
+    uint64_t batch = seen->pace->tokens / MAX(seen->pace->batches, 1), larger = FULL_BATCH;
+
+    while (larger < 2 * batch && larger <= LARGEST_BATCH)
+        larger *= 2;
+    if (seen->is_prompt && batch >= FULL_BATCH && larger <= LARGEST_BATCH)
+        snprintf(remedy.change, sizeof(remedy.change), "larger batches (-b %" PRIu64 " -ub %" PRIu64 ")",
+                 larger, larger);
+    else
+        snprintf(remedy.change, sizeof(remedy.change), "%s (expertctl mirror)",
+                 has_mirror(seen) ? "twice as many drives" : "a copy on a second drive");
+    return remedy;
+}
+
+/* The share of reads that remains with `extra` more bytes of the model in the arena. Misses fall as a power
+ * of the share that is absent, and the present miss rate gives the exponent. */
+static double reads_left(const Evidence *seen, uint64_t extra) {
+    double all = (double)seen->model->expert_bytes, absent = 1 - (double)seen->model->resident_bytes / all;
+    double miss_rate = (double)seen->pace->bytes_read / (double)MAX(seen->pace->bytes_used, 1);
+
+    if (seen->model->resident_bytes + extra >= seen->model->expert_bytes)
+        return 0;
+    return pow(1 - (double)extra / all / absent, fmax(log(miss_rate) / log(absent), 1));
+}
+
+static Remedy fewer_reads(const Evidence *seen) {
+    const Wire__Stats *stats = seen->stats;
+    uint64_t absent = seen->model->expert_bytes - MIN(seen->model->resident_bytes, seen->model->expert_bytes);
+    uint64_t room = stats->arena_bytes - MIN(stats->resident_bytes, stats->arena_bytes);
+    bool is_filling = !absent || room > stats->arena_bytes / 4;
+    /* Slices leave gaps, so the rest of a model needs a little more than its size. */
+    uint64_t extra = is_filling ? room : MIN(stats->arena_bytes, absent + absent / 4);
+    Remedy remedy = {is_filling ? "disk" : "memory", is_filling ? "the disk while the arena fills" : "memory",
+                     seen->computing + seen->waiting * reads_left(seen, extra)};
+
+    if (is_filling)
+        snprintf(remedy.change, sizeof(remedy.change), "a full arena (expertctl load %s)", seen->model->name);
+    else if (strcmp(stats->limited_by, "Arena") == 0 || strcmp(stats->limited_by, "ArenaMax") == 0)
+        snprintf(remedy.change, sizeof(remedy.change), "an arena of %" PRIu64 "M",
+                 align_up(stats->arena_bytes + extra, MIB) / MIB);
+    else
+        snprintf(remedy.change, sizeof(remedy.change), "%s more free memory", size_format(extra).text);
+    return remedy;
+}
+
+static uint64_t cores_left_for(const Evidence *seen) {
+    uint64_t n_cores = cores_available();
+
+    for (size_t i = 0; i < seen->stats->n_clients; i++)
+        if (seen->stats->clients[i]->pid != seen->client->pid)
+            n_cores -= MIN(seen->stats->clients[i]->threads, n_cores);
+    return n_cores;
+}
+
+static Remedy more_threads(const Evidence *seen) {
+    const Wire__Counters *counters = seen->model->counters;
+    uint64_t now = seen->client->threads, then = MIN(2 * now, cores_left_for(seen));
+    double shortened = SERIAL_SHARE + (1 - SERIAL_SHARE) * (then > now ? (double)now / (double)then : 0.5);
+    /* Reads that are now hidden behind the computing would no longer all be. */
+    double reading = (double)seen->pace->bytes_read * (double)counters->disk_ns /
+                     (double)MAX(counters->bytes_read, 1) / SECOND;
+    Remedy remedy = {
+        "compute", "compute",
+        fmax(seen->waiting + seen->computing * shortened, fmin(reading, seen->waiting + seen->computing))};
+
+    if (then > now)
+        snprintf(remedy.change, sizeof(remedy.change), "more threads (-t %" PRIu64 ")", then);
+    else
+        snprintf(remedy.change, sizeof(remedy.change), "twice the cores");
+    return remedy;
+}
+
+SpeedVerdict verdict_on_phase(const Wire__ClientStats *client, const Wire__Stats *stats, Phase phase) {
+    bool is_prompt = phase == PHASE_PROMPT;
+    Evidence seen = {stats, client, stats_find_model(stats, client->model),
+                     is_prompt ? client->prompt : client->generation, is_prompt};
+
+    if (!seen.model || !seen.pace || seen.pace->tokens < PACE_LEAST_TOKENS || !seen.pace->time_ns)
+        return (SpeedVerdict){0};
+
+    double seconds = (double)seen.pace->time_ns / SECOND;
+    seen.waiting = fmin((double)seen.pace->stall_ns / SECOND, seconds);
+    seen.computing = seconds - seen.waiting;
+
+    Remedy remedies[] = {more_threads(&seen), faster_reads(&seen), fewer_reads(&seen)}, *best = remedies;
+    for (Remedy *remedy = remedies; remedy < remedies + N_ELEMENTS(remedies); remedy++)
+        best = remedy->seconds < best->seconds ? remedy : best;
+
+    /* A client may report that it did nothing but wait. */
+    SpeedVerdict verdict = {best->limit, seconds / fmax(best->seconds, seconds / 1000)};
+    /* The memory's bandwidth is not known here, and may keep more threads from helping. */
+    snprintf(verdict.text, sizeof(verdict.text), "%s limited by %s; %s would make %s %s %.1fx as fast",
+             is_prompt ? "prompts are" : "generation is", best->cause, best->change,
+             is_prompt ? "them" : "it", best == remedies ? "up to" : "about", verdict.gain);
+    return verdict;
+}
+
+SpeedVerdict verdict_on(const Wire__ClientStats *client, const Wire__Stats *stats) {
+    const Wire__Counters *counters = client->counters;
+
+    return verdict_on_phase(client, stats,
+                            counters->prompt_ns > counters->generation_ns ? PHASE_PROMPT : PHASE_GENERATION);
+}

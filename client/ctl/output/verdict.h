@@ -1,0 +1,24 @@
+/* Says what limits a client's speed, and which one change would help most.
+ *
+ * The client's time is part waiting for reads and part computing. Each change shortens one of the two, and
+ * the one that saves the most time names the limit. */
+#pragma once
+
+#include <stdbool.h>
+
+#include "proto/pace.h"
+
+/* A layer that misses waits so many seconds on top of the transfer, for the daemon and for the drive to
+ * begin. This was fitted to benchmarks, as docs/planning.md describes. */
+#define MISS_LATENCY 350e-6
+
+typedef struct {
+    const char *limit; /* "disk", "compute" or "memory"; NULL if too little is known */
+    double gain;       /* the speed after the change, over the speed now */
+    char text[512];
+} SpeedVerdict;
+
+/* The client need not be among those of `stats`. */
+SpeedVerdict verdict_on_phase(const Wire__ClientStats *client, const Wire__Stats *stats, Phase phase);
+/* Judges the phase that has taken more of the client's time. */
+SpeedVerdict verdict_on(const Wire__ClientStats *client, const Wire__Stats *stats);

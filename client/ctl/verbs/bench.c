@@ -1,0 +1,120 @@
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#include "base/error.h"
+#include "base/size.h"
+#include "client/ctl/bench/results.h"
+#include "client/ctl/model/naming.h"
+#include "client/ctl/plan/context.h"
+#include "client/ctl/verbs/verbs.h"
+
+#define MOST_TOKENS 1000000
+
+static const char usage[] =
+    "Usage: expertctl bench MODEL [OPTIONS...] [-- FLAGS OF LLAMA-SERVER...]\n"
+    "\n"
+    "Measure this machine, and time two requests to llama-server with the model paged.\n"
+    "The output has what a bug report about speed needs.\n"
+    "\n"
+    "  --stock            first time llama-server alone; both sides then get --no-repack\n"
+    "  --server PROGRAM   the llama-server to run (default: the one in $PATH)\n"
+    "  --arena SIZE       as for `run`\n"
+    "  --prompt-tokens N  in each request (default: 512)\n"
+    "  --tokens N         to generate for each (default: 64)\n"
+    "  --json             for programs\n";
+
+static int examine(BenchResults *results, const char *path) {
+    Outline *model = &results->model;
+    int r = outline_read(model, NULL, path);
+
+    if (r == 0 && !model->gguf.n_shards)
+        r = fail(ENOTSUP, "%s is no GGUF model; expertd-mlp times the layers of FP8 checkpoints", path);
+    else if (r == 0 && !model->is_complete)
+        r = fail(ENODATA, "%s is truncated or still being downloaded", path);
+    if (r == 0)
+        r = machine_measure(&results->machine, outline_largest_file(model));
+    outline_close(model);
+    return r;
+}
+
+/* Stock goes first, while the arena has not yet taken the memory that it needs for the page cache. */
+static int run_both(BenchResults *results, uint64_t target) {
+    PagedCommand paged = {results->work.command, target, .strict = true};
+    Wire__ToClient *answer = NULL;
+    int r = results->has_stock ? timed_run(&results->work, NULL, &results->stock) : 0;
+
+    if (r < 0)
+        return r;
+    r = paged_command_prepare(&paged);
+    if (r == 0)
+        r = timed_run(&results->work, &paged, &results->paged);
+    if (r == 0 && paged.run_stats->counters[RUN_PRIVATE_READS])
+        say("the daemon failed during the run, so these figures are too low; `expertctl doctor` may say why");
+    else if (r == 0 && remote_stats(&paged.remote, &answer) == 0)
+        results->arena_bytes = answer->stats->arena_bytes;
+    wire__to_client__free_unpacked(answer, NULL);
+    remote_close(&paged.remote);
+    return r;
+}
+
+typedef struct {
+    const char *server, *model;
+    char **flags; /* They come last, and so override bench's own. */
+    size_t n_flags;
+    uint64_t target;
+    bool json;
+} BenchRequest;
+
+static int bench(BenchResults *results, const BenchRequest *asked) {
+    char path[PATH_MAX], context[24];
+    Workload *work = &results->work;
+    const char *own[] = {asked->server, "-m", path, "-c", context, "-np", "1", "--no-repack"};
+    size_t n_own = N_ELEMENTS(own) - !results->has_stock;
+    int r = http_is_url(asked->model) ? fail(EINVAL, "bench needs the model's file; `plan` takes a URL")
+                                      : naming_find_file(asked->model, path);
+
+    if (r < 0 || (r = examine(results, path)) < 0)
+        return r;
+    snprintf(context, sizeof(context), "%" PRIu64,
+             align_up(work->prompt_tokens + work->generated_tokens + 1, CONTEXT_STEP));
+    work->command = calloc(n_own + asked->n_flags + 1, sizeof(char *));
+    if (!work->command)
+        return fail_no_memory();
+    memcpy(work->command, own, n_own * sizeof(char *));
+    memcpy(work->command + n_own, asked->flags, asked->n_flags * sizeof(char *));
+    r = run_both(results, asked->target);
+    if (r == 0)
+        r = results_print(results, asked->json);
+    free(work->command);
+    return r;
+}
+
+int verb_bench(int argc, char **argv) {
+    enum { STOCK, SERVER, ARENA, PROMPT_TOKENS, TOKENS, JSON, HELP };
+    Option options[] = {{"stock"},        {"server", true}, {"arena", true}, {"prompt-tokens", true},
+                        {"tokens", true}, {"json"},         {"help"}};
+    BenchResults results = {.work = {.prompt_tokens = 512, .generated_tokens = 64}};
+    uint64_t target = 0;
+    int end = 1;
+
+    while (end < argc && strcmp(argv[end], "--") != 0)
+        end++;
+
+    int first = options_parse_all(end, argv, options, N_ELEMENTS(options), 1), flags = MIN(end + 1, argc);
+    if (first >= 0 && options[ARENA].value && size_parse_target(options[ARENA].value, &target) < 0)
+        first = fail(EINVAL, "--arena: %s", error_text());
+    if (first >= 0 &&
+        (option_count(&options[PROMPT_TOKENS], 2, MOST_TOKENS, &results.work.prompt_tokens) < 0 ||
+         option_count(&options[TOKENS], 2, MOST_TOKENS, &results.work.generated_tokens) < 0))
+        first = -EINVAL;
+
+    int status = check_usage(first, &options[HELP], usage);
+    if (status != KEEP_GOING)
+        return status;
+    results.has_stock = options[STOCK].value;
+    return conclude(bench(
+        &results, &(BenchRequest){options[SERVER].value ? options[SERVER].value : "llama-server", argv[first],
+                                  argv + flags, (size_t)(argc - flags), target, options[JSON].value}));
+}

@@ -1,0 +1,39 @@
+#include "client/lib/timing.h"
+
+#include "base/clock.h"
+#include "base/macros.h"
+
+/* Concurrent sequences and drafts share a batch, but seldom in greater numbers. */
+#define MOST_GENERATED_TOKENS 32
+#define SHORTEST_IDLE_TIME (20 * MILLISECOND)
+
+void timing_begin_batch(Timing *timing, TimingMark now, uint32_t n_tokens) {
+    timing->batch = (Wire__Pace){.tokens = n_tokens, .batches = 1};
+    timing->is_uneven = false;
+    timing->start = now;
+    /* Sampling and the first dense layers lie between two tokens. A longer pause is a wait for the user. */
+    if (now.at - timing->generated_at < MAX(timing->generation_ns, SHORTEST_IDLE_TIME))
+        timing->batch.time_ns = now.at - timing->generated_at;
+}
+
+void timing_count_request(Timing *timing, uint32_t n_tokens, uint64_t bytes, bool has_misses) {
+    timing->is_uneven |= n_tokens != timing->batch.tokens;
+    timing->batch.tokens = MAX(timing->batch.tokens, n_tokens);
+    timing->batch.missing_requests += has_misses;
+    timing->batch.bytes_used += bytes;
+}
+
+Phase timing_end_batch(Timing *timing, TimingMark now, Wire__Pace *ret) {
+    /* Of a prompt, llama.cpp sends only the last token through the last layer. */
+    bool is_generation = timing->batch.tokens <= MOST_GENERATED_TOKENS && !timing->is_uneven;
+
+    *ret = timing->batch;
+    ret->time_ns += now.at - timing->start.at;
+    ret->stall_ns = now.stall_ns - timing->start.stall_ns;
+    /* The count also has what the daemon read in the background, perhaps long ago. */
+    ret->bytes_read = MIN(now.bytes_read - timing->start.bytes_read, ret->bytes_used);
+    timing->batch.tokens = 0;
+    timing->generated_at = is_generation ? now.at : 0;
+    timing->generation_ns = is_generation ? now.at - timing->start.at : 0;
+    return is_generation ? PHASE_GENERATION : PHASE_PROMPT;
+}

@@ -1,0 +1,26 @@
+/* Times a client's batches. A batch runs from its first request to the next expertd_flush(). */
+#pragma once
+
+#include <stdbool.h>
+
+#include "proto/pace.h"
+
+/* A client's totals at one moment. */
+typedef struct {
+    uint64_t at, stall_ns, bytes_read;
+} TimingMark;
+
+typedef struct {
+    Wire__Pace batch; /* the one under way, whose `tokens` is 0 between batches */
+    bool is_uneven;   /* Its requests were for different numbers of tokens. */
+    TimingMark start;
+    uint64_t generated_at, generation_ns; /* the end and length of the last batch, if it was generation */
+} Timing;
+
+static inline bool timing_is_in_batch(const Timing *timing) {
+    return timing->batch.tokens;
+}
+
+void timing_begin_batch(Timing *timing, TimingMark now, uint32_t n_tokens);
+void timing_count_request(Timing *timing, uint32_t n_tokens, uint64_t bytes, bool has_misses);
+Phase timing_end_batch(Timing *timing, TimingMark now, Wire__Pace *ret);

@@ -1,0 +1,104 @@
+"""`expertctl bench`, with a real llama-server."""
+
+import json
+import os
+import pty
+import re
+import signal
+from pathlib import Path
+
+import pytest
+from harness import DEPS, EXPERTCTL, HOST, LLAMA, MIB, eventually, finish, one_line, process_state, start
+
+SHORT = ["--prompt-tokens", 40, "--tokens", 20]
+
+
+@pytest.fixture
+def bench(daemon):
+    env = HOST | {"PATH": f"{LLAMA}:{os.environ['PATH']}", "http_proxy": "nowhere://proxy"}
+    return lambda *arguments, **options: start(
+        EXPERTCTL, "bench", *arguments, env=daemon.env | env, **options
+    )
+
+
+def test_it_times_both_sides_on_the_same_work(daemon, bench, model):
+    result = json.loads(
+        finish(bench(model, *SHORT, "--stock", "--arena", "2M", "--json", "--", "-t", 1)).stdout
+    )
+    assert (result["same_text"], result["arena_bytes"]) == (True, 2 * MIB)
+    assert result["flags"] == "-c 256 -np 1 --no-repack -t 1"
+    assert min(result["disk_speed"], result["memory_speed"], result["cores"]) > 0
+    for request in result["stock"]["requests"] + result["expertd"]["requests"]:
+        assert min(request["prompt_speed"], request["generation_speed"]) > 0
+    assert result["verdicts"]["generation"]["text"].startswith("generation is limited by")
+    assert result["verdicts"]["prompt"]["text"].startswith("prompts are limited by")
+
+    stats, requests = daemon.stats(), result["expertd"]["requests"]
+    # The server's warm-up has a few tokens more, and stock's are not among them.
+    assert stats["prompt_tokens"] + stats["generated_tokens"] == pytest.approx(2 * (40 + 19) + 3, abs=3)
+    assert (
+        0.9 * stats["bytes_read"] < sum(request["bytes_read"] for request in requests) <= stats["bytes_read"]
+    )
+    assert stats["private_reads"] == 0
+
+
+def test_a_difference_in_the_text_is_seen(daemon, bench, model, scratch):
+    (scratch / "server").write_text(
+        f'#!/bin/sh\nexec {LLAMA}/llama-server "$@" ${{EXPERTD_TALLY:+--top-k 1}}\n'
+    )
+    (scratch / "server").chmod(0o755)
+    assert (
+        "Text: not the same" in finish(bench(model, *SHORT, "--stock", "--server", scratch / "server")).stdout
+    )
+
+
+def test_the_table_names_no_path_and_a_terminal_gets_a_bar(daemon, bench, model):
+    controller, terminal = pty.openpty()
+    text = finish(bench(model, *SHORT, stderr=terminal)).stdout
+    drawn = os.read(controller, MIB).decode()
+    os.close(controller)
+    os.close(terminal)
+    assert re.search(r"generating +\[#+-+\] 10 of 40", drawn)
+    assert re.search(r"^expertd +second +- +[\d.]+ +[\d.]+ +[\d.]+% +[\d.]+ \w*B$", text, re.MULTILINE)
+    assert re.search(r"Versions: expertd .*, llama.cpp b\d+.*, Linux ", text)
+    assert "stock" not in text
+    assert str(model.parent) not in text
+
+
+@pytest.mark.plain_build
+def test_an_old_llama_server(bench, model):
+    if not (DEPS / "llama-6999").exists():
+        pytest.skip("`scripts/test --all` installs it")
+    server = DEPS / "llama-6999/bin/llama-server"
+    assert "the same as stock's" in finish(bench(model, *SHORT, "--stock", "--server", server)).stdout
+
+
+def test_it_says_what_went_wrong(bench, model, models, scratch):
+    (scratch / "partial.gguf").write_bytes(model.read_bytes()[:MIB])
+    for arguments, status, cause in [
+        ([scratch / "absent.gguf"], 1, "No such file"),
+        ([scratch / "partial.gguf"], 1, "truncated"),
+        ([models(architecture="qwen3")], 1, "no experts"),
+        (["https://example.invalid/model.gguf"], 1, "`plan` takes a URL"),
+        ([model, "--tokens", 1], 2, "--tokens"),
+        ([model, "--arena", "much"], 2, "--arena"),
+    ]:
+        one_line(finish(bench(*arguments), status), cause)
+    assert "cannot run absent: No such file" in finish(bench(model, "--server", "absent"), 1).stderr
+    errors = finish(bench(model, "--", "--no-such-flag"), 1).stderr
+    assert "--no-such-flag" in errors
+    assert errors.endswith("llama-server ended with status 1\n")
+    assert "HTTP 400" in finish(bench(model, "--", "-c", 256), 1).stderr
+
+
+@pytest.mark.parametrize("victim", ["bench", "server"])
+def test_an_interrupted_run_leaves_nothing_behind(daemon, bench, model, victim):
+    process = bench(model, "--tokens", 4000, "--prompt-tokens", 2, "--arena", "1M")
+    eventually(lambda: daemon.answers() and daemon.stats()["generated_tokens"] > 10)
+    server = daemon.json("clients")[0]["pid"]
+    socket = Path(Path(f"/proc/{server}/cmdline").read_text().split("\0")[-2])
+    os.kill(process.pid if victim == "bench" else server, signal.SIGKILL)
+    result = finish(process, -signal.SIGKILL if victim == "bench" else 1)
+    assert victim == "bench" or "killed by signal 9" in result.stderr
+    eventually(lambda: process_state(server) in ("gone", "Z"))
+    assert (socket.name, socket.parent.exists()) == ("llama.sock", False)
