@@ -8,25 +8,37 @@ expertctl - run llama.cpp through expertd, and look after the daemon
 
 *expertctl* _COMMAND_ [_OPTIONS_...]
 
+# DESCRIPTION
+
+*expertd*(8) keeps some of a Mixture-of-Experts model's experts in a piece of
+shared memory, the _arena_, and reads the others from disk when they are needed.
+This is called _paging_ them. *expertctl* runs programs with their experts paged,
+and inspects and controls the daemon. The page docs/concepts.md defines
+the other words that are used here.
+
 # COMMANDS
 
 Every command has *--help*, and all but *run* have *--json*. A _MODEL_ is a GGUF
 file, any shard of one, or a folder of safetensors. It may also be a name or id from
 *expertctl models*, or the name of a model in Hugging Face's cache or Ollama's.
-A model that an engine has listed in a way of its own is reached by name or id only.
+If an engine has described a model to the daemon in a format of its own, you can
+give that model only by its name or id.
 
 *run* [*--arena* _SIZE_|_auto_] [*--strict*] *--* _COMMAND_...
 	Runs llama.cpp, or an engine that uses libexpertd, with its experts paged, and
-	passes on its exit status. With no
-	daemon, starts one for this user, which exits after a minute without clients
-	or pins. If another daemon is using the user's state directory, the new one
-	runs without it, and *run* says so. What cannot be paged runs untouched, with
-	a notice. *--strict* fails instead. The command gets each signal once.
+	passes on its exit status. The command gets each signal once. At the end, *run*
+	prints the hit rate, the speed and a verdict, as *stats* does. A program or model
+	that cannot be paged runs as it would without expertd, with a notice. With
+	*--strict*, it fails instead.
 
-	*--arena* sets the most that such an automatic daemon's arena takes, also if it
-	is running already. If the daemon is lost, *run* starts it again, after a pause
-	of 0.5 s that doubles up to 64 s. If the kernel kills the command for lack of
-	memory, *run* says so, and names the limit.
+	If no daemon is running, *run* starts an _automatic_ daemon for this user, which
+	exits after a minute without clients or pins. If another daemon is using the
+	user's state directory, the new one stores no pins or profiles, and *run* says so.
+
+	*--arena* sets the largest size of an automatic daemon's arena, even if that daemon
+	is running already. If the automatic daemon dies, *run* starts it again, after a
+	pause that begins at 0.5 s and doubles up to 64 s. If the kernel kills the command
+	for lack of memory, *run* says so, and names the memory limit.
 
 *stop*
 	Ends an automatic daemon, and waits until it has saved its state. Commands that
@@ -34,106 +46,148 @@ A model that an engine has listed in a way of its own is reached by name or id o
 
 *stats* [*--prometheus*], *models*, *clients*
 	Show the hit rate, bytes read, disk throughput, read latency, time stalled and
-	operations, in total, by model and by client. *stats* also shows the budget
-	and what sets it, the guesses of lookahead, each device and mirror of an open
-	model, and the longest turn of the daemon's event loop.
-	*stats* and *models* list your pins on models that are not loaded, or everyone's
-	for an administrator. In JSON these are the _absent_pins_ of *stats*.
+	operations: in total, by model and by client. For each client they give its
+	recent speed in tokens a second, and a _verdict_, which says whether the disk,
+	compute or memory limits the client, and which one change would help most.
+
+	*stats* also shows how much the arena may hold now (the budget) and what sets that,
+	how many slices were read on a guess, each device and mirror of an open model, and
+	the longest turn of the daemon's event loop.
+
+	*stats* and *models* list your pins on models that are not loaded. An administrator
+	sees everyone's. In the JSON of *stats*, these are the _absent_pins_.
 
 *top* [*--model* _NAME_]
 	Shows a live view, with maps of which experts are resident and which are used
 	most. *n* shows the next model, and *q* quits.
 
-*plan* _MODEL_ [*--memory* _SIZE_] [*--context* _N_] [*--cache-type-k* _TYPE_] [*--cache-type-v* _TYPE_] [*--parallel* _N_]
+*plan* _MODEL_ [*--memory* _SIZE_] [*--context* _N_] [_OPTIONS_...]
 	Shows whether a model fits in memory, and if not, the largest context that does.
 	It gives the sizes of the dense weights, the experts, the KV cache and recurrent
-	state, and what is left for the arena. It needs no daemon. Its status is 0 also
-	for a model that does not fit; the JSON has _fits_.
+	state, and what is left for the arena. It needs no daemon. Its exit status is 0 even
+	if the model does not fit, so a script should read _fits_ in the JSON.
 
 	It reads only headers, so _MODEL_ may also be an unfinished download, a URL, or a
 	Hugging Face _OWNER/NAME:QUANT_. Without _:QUANT_, it compares the repository's
 	models in a table, or a JSON array. For a folder of safetensors, the KV cache is
-	not counted, since it depends on the engine.
+	not counted, since it depends on the engine, and no speed is predicted.
+
+	*--cache-type-k* _TYPE_, *--cache-type-v* _TYPE_ and *--parallel* _N_ are as in
+	llama.cpp. *--arena* _SIZE_ limits the arena.
+
+	It also measures this machine, and predicts a range for the speed. *--cores* _N_,
+	*--disk-speed* _SIZE_ and *--memory-speed* _SIZE_ describe another machine, with
+	speeds in bytes a second. *--profile* _FILE_ says how the model uses its experts;
+	by default that is the daemon's profile of it, if there is one. *--no-speed*
+	skips both the measurement and the prediction.
+
+*bench* _MODEL_ [*--stock*] [_OPTIONS_...] [*--* _FLAGS_...]
+	Measures this machine, starts llama-server with the model paged, and times two
+	requests. It prints a table with what a bug report needs, and a verdict.
+	_FLAGS_ go to llama-server. With *--stock*, it first times llama-server without
+	expertd, gives both runs --no-repack, and compares the text that they generate.
+
+	*--server* _PROGRAM_ names the llama-server, and *--arena* is as for *run*.
+	*--prompt-tokens* _N_ and *--tokens* _N_ set the size of a request, which by default
+	has 512 tokens of prompt and generates 64.
 
 *doctor* [*--* _COMMAND_...]
 	Checks the daemon, permissions, io_uring, O_DIRECT and huge pages, and
-	whether the command would be paged. Its program is loaded, but stopped before
-	it begins, so a script cannot be checked. It has a running daemon open the command's
-	model, which finds a FUSE mount without *allow_other*. It warns if direct reads
-	of the model would go through the page cache, as on compressed btrfs. Each
-	fault comes with a remedy.
+	whether the command would be paged. Each fault comes with a remedy.
+
+	The command's program is loaded, but is stopped before its main function, so a
+	script cannot be checked. If a daemon is running, *doctor* has it open the command's
+	model, which reveals a FUSE mount that lacks *allow_other*. It also warns if direct
+	reads of the model would go through the page cache, as on compressed btrfs.
 
 *pin* _MODEL_ [_CHOICE_], *unpin* _MODEL_ [_CHOICE_]
-	A pin lasts until it is removed, across restarts. Pins may take seven eighths
-	of the arena's target. By default *pin* takes the hottest experts, up to 25% of
-	that, and *unpin* takes all of yours.
+	*pin* keeps experts in the arena until *unpin* releases them, even across restarts
+	of the daemon. Pins may take seven eighths of the arena's _target_, the largest size
+	that it is allowed. By default, *pin* takes the model's most used experts, up to
+	25% of the target, and *unpin* removes all of your pins on the model.
 
 	Pins belong to a user and a file, so a model and its fine-tune each have their
 	own. If the file has been deleted or replaced, give *unpin* the path or name
-	that *models* shows. Such pins can only be removed all at once.
+	that *models* shows. The pins of such a file can only be removed all at once.
 
 *load* _MODEL_ [_CHOICE_], *evict* _MODEL_ [_CHOICE_]
-	Read experts now, the hottest first, or drop them. By default, all. What *load*
-	reads outranks the experts that lie idle, and it reports what stayed. *evict*
-	returns the memory.
+	*load* reads experts into the arena now, the most used first, and *evict* drops them
+	and returns their memory to the system. By default, both take all of the model's
+	experts. *load* may push out experts that are not in use, and reports how many of
+	the chosen ones are in the arena at the end.
 
 *mirror* _MODEL_ _DIR_ [*--system*], *mirror --remove* _MODEL_ [_DIR_] [*--system*], *mirror --list*
 	Copies a model to a directory on another drive, or adopts a copy that is there.
 	Programs that load the model from then on read from both drives. Run it again to
 	resume a copy that was cut short. It never overwrites another file, and
-	*--remove* deletes none. It needs no daemon, but waits for one that is running to
-	compare the copy with the model.
+	*--remove* leaves the copy on the drive. It needs no daemon, but if one is running,
+	it waits until that daemon has compared the copy with the model.
 
 	Mirrors are listed in $XDG_CONFIG_HOME/expertd/mirrors, or with *--system* in
-	/etc/expertd/mirrors, which counts for all users.
+	/etc/expertd/mirrors, which applies to all users.
 
 *profile save*|*load* _MODEL_ _FILE_, *profile show* _MODEL_|_FILE_ [*--top* _N_]
-	The daemon counts each expert's hits and misses, and warms the arena from
-	them when the model is next opened. *show* gives each layer's Gini
-	coefficient and the share of its _N_ most used experts.
+	A profile is the daemon's count of each expert's hits and misses. When the model is
+	next opened, the daemon reads its most used experts in advance. *save* writes the
+	profile to _FILE_, and *load* replaces it with the one in _FILE_. *show* says how
+	unevenly each layer uses its experts: it gives the Gini coefficient, and the share
+	of uses that went to the _N_ most used experts.
 
 *resize* _SIZE_|_auto_, *reload*
-	Change the arena's target while clients run, or read the configuration again.
+	*resize* changes the arena's target while clients run. *reload* makes the daemon
+	read its configuration again.
 
 *restore* [*--config* _FILE_]
-	Reads stored pins back without waiting for a client. The pins of a file that
-	cannot be opened are kept, with a notice. In _FILE_, each
-	*Model=*_PATH_ starts an entry, with *Layers=* and *Experts=* to narrow it,
-	*Pin=* yes, no or the _SIZE_ of the hottest, and *Load=* yes (the default) or
-	no. Taking an entry out does not unpin it. expertd-restore.service runs this
-	with /etc/expertd/models.conf whenever the daemon starts.
+	Reads the experts of stored pins back into the arena, without waiting for a client
+	to open their models. If a model's file cannot be opened, its pins are kept, with a
+	notice. expertd-restore.service runs this command with /etc/expertd/models.conf
+	whenever the daemon starts.
+
+	_FILE_ lists further models to load or pin. Each *Model=*_PATH_ starts an entry,
+	and *Layers=* and *Experts=* narrow it to some experts. *Pin=* is yes, no, or a
+	_SIZE_ up to which the most used experts are pinned. *Load=* is yes (the default)
+	or no. Taking an entry out of the file does not unpin its model.
 
 *trace* [*--output* _FILE_] [*--pid* _PID_] [*--model* _NAME_] [*--tokens* _N_] [*--* _COMMAND_...]
-	Records the routing of one model's decoded tokens, in one process and those
-	below it. By default that is the first to route. It records concurrent requests
-	and speculative decoding as the batches that they are, rejected tokens included,
-	and follows a server through its sleep.
+	Records which experts one model chooses for each generated token, in one process
+	and its descendants. By default, it follows the first process and model that choose
+	any. Concurrent requests and speculative decoding are recorded as batches, which
+	include rejected tokens. The recording goes on after a llama-server has slept and
+	loaded its model again.
 
-	A prompt is left out unless other requests get tokens from its batch. A prompt of
-	up to 128 tokens counts as a batch if the engine sends all of it through the last
-	layer. If the output is a pipe that closes, the command runs on.
+	Prompts are left out, with two exceptions. A prompt's batch is recorded if it also
+	generates tokens for other requests. A prompt of up to 128 tokens is recorded as a
+	batch if the engine sends all of it through the last layer.
+
+	If the output is a pipe that closes, _COMMAND_ keeps running.
 
 *simulate* _TRACE_ [*--slots* _N_]
-	Replays a trace through the daemon's policy, LRU and the optimum.
+	Replays a trace through the daemon's eviction policy, LRU and the optimal policy,
+	and compares their misses. _N_ is the number of experts that the simulated arena
+	holds, or a percentage of all experts.
 
 # CHOICE OF EXPERTS
 
+These options make up the _CHOICE_ of *pin*, *unpin*, *load* and *evict*.
+
 *--layers* _LIST_, *--experts* _LIST_
-	A _LIST_ is like 0,3,8-11.
+	Only these layers, or only these experts of each layer. A _LIST_ is like 0,3,8-11.
 
 *--all*
 	Every expert.
 
 *--size* _SIZE_, *--profile* _FILE_
-	The hottest of those, up to _SIZE_ (a percentage is of the target), by _FILE_
-	or else by the daemon's profile.
+	Only the most used of the chosen experts, up to _SIZE_, which may be a percentage
+	of the arena's target. Their use is taken from the profile in _FILE_, or else from
+	the daemon's profile.
 
 # OUTPUT FILES
 
-*trace --output* and *profile save* replace only an empty file or one of the same
-kind. The new file takes the old one's place when it is complete, and keeps its
-mode and, where that is allowed, its owner. If the daemon stops during a
-recording, what was recorded is kept unless it would replace an older trace.
+*trace --output* and *profile save* overwrite an existing file only if it is empty,
+or is itself a trace or a profile respectively. The new file takes the old one's
+place when it is complete, and keeps the old one's mode and, where that is allowed,
+its owner. If the daemon stops during a recording, what was recorded is kept unless
+it would replace an older trace.
 Pipes and devices are written to directly.
 
 # ENVIRONMENT
@@ -148,10 +202,12 @@ EXPERTD_SOCKET
 
 EXPERTD_KERNELS
 	*0* leaves all experts to ggml's kernels, and *avx2* keeps expertd's from using
-	AVX-512. The logits are the same. The closing line of *run* says which ran.
+	AVX-512. The logits are the same either way. The summary that *run* prints at the
+	end says which kernels ran.
 
 EXPERTD_LOOKAHEAD
-	*0* stops the guessing of the next layer's experts. The logits are the same.
+	*0* turns off lookahead, which guesses the next layer's experts and reads them
+	early. The logits are the same either way.
 
 XDG_CONFIG_HOME
 	A daemon that *expertctl* starts reads $XDG_CONFIG_HOME/expertd/expertd.conf,
@@ -167,7 +223,8 @@ NO_COLOR
 # EXIT STATUS
 
 0 on success, 1 on failure, 2 on wrong usage. *run* ends as its command did, with
-its status or by its signal. It gives 126 or 127 as a shell does if it cannot start it.
+its status or by its signal. If it cannot start the command, it exits with 126 or
+127, as a shell does.
 
 # SEE ALSO
 
