@@ -103,10 +103,11 @@ def test_a_long_prompt_reads_its_next_layer_ahead(daemon, scratch, device, reque
 
 
 def test_a_prompt_that_the_disk_limits_gets_advice(daemon, model, loop, throttle):
+    """Two threads that wait for each other on busy cores can take longer than even this disk."""
     own = shutil.copy(model, loop.folder)
     daemon.start("2M", wrapper=throttle.wrapper)
     with throttle.limited(8 * MIB):
-        result = Logits(own, prompt(128), "-ub", 64).check(daemon)
+        result = Logits(own, prompt(128), "-ub", 64, "-t", 1).check(daemon)
     [advice] = BATCH_ADVICE.finditer(result.stderr)
     assert int(advice["batch"]) >= 128
 
