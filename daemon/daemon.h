@@ -56,4 +56,5 @@ typedef struct {
     Wire__Counters counters;
     ReadCounts reads;
     uint64_t revocations, longest_turn_ns;
+    uint64_t processor_ns; /* that the process had used at the last Report */
 } Daemon;

@@ -144,11 +144,8 @@ static void after_event(Server *server) {
 }
 
 static void time_turn(Server *server) {
-    struct timespec used;
+    uint64_t ns = clock_ns(CLOCK_THREAD_CPUTIME_ID);
 
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &used);
-
-    uint64_t ns = (uint64_t)used.tv_sec * SECOND + (uint64_t)used.tv_nsec;
     if (server->processor_ns)
         server->daemon.longest_turn_ns = MAX(server->daemon.longest_turn_ns, ns - server->processor_ns);
     server->processor_ns = ns;

@@ -40,6 +40,7 @@ static void add(Wire__Counters *sum, const Wire__Counters *increase) {
     sum->generation_ns += increase->generation_ns;
     sum->prompt_tokens += increase->prompt_tokens;
     sum->prompt_ns += increase->prompt_ns;
+    sum->serving_ns += increase->serving_ns;
 }
 
 void stats_count(Daemon *daemon, Peer *peer, const Handle *handle, const Wire__Counters *increase) {
@@ -61,10 +62,20 @@ static void note_pace(Peer *peer, Phase phase, const Wire__Pace *increase) {
     pace_add(all, increase);
 }
 
+/* The time since the last Report may include a long rest, so no more counts than the batches took. */
+static uint64_t take_processor_time(Daemon *daemon, uint64_t most) {
+    uint64_t before = daemon->processor_ns;
+
+    daemon->processor_ns = clock_ns(CLOCK_PROCESS_CPUTIME_ID);
+    return MIN(daemon->processor_ns - before, most);
+}
+
 void stats_take_report(Peer *peer, const Wire__Report *report) {
     static const Wire__Pace none;
     const Wire__Pace *generation = report->generation ? report->generation : &none;
     const Wire__Pace *prompt = report->prompt ? report->prompt : &none;
+    uint64_t reading_ns =
+        (generation->bytes_read ? generation->time_ns : 0) + (prompt->bytes_read ? prompt->time_ns : 0);
 
     peer->n_reports++;
     peer->n_threads = report->threads;
@@ -82,6 +93,7 @@ void stats_take_report(Peer *peer, const Wire__Report *report) {
                     .generation_ns = generation->time_ns,
                     .prompt_tokens = prompt->tokens,
                     .prompt_ns = prompt->time_ns,
+                    .serving_ns = take_processor_time(peer->daemon, reading_ns),
                 });
 }
 

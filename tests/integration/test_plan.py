@@ -119,7 +119,16 @@ def test_the_models_profile_is_found_and_used(daemon, model, models, scratch):
     usual = speed_of(daemon, model, "--arena", "4M")
     daemon.start("4M").verify(model, "--script", scratch / "script")
     daemon.ctl("profile", "save", model, scratch / "saved")
-    eventually(lambda: speed_of(daemon, model)["from_profile"])
+    eventually(lambda: list(daemon.state.glob("*.profile")))
+    daemon.stop()
+    daemon.state.rename(daemon.folder / "expertd")
+    assert speed_of(daemon, model)["from_profile"]
+    # The state of the system's daemon is closed to its users, so there it is asked.
+    daemon.start("4M").ctl("profile", "load", model, scratch / "saved")
+    eventually(lambda: not daemon.json("models")[0]["saving"])
+    for stored in daemon.state.glob("*.profile"):
+        stored.unlink()
+    assert speed_of(daemon, model)["from_profile"]
     for flags in [], ["--profile", scratch / "saved"]:
         assert speed_of(daemon, model, "--arena", "4M", *flags)["hit_rate"] > 0.99
     assert (usual["from_profile"], usual["hit_rate"] < 0.6) == (False, True)

@@ -77,6 +77,16 @@ def test_more_threads_are_advised_only_for_cores_that_are_free(daemon, client, m
     assert "twice the cores" in daemon.json("clients")[0]["verdict"]["text"]
 
 
+@pytest.mark.parametrize(("threads", "limit"), [(4096, "memory"), (0, "compute")])
+def test_a_core_that_the_daemon_takes_is_a_cost_of_reading(daemon, client, threads, limit):
+    """The batch is shorter than the daemon has worked on its reads."""
+    report = client("60M")
+    read = daemon.stats()["bytes_read"]
+    brief = pace(0, time_ns=100_000, bytes_read=read, bytes_used=10 * read)
+    verdict = report(generation=brief, threads=threads)["verdict"]
+    assert (verdict["limit"], daemon.stats()["serving_ns"]) == (limit, 100_000)
+
+
 def test_the_speed_is_the_recent_one_and_the_totals_keep_all(daemon, client):
     report = client("5M")
     few = report(generation=pace(0.9, tokens=15, seconds=5))

@@ -85,18 +85,13 @@ static int open_file_or_name(Target *target, const char *model, TargetKind kind)
 }
 
 int target_open(Target *target, const char *model, TargetKind kind) {
-    Wire__GetUsage question = WIRE__GET_USAGE__INIT;
-
     target_init(target);
 
     int r = open_file_or_name(target, model, kind);
-    question.model = target->id;
-    question.with_sizes = !target->file.catalog;
     if (r == 0)
-        r = remote_ask(&target->remote, TO_DAEMON(GET_USAGE, get_usage, &question),
-                       WIRE__TO_CLIENT__BODY_USAGE, &target->answer);
-    if (r == 0 && !(target->profile = target->answer->usage->profile))
-        r = fail(EPROTO, "the daemon sent no profile");
+        r = remote_usage(&target->remote, target->id, !target->file.catalog, &target->answer);
+    if (r == 0)
+        target->profile = target->answer->usage->profile;
     return r;
 }
 
@@ -161,13 +156,9 @@ uint64_t target_expert_bytes(const Target *target, uint32_t expert) {
 }
 
 int target_count_resident(Target *target, const uint32_t *experts, size_t n_experts, Wire__Done *ret) {
-    Wire__GetUsage question = WIRE__GET_USAGE__INIT;
     Wire__ToClient *answer = NULL;
+    int r = remote_usage(&target->remote, target->id, false, &answer);
 
-    question.model = target->id;
-
-    int r = remote_ask(&target->remote, TO_DAEMON(GET_USAGE, get_usage, &question),
-                       WIRE__TO_CLIENT__BODY_USAGE, &answer);
     for (size_t i = 0; r == 0 && i < n_experts; i++) {
         const ProtobufCBinaryData *residence = &answer->usage->residence;
 

@@ -23,7 +23,12 @@ typedef struct {
     const Wire__ModelStats *model;
     const Wire__Pace *pace;
     bool is_prompt;
-    double waiting, computing; /* in seconds */
+    uint64_t other_threads; /* of other processes */
+
+    /* The first three are in seconds, and add up to the client's time. */
+    double waiting, computing;
+    double displaced; /* The daemon had a core that the client wanted. */
+    double serving;   /* The daemon's processor time for the client's reads, wherever it ran. */
 } Evidence;
 
 typedef struct {
@@ -42,7 +47,8 @@ static bool has_mirror(const Evidence *seen) {
 /* Every batch of a prompt reads the model once, so twice the batch does what twice the drives do. */
 static Remedy faster_reads(const Evidence *seen) {
     double latency = fmin((double)seen->pace->missing_requests * MISS_LATENCY, seen->waiting);
-    Remedy remedy = {"disk", "the disk", seen->computing + latency + (seen->waiting - latency) / 2};
+    Remedy remedy = {"disk", "the disk",
+                     seen->computing + seen->displaced + latency + (seen->waiting - latency) / 2};
     uint64_t batch = seen->pace->tokens / MAX(seen->pace->batches, 1), larger = FULL_BATCH;
 
     while (larger < 2 * batch && larger <= LARGEST_BATCH)
@@ -75,7 +81,7 @@ static Remedy fewer_reads(const Evidence *seen) {
     /* Slices leave gaps, so the rest of a model needs a little more than its size. */
     uint64_t extra = is_filling ? room : MIN(stats->arena_bytes, absent + absent / 4);
     Remedy remedy = {is_filling ? "disk" : "memory", is_filling ? "the disk while the arena fills" : "memory",
-                     seen->computing + seen->waiting * reads_left(seen, extra)};
+                     seen->computing + (seen->waiting + seen->displaced) * reads_left(seen, extra)};
 
     if (is_filling)
         snprintf(remedy.change, sizeof(remedy.change), "a full arena (expertctl load %s)", seen->model->name);
@@ -87,31 +93,45 @@ static Remedy fewer_reads(const Evidence *seen) {
     return remedy;
 }
 
-static uint64_t cores_left_for(const Evidence *seen) {
-    uint64_t n_cores = cores_available();
+/* `ns` is a total for the client's model, which this shares out by the bytes read. */
+static double seconds_of_its_reads(const Evidence *seen, uint64_t ns) {
+    return (double)seen->pace->bytes_read / (double)MAX(seen->model->counters->bytes_read, 1) * (double)ns /
+           SECOND;
+}
 
-    for (size_t i = 0; i < seen->stats->n_clients; i++)
-        if (seen->stats->clients[i]->pid != seen->client->pid)
-            n_cores -= MIN(seen->stats->clients[i]->threads, n_cores);
-    return n_cores;
+/* If llama.cpp has a thread on every processor, all of them wait for the one that the daemon interrupts. */
+static bool leaves_no_processor(const Evidence *seen, uint64_t n_threads) {
+    return n_threads + seen->other_threads >= processors_available();
 }
 
 static Remedy more_threads(const Evidence *seen) {
-    const Wire__Counters *counters = seen->model->counters;
-    uint64_t now = seen->client->threads, then = MIN(2 * now, cores_left_for(seen));
+    uint64_t n_cores = cores_available(), now = seen->client->threads;
+    uint64_t then = MIN(2 * now, n_cores - MIN(seen->other_threads, n_cores));
     double shortened = SERIAL_SHARE + (1 - SERIAL_SHARE) * (then > now ? (double)now / (double)then : 0.5);
+    double displaced = then > now && leaves_no_processor(seen, then) ? seen->serving : seen->displaced;
     /* Reads that are now hidden behind the computing would no longer all be. */
-    double reading = (double)seen->pace->bytes_read * (double)counters->disk_ns /
-                     (double)MAX(counters->bytes_read, 1) / SECOND;
-    Remedy remedy = {
-        "compute", "compute",
-        fmax(seen->waiting + seen->computing * shortened, fmin(reading, seen->waiting + seen->computing))};
+    double reading = fmin(seconds_of_its_reads(seen, seen->model->counters->disk_ns),
+                          seen->waiting + seen->displaced + seen->computing);
+    Remedy remedy = {"compute", "compute",
+                     fmax(seen->waiting + displaced + seen->computing * shortened, reading)};
 
     if (then > now)
         snprintf(remedy.change, sizeof(remedy.change), "more threads (-t %" PRIu64 ")", then);
     else
         snprintf(remedy.change, sizeof(remedy.change), "twice the cores");
     return remedy;
+}
+
+static void divide_time(Evidence *seen, double seconds) {
+    for (size_t i = 0; i < seen->stats->n_clients; i++)
+        if (seen->stats->clients[i]->pid != seen->client->pid)
+            seen->other_threads += seen->stats->clients[i]->threads;
+    seen->waiting = fmin((double)seen->pace->stall_ns / SECOND, seconds);
+    /* The daemon does some of its work while the client waits anyway. */
+    seen->serving = fmin(seconds_of_its_reads(seen, seen->model->counters->serving_ns), seconds) *
+                    (1 - seen->waiting / seconds);
+    seen->displaced = leaves_no_processor(seen, seen->client->threads) ? seen->serving : 0;
+    seen->computing = seconds - seen->waiting - seen->displaced;
 }
 
 SpeedVerdict verdict_on_phase(const Wire__ClientStats *client, const Wire__Stats *stats, Phase phase) {
@@ -123,8 +143,7 @@ SpeedVerdict verdict_on_phase(const Wire__ClientStats *client, const Wire__Stats
         return (SpeedVerdict){0};
 
     double seconds = (double)seen.pace->time_ns / SECOND;
-    seen.waiting = fmin((double)seen.pace->stall_ns / SECOND, seconds);
-    seen.computing = seconds - seen.waiting;
+    divide_time(&seen, seconds);
 
     Remedy remedies[] = {more_threads(&seen), faster_reads(&seen), fewer_reads(&seen)}, *best = remedies;
     for (Remedy *remedy = remedies; remedy < remedies + N_ELEMENTS(remedies); remedy++)

@@ -2,14 +2,16 @@
 
 #include <dirent.h>
 #include <errno.h>
-#include <limits.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/error.h"
+#include "base/file.h"
 #include "base/text.h"
+#include "client/ctl/remote/lookup.h"
+#include "client/ctl/remote/remote.h"
 #include "proto/stored.h"
 
 /* These three were fitted to replays of real routing, as docs/planning.md describes. */
@@ -70,22 +72,45 @@ static int read_profile(MissCurve *curve, const Outline *model, const char *path
     return r;
 }
 
-int miss_curve_read(MissCurve *curve, const Outline *model, const char *path, const char *directory) {
+static void search_directory(MissCurve *curve, const Outline *model, const char *directory) {
+    DIR *listing = opendir(directory);
     char found[2 * PATH_MAX];
 
-    *curve = (MissCurve){0};
-    if (path)
-        return read_profile(curve, model, path, true);
-
-    DIR *listing = opendir(directory);
-    if (!listing)
-        return 0;
-    for (const struct dirent *entry; !curve->uses && (entry = readdir(listing));) {
+    for (const struct dirent *entry; listing && !curve->uses && (entry = readdir(listing));) {
         snprintf(found, sizeof(found), "%s/%s", directory, entry->d_name);
         if (text_ends_with(found, ".profile"))
             read_profile(curve, model, found, false);
     }
-    closedir(listing);
+    if (listing)
+        closedir(listing);
+}
+
+/* Only the system's daemon can read its directory, so it is asked for the models that it holds. */
+static void search_daemon(MissCurve *curve, const Outline *model, Remote *remote, const Wire__Stats *stats) {
+    Wire__ToClient *answer = NULL;
+    uint64_t id;
+
+    if (stats_find_named(stats, model->name, &id) == 0 && remote_usage(remote, id, false, &answer) == 0 &&
+        has_shape_of(answer->usage->profile, model))
+        take_profile(curve, answer->usage->profile, model);
+    wire__to_client__free_unpacked(answer, NULL);
+    search_directory(curve, model, stats->state_dir);
+}
+
+int miss_curve_read(MissCurve *curve, const Outline *model, const char *path) {
+    Wire__ToClient *answer = NULL;
+    char directory[PATH_MAX];
+    Remote remote;
+
+    *curve = (MissCurve){0};
+    if (path)
+        return read_profile(curve, model, path, true);
+    if (remote_open(&remote) == 0 && remote_stats(&remote, &answer) == 0)
+        search_daemon(curve, model, &remote, answer->stats);
+    else if (path_of_user("XDG_STATE_HOME", ".local/state", "expertd", directory))
+        search_directory(curve, model, directory);
+    wire__to_client__free_unpacked(answer, NULL);
+    remote_close(&remote);
     return 0;
 }
 

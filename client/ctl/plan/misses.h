@@ -8,8 +8,8 @@ typedef struct {
     size_t n_experts;
 } MissCurve;
 
-/* With `path` NULL, it looks for a profile of the model's name in `directory`, and need not find one. */
-int miss_curve_read(MissCurve *curve, const Outline *model, const char *path, const char *directory);
+/* With `path` NULL, it looks for a profile of the model's name among the daemon's, and need not find one. */
+int miss_curve_read(MissCurve *curve, const Outline *model, const char *path);
 /* The share of a token's experts that must be read, if the arena holds the share `held` of all. */
 double miss_curve_at(const MissCurve *curve, double held);
 void miss_curve_deinit(MissCurve *curve);

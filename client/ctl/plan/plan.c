@@ -1,34 +1,27 @@
 #include "client/ctl/plan/plan.h"
 
-#include <stdio.h>
-
 #include "base/error.h"
-#include "base/file.h"
 #include "base/memory.h"
 #include "client/ctl/output/say.h"
 #include "client/ctl/remote/remote.h"
 
 /* A running daemon may have filled all free memory, and its arena is part of the plan. */
-void planner_look_around(Planner *planner) {
+uint64_t plan_default_memory(void) {
     uint64_t available = memory_read("").available;
     Wire__ToClient *answer = NULL;
     Remote remote;
 
-    if (remote_open(&remote) == 0 && remote_stats(&remote, &answer) == 0) {
-        snprintf(planner->state_directory, PATH_MAX, "%s", answer->stats->state_dir);
-        available += memory_is_shared_with(remote.pid) ? answer->stats->committed_bytes : 0;
-    } else if (!path_of_user("XDG_STATE_HOME", ".local/state", "expertd", planner->state_directory)) {
-        *planner->state_directory = '\0';
-    }
-    planner->request.memory = planner->request.memory ? planner->request.memory : available;
+    if (remote_open(&remote) == 0 && memory_is_shared_with(remote.pid) && remote_stats(&remote, &answer) == 0)
+        available += answer->stats->committed_bytes;
     wire__to_client__free_unpacked(answer, NULL);
     remote_close(&remote);
+    return available;
 }
 
 static int predict(Planner *planner, ModelPlan *plan) {
     const Outline *model = &plan->model;
     MissCurve misses;
-    int r = miss_curve_read(&misses, model, planner->profile, planner->state_directory);
+    int r = miss_curve_read(&misses, model, planner->profile);
 
     if (r < 0)
         return r;

@@ -1,8 +1,6 @@
 /* What `plan` finds out about one model: its sizes, whether it fits, and how fast it would be. */
 #pragma once
 
-#include <limits.h>
-
 #include "client/ctl/plan/sizing.h"
 #include "client/ctl/plan/speed.h"
 
@@ -11,7 +9,6 @@ typedef struct {
     SizingRequest request;
     bool predicts;
     const char *profile; /* NULL to look for one */
-    char state_directory[PATH_MAX];
     Machine machine;
     Http http;
 } Planner;
@@ -23,6 +20,5 @@ typedef struct {
     Speed speed, with_twice_the_memory, with_second_drive;
 } ModelPlan;
 
-/* Finds the daemon's profiles, and the memory to plan for if none was asked for. */
-void planner_look_around(Planner *planner);
+uint64_t plan_default_memory(void);
 int plan_make(Planner *planner, const char *path_or_url, ModelPlan *ret);

@@ -51,7 +51,7 @@ static void print_speed(const Machine *machine, const ModelPlan *plan) {
                 size_format(machine->memory_speed).text, size_format(machine->disk_speed).text);
     print_field(stdout, "Hits", "about %.0f%%, %s", 100 * (1 - speed->miss_rate),
                 plan->has_profile ? "by this model's profile" : "if it routes as most models do");
-    print_field(stdout, "Speed", "%s tokens/s when generating, and %s on a long prompt",
+    print_field(stdout, "Speed", "%s tokens/s generating from a short context, and %s on a long prompt",
                 figure_range(speed->generation).text, figure_range(speed->prompt).text);
     print_field(stdout, "Limit",
                 "the %s; twice the memory would generate %.1fx as fast, and a second drive %.1fx",

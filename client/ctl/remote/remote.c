@@ -1,8 +1,10 @@
 #include "client/ctl/remote/remote.h"
 
+#include <errno.h>
 #include <sys/socket.h>
 
 #include "base/clock.h"
+#include "base/error.h"
 #include "base/size.h"
 
 #define GREETING_TIMEOUT (3 * SECOND)
@@ -52,6 +54,16 @@ int remote_stats(Remote *remote, Wire__ToClient **ret) {
     Wire__GetStats question = WIRE__GET_STATS__INIT;
 
     return remote_ask(remote, TO_DAEMON(GET_STATS, get_stats, &question), WIRE__TO_CLIENT__BODY_STATS, ret);
+}
+
+int remote_usage(Remote *remote, uint64_t model, bool with_sizes, Wire__ToClient **ret) {
+    Wire__GetUsage question = WIRE__GET_USAGE__INIT;
+
+    question.model = model;
+    question.with_sizes = with_sizes;
+
+    int r = remote_ask(remote, TO_DAEMON(GET_USAGE, get_usage, &question), WIRE__TO_CLIENT__BODY_USAGE, ret);
+    return r == 0 && !(*ret)->usage->profile ? fail(EPROTO, "the daemon sent no profile") : r;
 }
 
 int remote_resize(Remote *remote, uint64_t target) {

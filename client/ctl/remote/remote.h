@@ -20,5 +20,7 @@ void remote_close(Remote *remote);
 int remote_ask(Remote *remote, const Wire__ToDaemon *question, Wire__ToClient__BodyCase kind,
                Wire__ToClient **ret);
 int remote_stats(Remote *remote, Wire__ToClient **ret);
+/* The answer always has a profile. */
+int remote_usage(Remote *remote, uint64_t model, bool with_sizes, Wire__ToClient **ret);
 /* `target` may be ARENA_AUTO. */
 int remote_resize(Remote *remote, uint64_t target);

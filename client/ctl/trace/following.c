@@ -34,15 +34,13 @@ static bool descends_from(pid_t pid, pid_t ancestor) {
 
 /* It asks on a new connection, because the subscribed one may have routing queued in front of the answer. */
 static int ask_for_model(uint64_t id, Wire__ToClient **ret) {
-    Wire__GetUsage question = WIRE__GET_USAGE__INIT;
     Remote remote;
     int r = remote_open(&remote);
 
-    question.model = id;
     if (r == 0)
-        r = remote_ask(&remote, TO_DAEMON(GET_USAGE, get_usage, &question), WIRE__TO_CLIENT__BODY_USAGE, ret);
+        r = remote_usage(&remote, id, false, ret);
     remote_close(&remote);
-    return r == 0 && !(*ret)->usage->profile ? fail(EPROTO, "the daemon sent no profile") : r;
+    return r;
 }
 
 static int judge(Following *following, const Wire__Routed *routed) {

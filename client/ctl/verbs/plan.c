@@ -146,7 +146,8 @@ int verb_plan(int argc, char **argv) {
     int status = check_usage(first, &options[HELP], usage);
     if (status != KEEP_GOING)
         return status;
-    planner_look_around(&planner);
+    if (!request->memory)
+        request->memory = plan_default_memory();
 
     int r = plan(&planner, argv[first], options[JSON].value);
     http_close(&planner.http);

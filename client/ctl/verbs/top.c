@@ -49,8 +49,6 @@ static uint64_t choose_model(const Wire__Stats *stats, uint64_t current, bool ne
 }
 
 static int sample(Top *top, bool next) {
-    Wire__GetUsage question = WIRE__GET_USAGE__INIT;
-
     wire__to_client__free_unpacked(top->earlier, NULL);
     wire__to_client__free_unpacked(top->usage, NULL);
     top->earlier = top->stats;
@@ -66,11 +64,10 @@ static int sample(Top *top, bool next) {
         remote_close(&top->remote);
         return r;
     }
-    question.model = top->model = choose_model(top->stats->stats, top->model, next);
+    top->model = choose_model(top->stats->stats, top->model, next);
     /* If the model has just gone, this frame has no map. */
     if (top->model)
-        remote_ask(&top->remote, TO_DAEMON(GET_USAGE, get_usage, &question), WIRE__TO_CLIENT__BODY_USAGE,
-                   &top->usage);
+        remote_usage(&top->remote, top->model, false, &top->usage);
     return 0;
 }
 
