@@ -117,7 +117,7 @@ def run_all(arguments: argparse.Namespace, work: Workload) -> list[report.Row]:
                 print(f"{contender.name} failed: {error}", file=sys.stderr)
                 continue
             texts.append(outcome.text)
-            row.same_text &= outcome.text == texts[0]
+            row.same_text &= outcome.text.strip() == texts[0].strip()
             row.runs.append(outcome.figures | {"disk_bandwidth": bandwidth})
             print(report.table([replace(row, runs=row.runs[-1:])]).splitlines()[-1], file=sys.stderr)
     return rows
