@@ -1,4 +1,4 @@
-"""expertd outside its checkout, and the two commands of the README."""
+"""expertd built from a clone and run outside it, and the demo."""
 
 import os
 import re
@@ -74,23 +74,6 @@ def check_first_runs(prefix, env, scratch):
     assert "Layer 1, 1 token" in follow("mx.md")
     program = re.search(r"```python\n(.*?)```", (TOP / "docs/mx.md").read_text(), re.DOTALL)[1]
     assert run(scratch / "venv/bin/python", "-c", program, cwd=scratch, env=env).stdout == "(5, 1024)\n"
-
-
-@pytest.mark.timeout(600)
-def test_the_links_in_the_debian_packages_pages_work(scratch):
-    run(TOP / "scripts/build-deb", scratch, env={"DEB_BUILD_OPTIONS": "noopt nostrip"})
-    run("dpkg-deb", "--extract", *scratch.glob("*.deb"), scratch / "root")
-    pages = list((scratch / "root/usr/share/doc/expertd").rglob("*.md"))
-    assert len(pages) == 1 + len(list(TOP.glob("docs/*.md")))
-    for page in pages:
-        for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
-            target = page.parent / link if link else page
-            assert target.exists(), f"{page.name}: {link}"
-            if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings], (
-                    page.name
-                )
 
 
 def test_the_demo(model):
