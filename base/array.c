@@ -21,6 +21,16 @@ bool array_reserve(void *array, size_t *capacity, size_t wanted, size_t element_
     return true;
 }
 
+static int compare_descending(const void *left, const void *right) {
+    double a = *(const double *)left, b = *(const double *)right;
+
+    return (a < b) - (a > b);
+}
+
+void sort_descending(double *values, size_t n) {
+    qsort(values, n, sizeof(*values), compare_descending);
+}
+
 void *scratch_reserve(Scratch *scratch, size_t size) {
     const size_t cache_line = 64;
 

@@ -11,6 +11,8 @@ bool array_reserve(void *array, size_t *capacity, size_t wanted, size_t element_
 #define RESERVE(array, capacity, wanted)                                                                     \
     array_reserve(&(array), &(capacity), (wanted), sizeof(__typeof__(*(array))))
 
+void sort_descending(double *values, size_t n);
+
 /* Memory that is used again and again for data of varying size. */
 typedef struct {
     void *bytes;

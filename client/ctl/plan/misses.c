@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/array.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
@@ -14,7 +15,7 @@
 #include "client/ctl/remote/remote.h"
 #include "proto/stored.h"
 
-/* These three were fitted to replays of real routing, as docs/planning.md describes. */
+/* These three were fitted to replays of real routing, and docs/performance.md checks them. */
 
 /* Every expert counts as used this much more often, since a short run has not met them all. */
 #define UNSEEN_USES 0.5
@@ -24,12 +25,6 @@
 
 /* A shorter profile says less than the usual curve does. */
 #define LEAST_TOKENS 16
-
-static int compare_descending(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
-
-    return (a < b) - (a > b);
-}
 
 static bool has_shape_of(const Wire__Profile *profile, const Outline *model) {
     uint64_t n_experts = 0;
@@ -51,7 +46,7 @@ static int take_profile(MissCurve *curve, const Wire__Profile *profile, const Ou
         for (size_t e = 0; e < MIN(group->n_hits, group->n_misses); e++)
             curve->uses[curve->n_experts++] = (double)group->hits[e] + (double)group->misses[e] + UNSEEN_USES;
     }
-    qsort(curve->uses, curve->n_experts, sizeof(double), compare_descending);
+    sort_descending(curve->uses, curve->n_experts);
     return 0;
 }
 

@@ -2,6 +2,7 @@
 #include <inttypes.h>
 #include <string.h>
 
+#include "base/array.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
@@ -25,12 +26,6 @@ typedef struct {
     double top_uses;
 } Skew;
 
-static int compare_descending(const void *left, const void *right) {
-    double a = *(const double *)left, b = *(const double *)right;
-
-    return (a < b) - (a > b);
-}
-
 static int measure(const Wire__GroupProfile *group, uint64_t top, Skew *ret) {
     size_t n = MIN(group->n_hits, group->n_misses);
     double *uses = calloc(n + 1, sizeof(double)), differences = 0;
@@ -43,7 +38,7 @@ static int measure(const Wire__GroupProfile *group, uint64_t top, Skew *ret) {
         ret->hits += (double)group->hits[e];
         ret->uses += uses[e];
     }
-    qsort(uses, n, sizeof(*uses), compare_descending);
+    sort_descending(uses, n);
     for (size_t rank = 0; rank < n; rank++) {
         differences += uses[rank] * ((double)n - 1 - 2 * (double)rank);
         ret->top_uses += rank < top ? uses[rank] : 0;
