@@ -5,7 +5,7 @@ import os
 import re
 
 import pytest
-from harness import BUILD, HOST, MIB, VERIFIER, eventually, finish, one_line, run
+from harness import BUILD, HOST, MIB, VERDICT, VERIFIER, eventually, finish, one_line, run
 
 ENGINE = BUILD / "examples/engine"
 LAYOUT = ["--layout", "4,8,2,40000", "--name", "mine"]
@@ -29,7 +29,11 @@ def test_the_example_gives_one_result_with_any_arena_or_none(daemon, weights):
     one_line(alone, "reading experts directly")
     result = daemon.run(ENGINE, weights, 20, flags=["--strict", "--arena", "1M"])
     assert result.stdout == alone.stdout
-    assert re.fullmatch(r"expertctl: [\d.]+% hits, [\d.]+ MiB read, [\d.]+ s stalled\n", result.stderr)
+    closing, verdict = result.stderr.splitlines()
+    assert re.fullmatch(
+        r"expertctl: [\d.]+% hits, [\d.]+ MiB read, [\d.]+ s stalled; generation at [\d.]+ tokens/s", closing
+    )
+    assert VERDICT.match(verdict)
     stats = daemon.stats()
     assert (stats["hits"] + stats["misses"], stats["private_reads"]) == (20 * 4 * 2 * 3, 0)
     weights.write_bytes(b"short")
