@@ -75,6 +75,8 @@ need_software_gpu() {
     export LLAMA_GPU_BIN=$folder/bin GGML_VK_VISIBLE_DEVICES=0 VK_DRIVER_FILES
     # Optimising the shaders takes far longer than the tests spend running them.
     export GALLIVM_PERF=nopt
+    # The device only emulates these kinds of arithmetic, which doubles the time. Uploads do not depend on them.
+    export GGML_VK_DISABLE_COOPMAT=1 GGML_VK_DISABLE_F16=1 GGML_VK_DISABLE_INTEGER_DOT_PRODUCT=1
 }
 
 # Unpacked rather than installed, because its package would start a server.
