@@ -59,7 +59,7 @@ def learn_profile(subject: Subject, profile: Path) -> None:
 
 
 def predict(daemon: Daemon, wrapper: Sequence[str], *arguments: object) -> Any:
-    command = [*wrapper, daemon.expertctl, "plan", "--json", *map(str, arguments)]
+    command = [*wrapper, str(daemon.expertctl), "plan", "--json", *map(str, arguments)]
     return json.loads(subprocess.check_output(command, env=daemon.env))["speed"]
 
 
