@@ -123,7 +123,7 @@ static void print_sizes(const ModelPlan *plan, uint64_t memory) {
     const Sizing *sizing = &plan->sizing;
 
     print_field(stdout, "Model", "%s, %s", model->name, size_format(model->file_bytes).text);
-    print_field(stdout, "Experts", "%s, %" PRIu64 " in %u groups", size_format(model->expert_bytes).text,
+    print_field(stdout, "Experts", "%s, %" PRIu64 " in %u layers", size_format(model->expert_bytes).text,
                 model->n_experts, model->n_groups);
     print_field(stdout, "Dense", "%s", size_format(model->dense_bytes).text);
     if (model->top_k)
