@@ -27,14 +27,17 @@ os.environ["LLAMA_ARG_LOG_PREFIX"] = "0"
 
 
 def pytest_collection_modifyitems(items):
-    """The sanitizers are slow, so they get a sample of each test that has many cases."""
+    """The sanitizers are slow, so they get a sample of each test that has many cases. The software GPU is
+    slower still, so its tests give one case each."""
     if not harness.SANITIZED:
         return
     cases = collections.defaultdict(list)
     for item in items:
         if not item.get_closest_marker("plain_build"):
             cases[item.function].append(item)
-    items[:] = [item for group in cases.values() for item in group[:: max(len(group) // 4, 1)]]
+    items.clear()
+    for group in cases.values():
+        items += group[:1] if "gpu" in group[0].fixturenames else group[:: max(len(group) // 4, 1)]
 
 
 @pytest.hookimpl(wrapper=True)
