@@ -8,6 +8,7 @@ import pytest
 from harness import LLAMA, TOP, Logits, finish, prompt, run, same, start, summary
 
 from tests.fixtures import moe
+from tests.fixtures.pages import code_block
 
 pytestmark = pytest.mark.plain_build
 
@@ -57,7 +58,7 @@ def check_first_runs(prefix, env, scratch):
     env = env | {"PATH": f"{prefix}/bin:{os.environ['PATH']}", "PYTHONPATH": ""}
 
     def follow(page):
-        commands = re.search(r"```sh\n(.*?)```", (TOP / "docs" / page).read_text(), re.DOTALL)[1]
+        commands = code_block(TOP / "docs" / page, "sh")
         commands = re.sub(
             r"^hf download .*", "", commands.replace(" huggingface_hub", ""), flags=re.MULTILINE
         )
@@ -72,7 +73,7 @@ def check_first_runs(prefix, env, scratch):
 
     assert "100 tokens, checksum" in follow("library.md")
     assert "Layer 1, 1 token" in follow("mx.md")
-    program = re.search(r"```python\n(.*?)```", (TOP / "docs/mx.md").read_text(), re.DOTALL)[1]
+    program = code_block(TOP / "docs/mx.md", "python")
     assert run(scratch / "venv/bin/python", "-c", program, cwd=scratch, env=env).stdout == "(5, 1024)\n"
 
 

@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 from harness import DEPS, LLAMA, TOP, eventually, finish, form, run, start
 
+from tests.fixtures.pages import code_block
 from tests.fixtures.sandbox import sandbox
 
 pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(600)]
@@ -19,13 +20,8 @@ REQUEST = {"prompt": "abcdefgh" * 5, "n_predict": 5, "ignore_eos": True}
 NOT_RUN_HERE = {"A systemd unit for llama-server"}
 
 
-def first_block(page, heading):
-    section = re.search(rf"^#+ {heading}\n(.*?)(?=^## |\Z)", page.read_text(), re.DOTALL | re.MULTILINE)[1]
-    return re.search(r"```\w+\n(.*?)```", section, re.DOTALL)[1]
-
-
 def recipe(heading):
-    return first_block(TOP / "docs/recipes.md", heading)
+    return code_block(TOP / "docs/recipes.md", r"\w+", heading)
 
 
 @pytest.fixture(scope="session")
@@ -116,7 +112,7 @@ def test_the_first_run(systems):
     """The fixture has run the line that builds the package."""
     system = systems(installed=False)
     commands, n_builds = re.subn(
-        r"^scripts/build-deb.*", "", first_block(TOP / "README.md", "First run"), flags=re.M
+        r"^scripts/build-deb.*", "", code_block(TOP / "README.md", "sh", "First run"), flags=re.M
     )
     assert n_builds == 1
     system.serve(commands)
