@@ -72,7 +72,10 @@ class System:
         """Asserts that the installed daemon has served so many clients, and returns its statistics."""
         stats = json.loads(self.run("expertctl stats --json").stdout)
         assert self.run(f"readlink /proc/{stats['pid']}/exe").stdout == "/usr/bin/expertd\n"
-        assert sum(client["generated_tokens"] > 0 for client in stats["clients"]) == n_clients
+        served = [client for client in stats["clients"] if client["generated_tokens"] > 0]
+        assert len(served) == n_clients
+        # The daemon also reads ahead by itself, so its bytes alone would not show that a client was paged.
+        assert all(client["hits"] + client["misses"] > 0 for client in served)
         assert stats["private_reads"] == 0 < stats["bytes_read"]
         return stats
 
