@@ -164,11 +164,13 @@ def test_ollama(systems, models):
     system = systems(models(architecture="llama"))
     system.programs = [form("ollama") / "root/bin"]
     assert system.serve(recipe("Ollama"), ()).wait() == 0, system.log.read_text()
-    options = {"num_predict": 5, "num_ctx": 256}
-    system.post(
+    # Ollama cannot ignore the end of the text, and a token that is drawn at random may be that end.
+    options = {"temperature": 0, "num_predict": 5, "num_ctx": 256}
+    answer = system.post(
         "11434/api/generate",
         {"model": "paged", "prompt": "abc", "raw": True, "options": options, "stream": False},
     )
+    assert answer["eval_count"] == 5
     system.paged()
     assert "expertd: paging paged:latest" in system.log.read_text()
 
