@@ -71,7 +71,7 @@ static int on_setting(void *userdata, const char *section, const char *key, cons
 int config_read(const char *path, const char *section, ConfigSetter set, void *userdata) {
     char *text = NULL;
     size_t size;
-    int fd = file_open_regular(path, &size), r = fd < 0 ? fd : fd_read_text(fd, path, MIB, &text);
+    int fd = file_open_regular(path, &size), r = fd < 0 ? fd : fd_read_text(fd, path, MIB, NULL, &text);
 
     if (fd >= 0)
         close(fd);

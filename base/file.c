@@ -19,6 +19,9 @@
 #include "base/error.h"
 #include "base/text.h"
 
+/* So much of a file shows what kind it is. */
+#define START_BYTES (4 * KIB)
+
 int file_open_regular(const char *path, size_t *ret_size) {
     /* O_NONBLOCK, or a FIFO would hang the open. */
     int fd = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY), r = fd;
@@ -36,26 +39,31 @@ int file_open_regular(const char *path, size_t *ret_size) {
     return r;
 }
 
-static int read_to_end(int fd, const char *name, size_t limit, char **ret, size_t *ret_size) {
-    size_t size = 0, capacity = 0;
-    char *bytes = NULL;
-    int r = 0;
+/* Bytes that are followed by a zero. */
+typedef struct {
+    char *bytes;
+    size_t size, capacity;
+} Contents;
 
-    for (ssize_t n = 1; r == 0 && n > 0; size += (size_t)MAX(n, 0))
-        if (size > limit)
-            r = fail(EFBIG, "%s is too large", name);
-        else if (!RESERVE(bytes, capacity, size + 64 * KIB))
-            r = fail_no_memory();
-        else if ((n = read(fd, bytes + size, capacity - size - 1)) < 0)
-            r = fail_errno("cannot read %s", name);
-    if (r < 0) {
-        free(bytes);
-        return r;
+/* Reads on until the file ends or `most` bytes have been exceeded. */
+static int read_past(int fd, const char *name, size_t most, Contents *contents) {
+    for (ssize_t n = 1; n > 0 && contents->size <= most;) {
+        if (!RESERVE(contents->bytes, contents->capacity, contents->size + 64 * KIB))
+            return fail_no_memory();
+        n = read(fd, contents->bytes + contents->size,
+                 MIN(contents->capacity - 1, most + 1) - contents->size);
+        if (n < 0)
+            return fail_errno("cannot read %s", name);
+        contents->size += (size_t)n;
+        contents->bytes[contents->size] = '\0';
     }
-    bytes[size] = '\0';
-    *ret = bytes;
-    *ret_size = size;
     return 0;
+}
+
+static int read_to_end(int fd, const char *name, size_t limit, Contents *contents) {
+    int r = read_past(fd, name, limit, contents);
+
+    return r == 0 && contents->size > limit ? fail(EFBIG, "%s is too large", name) : r;
 }
 
 int file_read_whole(const char *path, size_t limit, char **ret, size_t *ret_size) {
@@ -65,8 +73,15 @@ int file_read_whole(const char *path, size_t limit, char **ret, size_t *ret_size
     if (fd < 0)
         return fd;
 
-    int r = size > limit ? fail(EFBIG, "%s is too large", path) : read_to_end(fd, path, limit, ret, ret_size);
+    Contents contents = {0};
+    int r = size > limit ? fail(EFBIG, "%s is too large", path) : read_to_end(fd, path, limit, &contents);
     close(fd);
+    if (r < 0) {
+        free(contents.bytes);
+        return r;
+    }
+    *ret = contents.bytes;
+    *ret_size = contents.size;
     return r;
 }
 
@@ -94,31 +109,55 @@ static const char *skip_utf8_mark(const char *text) {
     return text + (text_starts_with(text, mark) ? strlen(mark) : 0);
 }
 
-int fd_read_text(int fd, const char *name, size_t limit, char **ret) {
-    char *bytes = NULL, *text = NULL;
-    size_t size = 0;
-    int r = read_to_end(fd, name, limit, &bytes, &size);
+/* Reads the first bytes into `contents`. Returns 1 if they are text that `is_of_kind` accepts. */
+static int starts_well(int fd, const char *name, bool (*is_of_kind)(char *start), Contents *contents) {
+    char text[2 * START_BYTES + 3];
+    int r = read_past(fd, name, START_BYTES, contents);
 
     if (r < 0)
         return r;
-    if (is_utf16(bytes)) {
-        text = malloc(2 * size + 1);
-        if (text && !convert_utf16(bytes, size, text)) {
+    if (is_utf16(contents->bytes))
+        convert_utf16(contents->bytes, contents->size, text);
+    else
+        snprintf(text, sizeof(text), "%s", skip_utf8_mark(contents->bytes));
+    return !is_of_kind || is_of_kind(text);
+}
+
+int fd_read_text(int fd, const char *name, size_t limit, bool (*is_of_kind)(char *start), char **ret) {
+    Contents contents = {0};
+    char *text = NULL;
+    int r = starts_well(fd, name, is_of_kind, &contents);
+    bool is_whole = r > 0;
+
+    if (is_whole)
+        r = read_to_end(fd, name, limit, &contents);
+    if (r == 0 && is_utf16(contents.bytes)) {
+        text = malloc(2 * contents.size + 1);
+        if (text && !convert_utf16(contents.bytes, contents.size, text) && is_whole) {
             free(text);
             text = NULL;
         }
-    } else if (strlen(bytes) == size) {
-        text = strdup(skip_utf8_mark(bytes));
+    } else if (r == 0 && strlen(contents.bytes) == contents.size) {
+        text = strdup(skip_utf8_mark(contents.bytes));
     }
-    free(bytes);
+    free(contents.bytes);
     *ret = text;
-    return text ? 0 : fail(EILSEQ, "%s is not a text file", name);
+    return r < 0 || text ? r : fail(EILSEQ, "%s is not a text file", name);
+}
+
+int file_starts_like(const char *path, bool (*is_of_kind)(char *start)) {
+    Contents contents = {0};
+    size_t size = 0;
+    int fd = file_open_regular(path, &size), r = fd < 0 ? fd : starts_well(fd, path, is_of_kind, &contents);
+
+    if (fd >= 0)
+        close(fd);
+    free(contents.bytes);
+    return r;
 }
 
 int file_check_replaceable(const char *path, const char *kind, bool (*is_of_kind)(char *start)) {
-    char bytes[4 * KIB + 1] = "", text[2 * sizeof(bytes)];
     struct stat status;
-    size_t size = 0;
 
     if (stat(path, &status) < 0)
         return errno == ENOENT ? 0 : fail_errno("cannot write %s", path);
@@ -128,20 +167,8 @@ int file_check_replaceable(const char *path, const char *kind, bool (*is_of_kind
     if (!S_ISREG(status.st_mode) || !status.st_size)
         return 0;
 
-    int fd = file_open_regular(path, &size);
-    if (fd < 0)
-        return fd;
-
-    ssize_t n = read(fd, bytes, sizeof(bytes) - 1);
-    int r = n < 0 ? fail_errno("cannot read %s", path) : 0;
-    close(fd);
-    if (r < 0)
-        return r;
-    if (is_utf16(bytes))
-        convert_utf16(bytes, (size_t)n, text);
-    else
-        snprintf(text, sizeof(text), "%s", skip_utf8_mark(bytes));
-    return is_of_kind(text) ? 0 : fail(EEXIST, "will not overwrite %s, which is not a %s", path, kind);
+    int r = file_starts_like(path, is_of_kind);
+    return r ? MIN(r, 0) : fail(EEXIST, "will not overwrite %s, which is not a %s", path, kind);
 }
 
 static bool write_pieces(int fd, const struct iovec *pieces, size_t n_pieces) {
@@ -234,8 +261,8 @@ int replacement_open(Replacement *replacement, const char *path) {
     struct stat old;
     bool exists = stat(path, &old) == 0, regular = !exists || S_ISREG(old.st_mode);
 
-    *replacement =
-        (Replacement){.path = path, .fd = -1, .has_old_contents = exists && regular && old.st_size};
+    *replacement = (Replacement){
+        .path = path, .fd = -1, .is_new = !exists, .has_old_contents = exists && regular && old.st_size};
     if (!*path)
         return fail(ENOENT, "cannot write a file whose name is empty");
     if (regular)
@@ -245,6 +272,11 @@ int replacement_open(Replacement *replacement, const char *path) {
     if (replacement->fd < 0)
         return fail_errno("cannot %s %s", replacement->has_old_contents ? "replace" : "write", path);
     return 0;
+}
+
+void replacement_make_private(const Replacement *replacement) {
+    if (replacement->is_new)
+        fchmod(replacement->fd, S_IRUSR | S_IWUSR);
 }
 
 int replacement_commit(Replacement *replacement) {

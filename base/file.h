@@ -10,12 +10,16 @@ int file_open_regular(const char *path, size_t *ret_size);
 /* The caller frees the bytes, which are followed by a zero. Fails with -EFBIG above `limit`. */
 int file_read_whole(const char *path, size_t limit, char **ret, size_t *ret_size);
 
-/* Reads UTF-8, or UTF-16 with a byte order mark. Gives UTF-8 without a mark, which the caller frees. */
-int fd_read_text(int fd, const char *name, size_t limit, char **ret);
+/* Below, `is_of_kind` gets a file's first few kilobytes as UTF-8, and may change them. */
 
-/* Fails if `path` is read-only, or holds something that is not a `kind`. A missing or empty file, a pipe and
- * a device pass. `is_of_kind` gets the file's first bytes, decoded as by fd_read_text(), and may change them.
+/* Reads UTF-8, or UTF-16 with a byte order mark. Gives UTF-8 without a mark, which the caller frees. If
+ * `is_of_kind` refuses the start, it gives only that, for the caller's parser to say what is wrong with it.
  */
+int fd_read_text(int fd, const char *name, size_t limit, bool (*is_of_kind)(char *start), char **ret);
+/* Returns 1 if it is a regular file whose start `is_of_kind` accepts. */
+int file_starts_like(const char *path, bool (*is_of_kind)(char *start));
+/* Fails if `path` is read-only, or holds something that is not a `kind`. A missing or empty file, a pipe and
+ * a device pass. */
 int file_check_replaceable(const char *path, const char *kind, bool (*is_of_kind)(char *start));
 
 /* A file's new contents. They are written beside it, under a name that ends in ".tmp", and renamed over it,
@@ -25,12 +29,14 @@ int file_check_replaceable(const char *path, const char *kind, bool (*is_of_kind
 typedef struct {
     int fd; /* to write to */
     const char *path;
-    bool has_old_contents;
+    bool is_new, has_old_contents;
     char target[PATH_MAX], temporary[PATH_MAX + 32];
 } Replacement;
 
 /* replacement_close() is needed after a failure too. It discards what has not been committed. */
 int replacement_open(Replacement *replacement, const char *path);
+/* Lets only the owner read a file that is new. */
+void replacement_make_private(const Replacement *replacement);
 int replacement_commit(Replacement *replacement);
 void replacement_close(Replacement *replacement);
 

@@ -1,5 +1,6 @@
 #include "base/text.h"
 
+#include <limits.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -48,6 +49,26 @@ PlainLine text_format_plain(const char *format, va_list arguments) {
 
 void text_print_line(const char *prefix, const char *format, va_list arguments) {
     fprintf(stderr, "%s%s\n", prefix, text_format_plain(format, arguments).text);
+}
+
+QuotedText text_quote(const char *text) {
+    static const char harmless[] = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789+,-./:@_";
+    static const char quote[] = "'\\''";
+    bool is_bare = *text && !text[strspn(text, harmless)];
+    QuotedText quoted = {""};
+    char *end = stpcpy(quoted.text, is_bare ? "" : "'");
+
+    for (; *text && end + sizeof(quote) + 1 < quoted.text + sizeof(quoted.text); text++)
+        end = *text == '\'' ? stpcpy(end, quote) : mempcpy(end, text, 1);
+    stpcpy(end, is_bare ? "" : "'");
+    return quoted;
+}
+
+bool text_is_shown_as(const char *text, const char *shown) {
+    char plain[PATH_MAX];
+
+    text_copy_plain(plain, sizeof(plain), text);
+    return strcmp(text, shown) == 0 || strcmp(plain, shown) == 0;
 }
 
 char *text_next_line(char **rest) {

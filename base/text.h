@@ -17,6 +17,15 @@ PlainLine text_format_plain(const char *format, va_list arguments);
 /* One line of plain text on standard error. */
 void text_print_line(const char *prefix, const char *format, va_list arguments);
 
+typedef struct {
+    char text[1024];
+} QuotedText;
+
+/* As much as fits, as one word for a shell. */
+QuotedText text_quote(const char *text);
+/* Whether `shown` is `text`, as it is or as text_copy_plain() shows it. */
+bool text_is_shown_as(const char *text, const char *shown);
+
 /* Cuts the next line, which ends in LF, CRLF or CR, off *rest and trims its blanks. NULL at the end. */
 char *text_next_line(char **rest);
 

@@ -1,7 +1,6 @@
 """The daemon's rate of reading beside the disk's own, with small slices and with large ones."""
 
 import itertools
-import subprocess
 import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -62,10 +61,8 @@ def measure(build: Path, model: Path, layout: Layout) -> Iterator[tuple[str, flo
     prompt = every_expert_once(layout.layers, layout.experts, layout.experts, n_tokens=512)
     decoding = every_expert_once(layout.layers, layout.experts, TOP_K)
     half = len(decoding) // 2
-    # An arena must keep its memory after `evict`, as an older daemon's always does.
-    usage = subprocess.check_output([build / "daemon/expertd", "--help"], text=True)
-    fixed = ["--arena-min", str(ARENA)] if "--arena-min" in usage else []
-    with running_daemon(build, ARENA, "--preload", "no", *fixed) as daemon:
+    # The arena must keep its memory after `evict`.
+    with running_daemon(build, ARENA, "--preload", "no", "--arena-min", str(ARENA)) as daemon:
         ways: dict[str, Callable[[], float]] = {
             "`load`, into a new arena": lambda: time_load(daemon, model, layout),
             "`load`": lambda: time_load(daemon, model, layout),

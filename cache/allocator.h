@@ -31,7 +31,7 @@ struct Block {
 typedef LIST_HEAD(, Block) Bin;
 
 /* Places where an interrupted walk over the blocks goes on. They stay valid as blocks merge. */
-typedef enum { MARK_SEARCH, MARK_FRONT, MARK_BACK, MARK_RECLAIM, N_MARKS } Mark;
+typedef enum { MARK_SEARCH, MARK_FRONT, MARK_BACK, MARK_RECLAIM, MARK_SCRUB, N_MARKS } Mark;
 
 typedef struct {
     TAILQ_HEAD(BlockList, Block) blocks;

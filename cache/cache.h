@@ -108,7 +108,8 @@ typedef struct {
 } CacheNeeds;
 
 /* The arena has `size` addresses and no memory yet, and `size` is its target and budget. Its memory comes and
- * goes in units of `page`. `arena` is touched only to move pinned slices. NULL when out of memory. */
+ * goes in units of `page`. `arena` is touched only to move pinned slices and to scrub. NULL when out of
+ * memory. */
 Cache *cache_new(uint64_t size, uint64_t page, char *arena, CacheHooks hooks);
 /* Every model must have been removed, and every read reported. */
 void cache_free(Cache *cache);
@@ -148,6 +149,9 @@ void cache_commit_all(Cache *cache);
 void cache_trim(Cache *cache);
 /* Has all that is absent released again, since a client that reads late can fault a page back in. */
 void cache_sweep(Cache *cache);
+/* Begins to clear what removed models and evicted slices have left in the arena. Resident slices stay. */
+void cache_scrub(Cache *cache);
+bool cache_is_scrubbing(const Cache *cache);
 
 /* ---- Models. They share a slice when they list the same extent of the same file. ---- */
 

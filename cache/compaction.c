@@ -43,8 +43,10 @@ static void go_on_moving(Packing *packing) {
     Slice *slice = compaction->source->owner;
     uint64_t size = slice_block_size(slice), n = MIN(size - compaction->copied, 2 * BYTES_PER_TURN);
 
+    /* The block's end may hold an earlier slice's bytes, which must not escape a scrub. */
     memmove(cache->arena + slice->block->offset + compaction->copied,
-            cache->arena + compaction->source->offset + compaction->copied, n);
+            cache->arena + compaction->source->offset + compaction->copied,
+            MIN(n, slice_data_size(slice) - MIN(slice_data_size(slice), compaction->copied)));
     compaction->copied += n;
     cache->compacted_bytes += n;
     packing->bytes_left -= (int64_t)n;

@@ -4,7 +4,7 @@ cache = declare_dependency(
   link_with: static_library(
     'cache',
     'allocator.c', 'background.c', 'check.c', 'clients.c', 'compaction.c', 'layout.c', 'models.c', 'pages.c',
-    'policy.c', 'prefetch.c', 'queues.c', 'reclaim.c', 'requests.c', 'store.c', 'tend.c',
+    'policy.c', 'prefetch.c', 'queues.c', 'reclaim.c', 'requests.c', 'scrub.c', 'store.c', 'tend.c',
     c_args: '-DCHECK_CACHE=@0@'.format(is_debug_build.to_int()),
     dependencies: base,
   ),

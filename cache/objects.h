@@ -266,6 +266,11 @@ typedef struct {
     bool is_unused;  /* no model has a client */
 } Pages;
 
+typedef struct {
+    bool is_under_way;
+    uint64_t cursor; /* an offset in the arena */
+} Scrub;
+
 struct Cache {
     CacheHooks hooks;
     char *arena;
@@ -297,6 +302,7 @@ struct Cache {
     uint64_t pin_room;      /* the bytes of arena that they may keep from other slices */
     uint64_t pinned_placed; /* and those that they have */
     Compaction compaction;
+    Scrub scrub;
     CacheNeeds needs;
     uint64_t resident_bytes, pinned_blocks, evictions, compacted_bytes;
     Reclaim reclaim;
@@ -330,9 +336,14 @@ static inline uint64_t slice_block_size(const Slice *slice) {
     return block_size_of(slice->length);
 }
 
+/* The bytes of its block up to its own last one. */
+static inline uint64_t slice_data_size(const Slice *slice) {
+    return slice->offset % READ_UNIT + slice->length;
+}
+
 /* The bytes of its block that are read: whole units, up to the one with its last byte. */
 static inline uint64_t slice_read_size(const Slice *slice) {
-    return align_up(slice->offset % READ_UNIT + slice->length, READ_UNIT);
+    return align_up(slice_data_size(slice), READ_UNIT);
 }
 
 /* Whether it has a block, and a piece that nobody has issued. */

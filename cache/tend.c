@@ -7,6 +7,7 @@
 #include "cache/models.h"
 #include "cache/pages.h"
 #include "cache/reclaim.h"
+#include "cache/scrub.h"
 
 /* Debug builds check everything around every turn, unless that would make a large cache crawl. */
 #define MOST_SLICES_CHECKED 4096
@@ -83,6 +84,7 @@ void cache_tend(Cache *cache) {
     background_tend(cache);
     compaction_tend(cache, crowded);
     reclaim_tend(cache);
+    scrub_tend(cache);
     assert(passes_debug_check(cache));
 }
 

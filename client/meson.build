@@ -1,15 +1,20 @@
+xxhash_inline = xxhash.partial_dependency(compile_args: true)
+descriptors = declare_dependency(
+  link_with: static_library('descriptors', 'files/descriptor.c', dependencies: base, gnu_symbol_visibility: 'hidden'),
+)
+
 # Everything that the libraries share. Each library's version script decides what it exports.
 client = declare_dependency(
   link_whole: static_library(
     'client',
-    'lib/catalog.c', 'lib/client.c', 'lib/connection.c', 'lib/mappings.c', 'lib/mirrors.c',
-    'lib/prefetch.c', 'lib/request.c', 'lib/timing.c',
-    'files/descriptor.c', 'files/kept_file.c', 'files/mirror_list.c',
+    'lib/catalog.c', 'lib/client.c', 'lib/connection.c', 'lib/digest.c', 'lib/ledger.c', 'lib/mappings.c',
+    'lib/mirrors.c', 'lib/prefetch.c', 'lib/request.c', 'lib/timing.c', 'lib/watch.c',
+    'files/kept_file.c', 'files/mirror_list.c',
     'formats/gguf.c', 'formats/gguf_model.c', 'formats/model_stores.c',
-    dependencies: proto,
+    dependencies: [proto, xxhash_inline],
     gnu_symbol_visibility: 'hidden',
   ),
-  dependencies: proto,
+  dependencies: [descriptors, proto],
 )
 
 libexpertd = shared_library(
@@ -47,18 +52,15 @@ libexpertd_llama = shared_library(
   'expertd-llama',
   'llama/elf_symbols.c', 'llama/ggml.c', 'llama/notice.c', 'llama/slots.c', 'llama/symbols.c',
   'llama/attach/devices.c', 'llama/attach/discovery.c', 'llama/attach/gpus.c', 'llama/attach/graph.c',
-  'llama/attach/hooks_files.c', 'llama/attach/hooks_llama.c', 'llama/attach/hooks_main.c',
+  'llama/attach/hooks_exec.c', 'llama/attach/hooks_files.c', 'llama/attach/hooks_llama.c', 'llama/attach/hooks_main.c',
   'llama/attach/hooks_memory.c', 'llama/attach/routers.c',
-  'llama/load/dense.c', 'llama/load/dense_hash.c', 'llama/load/file_watch.c', 'llama/load/loading.c',
+  'llama/load/dense.c', 'llama/load/fixed_parts.c', 'llama/load/loading.c',
   'llama/load/registry.c', 'llama/load/token.c',
   'llama/compute/direct.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/gathered.c',
   'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c', 'llama/compute/dense_matmul.c',
   'llama/prefetch/lookahead.c', 'llama/prefetch/router.c', 'llama/prefetch/streaming.c',
   'llama/upload/staging.c', 'llama/upload/uploads.c',
-  dependencies: [
-    client, flags, kernels, scores, dependency('dl'),
-    dependency('libxxhash').partial_dependency(compile_args: true),
-  ],
+  dependencies: [client, flags, kernels, scores, dependency('dl'), xxhash_inline],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'llama/libexpertd-llama.map',
   link_depends: 'llama/libexpertd-llama.map',
@@ -71,10 +73,10 @@ safetensors = declare_dependency(
   link_with: static_library(
     'safetensors',
     'formats/numbers.c', 'formats/safetensors.c',
-    dependencies: [base, json_c],
+    dependencies: [base, json_c, xxhash_inline],
     gnu_symbol_visibility: 'hidden',
   ),
-  dependencies: [base, json_c, libm],
+  dependencies: [base, descriptors, json_c, libm],
 )
 mx_checkpoint = declare_dependency(
   link_whole: static_library(

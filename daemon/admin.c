@@ -12,6 +12,7 @@
 #include "daemon/model/loading.h"
 #include "daemon/model/pins.h"
 #include "daemon/model/state_files.h"
+#include "daemon/privacy.h"
 #include "daemon/subscribers.h"
 
 /* Evicting a slice takes about as long as passing over this many experts. */
@@ -51,6 +52,10 @@ static int command_end(Peer *peer, int result) {
 static int command_begin(Peer *peer, ModelRecord *model, const uint32_t *experts, size_t n_experts) {
     if (!model)
         return fail(EINVAL, "the daemon no longer has that model");
+    /* These messages change a model and show nothing of it. Anyone may evict, as anyone's reads do. */
+    if (!peer_is_admin(peer) && peer->message->body_case != WIRE__TO_DAEMON__BODY_EVICT &&
+        privacy_check(peer, model) < 0)
+        return -EACCES;
 
     Command *command = peer->task.data = malloc(sizeof(*command));
     if (!command)

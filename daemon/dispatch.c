@@ -3,41 +3,13 @@
 #include <errno.h>
 
 #include "base/error.h"
-#include "base/size.h"
-#include "base/text.h"
 #include "daemon/admin.h"
+#include "daemon/greeting.h"
 #include "daemon/leases.h"
 #include "daemon/opening.h"
 #include "daemon/stats.h"
 #include "daemon/subscribers.h"
 #include "daemon/usage.h"
-
-static int on_hello(Peer *peer, const Wire__Hello *hello) {
-    const SealedMemfd *arena = &peer->daemon->arena.memory;
-    CacheStats cache = cache_stats(peer->daemon->cache);
-    Wire__Welcome welcome = WIRE__WELCOME__INIT;
-
-    if (!hello->version)
-        return fail(EPROTONOSUPPORT, "there is no protocol version 0");
-    peer->greeted = true;
-    peer->observer = hello->observer;
-    text_copy_plain(peer->program, sizeof(peer->program), hello->program);
-    welcome.version = MIN(hello->version, PROTOCOL_VERSION);
-    welcome.arena_bytes = arena->size;
-    welcome.committed_bytes = peer->daemon->arena.committed;
-    welcome.budget_bytes = cache.budget;
-    welcome.target_bytes = cache.target;
-    welcome.min_bytes = MIN(peer->daemon->least, cache.target);
-    welcome.auto_size = peer->daemon->target == ARENA_AUTO;
-    welcome.automatic = peer->daemon->origin->is_automatic;
-    welcome.takes_prefetch = welcome.takes_mirrors = true;
-    /* A program that has just started may have taken much since the last look. */
-    if (!peer->observer)
-        memory_watch_rouse(&peer->daemon->memory);
-
-    int r = peer->observer ? 0 : channel_attach(&peer->channel, arena->fd);
-    return r < 0 ? r : peer_answer(peer, TO_CLIENT(WELCOME, welcome, &welcome));
-}
 
 static void end_request(Peer *peer) {
     if (peer->busy)
@@ -173,7 +145,7 @@ int dispatch(Peer *peer) {
 
     switch (message->body_case) {
     case WIRE__TO_DAEMON__BODY_HELLO:
-        return on_hello(peer, message->hello);
+        return greeting_begin(peer);
     case WIRE__TO_DAEMON__BODY_CATALOG_PIECE:
         return opening_add_piece(peer);
     case WIRE__TO_DAEMON__BODY_CLOSE_MODEL:

@@ -89,7 +89,7 @@ static int bind_own(Listener *listener, const char *path, int held_lock) {
     if (fd < 0)
         return fail_errno("cannot create a socket");
 
-    /* Whoever may connect can read every cached weight, so only the owner may, until told otherwise. */
+    /* Only the owner may connect, until an administrator lets others. */
     if (fchmod(fd, S_IRUSR | S_IWUSR) < 0 || bind(fd, (struct sockaddr *)&address, sizeof(address)) < 0 ||
         chmod(path, S_IRUSR | S_IWUSR) < 0 || lstat(path, &listener->file) < 0 || listen(fd, SOMAXCONN) < 0) {
         r = fail_errno("cannot listen on %s", path);

@@ -8,6 +8,7 @@
 #include "daemon/mirroring.h"
 #include "daemon/model/loading.h"
 #include "daemon/model/pin_matching.h"
+#include "daemon/privacy.h"
 
 /* A probe may be of a file system that has hung. Its pins then arrive after the answer, if ever. */
 #define PROBE_TIMEOUT (250 * MILLISECOND)
@@ -104,6 +105,8 @@ static int open_handle(Peer *peer, Opening *opening) {
         opening->handle++;
     if (r == 0 && opening->handle == MAX_MODELS_PER_CLIENT)
         r = fail(EMFILE, "a client may open at most %d models", MAX_MODELS_PER_CLIENT);
+    if (r == 0)
+        r = privacy_admit_upload(peer);
     return r < 0 ? r
                  : handle_open(&peer->daemon->models, peer->upload, peer, &peer->handles[opening->handle]);
 }

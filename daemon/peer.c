@@ -8,7 +8,6 @@
 #include "base/error.h"
 #include "daemon/base/log.h"
 
-#define MOST_GROUPS 1024
 #define LARGEST_IDLE_BUFFER (512 * KIB)
 
 static int check_backlog(const Peer *peer) {
@@ -36,18 +35,16 @@ int peer_refuse(Peer *peer, int result) {
     return peer_answer(peer, TO_CLIENT(REFUSAL, refusal, &refusal));
 }
 
-bool peer_is_admin(const Peer *peer) {
-    gid_t wanted = peer->daemon->settings.admin_group, groups[MOST_GROUPS];
-    socklen_t size = sizeof(groups);
-
-    if (peer->credentials.uid == 0 || peer->credentials.uid == geteuid() || peer->credentials.gid == wanted)
-        return true;
-    if (wanted == NO_GROUP || getsockopt(peer->channel.fd, SOL_SOCKET, SO_PEERGROUPS, groups, &size) < 0)
-        return false;
-    for (size_t i = 0; i < size / sizeof(gid_t); i++)
-        if (groups[i] == wanted)
+bool groups_have(const Groups *groups, gid_t wanted) {
+    for (size_t i = 0; wanted != NO_GROUP && i < groups->n; i++)
+        if (groups->ids[i] == wanted)
             return true;
     return false;
+}
+
+bool peer_is_admin(const Peer *peer) {
+    return peer->credentials.uid == 0 || peer->credentials.uid == geteuid() ||
+           groups_have(&peer->groups, peer->daemon->settings.admin_group);
 }
 
 int peer_defer(Peer *peer, int (*work)(Peer *peer), int (*then)(Peer *peer, int result)) {
@@ -152,6 +149,10 @@ static int admit(Peer *peer, sd_event_io_handler_t on_socket) {
 
     if (getsockopt(peer->channel.fd, SOL_SOCKET, SO_PEERCRED, &peer->credentials, &size) < 0)
         return fail_errno("cannot tell who connected");
+    size = MOST_GROUPS * sizeof(gid_t);
+    if (getsockopt(peer->channel.fd, SOL_SOCKET, SO_PEERGROUPS, peer->groups.ids, &size) == 0)
+        peer->groups.n = size / sizeof(gid_t);
+    peer->groups.ids[peer->groups.n++] = peer->credentials.gid;
 
     User *user = peer->user = user_get(peer->credentials.uid);
     if (!user)

@@ -21,6 +21,16 @@ typedef struct {
     Job job;
 } PeerTask;
 
+/* Someone in more groups than this has the rights of their primary group alone. */
+#define MOST_GROUPS 1024
+
+typedef struct {
+    gid_t ids[MOST_GROUPS + 1];
+    size_t n;
+} Groups;
+
+bool groups_have(const Groups *groups, gid_t wanted);
+
 struct Peer {
     Daemon *daemon;
     TAILQ_ENTRY(Peer) link;
@@ -28,10 +38,12 @@ struct Peer {
     Channel channel;
     sd_event_source *source;
     struct ucred credentials;
+    Groups groups;
     User *user;
     Charge connection, descriptors, buffers;
     char program[64];
     bool greeted, observer, awaits_stop;
+    uint64_t greeted_at;
     bool failed; /* it is to be freed once its task has ended */
     Wire__Counters counters;
     uint64_t n_reports;

@@ -8,6 +8,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/resource.h>
+#include <sys/stat.h>
 #include <sys/sysinfo.h>
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
@@ -209,24 +210,29 @@ static void volunteer_for_oom_killer(void) {
         close(fd);
 }
 
-/* The memfd is sparse, so for `auto` it can be as large as the RAM. A cgroup's limit may be raised later. */
-static uint64_t ceiling_of(const Settings *settings) {
-    if (settings->ceiling_bytes || settings->arena_bytes != ARENA_AUTO)
-        return align_down(settings->ceiling_bytes ? settings->ceiling_bytes : settings->arena_bytes,
-                          READ_UNIT);
+/* The memfd is sparse, so it can be as large as the RAM. That lets `auto` follow a cgroup's limit when it is
+ * raised, and a later `expertctl run` ask more of an automatic daemon. Each client maps all of it, though. */
+static uint64_t ceiling_of(const Daemon *daemon) {
+    const Settings *settings = &daemon->settings;
+    uint64_t asked = settings->arena_bytes == ARENA_AUTO ? 0 : settings->arena_bytes;
+    struct rlimit addresses = {0}, file_size;
+
+    getrlimit(RLIMIT_AS, &addresses);
+    if (settings->ceiling_bytes ||
+        (asked && (!daemon->origin->is_automatic || addresses.rlim_cur != RLIM_INFINITY)))
+        return align_down(settings->ceiling_bytes ? settings->ceiling_bytes : asked, READ_UNIT);
 
     uint64_t most = (uint64_t)get_phys_pages() * (uint64_t)getpagesize();
-    struct rlimit file_size;
     /* `ulimit -f` applies to a memfd too. */
     if (getrlimit(RLIMIT_FSIZE, &file_size) == 0)
         most = MIN(most, MAX(file_size.rlim_cur, HUGE_PAGE));
-    return align_down(most, HUGE_PAGE);
+    return MAX(align_down(most, HUGE_PAGE), align_down(asked, READ_UNIT));
 }
 
 static int make_cache(Daemon *daemon) {
     const Settings *settings = &daemon->settings;
     Arena *arena = &daemon->arena;
-    int r = arena_init(arena, ceiling_of(settings));
+    int r = arena_init(arena, ceiling_of(daemon));
 
     if (r < 0)
         return r;
@@ -256,6 +262,8 @@ int server_start(Server *server, const Origin *origin) {
     /* Clients keep every core busy while they wait for the daemon's threads. */
     thread_prefer_short_turns();
     mallopt(M_MMAP_THRESHOLD, MMAP_THRESHOLD);
+    /* Profiles and pins name models, and say how they are used. */
+    umask(S_IRWXG | S_IRWXO);
     fd_reserve_standard();
     raise_descriptor_limit();
     quota_init(descriptor_limit());

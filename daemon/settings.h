@@ -6,6 +6,8 @@
 #include <stdint.h>
 #include <sys/types.h>
 
+#include "base/readers.h"
+
 typedef enum {
     SETTING_ARENA,
     SETTING_ARENA_MIN,
@@ -30,8 +32,6 @@ typedef struct {
     const char *flags[N_SETTINGS];
     bool is_automatic; /* expertctl started the daemon, and may stop it or start it again */
 } Origin;
-
-#define NO_GROUP ((gid_t)-1)
 
 /* Zero or "" where not set. */
 typedef struct {

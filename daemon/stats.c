@@ -12,6 +12,7 @@
 #include "base/size.h"
 #include "daemon/budget.h"
 #include "daemon/io/mirror.h"
+#include "daemon/privacy.h"
 
 /* These keep the answer within one message. */
 #define MOST_ABSENT_PINS 256
@@ -121,7 +122,12 @@ static Wire__Pace *describe_pace(Peer *peer, Phase phase) {
     return all;
 }
 
-static void describe_client(Entries *list, Peer *peer) {
+/* A folder that is closed hides the names in it too. */
+static char *name_for(const Peer *asker, ModelRecord *model) {
+    return privacy_may_read(asker, model) ? model->name : "(private)";
+}
+
+static void describe_client(Entries *list, Peer *peer, const Peer *asker) {
     Wire__ClientStats *client = append(list, &wire__client_stats__descriptor,
                                        sizeof(*client) + MAX_MODELS_PER_CLIENT * sizeof(char *));
 
@@ -139,17 +145,17 @@ static void describe_client(Entries *list, Peer *peer) {
     client->models = (char **)(client + 1);
     for (size_t i = 0; i < MAX_MODELS_PER_CLIENT; i++)
         if (peer->handles[i])
-            client->models[client->n_models++] = peer->handles[i]->model->name;
+            client->models[client->n_models++] = name_for(asker, peer->handles[i]->model);
 }
 
 /* Returns the model's pinned bytes. */
-static uint64_t describe_model(Entries *list, ModelRecord *model, const User *asker, bool admin) {
+static uint64_t describe_model(Entries *list, ModelRecord *model, const Peer *asker, bool admin) {
     Wire__ModelStats *entry = append(list, &wire__model_stats__descriptor, sizeof(*entry));
     CacheModelStats cached = cache_model_stats(model->cached);
 
     if (!entry)
         return 0;
-    entry->name = model->name;
+    entry->name = name_for(asker, model);
     entry->groups = (uint32_t)model->layout->n_groups;
     entry->slices = model->layout->n_slices;
     entry->expert_bytes = model->layout->bytes;
@@ -159,11 +165,13 @@ static uint64_t describe_model(Entries *list, ModelRecord *model, const User *as
     entry->id = model->id;
     entry->pinned_bytes = cached.pinned_bytes;
     entry->pending_bytes = cached.pending_bytes;
-    entry->fingerprint = model->state->fingerprint.text;
     entry->failed_reads = model->failed_reads;
     entry->saving = model->state->saving;
+    if (!privacy_may_read(asker, model))
+        return cached.pinned_bytes;
+    entry->fingerprint = model->state->fingerprint.text;
     entry->save_error = model->state->save_error;
-    if (model->anchor.path && (admin || model->opener == asker->uid))
+    if (model->anchor.path && (admin || model->opener == asker->user->uid))
         entry->path = model->anchor.path;
     return cached.pinned_bytes;
 }
@@ -266,9 +274,9 @@ int stats_answer(Peer *asker) {
     stats.limited_by = reason.limit;
     TAILQ_FOREACH (peer, &daemon->peers, link)
         if (peer->greeted && !peer->observer)
-            describe_client(&lists[CLIENTS], peer);
+            describe_client(&lists[CLIENTS], peer, asker);
     TAILQ_FOREACH (model, &daemon->models.list, link)
-        stats.pinned_bytes += describe_model(&lists[MODELS], model, asker->user, admin);
+        stats.pinned_bytes += describe_model(&lists[MODELS], model, asker, admin);
     LIST_FOREACH (state, model_states(), link)
         describe_absent_pins(&lists[ABSENT_PINS], state, asker->user, admin);
     LIST_FOREACH (device, devices_in_use(), link)

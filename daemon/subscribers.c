@@ -3,6 +3,7 @@
 #include <errno.h>
 
 #include "base/error.h"
+#include "daemon/privacy.h"
 
 int subscribers_add(Peer *peer) {
     bool is_new = !peer->subscription.amount;
@@ -35,7 +36,8 @@ void subscribers_tell(const Peer *source, const Handle *handle, const Step *step
 
     int r = channel_queue(&packed, &TO_CLIENT(ROUTED, routed, &routed)->base);
     TAILQ_FOREACH (peer, &source->daemon->subscribers, subscriber_link)
-        if (!peer->left_behind && (peer->sees_everyone || peer->user == source->user))
+        if (!peer->left_behind &&
+            (peer->user == source->user || (peer->sees_everyone && privacy_may_read(peer, handle->model))))
             peer->left_behind = r < 0 || peer_answer_packed(peer, &packed) < 0;
     channel_deinit(&packed);
 }

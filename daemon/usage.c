@@ -4,6 +4,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
+#include "daemon/privacy.h"
 
 #define EXPERTS_PER_TURN 8192
 /* Each expert takes two bytes here, and two counts of a byte at least. */
@@ -16,6 +17,9 @@ typedef struct {
     ModelState *state;
     Charge memory;
     uint64_t failed_reads;
+    bool is_private;
+    char name[MAX_NAME_BYTES]; /* Files with one fingerprint share a profile, which has the first one's name.
+                                */
     uint32_t next;
     Channel packed;
     uint8_t bytes[]; /* every expert's residence, and then every expert's heat */
@@ -33,7 +37,10 @@ static int pack(Peer *peer) {
     Wire__Usage usage = WIRE__USAGE__INIT;
 
     usage.profile = profile_describe(task->state->profile);
+    if (usage.profile)
+        usage.profile->name = task->name;
     usage.failed_reads = task->failed_reads;
+    usage.is_private = task->is_private;
     usage.residence = (ProtobufCBinaryData){n, task->bytes};
     usage.heat = (ProtobufCBinaryData){n, task->bytes + n};
     usage.n_sizes = peer->message->get_usage->with_sizes ? n : 0;
@@ -81,6 +88,8 @@ int usage_answer(Peer *peer) {
 
     if (!model)
         return peer_refuse(peer, fail(ENOENT, "the daemon no longer has that model"));
+    if (privacy_check(peer, model) < 0)
+        return peer_refuse(peer, -EACCES);
 
     size_t n = model->layout->n_experts;
     int r = n * LEAST_BYTES_PER_EXPERT > MAX_MESSAGE_BYTES
@@ -92,6 +101,8 @@ int usage_answer(Peer *peer) {
         return peer_refuse(peer, r < 0 ? r : fail_no_memory());
     }
     *task = (UsageTask){model_begin_task(model), model_state_ref(model->state), memory};
+    task->is_private = !model->readers.everyone;
+    memcpy(task->name, model->name, sizeof(task->name));
     channel_init(&task->packed, -1);
     return gather(peer, 0);
 }

@@ -51,7 +51,7 @@ int address_make_directory(const char *path) {
     if (system)
         directory = (SocketPath){SYSTEM_SOCKET};
     *strrchr(directory.text, '/') = '\0';
-    if ((mkdir(directory.text, system ? 0755 : 0700) < 0 && errno != EEXIST) ||
+    if ((mkdir(directory.text, 0700) < 0 ? errno != EEXIST : system && chmod(directory.text, 0755) < 0) ||
         lstat(directory.text, &status) < 0)
         return fail_errno("cannot create %s", directory.text);
     if (!system && (!S_ISDIR(status.st_mode) || status.st_uid != geteuid() || (status.st_mode & 022)))
@@ -90,7 +90,7 @@ static int connect_to_user_daemon(const char *path) {
     if (fd < 0 || (getsockopt(fd, SOL_SOCKET, SO_PEERCRED, &peer, &size) == 0 && peer.uid == geteuid()))
         return fd;
     close(fd);
-    return fail(EPERM, "will not use %s: another user's process listens there", path);
+    return fail(EACCES, "will not use %s: another user's process listens there", path);
 }
 
 bool address_is_vacant(int result) {
@@ -100,14 +100,15 @@ bool address_is_vacant(int result) {
 int address_connect(const char *path) {
     if (!path)
         path = address_from_environment();
+
+    SocketPath own = address_of_user_daemon();
     if (path)
-        return connect_to(path);
+        return strcmp(path, own.text) == 0 ? connect_to_user_daemon(path) : connect_to(path);
 
     int system = connect_to(SYSTEM_SOCKET);
     if (system >= 0)
         return system;
 
-    SocketPath own = address_of_user_daemon();
     int user = connect_to_user_daemon(own.text);
     if (!address_is_vacant(user))
         return user;

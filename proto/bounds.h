@@ -6,11 +6,11 @@
 
 #include "base/macros.h"
 
-#define PROTOCOL_VERSION 1
+#define PROTOCOL_VERSION 2
 
 #define MAX_MESSAGE_BYTES (4 * MIB)
 #define MAX_NAME_BYTES 256
-#define MAX_FILES 1024
+#define MAX_FILES 4096
 #define MAX_MIRRORS 7 /* of one file */
 #define MAX_GROUPS 4096
 #define MAX_PARTS 16
@@ -23,6 +23,10 @@
 /* Either side may find a mirror's problem. The path and the reason fill this in. */
 #define MIRROR_NOTICE_START "mirror "
 #define MIRROR_NOTICE MIRROR_NOTICE_START "%s is not used: %s"
+
+/* The reason for which the shared daemon has turned a user away fills this in. */
+#define OWN_DAEMON_NOTICE_START "using a daemon of your own, "
+#define OWN_DAEMON_NOTICE OWN_DAEMON_NOTICE_START "since %s"
 
 /* Whether there is at least one index, and all are distinct and below `limit` (at most MAX_EXPERTS). */
 static inline bool indices_are_distinct(const uint32_t *indices, size_t n, uint32_t limit) {

@@ -6,7 +6,7 @@
 #include "proto/address.h"
 #include "proto/bounds.h"
 
-int exchange_begin(Channel *channel, const char *socket_path, bool observer) {
+int exchange_begin(Channel *channel, const char *socket_path, PeerRole role) {
     Wire__Hello hello = WIRE__HELLO__INIT;
     int fd = address_connect(socket_path);
 
@@ -15,8 +15,16 @@ int exchange_begin(Channel *channel, const char *socket_path, bool observer) {
         return fd;
     hello.version = PROTOCOL_VERSION;
     hello.program = program_invocation_short_name;
-    hello.observer = observer;
+    hello.observer = role == ROLE_OBSERVER;
+    hello.passive = role == ROLE_PASSIVE;
     return channel_queue(channel, &TO_DAEMON(HELLO, hello, &hello)->base);
+}
+
+int exchange_check_version(const Wire__Welcome *welcome) {
+    if (welcome->version == PROTOCOL_VERSION)
+        return 0;
+    return fail(EPROTONOSUPPORT, "the daemon is of an older release, so restart it (%s)",
+                welcome->automatic ? "`expertctl stop` ends it" : "`sudo systemctl restart expertd`");
 }
 
 int exchange_failure(uint32_t code, const char *cause) {

@@ -16,8 +16,8 @@
 #include "base/size.h"
 #include "base/system.h"
 
-/* "KEY:PATH". A path under /proc, unlike an inherited descriptor, survives hosts that close theirs. */
-#define VARIABLE "EXPERTD_TALLY"
+#define START_TIMEOUT (15 * SECOND)
+#define POLL_MICROSECONDS 2000
 #define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)
 
 static RunStats *map(int fd) {
@@ -37,12 +37,12 @@ int run_stats_create(RunStats **ret) {
     stats->key = now_ns();
     snprintf(value, sizeof(value), "%" PRIu64 ":/proc/%d/fd/%d", stats->key, (int)getpid(), fd);
     *ret = stats;
-    return setenv(VARIABLE, value, true) < 0 ? fail_errno("cannot set " VARIABLE) : 0;
+    return setenv(RUN_STATS_VARIABLE, value, true) < 0 ? fail_errno("cannot set " RUN_STATS_VARIABLE) : 0;
 }
 
 /* expertctl may be gone and its process id reused, so the path may lead to anything. */
 static RunStats *inherit(void) {
-    char *path = secure_getenv(VARIABLE);
+    char *path = secure_getenv(RUN_STATS_VARIABLE);
     uint64_t key = path ? strtoull(path, &path, 10) : 0;
     struct stat status;
 
@@ -77,6 +77,54 @@ RunStats *run_stats_current(void) {
 
     pthread_once(&once, choose_current);
     return current;
+}
+
+int run_stats_open_mailbox(RunStats *stats) {
+    Mailbox *mailbox = &stats->mailbox;
+    struct stat pipe_status, errors = {0};
+    int ends[2];
+
+    /* The writing end stays open, or the pipe would be readable whenever it has no other writer. */
+    if (pipe2(ends, O_CLOEXEC | O_NONBLOCK) < 0 || fstat(ends[1], &pipe_status) < 0)
+        return fail_errno("cannot create a pipe");
+    fstat(STDERR_FILENO, &errors);
+    *mailbox = (Mailbox){"", pipe_status.st_ino, errors.st_dev, errors.st_ino};
+    snprintf(mailbox->path, sizeof(mailbox->path), "/proc/%d/fd/%d", (int)getpid(), ends[1]);
+    return ends[0];
+}
+
+/* The pipe is opened for reading too, so that a write can raise no SIGPIPE. */
+static bool post(const Mailbox *mailbox, const Mail *mail) {
+    struct stat status;
+    bool is_there =
+        stat(mailbox->path, &status) == 0 && S_ISFIFO(status.st_mode) && status.st_ino == mailbox->inode;
+    int fd = is_there ? fd_above_stdio(open(mailbox->path, O_RDWR | O_CLOEXEC | O_NONBLOCK)) : -1;
+    bool is_sent = fd >= 0 && write(fd, mail, sizeof(*mail)) == sizeof(*mail);
+
+    if (fd >= 0)
+        close(fd);
+    return is_sent;
+}
+
+void run_stats_repeat(const RunStats *stats, const char *text) {
+    const Mailbox *mailbox = &stats->mailbox;
+    Mail mail = {MAIL_REPEAT};
+    struct stat errors;
+
+    snprintf(mail.text, sizeof(mail.text), "%s", text);
+    if (fstat(STDERR_FILENO, &errors) < 0 || errors.st_dev != mailbox->stderr_device ||
+        errors.st_ino != mailbox->stderr_inode)
+        post(mailbox, &mail);
+}
+
+void run_stats_start_own_daemon(RunStats *stats) {
+    uint64_t deadline = now_ns() + START_TIMEOUT;
+
+    if (stats->has_tried_own_daemon || !post(&stats->mailbox, &(Mail){MAIL_START_OWN_DAEMON}))
+        return;
+    while (!stats->has_tried_own_daemon && now_ns() < deadline)
+        usleep(POLL_MICROSECONDS);
+    stats->has_tried_own_daemon = true;
 }
 
 /* An engine need not count its operations. */

@@ -22,6 +22,10 @@ enum {
     N_RUN_COUNTERS
 };
 
+/* It holds "KEY:PATH". A path under /proc, unlike an inherited descriptor, survives hosts that close theirs.
+ */
+#define RUN_STATS_VARIABLE "EXPERTD_TALLY"
+
 #define STATIC_BUILD_REMEDY                                                                                  \
     "build it with BUILD_SHARED_LIBS=ON, or without stripping and link-time optimisation"
 #define MAINLINE_REMEDY "use a current mainline llama.cpp, and the latest expertd"
@@ -46,11 +50,25 @@ typedef struct {
     atomic_bool seen[N_KERNEL_USES];
 } TypeUse;
 
+/* A pipe on which the processes write to `expertctl run`. */
+typedef struct {
+    char path[40];
+    uint64_t inode;
+    uint64_t stderr_device, stderr_inode; /* of the file that the user is watching */
+} Mailbox;
+
+typedef struct {
+    enum { MAIL_REPEAT, MAIL_START_OWN_DAEMON } kind;
+    char text[1020];
+} Mail;
+
 typedef struct {
     uint64_t key;        /* 0 in a process's own RunStats */
     uint64_t kept_bytes; /* of the arena, which will not give way to this command */
     bool strict;         /* a model that cannot be paged must fail to load */
     bool is_probe;       /* the program must fill in `build`, and exit before its main() */
+    Mailbox mailbox;
+    atomic_bool has_tried_own_daemon; /* This answers MAIL_START_OWN_DAEMON. */
     _Atomic uint64_t counters[N_RUN_COUNTERS];
     Wire__Pace paces[N_PHASES];
     _Atomic uint64_t model; /* the id of the last one that was used, and the threads that computed it */
@@ -71,6 +89,13 @@ int run_stats_create(RunStats **ret);
 /* Returns the counters that the environment names. If there are none that can be opened, it returns this
  * process's own. */
 RunStats *run_stats_current(void);
+
+/* Returns the end of a new mailbox from which whole Mails can be read, without blocking. */
+int run_stats_open_mailbox(RunStats *stats);
+/* Has expertctl say a line again, if this process's standard error does not lead where expertctl's does. */
+void run_stats_repeat(const RunStats *stats, const char *text);
+/* Has expertctl start a daemon for this user, and waits for that. It does nothing without an expertctl. */
+void run_stats_start_own_daemon(RunStats *stats);
 
 bool run_stats_was_paged(const RunStats *stats);
 

@@ -43,11 +43,17 @@ static int unpack(const StoredFormat *format, const char *path, const char *byte
     return *ret ? 0 : fail(EBADMSG, "%s is damaged", path);
 }
 
+bool stored_has_heading(char *start) {
+    return text_starts_with(start, "expertd-");
+}
+
 int stored_read(const StoredFormat *format, const char *path, ProtobufCMessage **ret) {
     char *bytes = NULL;
     size_t size = 0;
-    int r = file_read_whole(path, LARGEST_FILE, &bytes, &size);
+    int r = file_starts_like(path, stored_has_heading);
 
+    if (r >= 0)
+        r = r ? file_read_whole(path, LARGEST_FILE, &bytes, &size) : -EFBIG;
     if (r == -EFBIG)
         r = fail(EBADMSG, "%s is not an expertd %s file", path, format->kind);
     if (r == 0)

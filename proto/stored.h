@@ -2,6 +2,8 @@
  * little-endian bytes, then a message of expertd.proto. These calls may stall. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "proto/expertd.pb-c.h"
 
 typedef struct {
@@ -16,3 +18,5 @@ int stored_read(const StoredFormat *format, const char *path, ProtobufCMessage *
 
 /* The file's bytes, for free(). NULL when out of memory. */
 void *stored_pack(const StoredFormat *format, const ProtobufCMessage *message, size_t *ret_size);
+/* Whether a file that starts so is of some stored format. */
+bool stored_has_heading(char *start);

@@ -56,9 +56,9 @@ RULES = (
         except_sources=("cache", "tests/unit"),
     ),
     Rule(
-        "libexpertd is used through its public header",
+        "libexpertd is used through its public header, and its ledger",
         hidden=("client/lib",),
-        except_headers=(PUBLIC_HEADERS,),
+        except_headers=(PUBLIC_HEADERS, "client/lib/ledger"),
         except_sources=("client/lib",),
     ),
     Rule("the kernels know no ggml", hidden=("client/llama",), sources=("client/kernels",)),

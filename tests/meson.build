@@ -9,6 +9,7 @@ executable('test_router', 'unit/test_router.c', '../client/llama/prefetch/router
 executable('test_rounds', 'unit/test_rounds.c', '../client/llama/compute/rounds.c', dependencies: [base, cmocka])
 executable('test_staging', 'unit/test_staging.c', '../client/llama/upload/staging.c', dependencies: [base, cmocka])
 executable('neighbour', 'hosts/neighbour.c', dependencies: base, override_options: ['b_sanitize=none'])
+executable('launcher', 'hosts/launcher.c', override_options: ['b_sanitize=none'])
 executable('miss_cost', '../bench/miss_cost.c', dependencies: cache)
 
 executable(
@@ -21,6 +22,7 @@ executable(
 
 mx = declare_dependency(include_directories: '../client/lib/include', link_with: [libexpertd, libexpertd_mx])
 executable('test_mx', 'unit/test_mx.c', dependencies: [base, cmocka, mx])
+executable('test_catalog', 'unit/test_catalog.c', dependencies: [base, cmocka, mx])
 executable('mixer', 'hosts/mixer.c', dependencies: [base, mx])
 
 # Only clang can link it, and only an instrumented build asks for it.

@@ -6,7 +6,7 @@ commands = declare_dependency(
     'bench/llama_server.c', 'bench/prose.c', 'bench/results.c', 'bench/timed_run.c',
     'hub/http.c', 'hub/repository.c',
     'launch/autostart.c', 'launch/child.c', 'launch/installation.c', 'launch/keeper.c',
-    'launch/paged_command.c', 'launch/program.c', 'launch/witness.c',
+    'launch/paged_command.c', 'launch/program.c', 'launch/scope.c', 'launch/strays.c', 'launch/witness.c',
     'model/absent_pins.c', 'model/checkpoint.c', 'model/copying.c', 'model/naming.c', 'model/selection.c',
     'model/storage.c', 'model/target.c',
     'output/heatmap.c', 'output/json.c', 'output/overview.c', 'output/progress.c', 'output/prometheus.c',

@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
+#include <sys/resource.h>
+#include <sys/select.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -10,8 +12,24 @@
 
 /* Above what most programs use, and well below the usual limit of 1024. */
 #define HIGH_NUMBER 256
+/* So many descriptors are no burden on a host. More go above those that select() can take, if there is room.
+ */
+#define FEW 64
 
-static atomic_uint epoch, n_taken;
+static atomic_uint epoch, n_taken, n_kept;
+
+int descriptors_make_room(size_t n) {
+    rlim_t needed = n_kept + n;
+    struct rlimit limit;
+
+    if (needed <= FEW || getrlimit(RLIMIT_NOFILE, &limit) < 0 || limit.rlim_cur >= FD_SETSIZE + needed)
+        return 0;
+    if (limit.rlim_max < FEW + needed)
+        return fail(EMFILE, "%llu open files are needed, and the hard limit (ulimit -Hn) is %llu",
+                    (unsigned long long)(FEW + needed), (unsigned long long)limit.rlim_max);
+    limit.rlim_cur = MIN(FD_SETSIZE + needed, limit.rlim_max);
+    return setrlimit(RLIMIT_NOFILE, &limit) < 0 ? fail_errno("cannot raise the limit on open files") : 0;
+}
 
 unsigned descriptor_epoch(void) {
     return epoch;
@@ -19,8 +37,10 @@ unsigned descriptor_epoch(void) {
 
 /* The mark is the signal that O_ASYNC would raise. Nothing sets that flag, so it has no other effect. */
 static int move_and_mark(int fd, int mark) {
-    int high = fcntl(fd, F_DUPFD_CLOEXEC, HIGH_NUMBER);
+    int high = n_kept > FEW ? fcntl(fd, F_DUPFD_CLOEXEC, FD_SETSIZE) : -1;
 
+    if (high < 0)
+        high = fcntl(fd, F_DUPFD_CLOEXEC, HIGH_NUMBER);
     if (high >= 0)
         close(fd);
     fd = high >= 0 ? high : fd_above_stdio(fd);
@@ -43,6 +63,7 @@ int descriptor_take(Descriptor *descriptor, int fd) {
         return r;
     }
     *descriptor = (Descriptor){fd, fcntl(fd, F_GETSIG), status.st_dev, status.st_ino};
+    n_kept++;
     return 0;
 }
 
@@ -89,7 +110,7 @@ int descriptor_check(const Descriptor *descriptor) {
 void descriptor_close(Descriptor *descriptor) {
     int fd = descriptor_check(descriptor);
 
-    descriptor->fd = -1;
+    n_kept -= atomic_exchange(&descriptor->fd, -1) >= 0;
     if (fd >= 0)
         close(fd);
     epoch++;

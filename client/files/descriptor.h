@@ -10,6 +10,7 @@
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <sys/stat.h>
 
 typedef struct {
@@ -20,6 +21,10 @@ typedef struct {
 } Descriptor;
 
 #define NO_DESCRIPTOR ((Descriptor){.fd = -1})
+
+/* Raises the process's soft limit, if need be, so that `n` more descriptors can be open beside those that are
+ * kept already and a margin for the host. Fails with -EMFILE if the hard limit is too low for that. */
+int descriptors_make_room(size_t n);
 
 /* Takes `fd`, even on failure. */
 int descriptor_take(Descriptor *descriptor, int fd);

@@ -42,6 +42,8 @@ int kept_file_open(KeptFile *file, int fd) {
     *file = (KeptFile){NO_DESCRIPTOR, strdup(fd_path(fd, path))};
     if (!file->path)
         return fail_no_memory();
+    if (descriptors_make_room(1) < 0)
+        return -EMFILE;
     file->name = path_last_component(file->path);
     if (fstat(fd, &status) < 0)
         return fail_errno("cannot inspect %s", file->name);

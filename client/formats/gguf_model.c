@@ -6,11 +6,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/array.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "client/files/descriptor.h"
 #include "client/formats/model_stores.h"
 #include "proto/bounds.h"
 
@@ -49,6 +51,20 @@ static size_t expected_shards(const GgufFile *shard) {
     return MAX(shard->values[GGUF_SPLIT_COUNT], 1);
 }
 
+/* llama.cpp holds a descriptor of each shard while it loads, and a catalog holds another. */
+int gguf_check_shard_count(const GgufFile *first) {
+    size_t n = expected_shards(first);
+
+    if (n > MAX_FILES)
+        return fail(E2BIG,
+                    "the model has %zu files, and expertd takes at most %d; join them with `llama-gguf-split "
+                    "--merge`",
+                    n, MAX_FILES);
+    return descriptors_make_room(2 * n) < 0
+               ? fail(EMFILE, "the model has %zu files, for which %s", n, error_text())
+               : 0;
+}
+
 /* `r` is the result of reading the shard, which is closed on failure. */
 static int take_shard(GgufModel *model, GgufFile shard, int r) {
     const char *path = shard.path;
@@ -57,6 +73,8 @@ static int take_shard(GgufModel *model, GgufFile shard, int r) {
                    (model->n_shards && expected_shards(&shard) != expected_shards(model->shards))))
         r = fail(EINVAL, "%s is shard %" PRIu64 " of %zu, where shard %zu should be", path,
                  shard.values[GGUF_SPLIT_NUMBER] + 1, expected_shards(&shard), model->n_shards + 1);
+    if (r == 0 && !model->n_shards)
+        r = gguf_check_shard_count(&shard);
     if (r == 0 && !RESERVE(model->shards, model->shards_capacity, model->n_shards + 1))
         r = fail_no_memory();
     if (r < 0) {
@@ -196,25 +214,33 @@ ssize_t gguf_model_parts(const GgufModel *model, GgufPart **ret) {
                    : fail(ENODATA, "%s is a dense model: it has no experts to page", model->name);
 }
 
-static int fill_catalog(const GgufModel *model, expertd_catalog *catalog) {
+int gguf_model_list_experts(const GgufModel *model, expertd_catalog *catalog) {
     GgufPart *parts = NULL;
     ssize_t n_parts = gguf_model_parts(model, &parts);
     int r = (int)MIN(n_parts, 0);
 
-    for (size_t s = 0; r >= 0 && s < model->n_shards; s++)
-        r = expertd_catalog_add_file(catalog, model->shards[s].fd);
     for (ssize_t i = 0; r >= 0 && i < n_parts; i++)
         r = add_part(catalog, &parts[i]);
     free(parts);
-    return r;
+    return MIN(r, 0);
+}
+
+int gguf_model_keep_shard(GgufModel *model, size_t index, expertd_catalog *catalog) {
+    int r = expertd_catalog_add_file(catalog, model->shards[index].fd);
+
+    close(model->shards[index].fd);
+    model->shards[index].fd = -1;
+    return MIN(r, 0);
 }
 
 int gguf_model_catalog(const GgufModel *model, expertd_catalog **ret) {
     expertd_catalog *catalog = NULL;
     int r = expertd_catalog_new(model->name, &catalog);
 
+    for (size_t s = 0; r >= 0 && s < model->n_shards; s++)
+        r = expertd_catalog_add_file(catalog, model->shards[s].fd);
     if (r >= 0)
-        r = fill_catalog(model, catalog);
+        r = gguf_model_list_experts(model, catalog);
     if (r < 0) {
         expertd_catalog_unref(catalog);
         return r;

@@ -27,6 +27,10 @@ GgufTensorKind gguf_tensor_kind(const GgufTensor *tensor);
 /* What people call the model whose first file this is. */
 void gguf_model_name(const char *path, char *ret, size_t size);
 
+/* Makes room for the descriptors of the model that this shard begins. Fails with -E2BIG or -EMFILE for a
+ * model that is whole but cannot be paged. */
+int gguf_check_shard_count(const GgufFile *first);
+
 /* Reads the next shard, and takes `fd`. The model must be zeroed before the first. */
 int gguf_model_add_shard(GgufModel *model, int fd, const char *path);
 bool gguf_model_is_complete(const GgufModel *model);
@@ -53,6 +57,9 @@ typedef struct {
 ssize_t gguf_model_parts(const GgufModel *model, GgufPart **ret);
 /* Files are numbered as the shards are. -ENODATA for a dense model. */
 int gguf_model_catalog(const GgufModel *model, expertd_catalog **ret);
+/* These two do the same in steps, so that no shard is open twice. The first closes the shard's descriptor. */
+int gguf_model_keep_shard(GgufModel *model, size_t index, expertd_catalog *catalog);
+int gguf_model_list_experts(const GgufModel *model, expertd_catalog *catalog);
 
 uint64_t gguf_model_expert_bytes(const GgufModel *model);
 /* The weights that llama.cpp keeps in memory by default, apart from experts. */

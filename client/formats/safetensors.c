@@ -10,10 +10,15 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include "base/array.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "client/files/descriptor.h"
+#include "proto/bounds.h"
 
 #define LARGEST_JSON (100 * MIB)
 #define INDEX "model.safetensors.index.json"
@@ -42,10 +47,15 @@ static json_object *parse_object(const char *text, size_t size) {
     return NULL;
 }
 
-int json_read_file(const char *path, json_object **ret) {
+static bool starts_like_object(char *start) {
+    return start[strspn(start, " \t\r\n")] == '{';
+}
+
+int json_read_file(const char *path, size_t limit, json_object **ret) {
     char *text = NULL;
     size_t size = 0;
-    int fd = file_open_regular(path, &size), r = fd < 0 ? fd : fd_read_text(fd, path, LARGEST_JSON, &text);
+    int fd = file_open_regular(path, &size),
+        r = fd < 0 ? fd : fd_read_text(fd, path, limit, starts_like_object, &text);
 
     if (r == 0 && !(*ret = parse_object(text, strlen(text))))
         r = fail(EBADMSG, "%s is damaged: it is not a JSON object", path);
@@ -159,26 +169,19 @@ static int read_tensors(SafetensorsFile *file, json_object *header, uint64_t dat
     return copy_strings(file);
 }
 
-int safetensors_open(SafetensorsFile *file, const char *path) {
+static int read_header(SafetensorsFile *file, int fd) {
+    const char *path = file->path;
     uint64_t length = 0;
+    char first = '{';
 
-    *file = (SafetensorsFile){.path = strdup(path)};
-    file->fd = file->path ? file_open_regular(path, &file->size) : fail_no_memory();
-    if (file->fd < 0)
-        return file->fd;
-    if (pread(file->fd, &length, sizeof(length), 0) != sizeof(length) ||
-        (length = le64toh(length)) > LARGEST_JSON)
+    if (pread(fd, &length, sizeof(length), 0) != sizeof(length) ||
+        (length = le64toh(length)) > LARGEST_JSON || pread(fd, &first, 1, sizeof(length)) < 0)
         return fail(EBADMSG, "%s is not a safetensors file, or its header's length is damaged", path);
     if (sizeof(length) + length > file->size)
         return fail(EBADMSG, "%s is truncated or damaged: its header runs past the end", path);
 
-    void *bytes = mmap(NULL, file->size, PROT_READ, MAP_PRIVATE, file->fd, 0);
-    if (bytes == MAP_FAILED)
-        return fail_errno("cannot map %s", path);
-    file->bytes = bytes;
-
-    char *text = malloc(length + 1);
-    json_object *header = text && pread(file->fd, text, length, sizeof(length)) == (ssize_t)length
+    char *text = first == '{' ? malloc(length + 1) : NULL;
+    json_object *header = text && pread(fd, text, length, sizeof(length)) == (ssize_t)length
                               ? parse_object(text, length)
                               : NULL;
     int r = header ? read_tensors(file, header, sizeof(length) + length)
@@ -186,6 +189,42 @@ int safetensors_open(SafetensorsFile *file, const char *path) {
 
     json_object_put(header);
     free(text);
+    return r;
+}
+
+int safetensors_open(SafetensorsFile *file, const char *path) {
+    *file = (SafetensorsFile){.path = strdup(path)};
+    file->fd = file->path ? file_open_regular(path, &file->size) : fail_no_memory();
+
+    int r = file->fd < 0 ? file->fd : read_header(file, file->fd);
+    if (r < 0)
+        return r;
+
+    void *bytes = mmap(NULL, file->size, PROT_READ, MAP_PRIVATE, file->fd, 0);
+    if (bytes == MAP_FAILED)
+        return fail_errno("cannot map %s", path);
+    file->bytes = bytes;
+    return 0;
+}
+
+uint64_t safetensors_layout(const SafetensorsFile *file) {
+    uint64_t hash = 0;
+
+    for (const SafeTensor *t = file->tensors; t < file->tensors + file->n_tensors; t++) {
+        hash = XXH64(t->name, strlen(t->name), hash);
+        hash = XXH64(t->type, strlen(t->type), hash);
+        hash = XXH64(&t->shape, sizeof(t->shape), hash);
+        hash = XXH64(&t->offset, sizeof(t->offset), hash);
+    }
+    return hash;
+}
+
+int safetensors_read_layout(int fd, const char *path, uint64_t *ret) {
+    SafetensorsFile file = {.path = strdup(path), .fd = -1, .size = (size_t)MAX(lseek(fd, 0, SEEK_END), 0)};
+    int r = file.path ? read_header(&file, fd) : fail_no_memory();
+
+    *ret = safetensors_layout(&file);
+    safetensors_close(&file);
     return r;
 }
 
@@ -267,6 +306,12 @@ static const SafetensorsFile *shard_named(SafetensorsShards *shards, const char 
     for (size_t i = shards->n_files; i-- > 0;)
         if (strcmp(shards->files[i].path, path) == 0)
             return &shards->files[i];
+    if (shards->n_files == MAX_FILES) {
+        error_describe("the checkpoint has more than %d files, the most that expertd takes", MAX_FILES);
+        return NULL;
+    }
+    if (descriptors_make_room(shards->n_files + 2) < 0)
+        return NULL;
     if (!RESERVE(shards->files, shards->capacity, shards->n_files + 1)) {
         error_describe("out of memory");
         return NULL;
@@ -318,7 +363,7 @@ int safetensors_open_shards(SafetensorsShards *shards, const char *path) {
     if (!text_ends_with(name, ".json"))
         return shard_named(shards, name) ? 0 : -EBADMSG;
 
-    int r = json_read_file(entry, &index);
+    int r = json_read_file(entry, LARGEST_JSON, &index);
     if (r == 0)
         r = follow_index(shards, json_object_object_get(index, "weight_map"), entry);
     json_object_put(index);

@@ -41,6 +41,10 @@ void safetensors_close(SafetensorsFile *file);
 /* The mapping stays. A library does this early, since its host may later close the descriptor. */
 void safetensors_close_descriptor(SafetensorsFile *file);
 
+/* A hash of each tensor's name, type, shape and place. The second is an expertd_layout_reader. */
+uint64_t safetensors_layout(const SafetensorsFile *file);
+int safetensors_read_layout(int fd, const char *path, uint64_t *ret);
+
 /* These two give NULL for what is not there. */
 const SafeTensor *safetensors_find(const SafetensorsFile *file, const char *name);
 const char *safetensors_metadata(const SafetensorsFile *file, const char *key);
@@ -62,4 +66,4 @@ int safetensors_open_shards(SafetensorsShards *shards, const char *path);
 void safetensors_close_shards(SafetensorsShards *shards);
 
 /* Reads a whole JSON file. The caller frees the result with json_object_put(). */
-int json_read_file(const char *path, json_object **ret);
+int json_read_file(const char *path, size_t limit, json_object **ret);

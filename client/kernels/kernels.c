@@ -4,7 +4,7 @@
 
 static const struct {
     const char *name;
-    void (*quantise)(const KernelPlan *plan, const float *from, void *to);
+    bool (*quantise)(const KernelPlan *plan, const float *from, void *to);
     void (*multiply)(const KernelPlan *plan, Chain chain, const KernelJob *job);
 } paths[] = {
     [ISA_NONE] = {"none"},
@@ -57,8 +57,12 @@ bool kernel_shares_inputs(const KernelPlan *a, const KernelPlan *b) {
            (a->type == b->type || (format_of(a->type).group && format_of(b->type).group));
 }
 
-void kernel_quantise(const KernelPlan *plan, const float *from, void *to) {
-    paths[plan->isa].quantise(plan, from, to);
+bool kernel_takes_any_row(int type) {
+    return format_of(type).group;
+}
+
+bool kernel_quantise(const KernelPlan *plan, const float *from, void *to) {
+    return paths[plan->isa].quantise(plan, from, to);
 }
 
 void kernel_multiply(const KernelPlan *plan, const KernelJob *job) {

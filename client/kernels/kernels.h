@@ -20,7 +20,11 @@ static inline uint32_t kernel_most_rows(const KernelPlan *plan) {
 /* The bytes that one quantised row takes. It must start at a cache line, and then so does the next. */
 size_t kernel_input_size(const KernelPlan *plan);
 bool kernel_shares_inputs(const KernelPlan *a, const KernelPlan *b);
-void kernel_quantise(const KernelPlan *plan, const float *from, void *to);
+/* Types of plain blocks take only finite rows. ggml turns other values into a quant of -128, whose products
+ * depend on the instructions that it was built for, so such a row is left to ggml's own dot product. */
+bool kernel_takes_any_row(int type);
+/* Returns whether the kernels take this row. */
+bool kernel_quantise(const KernelPlan *plan, const float *from, void *to);
 
 /* It reads no output, and is safe whatever the weights' bytes are, even if they change meanwhile. */
 void kernel_multiply(const KernelPlan *plan, const KernelJob *job);

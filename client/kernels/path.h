@@ -25,6 +25,6 @@ typedef struct {
 /* Where a processor multiplies only unsigned bytes by signed ones, signed quants get this bias. */
 #define SIGN_BIAS 128
 
-void quantise_x86(const KernelPlan *plan, const float *from, void *to);
+bool quantise_x86(const KernelPlan *plan, const float *from, void *to);
 void multiply_avx2(const KernelPlan *plan, Chain chain, const KernelJob *job);
 void multiply_avx512(const KernelPlan *plan, Chain chain, const KernelJob *job);

@@ -5,8 +5,10 @@
 #include "client/kernels/path.h"
 
 #define MOST_QUANT 127
+#define INFINITE 0x7F800000
 /* Adding this leaves the nearest integer in a float's low bits. */
 #define ROUNDER 0x1.8p23F
+#define ROUNDED_ZERO (1 << 22)
 
 /* The values must not be NaN. */
 INLINE float largest(__m256 values) {
@@ -41,7 +43,10 @@ INLINE __m256i round_eight(const float *from, float scale, bool once) {
     __m256 values = _mm256_loadu_ps(from), scales = _mm256_set1_ps(scale), rounder = _mm256_set1_ps(ROUNDER);
 
     values = once ? _mm256_fmadd_ps(values, scales, rounder) : _mm256_add_ps(values * scales, rounder);
-    return _mm256_castps_si256(values) & _mm256_set1_epi32(0xFF);
+
+    /* Only a NaN can exceed the limit. ggml takes its payload for a number, so that decides the quant. */
+    __m256i fraction = _mm256_castps_si256(values) & _mm256_set1_epi32(2 * ROUNDED_ZERO - 1);
+    return _mm256_min_epi32(fraction, _mm256_set1_epi32(ROUNDED_ZERO + MOST_QUANT)) & _mm256_set1_epi32(0xFF);
 }
 
 /* Stores a block's quants, and returns the sum of each four. */
@@ -89,13 +94,23 @@ static void quantise_blocks(const float *from, size_t n_blocks, int bias, InputB
     }
 }
 
-void quantise_x86(const KernelPlan *plan, const float *from, void *to) {
+static bool is_finite(const float *from, size_t n) {
+    __m256i most = {0};
+
+    for (size_t i = 0; i < n; i += 8)
+        most = _mm256_max_epi32(most, _mm256_loadu_si256((const __m256i *)(from + i)) &
+                                          _mm256_set1_epi32(INFINITE));
+    return !_mm256_movemask_epi8(_mm256_cmpeq_epi32(most, _mm256_set1_epi32(INFINITE)));
+}
+
+bool quantise_x86(const KernelPlan *plan, const float *from, void *to) {
     Format format = format_of(plan->type);
 
     if (!format.group) {
         quantise_blocks(from, plan->n_inputs / BLOCK, format.is_signed ? SIGN_BIAS : format.bias, to);
-        return;
+        return is_finite(from, plan->n_inputs);
     }
     for (size_t i = 0; i < plan->n_inputs / SUPER_BLOCK; i++)
         quantise_super_block(from + i * SUPER_BLOCK, plan->rounds_once, (InputSuperBlock *)to + i);
+    return true;
 }

@@ -6,6 +6,8 @@
 
 #include "base/array.h"
 #include "base/error.h"
+#include "base/file.h"
+#include "base/system.h"
 #include "base/text.h"
 
 int expertd_catalog_new(const char *name, expertd_catalog **ret) {
@@ -16,6 +18,7 @@ int expertd_catalog_new(const char *name, expertd_catalog **ret) {
     if (!catalog)
         return fail_no_memory();
     catalog->n_refs = 1;
+    catalog->sealing = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     text_copy_plain(catalog->name, sizeof(catalog->name), name);
     *ret = catalog;
     return 0;
@@ -29,6 +32,7 @@ void expertd_catalog_unref(expertd_catalog *catalog) {
     for (size_t g = 0; g < catalog->n_groups; g++)
         for (size_t p = 0; p < catalog->groups[g].n_parts; p++)
             free(catalog->groups[g].part_names[p]);
+    watch_deinit(&catalog->watch);
     free(catalog->files);
     free(catalog->groups);
     free(catalog->extents);
@@ -46,6 +50,8 @@ int expertd_catalog_add_file(expertd_catalog *catalog, int fd) {
 
     if (r < 0)
         return r;
+    if (catalog->watch.files)
+        return fail(EBUSY, "the files of %s are being watched", catalog->name);
     if (catalog->n_files == MAX_FILES)
         return fail(E2BIG, "%s has more than %d files", catalog->name, MAX_FILES);
     if (!RESERVE(catalog->files, catalog->files_capacity, catalog->n_files + 1))
@@ -156,9 +162,14 @@ int catalog_seal(expertd_catalog *catalog) {
     for (size_t g = 0; g < catalog->n_groups; g++)
         if (!catalog->groups[g].n_parts)
             return fail(EINVAL, "group %zu of %s has no parts", g, catalog->name);
-    if (!catalog->sealed)
-        merge_repeated_groups(catalog);
-    catalog->sealed = true;
+    /* Clients on several threads may open it at once. The lock is never taken again, so a fork is safe. */
+    if (!catalog->sealed) {
+        pthread_mutex_lock(&catalog->sealing);
+        if (!catalog->sealed)
+            merge_repeated_groups(catalog);
+        catalog->sealed = true;
+        pthread_mutex_unlock(&catalog->sealing);
+    }
     catalog->n_refs++;
     return 0;
 }
@@ -170,6 +181,47 @@ uint64_t catalog_bytes(const expertd_catalog *catalog) {
         if (!catalog->files[catalog->extents[i].file].memory)
             bytes += catalog->extents[i].length;
     return bytes;
+}
+
+/* Inside a user namespace, ids are not those that the daemon sees. */
+static bool has_hosts_ids(void) {
+    char *map = NULL;
+    size_t size = 0;
+    bool is_whole = file_read_whole("/proc/self/uid_map", KIB, &map, &size) < 0 || strstr(map, "4294967295");
+
+    free(map);
+    return is_whole;
+}
+
+Readers catalog_readers(const expertd_catalog *catalog) {
+    Readers readers = ALL_READERS;
+    char path[PATH_MAX];
+
+    for (KeptFile *file = catalog->files; file < catalog->files + catalog->n_files; file++)
+        readers_narrow(&readers, fd_path(kept_file_fd(file), path), file->descriptor.device,
+                       file->descriptor.inode);
+    return has_hosts_ids() ? readers : (Readers){readers.everyone, NO_USER, NO_GROUP};
+}
+
+int expertd_catalog_watch(expertd_catalog *catalog, const uint64_t *layouts,
+                          expertd_layout_reader read_layout, const expertd_extent *dense, size_t n_dense) {
+    if (!catalog || !layouts || !read_layout || (n_dense && !dense))
+        return fail_null_argument();
+    if (catalog->watch.files || catalog->sealed || !catalog->n_files)
+        return fail(EINVAL, "%s is watched already, in use, or has no files", catalog->name);
+    for (size_t i = 0; i < n_dense; i++)
+        if (dense[i].file >= catalog->n_files)
+            return fail(EINVAL, "a dense range is in file %u, which has not been added", dense[i].file);
+    return watch_init(&catalog->watch, catalog->files, catalog->n_files, layouts, read_layout, dense,
+                      n_dense);
+}
+
+int expertd_catalog_settle(expertd_catalog *catalog, uint64_t *ret_version) {
+    if (!catalog || !ret_version)
+        return fail_null_argument();
+    if (!catalog->watch.files)
+        return fail(EINVAL, "%s is not watched", catalog->name);
+    return watch_settle(&catalog->watch, ret_version);
 }
 
 /* This ignores ctime, because a harmless rename or deletion also moves it. */

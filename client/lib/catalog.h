@@ -4,8 +4,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "client/files/kept_file.h"
-#include "client/lib/include/expertd.h"
+#include "base/readers.h"
+#include "client/lib/watch.h"
 #include "proto/bounds.h"
 
 typedef struct {
@@ -18,8 +18,10 @@ typedef struct {
 struct expertd_catalog {
     atomic_uint n_refs;
     atomic_bool sealed;
+    pthread_mutex_t sealing;
     char name[MAX_NAME_BYTES];
     KeptFile *files;
+    Watch watch;
     CatalogGroup *groups;
     expertd_extent *extents;
     size_t n_files, n_groups, n_extents;
@@ -31,6 +33,9 @@ int catalog_seal(expertd_catalog *catalog);
 
 /* The size of the slices that need room in the arena, which are those of files that are not in RAM. */
 uint64_t catalog_bytes(const expertd_catalog *catalog);
+
+/* Who can open all of its files. */
+Readers catalog_readers(const expertd_catalog *catalog);
 
 static inline uint32_t catalog_slice(const CatalogGroup *group, uint32_t part, uint32_t expert) {
     return group->first_slice + part * group->n_experts + expert;

@@ -73,19 +73,30 @@ void client_warn(expertd_client *client, const char *cause) {
     connection_notify(&client->connection, text);
 }
 
+int model_register(expertd_model *model, uint64_t timeout) {
+    Connection *connection = &model->client->connection;
+    int r = connection_register(connection, model->catalog, &model->registration, model->version, timeout);
+
+    if (r == 0 || !connection->is_moving)
+        return r;
+    connection_maintain(connection, ANSWER_TIMEOUT);
+    return connection_register(connection, model->catalog, &model->registration, model->version, timeout);
+}
+
 bool model_prepare(expertd_model *model) {
     Connection *connection = &model->client->connection;
     Registration *registration = &model->registration;
 
+    model->version = model->catalog->watch.version;
     connection_maintain(connection, 0);
     if (connection->state != CONNECTION_UP)
         return false;
-    if (registration->directory.bytes)
+    if (model_directory(model))
         return true;
     if (registration->refused_on == connection->serial || connection->awaits_model)
         return false;
 
-    int r = connection_register(connection, model->catalog, registration, ANSWER_TIMEOUT);
+    int r = model_register(model, ANSWER_TIMEOUT);
     if (r < 0 && catalog_bytes(model->catalog))
         client_warn(model->client, error_text());
     return r == 0;
@@ -105,10 +116,11 @@ int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model
     }
     model->client = client;
     model->catalog = catalog;
+    model->version = catalog->watch.version;
     LIST_INSERT_HEAD(&client->models, model, in_list);
 
     connection_maintain(&client->connection, client->optional ? 0 : ANSWER_TIMEOUT);
-    r = connection_register(&client->connection, catalog, &model->registration, OPEN_TIMEOUT);
+    r = model_register(model, OPEN_TIMEOUT);
     if (r < 0 && !client->optional) {
         expertd_close(model);
         return r;

@@ -3,6 +3,7 @@
 
 #include "client/lib/connection.h"
 #include "client/lib/timing.h"
+#include "proto/directory.h"
 #include "proto/run_stats.h"
 
 #define N_COUNTERS (EXPERTD_BYTES_UPLOADED + 1)
@@ -45,6 +46,7 @@ struct expertd_model {
     LIST_ENTRY(expertd_model) in_list;
     expertd_catalog *catalog;
     Registration registration;
+    uint64_t version; /* The files' when the last request began. Older slices must not be used. */
 
     bool has_prefetch; /* The daemon may still be reading ahead for the group that it numbers so. */
     uint32_t prefetch_group;
@@ -67,6 +69,13 @@ struct expertd_client {
     bool warned;
 };
 
+/* NULL unless the daemon has the model's files as they are now. */
+static inline const DirectoryEntry *model_directory(const expertd_model *model) {
+    return model->registration.version == model->version ? model->registration.directory.bytes : NULL;
+}
+
+/* Opens the model in the daemon, or in the user's own if that one turns it away. No slice may be held. */
+int model_register(expertd_model *model, uint64_t timeout);
 /* Reconnects and registers as needed. Whether the daemon can be asked for the model's slices now. */
 bool model_prepare(expertd_model *model);
 
@@ -81,6 +90,8 @@ void client_warn(expertd_client *client, const char *cause);
 
 /* Checks a request against the catalog, and lists its parts. Returns how many those are. */
 int request_check(const expertd_model *model, const expertd_request *asked, uint32_t parts[MAX_PARTS]);
+/* A number for a held slice's present stay in the arena, or 0 if it did not come from there. */
+uint64_t request_filling(const expertd_model *model, const expertd_slice *slice);
 /* Has the daemon lease the request's slices, which it does not do for hits unless asked. */
 void request_queue_leases(ActiveRequest *request);
 /* Tells the daemon how far the request has come, if there is one that it knows of. */

@@ -11,8 +11,10 @@
 #include "base/system.h"
 #include "base/text.h"
 #include "client/lib/mirrors.h"
+#include "proto/address.h"
 #include "proto/directory.h"
 #include "proto/exchange.h"
+#include "proto/run_stats.h"
 
 #define FIRST_RETRY_INTERVAL (250 * MILLISECOND)
 #define LONGEST_RETRY_INTERVAL (2 * SECOND)
@@ -40,8 +42,10 @@ void connection_notify(const Connection *connection, const char *text) {
     text_copy_plain(plain, sizeof(plain), text);
     if (connection->notice_handler)
         connection->notice_handler(plain, connection->notice_userdata);
-    else
+    else {
         fprintf(stderr, "expertd: %s\n", plain);
+        run_stats_repeat(run_stats_current(), plain);
+    }
 }
 
 static bool is_open(const Connection *connection) {
@@ -89,8 +93,10 @@ static void drop(Connection *connection) {
 }
 
 int connection_init(Connection *connection, const char *socket_path, unsigned flags) {
-    *connection = (Connection){
-        .socket_path = socket_path ? strdup(socket_path) : NULL, .flags = flags, .socket = NO_DESCRIPTOR};
+    *connection = (Connection){.socket_path = socket_path ? strdup(socket_path) : NULL,
+                               .flags = flags,
+                               .needs_arena = !(flags & EXPERTD_PASSIVE),
+                               .socket = NO_DESCRIPTOR};
     channel_init(&connection->channel, -1);
     return socket_path && !connection->socket_path ? fail_no_memory() : 0;
 }
@@ -100,9 +106,42 @@ void connection_deinit(Connection *connection) {
     free(connection->socket_path);
 }
 
+void connection_need_arena(Connection *connection) {
+    if (connection->needs_arena)
+        return;
+    connection->needs_arena = true;
+    connection->retry_at = 0;
+    drop(connection);
+}
+
+/* Call this with the daemon's reason for turning the client away. If the client moves, the connection breaks.
+ */
+static void move_to_own_daemon(Connection *connection) {
+    SocketPath own = address_of_user_daemon();
+    char cause[512];
+
+    if (connection->socket_path || (connection->flags & EXPERTD_PASSIVE) ||
+        !LIST_EMPTY(&connection->mappings.directories))
+        return;
+    snprintf(cause, sizeof(cause), "%s", error_text());
+    run_stats_start_own_daemon(run_stats_current());
+
+    int probe = address_connect(own.text);
+    error_describe("%s", cause);
+    if (probe < 0)
+        return;
+    close(probe);
+    connection->socket_path = strdup(own.text);
+    connection->is_moving = connection->socket_path;
+    connection->retry_at = 0;
+    snprintf(connection->news, sizeof(connection->news), OWN_DAEMON_NOTICE, cause);
+    degrade(connection, CONNECTION_BROKEN, -EPERM);
+}
+
 static int open_socket(Connection *connection) {
     Channel *channel = &connection->channel;
-    int r = exchange_begin(channel, connection->socket_path, false);
+    int r = exchange_begin(channel, connection->socket_path,
+                           connection->needs_arena ? ROLE_CLIENT : ROLE_PASSIVE);
 
     if (channel->fd < 0)
         return r;
@@ -117,6 +156,7 @@ static void start_connection(Connection *connection) {
     int r = open_socket(connection);
 
     connection->serial++;
+    connection->is_moving = false;
     /* A daemon that accepts connections but never opens a model is tried less and less often. */
     connection->retry_interval =
         r < 0 ? FIRST_RETRY_INTERVAL
@@ -131,16 +171,17 @@ static void finish_greeting(Connection *connection, uint64_t deadline) {
     Wire__ToClient *answer = NULL;
     int r = exchange_receive(&connection->channel, deadline, WIRE__TO_CLIENT__BODY_WELCOME, &answer);
 
+    if (r == -EPERM)
+        move_to_own_daemon(connection);
     if (r < 0) {
         degrade(connection, r == -ETIMEDOUT ? CONNECTION_GREETING : CONNECTION_BROKEN, r);
         return;
     }
-    r = channel_take_fd(&connection->channel);
-    if (r >= 0)
+    r = exchange_check_version(answer->welcome);
+    if (r == 0 && connection->needs_arena && (r = channel_take_fd(&connection->channel)) >= 0)
         r = mappings_add_arena(&connection->mappings, r, answer->welcome->arena_bytes);
     connection->budget_bytes = answer->welcome->budget_bytes;
-    connection->takes_prefetch = answer->welcome->takes_prefetch;
-    connection->takes_mirrors = answer->welcome->takes_mirrors;
+    connection->target_bytes = answer->welcome->target_bytes;
     wire__to_client__free_unpacked(answer, NULL);
     connection->state = CONNECTION_UP;
     if (r < 0)
@@ -168,6 +209,7 @@ static int take_model(Connection *connection, const Wire__ModelOpened *opened) {
     }
     registration->handle = opened->handle;
     registration->id = opened->model;
+    registration->n_directories++;
     return mappings_add(&connection->mappings, &registration->directory, fd,
                         connection->opening_slices * sizeof(DirectoryEntry));
 }
@@ -199,7 +241,9 @@ static int take_answer(Connection *connection, const Wire__ToClient *answer, int
         queue_close(connection, connection->old_handle);
     connection->awaits_model = false;
     connection->opening = NULL;
-    return r;
+    if (refused && answer->refusal->code == EPERM)
+        move_to_own_daemon(connection);
+    return connection->is_moving ? -EPERM : r;
 }
 
 /* Takes answers until `*awaited`, one of the connection's two flags, is clear. Any failure but a timeout
@@ -220,7 +264,7 @@ static int receive(Connection *connection, const bool *awaited, uint64_t deadlin
     return 0;
 }
 
-void connection_maintain(Connection *connection, uint64_t timeout) {
+static void maintain(Connection *connection, uint64_t timeout) {
     if (connection->state == CONNECTION_UP && !connection->awaits_model)
         check_socket_if_in_doubt(connection);
     else
@@ -244,6 +288,12 @@ void connection_maintain(Connection *connection, uint64_t timeout) {
     if (connection->state == CONNECTION_STALLED && !connection->awaits_ready &&
         now_ns() >= connection->paused_until)
         connection->state = CONNECTION_UP;
+}
+
+void connection_maintain(Connection *connection, uint64_t timeout) {
+    maintain(connection, timeout);
+    if (connection->is_moving)
+        maintain(connection, timeout);
 }
 
 void connection_queue(Connection *connection, const Wire__ToDaemon *message) {
@@ -323,11 +373,10 @@ static int send_file(Connection *connection, KeptFile *file) {
 }
 
 static int send_files(Connection *connection, const expertd_catalog *catalog) {
-    MirrorSearch search = {0};
+    MirrorSearch search;
     int r = 0;
 
-    if (connection->takes_mirrors)
-        mirror_search_init(&search);
+    mirror_search_init(&search);
     for (KeptFile *file = catalog->files; r == 0 && file < catalog->files + catalog->n_files; file++) {
         int copies[MAX_MIRRORS];
 
@@ -376,7 +425,9 @@ static int send_extents(Connection *connection, const expertd_extent *extents, s
 
 static int send_catalog(Connection *connection, const expertd_catalog *catalog) {
     Wire__CatalogPiece last = WIRE__CATALOG_PIECE__INIT;
+    Wire__Readers declared = WIRE__READERS__INIT;
     int r = send_files(connection, catalog);
+    Readers readers = catalog_readers(catalog);
 
     for (size_t i = 0, n_sent = 0; r == 0 && i < catalog->n_groups; i++)
         if (catalog->groups[i].number == n_sent) {
@@ -385,6 +436,10 @@ static int send_catalog(Connection *connection, const expertd_catalog *catalog) 
         }
     for (size_t i = 0; r == 0 && i < catalog->n_extents; i += EXTENTS_PER_PIECE)
         r = send_extents(connection, catalog->extents + i, MIN(EXTENTS_PER_PIECE, catalog->n_extents - i));
+    declared.everyone = readers.everyone;
+    declared.user = readers.user + 1;
+    declared.group = readers.group + 1;
+    last.readers = &declared;
     last.last = true;
     last.passive = (connection->flags & EXPERTD_PASSIVE) != 0;
     last.partial = (connection->flags & EXPERTD_PARTIAL) != 0;
@@ -401,7 +456,7 @@ static int await_model(Connection *connection, const expertd_catalog *catalog, u
 }
 
 int connection_register(Connection *connection, const expertd_catalog *catalog, Registration *registration,
-                        uint64_t timeout) {
+                        uint64_t version, uint64_t timeout) {
     uint64_t deadline = now_ns() + timeout;
 
     connection_check_socket(connection);
@@ -412,6 +467,9 @@ int connection_register(Connection *connection, const expertd_catalog *catalog, 
 
     if (r < 0)
         return r;
+    if (*connection->news)
+        connection_notify(connection, connection->news);
+    *connection->news = '\0';
     r = send_catalog(connection, catalog);
     if (r == -ETIMEDOUT) {
         note_stall(connection);
@@ -423,11 +481,15 @@ int connection_register(Connection *connection, const expertd_catalog *catalog, 
     connection->replaces_handle = registration->directory.bytes;
     connection->old_handle = registration->handle;
     mappings_remove(&registration->directory);
+    registration->version = version;
     connection->awaits_model = true;
     connection->opening = registration;
     connection->opening_slices = catalog->n_extents;
     r = await_model(connection, catalog, deadline);
-    if (r == 0 && registration->refused_on == connection->serial)
+    /* A private model's refusal says all that there is to say. */
+    if (r == 0 && registration->refused_on == connection->serial && registration->refusal == -EPERM)
+        r = -EPERM;
+    else if (r == 0 && registration->refused_on == connection->serial)
         r = fail(-registration->refusal, "the daemon refused %s: %s", catalog->name, error_text());
     return r;
 }

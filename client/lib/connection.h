@@ -31,8 +31,10 @@ typedef struct {
     Mapping directory; /* It is mapped while the model is registered on the current connection. */
     uint32_t handle;
     uint64_t id;
-    unsigned refused_on; /* The serial of the connection on which the daemon refused the model. */
-    int refusal;         /* The negative errno that it gave. */
+    uint64_t version;       /* of the files, when they were sent */
+    uint64_t n_directories; /* that it has had */
+    unsigned refused_on;    /* The serial of the connection on which the daemon refused the model. */
+    int refusal;            /* The negative errno that it gave. */
 } Registration;
 
 typedef struct {
@@ -45,9 +47,11 @@ typedef struct {
     unsigned checked_at; /* The descriptor_epoch() at which the socket was last checked. */
     Channel channel;     /* It borrows the socket's number. */
     Mappings mappings;
-    uint64_t budget_bytes;              /* From the last Welcome. */
-    bool takes_prefetch, takes_mirrors; /* From the same. */
-    unsigned serial;                    /* It counts the attempts to connect. */
+    uint64_t budget_bytes, target_bytes; /* From the last Welcome. */
+    bool needs_arena;
+    bool is_moving;  /* It has been turned away, and is about to connect to the user's own daemon. */
+    char news[640];  /* A notice that waits until the client has had the chance to set its handler. */
+    unsigned serial; /* It counts the attempts to connect. */
 
     bool awaits_ready, awaits_model;
     Registration *opening; /* The awaited model, or NULL if it was closed before the answer came. */
@@ -73,6 +77,9 @@ void connection_deinit(Connection *connection);
  * system call while the state is UP and no answer is outstanding. */
 void connection_maintain(Connection *connection, uint64_t timeout);
 
+/* Has a passive client connect again, to be given the arena. No slice may be held. */
+void connection_need_arena(Connection *connection);
+
 /* Breaks the connection if the host has closed its socket, or if this process is a forked child. Whatever
  * waits for the daemon does this too. The hit path does it only after descriptor_epoch() has changed. */
 void connection_check_socket(Connection *connection);
@@ -92,7 +99,7 @@ static inline bool connection_takes_news(const Connection *connection) {
  * A model that is registered already gets a new handle. The old one is closed only afterwards, so that the
  * daemon keeps the model and its pins. */
 int connection_register(Connection *connection, const expertd_catalog *catalog, Registration *registration,
-                        uint64_t timeout);
+                        uint64_t version, uint64_t timeout);
 /* `idle` says that the client has no request, on any model. */
 void connection_unregister(Connection *connection, Registration *registration, bool idle);
 

@@ -4,7 +4,6 @@
 #include "client/files/mirror_list.h"
 #include "proto/bounds.h"
 
-/* A search that is zeroed finds nothing. */
 typedef struct {
     MirrorList *lists;
     bool has_stalled;

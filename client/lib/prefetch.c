@@ -13,7 +13,7 @@ int expertd_is_resident(const expertd_model *model, uint32_t group, uint32_t par
         expert >= expertd_catalog_n_experts(catalog, group) || !catalog)
         return false;
 
-    const DirectoryEntry *directory = model->registration.directory.bytes;
+    const DirectoryEntry *directory = model_directory(model);
     uint32_t slice = catalog_slice(&catalog->groups[group], part, expert);
     return catalog->files[catalog->extents[slice].file].memory ||
            (directory && directory_look_up(&directory[slice], &generation, &offset));
@@ -49,8 +49,8 @@ int expertd_prefetch(expertd_model *model, const expertd_request *expected, cons
     message.parts = parts;
     message.n_chances = chances ? expected->n_experts : 0;
     message.chances = (float *)chances;
-    if (!connection_takes_news(connection) || !connection->takes_prefetch ||
-        !model->registration.directory.bytes || !has_misses(model, expected->group, &message))
+    if (!connection_takes_news(connection) || !model_directory(model) ||
+        !has_misses(model, expected->group, &message))
         return 0;
 
     /* The reads would otherwise evict the very slices that the client is computing with. */

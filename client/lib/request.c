@@ -29,10 +29,6 @@ static const expertd_extent *slice_extent(const ActiveRequest *request, uint32_t
     return &request->model->catalog->extents[slice_number(request, stage, index)];
 }
 
-static const DirectoryEntry *directory_of(const expertd_model *model) {
-    return model->registration.directory.bytes;
-}
-
 /* The slice's bytes in the mapping of a file that lives in RAM, or NULL. */
 static const char *in_ram(const ActiveRequest *request, uint32_t stage, uint32_t index) {
     const expertd_extent *extent = slice_extent(request, stage, index);
@@ -68,7 +64,7 @@ static int check_mapped_slices(const ActiveRequest *request) {
 /* The slice's bytes in the arena, or NULL. */
 static const char *look_up(const ActiveRequest *request, uint32_t stage, uint32_t index,
                            uint64_t *generation) {
-    const DirectoryEntry *directory = directory_of(request->model);
+    const DirectoryEntry *directory = model_directory(request->model);
     const Mapping *arena = &request->model->client->connection.mappings.arena;
     uint64_t offset;
 
@@ -178,6 +174,7 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
     expertd_client *client = model->client;
     ActiveRequest *request = &client->request;
     client_end_request(client);
+    connection_need_arena(&client->connection);
     request->unserved = !model_prepare(model);
 
     int r = request_fill(request, model, asked);
@@ -199,7 +196,7 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
         connection_check_socket(&client->connection);
         request->unserved = !model_prepare(model);
     }
-    request->large = bytes > MIN(LARGE_REQUEST, client->connection.mappings.arena.size / 16);
+    request->large = bytes > MIN(LARGE_REQUEST, client->connection.target_bytes / 16);
     if (!request->unserved && (misses || connection_takes_news(&client->connection))) {
         /* Reads of wrong guesses go on until the daemon hears of the decision. */
         bool ends_prefetch =
@@ -258,9 +255,7 @@ static int read_privately(ActiveRequest *request, uint32_t index, expertd_slice 
 /* The daemon has found that a file's times changed. It serves the file's present bytes under a new handle,
  * on which the request must be made again. */
 static int reopen_model(ActiveRequest *request) {
-    expertd_model *model = request->model;
-    int r =
-        connection_register(&model->client->connection, model->catalog, &model->registration, ANSWER_TIMEOUT);
+    int r = model_register(request->model, ANSWER_TIMEOUT);
 
     if (r < 0)
         return r;
@@ -359,9 +354,16 @@ int expertd_verify(const expertd_model *model, const expertd_slice *slice) {
 
     uint32_t number = slice_number(request, request->stage, slice->index);
     if (wanted->state == WANTED_HELD &&
-        !directory_unchanged(&directory_of(model)[number], wanted->generation))
+        !directory_unchanged(&model_directory(model)[number], wanted->generation))
         return fail(ESTALE, "the slice was overwritten while it was in use");
     return 0;
+}
+
+uint64_t request_filling(const expertd_model *model, const expertd_slice *slice) {
+    const WantedSlice *wanted = &model->client->request.wanted[slice->index];
+
+    /* Each directory counts its generations from the start. */
+    return wanted->state == WANTED_HELD ? wanted->generation + (model->registration.n_directories << 40) : 0;
 }
 
 int expertd_release(expertd_model *model, const expertd_slice *slice) {

@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -20,13 +21,30 @@ void notice(const char *format, ...) {
     va_end(arguments);
 }
 
+void notice_trouble(const char *format, ...) {
+    va_list arguments;
+
+    va_start(arguments, format);
+    PlainLine line = text_format_plain(format, arguments);
+    va_end(arguments);
+    notice("%s", line.text);
+    run_stats_repeat(notice_run_stats(), line.text);
+}
+
+/* Exit handlers would run beside threads that are still computing. */
+void notice_loss(const char *cause) {
+    notice_trouble("ending this process, since %s", cause);
+    fflush(stdout);
+    _exit(EXIT_FAILURE);
+}
+
 bool notice_not_paging(const char *model) {
     char cause[512];
 
     snprintf(cause, sizeof(cause), "%s", error_text());
 
     RunStats *stats = notice_run_stats();
-    notice("%s %s: %s", stats->strict ? "refusing to load" : "not paging", model, cause);
+    notice_trouble("%s %s: %s", stats->strict ? "refusing to load" : "not paging", model, cause);
     stats->explained = true;
     has_declined = !stats->strict;
     return !stats->strict;

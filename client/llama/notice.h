@@ -8,12 +8,19 @@
 #include "proto/run_stats.h"
 
 void notice(const char *format, ...) PRINTF_LIKE(1, 2);
+/* For what the user must see. `expertctl run` repeats it if the host has turned its standard error away. */
+void notice_trouble(const char *format, ...) PRINTF_LIKE(1, 2);
+/* Says why the model can give no more answers, and ends the process so that a supervisor can start another.
+ */
+_Noreturn void notice_loss(const char *cause);
 
-#define NOTICE_ONCE(...)                                                                                     \
+#define NOTICE_ONCE(...) ONCE(notice(__VA_ARGS__))
+#define TROUBLE_ONCE(...) ONCE(notice_trouble(__VA_ARGS__))
+#define ONCE(call)                                                                                           \
     do {                                                                                                     \
         static atomic_flag said = ATOMIC_FLAG_INIT;                                                          \
         if (!atomic_flag_test_and_set(&said))                                                                \
-            notice(__VA_ARGS__);                                                                             \
+            (call);                                                                                          \
     } while (0)
 
 /* Says that a model is not paged, for the reason in error_text(). Returns false if it must not be loaded. */

@@ -14,10 +14,10 @@ typedef enum {
     SLOT_OFFLOAD_OP,
     SLOT_ALLOC_BUFFER,  /* of a buffer type */
     SLOT_GRAPH_COMPUTE, /* This and the rest are a backend's. */
+    SLOT_FREE,
     SLOT_SET_ASYNC,
     SLOT_COPY_ASYNC,
     SLOT_SYNCHRONIZE,
-    SLOT_FREE,
     N_SLOTS
 } Slot;
 

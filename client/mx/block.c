@@ -14,6 +14,7 @@ typedef struct {
     MxRouter router;
     Choices choices;
     expertd_mx_call call;
+    float *kept_input; /* A copy, if the output overwrites the input. */
 } Block;
 
 /* Routing alone needs only the start of the workspace, and the rest is then never touched. */
@@ -25,22 +26,22 @@ static void lay_out(Block *block, Workspace *workspace) {
     call->workspace_bytes = expertd_mx_layer_workspace(
         layer->engine, layer->checkpoint, layer->tensors->number, block->router.top_k, call->n_tokens);
     call->workspace = workspace_take(workspace, call->workspace_bytes);
+    if (call->input == call->output)
+        block->kept_input = workspace_take(workspace, call->n_tokens * call->row_bytes);
 }
 
-static int route(Block *block, uint32_t number, const float *input) {
+static int prepare(Block *block, uint32_t number) {
     Layer *layer = &block->layer;
     Workspace workspace = workspace_over(NULL);
     int r = checkpoint_require_layer(layer->checkpoint, number, &layer->tensors);
 
     if (r == 0)
         r = router_prepare(layer->checkpoint, layer->tensors, &block->router);
-    /* The router is read through a mapping, which would fault past the end of a truncated shard. */
-    if (r == 0)
-        r = layer_check_files(layer->checkpoint);
     if (r < 0)
         return r;
     if (block->call.n_tokens > MOST_TOKENS / MAX(block->router.top_k, 1))
         return fail(E2BIG, "tokens x top_k may be at most %zu", MOST_TOKENS);
+    block->call.row_bytes = layer->checkpoint->hidden * sizeof(float);
     lay_out(block, &workspace);
 
     void *memory = scratch_reserve(&layer->engine->block_memory, workspace.used);
@@ -48,17 +49,38 @@ static int route(Block *block, uint32_t number, const float *input) {
         return fail(ENOMEM, "there is no memory for a batch of %zu tokens", block->call.n_tokens);
     workspace = workspace_over(memory);
     lay_out(block, &workspace);
-    return router_run(layer->engine, &block->router, block->call.n_tokens, input, &block->choices);
+    if (block->kept_input)
+        block->call.input =
+            memcpy(block->kept_input, block->call.input, block->call.n_tokens * block->call.row_bytes);
+    return 0;
+}
+
+static int route(void *job) {
+    Block *block = job;
+
+    return router_run(block->layer.engine, &block->router, block->call.n_tokens, block->call.input,
+                      &block->choices);
+}
+
+static int route_and_run(void *job) {
+    Block *block = job;
+    expertd_mx_routing routing = {block->layer.tensors->number, block->router.top_k, block->choices.experts,
+                                  block->choices.weights};
+    int r = route(block);
+
+    return r < 0 ? r : layer_run(&block->layer, &routing);
 }
 
 int expertd_mx_route(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, uint32_t layer,
                      size_t n_tokens, const float *input, uint32_t *ret_experts, float *ret_weights) {
-    Block block = {{engine, checkpoint}, .call = {n_tokens}};
+    Block block = {{engine, checkpoint}, .call = {n_tokens, input}};
 
     if (!engine || !checkpoint || !input || !ret_experts || !ret_weights)
         return fail_null_argument();
 
-    int r = route(&block, layer, input);
+    int r = prepare(&block, layer);
+    if (r == 0)
+        r = checkpoint_compute(checkpoint, route, &block);
     if (r < 0)
         return r;
     if (!block.router.top_k)
@@ -76,12 +98,10 @@ int expertd_mx_block(expertd_mx_engine *engine, const expertd_mx_checkpoint *che
     if (!engine || !checkpoint || !input || !output)
         return fail_null_argument();
 
-    int r = route(&block, layer, input);
+    int r = prepare(&block, layer);
     if (r < 0)
         return r;
-    block.call.row_bytes = checkpoint->hidden * sizeof(float);
     block.call.activation = checkpoint->config.activation;
     block.layer.shared_weights = block.choices.shared_weights;
-    return layer_run(&block.layer, &(expertd_mx_routing){layer, block.router.top_k, block.choices.experts,
-                                                         block.choices.weights});
+    return checkpoint_compute(checkpoint, route_and_run, &block);
 }

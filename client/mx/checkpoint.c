@@ -10,6 +10,7 @@
 #include "client/mx/call.h"
 
 #define ELEMENT_TYPE "F8_E4M3"
+#define MOST_ATTEMPTS 8
 
 /* A tensor of a layer's MLP or MoE block. */
 typedef struct {
@@ -218,17 +219,81 @@ static int read_checkpoint(expertd_mx_checkpoint *checkpoint, const char *path) 
     return r;
 }
 
-int expertd_mx_checkpoint_open(const char *path, expertd_mx_checkpoint **ret) {
-    if (!path || !ret)
-        return fail_null_argument();
-
+int checkpoint_read(const char *path, expertd_mx_checkpoint **ret) {
     expertd_mx_checkpoint *checkpoint = calloc(1, sizeof(*checkpoint));
     int r = checkpoint ? read_checkpoint(checkpoint, path) : fail_no_memory();
+
     if (r < 0)
         expertd_mx_checkpoint_close(checkpoint);
     else
         *ret = checkpoint;
     return r;
+}
+
+/* A block's dense weights are its router's. Other tensors are the caller's business. */
+static int watch_files(const expertd_mx_checkpoint *checkpoint) {
+    const SafetensorsShards *shards = &checkpoint->shards;
+    uint64_t *layouts = calloc(shards->n_files, sizeof(*layouts));
+    expertd_extent *dense = calloc(checkpoint->n_layers * N_ROLES, sizeof(*dense));
+    size_t n_dense = 0;
+    int r = layouts && dense ? 0 : fail_no_memory();
+
+    for (size_t f = 0; r == 0 && f < shards->n_files; f++)
+        layouts[f] = safetensors_layout(&shards->files[f]);
+    for (size_t i = 0; r == 0 && i < checkpoint->n_layers; i++)
+        for (TensorRole role = ROLE_ROUTER; role <= ROLE_SHARED_GATE; role++) {
+            const TensorPlace *place = &checkpoint->layers[i].by_role[role];
+
+            if (place->tensor)
+                dense[n_dense++] = (expertd_extent){place->tensor->offset, place->tensor->size,
+                                                    (uint32_t)(place->file - shards->files)};
+        }
+    if (r == 0 && (r = expertd_catalog_watch(checkpoint->catalog, layouts, safetensors_read_layout, dense,
+                                             n_dense)) < 0)
+        r = fail(-r, "%s", expertd_error());
+    free(layouts);
+    free(dense);
+    return r;
+}
+
+int expertd_mx_checkpoint_open(const char *path, expertd_mx_checkpoint **ret) {
+    expertd_mx_checkpoint *checkpoint = NULL;
+    int r = path && ret ? checkpoint_read(path, &checkpoint) : fail_null_argument();
+
+    if (r == 0)
+        r = watch_files(checkpoint);
+    if (r < 0)
+        expertd_mx_checkpoint_close(checkpoint);
+    else
+        *ret = checkpoint;
+    return r;
+}
+
+static int settle(const expertd_mx_checkpoint *checkpoint, uint64_t *ret_version) {
+    int r = expertd_catalog_settle(checkpoint->catalog, ret_version);
+
+    return r > 0 ? fail(EAGAIN, "the files of %s keep changing; try again when that has stopped",
+                        checkpoint->name)
+           : r   ? fail(-r, "%s", expertd_error())
+                 : 0;
+}
+
+int checkpoint_compute(const expertd_mx_checkpoint *checkpoint, int (*compute)(void *job), void *job) {
+    uint64_t before = 0, after = 0;
+    /* Routers are read through a mapping, which would fault past the end of a truncated shard. */
+    int r = settle(checkpoint, &after);
+
+    for (int n = 0; r == 0 && n < MOST_ATTEMPTS; n++) {
+        int result = compute(job);
+
+        before = after;
+        r = settle(checkpoint, &after);
+        if (r == 0 && after == before)
+            return result;
+    }
+    return r < 0 ? r
+                 : fail(EAGAIN, "the files of %s changed during each of %d attempts", checkpoint->name,
+                        MOST_ATTEMPTS);
 }
 
 void expertd_mx_checkpoint_close(expertd_mx_checkpoint *checkpoint) {

@@ -41,6 +41,11 @@ struct expertd_mx_checkpoint {
     char config_fault[1024];
 };
 
+/* Opens a checkpoint to look at. Unlike expertd_mx_checkpoint_open(), it reads no weights. */
+int checkpoint_read(const char *path, expertd_mx_checkpoint **ret);
+/* Calls `compute` until the files have stayed as they are during a call, and returns that call's result. */
+int checkpoint_compute(const expertd_mx_checkpoint *checkpoint, int (*compute)(void *job), void *job);
+
 /* NULL if the checkpoint has no MLP there, in FP8 or not. */
 const CheckpointLayer *checkpoint_layer(const expertd_mx_checkpoint *checkpoint, uint32_t number);
 /* Fails unless the layer has a group. */

@@ -106,7 +106,7 @@ static void read_activation(Reader *reader, BlockConfig *config) {
 
 int block_config_read(const char *path, BlockConfig *ret) {
     json_object *root = NULL;
-    int r = json_read_file(path, &root);
+    int r = json_read_file(path, 16 * MIB, &root);
 
     *ret = (BlockConfig){0};
     if (r < 0)

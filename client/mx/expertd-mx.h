@@ -95,7 +95,9 @@ size_t expertd_mx_mlp_workspace(const expertd_mx_engine *engine, size_t n_tokens
                                 size_t intermediate);
 int expertd_mx_mlp(expertd_mx_engine *engine, const expertd_mx_weights *weights, const expertd_mx_call *call);
 
-/* The layers of a checkpoint. */
+/* The layers of a checkpoint. If its files change, a call that may have mixed old and new weights starts
+ * again. Calls fail with -ESTALE for good once a router or a tensor's place has changed, and with -EAGAIN
+ * while the files are never left alone. */
 
 typedef struct expertd_mx_checkpoint expertd_mx_checkpoint;
 

@@ -244,10 +244,6 @@ static int check_quantised(const CheckpointLayer *layer) {
     return 0;
 }
 
-int layer_check_files(const expertd_mx_checkpoint *checkpoint) {
-    return expertd_catalog_check(checkpoint->catalog) < 0 ? fail(ESTALE, "%s", expertd_error()) : 0;
-}
-
 int layer_run(const Layer *layer, const expertd_mx_routing *routing) {
     const expertd_mx_call *call = layer->call;
     int r = check_quantised(layer->tensors);
@@ -260,7 +256,16 @@ int layer_run(const Layer *layer, const expertd_mx_routing *routing) {
                                                   routing->top_k, call->n_tokens));
     if (r == 0 && call->n_tokens)
         r = run_groups(layer, routing);
-    return r < 0 ? r : layer_check_files(layer->checkpoint);
+    return r;
+}
+
+typedef struct {
+    const Layer *layer;
+    const expertd_mx_routing *routing;
+} RoutedLayer;
+
+static int run_routed(void *job) {
+    return layer_run(((RoutedLayer *)job)->layer, ((RoutedLayer *)job)->routing);
 }
 
 int expertd_mx_layer(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, expertd_model *model,
@@ -280,5 +285,5 @@ int expertd_mx_layer(expertd_mx_engine *engine, const expertd_mx_checkpoint *che
     if (gate)
         return fail(ENOTSUP, "%s needs the unquantised input, so this layer runs only in expertd_mx_block()",
                     gate->name);
-    return layer_run(&layer, routing);
+    return checkpoint_compute(checkpoint, run_routed, &(RoutedLayer){&layer, routing});
 }

@@ -14,5 +14,3 @@ typedef struct {
 } Layer;
 
 int layer_run(const Layer *layer, const expertd_mx_routing *routing);
-/* Fails if a shard has changed since the checkpoint was opened. */
-int layer_check_files(const expertd_mx_checkpoint *checkpoint);

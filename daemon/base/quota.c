@@ -18,7 +18,7 @@ static struct {
 } resources[N_RESOURCES] = {
     [RESOURCE_CONNECTIONS] = {"connections", 1024},
     [RESOURCE_SUBSCRIPTIONS] = {"subscriptions", 32},
-    [RESOURCE_DESCRIPTORS] = {"open files", 16384},
+    [RESOURCE_DESCRIPTORS] = {"open files", 65536},
     [RESOURCE_MEMORY] = {"the daemon's memory", GIB},
     [RESOURCE_STATE] = {"stored profiles and pins", 256 * MIB},
     [RESOURCE_LEASES] = {"leases", UINT64_MAX},

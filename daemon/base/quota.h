@@ -23,6 +23,7 @@ typedef struct {
     uid_t uid;
     uint64_t used[N_RESOURCES];
     bool logged[N_RESOURCES];
+    bool was_turned_away, awaits_scrub; /* These belong to daemon/privacy.h. */
 } User;
 
 typedef struct {

@@ -24,7 +24,7 @@
 #endif
 
 #define N_BUCKETS 1024
-#define CLOSED_FILES_KEPT 4096
+#define CLOSED_FILES_KEPT 16384
 /* FAT keeps times in steps of two seconds, and no file system is coarser. */
 #define COARSEST_TIME_STEP 2
 

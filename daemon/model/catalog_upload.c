@@ -106,6 +106,9 @@ int upload_add_piece(CatalogUpload *upload, const Wire__CatalogPiece *piece, int
     text_copy_plain(upload->name, sizeof(upload->name), piece->name);
     upload->passive = piece->passive;
     upload->partial = piece->partial;
+    upload->readers = piece->readers ? (Readers){piece->readers->everyone, piece->readers->user - 1,
+                                                 piece->readers->group - 1}
+                                     : NO_READERS;
 
     for (size_t g = 0; piece->last && g < upload->draft.n_groups; g++)
         n_experts += upload->draft.groups[g].n_experts;
@@ -175,6 +178,9 @@ static int check(CatalogUpload *upload) {
     if (r < 0)
         return r;
     upload->anchor = anchor_of(upload->files[0]);
+    upload->is_reachable = upload->anchor.reachable;
+    for (size_t i = 1; upload->is_reachable && i < upload->n_files; i++)
+        upload->is_reachable = anchor_of(upload->files[i]).reachable;
     upload->layout = layouts_intern(&upload->draft);
     upload->profile = upload->layout ? profile_new(upload->layout, &upload->fingerprint, upload->name) : NULL;
     if (!upload->profile)

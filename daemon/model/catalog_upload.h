@@ -1,6 +1,7 @@
 /* A catalog on its way in. It is assembled from pieces, and then a worker checks it against its files. */
 #pragma once
 
+#include "base/readers.h"
 #include "daemon/io/workers.h"
 #include "daemon/model/pin_set.h"
 #include "daemon/model/profile.h"
@@ -15,6 +16,7 @@ typedef struct {
     size_t n_files, n_mirrors, files_capacity, groups_capacity, extents_capacity;
     char name[MAX_NAME_BYTES];
     bool passive, partial;
+    Readers readers; /* as the sender declares them */
 
     /* The check sets these. Whoever takes a pointer leaves NULL. */
     JobResult outcome;
@@ -23,6 +25,7 @@ typedef struct {
     Profile *profile; /* as stored, or empty */
     bool profile_off_limits;
     FileAnchor anchor; /* its path is the first file's */
+    bool is_reachable; /* The daemon can see each file at its path. */
 
     void (*checked)(void *owner);
     void *owner;

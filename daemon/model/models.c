@@ -91,7 +91,7 @@ void model_recharge(ModelRecord *model) {
 }
 
 /* Its pins stay in its state, for the next model that they fit. */
-static void model_remove(ModelRecord *model) {
+void model_remove(ModelRecord *model) {
     for (PinSet *set; (set = model_state_find_pins(model->state, model->id, NULL));)
         set->model = 0;
     model_recharge(model);
@@ -105,12 +105,16 @@ static bool is_in_use(const ModelRecord *model) {
     return model->n_handles || model->n_tasks;
 }
 
+bool model_is_needed(const ModelRecord *model) {
+    return is_in_use(model) || (!model->superseded && model_state_find_pins(model->state, model->id, NULL));
+}
+
 void models_tidy(Models *models) {
     uint64_t n_kept = 0, bytes_kept = 0;
 
     for (ModelRecord *model = TAILQ_FIRST(&models->list), *next; model; model = next) {
         next = TAILQ_NEXT(model, link);
-        if (is_in_use(model) || (!model->superseded && model_state_find_pins(model->state, model->id, NULL)))
+        if (model_is_needed(model))
             continue;
         if (model->superseded || !cache_model_stats(model->cached).resident_bytes ||
             n_kept == UNUSED_MODELS_KEPT || bytes_kept + cost_of(model->layout) > UNUSED_BYTES_KEPT) {
@@ -244,6 +248,7 @@ int models_open(Models *models, CatalogUpload *upload, ModelRecord **ret) {
         memcpy(model->name, upload->name, sizeof(model->name));
 
     model->opener = upload->memory.user->uid;
+    model->readers = upload->readers;
 
     /* From here on the model's charge covers what the upload's did. */
     ModelUser *entry = model_user(model, upload->memory.user);

@@ -32,8 +32,10 @@ struct ModelRecord {
     const Layout *layout;
     uint64_t *file_ids;
     FileAnchor anchor;
-    uid_t opener;      /* whose anchor it is */
-    ModelState *state; /* it has a profile */
+    uid_t opener; /* whose anchor it is */
+    Readers readers;
+    bool is_being_reviewed; /* Its readers may have become fewer. */
+    ModelState *state;      /* it has a profile */
     SealedMemfd directory;
     LIST_HEAD(, ModelUser) users;
     size_t n_handles;
@@ -59,6 +61,10 @@ void models_remove_all(Models *models);
 int models_open(Models *models, CatalogUpload *upload, ModelRecord **ret);
 /* Undoes that. The model may be removed. */
 void model_close(ModelRecord *model, User *user);
+/* Whether it has a handle, a task or a pin. */
+bool model_is_needed(const ModelRecord *model);
+/* It must not be needed. Its slices leave the arena over the next turns. */
+void model_remove(ModelRecord *model);
 /* Brings the users' charges in line with the model's pins. */
 void model_recharge(ModelRecord *model);
 

@@ -2,10 +2,11 @@
  *
  *     host reload MODEL...   load, run and free each in turn; fails if descriptors or mappings are left
  *     host together MODEL... have them all loaded, and run them in turn
+ *     host batches MODEL N BATCH  write the logits of each of N tokens, computed BATCH at a time
  *     host threads MODEL     two contexts of one model, on two threads
  *     host fork MODEL        go on with one context on both sides of a fork
  *     host copy MODEL        load without mmap
- *     host inspect MODEL     write to the model from a callback that looks at the first layer's output
+ *     host inspect MODEL COMMAND  run a command, once, from a callback that looks at the first layer's output
  *     host skip MODEL        give some tokens the expert -1, as newer builds do for those on a GPU
  *     host close MODEL       close all descriptors between two runs, and reuse their numbers
  *     host close-child MODEL do that in a forked child
@@ -53,22 +54,20 @@ static struct llama_model *load(const char *path, bool mapped) {
 }
 
 static ggml_backend_sched_eval_callback callback;
-static char *model_path;
+static char *command;
 
-/* Asking for a tensor makes llama.cpp cut the graph there. The model's last byte belongs to an expert. */
-static bool write_after_first_layer(struct ggml_tensor *tensor, bool ask, void *path) {
-    int fd = ask ? -1 : open(path, O_WRONLY | O_CLOEXEC);
-
+/* Asking for a tensor makes llama.cpp cut the graph there. */
+static bool run_after_first_layer(struct ggml_tensor *tensor, bool ask, void *unused) {
     if (ask)
         return strcmp(tensor->name, "l_out-0") == 0;
-    if (pwrite(fd, "", 1, lseek(fd, -1, SEEK_END)) != 1)
-        die("cannot write to the model");
-    close(fd);
+    if (command && system(command) != 0) /* NOLINT(cert-env33-c): the test gives it. */
+        die("the command failed");
+    command = NULL;
     return true;
 }
 
 /* This node is the last to read the choices before the experts are multiplied. */
-static bool skip_experts(struct ggml_tensor *tensor, bool ask, void *path) {
+static bool skip_experts(struct ggml_tensor *tensor, bool ask, void *unused) {
     struct ggml_tensor *ids = tensor->src[1];
 
     if (ask)
@@ -90,7 +89,6 @@ static Stream *stream_new(struct llama_model *model, int seed, int n_threads) {
 
     params.n_ctx = 256;
     params.cb_eval = callback;
-    params.cb_eval_user_data = model_path;
     params.n_threads = params.n_threads_batch = n_threads;
     if (!stream || !(stream->context = llama_init_from_model(model, params)))
         die("cannot make a context");
@@ -158,6 +156,32 @@ static void together(char **paths) {
         stream_finish(stream_run(stream_new(models[i], 0, 2)));
         llama_model_free(models[i]);
     }
+}
+
+static void in_batches(struct llama_model *model, int n_tokens, int batch_size) {
+    struct llama_context_params params = llama_context_default_params();
+    struct llama_batch batch = llama_batch_init(n_tokens, 0, 1);
+
+    params.n_ctx = 1024;
+    params.n_ubatch = (uint32_t)batch_size;
+    params.n_threads = params.n_threads_batch = 2;
+    batch.n_tokens = n_tokens;
+    for (int i = 0; i < n_tokens; i++) {
+        batch.token[i] = 6 + (i * i + i / 7) % 90;
+        batch.pos[i] = i;
+        batch.n_seq_id[i] = 1;
+        batch.logits[i] = 1;
+        batch.seq_id[i][0] = 0;
+    }
+
+    struct llama_context *context = llama_init_from_model(model, params);
+    if (!context || llama_decode(context, batch) != 0)
+        die("llama_decode failed");
+    for (int i = 0; i < n_tokens; i++)
+        fwrite(llama_get_logits_ith(context, i), sizeof(float), VOCABULARY, stdout);
+    llama_batch_free(batch);
+    llama_free(context);
+    llama_model_free(model);
 }
 
 static void on_two_threads(struct llama_model *model) {
@@ -237,19 +261,23 @@ int main(int argc, char **argv) {
     llama_log_set(stay_silent, NULL);
     ggml_backend_load_all_from_path(getenv("LLAMA_BIN"));
     llama_backend_init();
-    model_path = argv[2];
     if (strcmp(argv[1], "inspect") == 0)
-        callback = write_after_first_layer;
+        callback = run_after_first_layer;
+    command = argv[3];
     if (strcmp(argv[1], "skip") == 0)
         callback = skip_experts;
     if (strcmp(argv[1], "threads") == 0)
         on_two_threads(load(argv[2], true));
+    else if (strcmp(argv[1], "batches") == 0 && argc == 5)
+        in_batches(load(argv[2], true), (int)strtol(argv[3], NULL, 10), (int)strtol(argv[4], NULL, 10));
     else if (strcmp(argv[1], "fork") == 0)
         across_a_fork(load(argv[2], true));
     else if (strncmp(argv[1], "close", strlen("close")) == 0)
         close_between_runs(argv[2], strstr(argv[1], "child"), strstr(argv[1], "gone"));
     else if (strcmp(argv[1], "idle-child") == 0)
         leave_idle_child(load(argv[2], true));
+    else if (strcmp(argv[1], "inspect") == 0)
+        reload((char *[]){argv[2], NULL}, true);
     else if (strcmp(argv[1], "together") == 0)
         together(argv + 2);
     else

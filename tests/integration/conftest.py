@@ -3,6 +3,7 @@ import contextlib
 import ctypes
 import functools
 import os
+import re
 import shutil
 import tempfile
 from pathlib import Path
@@ -17,27 +18,46 @@ from tests.fixtures.devices import Unavailable
 from tests.fixtures.generate import Spec, generate
 
 os.environ["UBSAN_OPTIONS"] = "halt_on_error=1:print_stacktrace=1"
-# Several processes share few cores here, and spinning ones would take turns by time slice.
-os.environ["OMP_WAIT_POLICY"] = "passive"
 # No test may reach the real Hub.
 os.environ["HF_ENDPOINT"] = "nowhere://hub"
+os.environ["HF_TOKEN_PATH"] = "/nonexistent"
 os.environ["GGML_NO_BACKTRACE"] = "1"
 # llama.cpp's log thread writes a line's prefix apart from its text, so a line of expertd's could follow it.
 os.environ["LLAMA_ARG_LOG_PREFIX"] = "0"
 
 
-def pytest_collection_modifyitems(items):
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="run only the tests that tests/quick.txt names")
+
+
+def sample_for_sanitizers(items):
     """The sanitizers are slow, so they get a sample of each test that has many cases. The software GPU is
     slower still, so its tests give one case each."""
-    if not harness.SANITIZED:
-        return
     cases = collections.defaultdict(list)
     for item in items:
         if not item.get_closest_marker("plain_build"):
             cases[item.function].append(item)
-    items.clear()
     for group in cases.values():
-        items += group[:1] if "gpu" in group[0].fixturenames else group[:: max(len(group) // 4, 1)]
+        if "gpu" in group[0].fixturenames:
+            yield group[0]
+        else:
+            yield from group[:: 1 if group[0].get_closest_marker("every_case") else max(len(group) // 4, 1)]
+
+
+def sample_for_speed(items):
+    lines = (harness.TOP / "tests/quick.txt").read_text().splitlines()
+    for pattern in (line for line in lines if line and not line.startswith("#")):
+        yield from (item for item in items if re.match(pattern, item.nodeid.partition("/test_")[2]))
+
+
+def pytest_collection_modifyitems(config, items):
+    """What a sample leaves out is skipped rather than dropped, so that it is counted."""
+    for applies, sample, reason in (
+        (harness.SANITIZED, sample_for_sanitizers, "not in the sanitizers' sample"),
+        (config.getoption("quick"), sample_for_speed, "not among the quick tests"),
+    ):
+        for item in set(items) - set(sample(items)) if applies else ():
+            item.add_marker(pytest.mark.skip(reason=reason), append=False)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -101,8 +121,8 @@ def gpu():
 @pytest.fixture(params=["portable", "avx2", "avx512"])
 def path(request):
     """Each instruction set of libexpertd-mx."""
-    needed = {"portable": "", "avx2": " avx2", "avx512": " avx512bw"}[request.param]
-    if needed not in Path("/proc/cpuinfo").read_text():
+    needed = {"avx2": "avx2", "avx512": "avx512bw"}.get(request.param)
+    if needed and needed not in harness.CPU:
         pytest.skip(f"this processor has no {request.param}")
     return request.param
 
@@ -172,7 +192,9 @@ def models(disk):
 
     @functools.cache
     def get(**fields):
-        return generate(Path(tempfile.mkdtemp(dir=disk)) / "generated.gguf", Spec(**fields))
+        folder = Path(tempfile.mkdtemp(dir=disk))
+        folder.chmod(0o755)
+        return generate(folder / "generated.gguf", Spec(**fields))
 
     return get
 
@@ -180,9 +202,7 @@ def models(disk):
 @pytest.fixture(scope="session")
 def model(models):
     """3 layers of 64 experts, top-4, in mixed types: 22 MiB of experts in 576 slices."""
-    path = models()
-    path.parent.chmod(0o755)
-    return path
+    return models()
 
 
 @pytest.fixture

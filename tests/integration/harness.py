@@ -12,6 +12,7 @@ import subprocess
 import tempfile
 import time
 from dataclasses import dataclass
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -27,7 +28,9 @@ PRELOAD = BUILD / "client/libexpertd-llama.so"
 EMBEDDER = BUILD / "tests/host"
 VERIFIER = BUILD / "tests/verifier"
 SANITIZED = b"libasan.so" in EXPERTD.read_bytes()
+CPU = Path("/proc/cpuinfo").read_text().split()
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
+NEEDS_TORCH = pytest.mark.skipif(not find_spec("torch"), reason="only scripts/test-torch installs PyTorch")
 
 SUMMARY = re.compile(
     r"^expert\w+: (?P<hit_rate>[\d.]+)% hits, .+ read, .+ stalled, (?P<decode>\d+) decode and "

@@ -16,6 +16,7 @@ from google.protobuf import descriptor_pb2, descriptor_pool, message_factory  # 
 PROTO = Path(__file__).resolve().parents[2] / "proto"
 MOST_EXPERTS = 65536
 MOST_SLICES = 1 << 21
+PUBLIC_END = {"last": True, "readers": {"everyone": True}}
 
 
 class Listening(Protocol):
@@ -42,11 +43,8 @@ def catalog(n_experts: int = 4, size: int = 4096, **changes: Any) -> dict[str, A
         "offsets": [i * size for i in range(n_experts)],
         "lengths": [size] * n_experts,
     }
-    return (
-        {"has_file": True, "groups": [{"n_experts": n_experts, "n_parts": 1}], "last": True}
-        | extents
-        | changes
-    )
+    groups = [{"n_experts": n_experts, "n_parts": 1}]
+    return {"has_file": True, "groups": groups} | PUBLIC_END | extents | changes
 
 
 @functools.cache
@@ -94,7 +92,7 @@ class Connection:
             self.socket.connect(str(daemon.socket))
         self.descriptors: list[int] = []
         if greet:
-            self.welcome = self.ask(hello={"version": 1})
+            self.welcome = self.ask(hello={"version": 2})
 
     def __enter__(self) -> "Connection":
         return self
@@ -138,7 +136,7 @@ class Connection:
         with open(path, "rb") as file, contextlib.suppress(ConnectionError):
             self.send(frame(catalog_piece={"has_file": True, "groups": groups}), [file.fileno()])
             self.send(extent_frames(n_slices, size))
-            self.send(frame(catalog_piece={"last": True, "name": path.name}))
+            self.send(frame(catalog_piece=PUBLIC_END | {"name": path.name}))
         return self.receive()
 
     def stats(self) -> Any:

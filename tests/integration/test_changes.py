@@ -1,22 +1,55 @@
 """Model files that change under a running llama-server."""
 
-import contextlib
 import os
 import shutil
 import signal
+import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import gguf
 import pytest
-from harness import BUILD, KIB, LLAMA, Server, descriptors, eventually, notices, prompt, run, summary
+from harness import (
+    EMBEDDER,
+    KIB,
+    LLAMA,
+    MIB,
+    Server,
+    descriptors,
+    eventually,
+    notices,
+    output_of,
+    prompt,
+    run,
+    same,
+    start,
+    summary,
+)
 
 FLAGS = ["-c", 512, "-nr", "-np", 1, "-t", 1]
 TEXT = prompt(20)
 
+
+def append(path):
+    with path.open("ab") as file:
+        file.write(b"\0")
+
+
+def edit_header(path):
+    with path.open("r+b") as file:
+        file.seek(file.read(MIB).index(b"random weights"))
+        file.write(b"RANDOM")
+
+
 HARMLESS = {
     "touch": os.utime,
+    "touch -m": lambda path: run("touch", "-m", path),
+    "append": append,
+    "fallocate": lambda path: run("fallocate", "-n", "-l", path.stat().st_size + MIB, path),
+    "header": edit_header,
+    "copy over": lambda path: path.write_bytes(path.read_bytes()),
     "chmod": lambda path: path.chmod(0o444),
     "link": lambda path: os.link(path, path.with_name("link")),
     "rename": lambda path: path.rename(path.with_name("renamed.gguf")),
@@ -46,19 +79,9 @@ def stock_answer(scratch, path):
     return answer
 
 
-def thread_names(pid):
-    names = []
-    for name in Path(f"/proc/{pid}/task").glob("*/comm"):
-        with contextlib.suppress(OSError):
-            names.append(name.read_text())
-    return names
-
-
 def serve(daemon, scratch, path, arena, **options):
-    """Returns once the server has hashed the model's dense weights."""
     server = Server(scratch, daemon.start(arena), "-m", path, *FLAGS, **options)
     server.pid = daemon.stats()["clients"][0]["pid"]
-    eventually(lambda: "expertd-hash\n" not in thread_names(server.pid))
     return server
 
 
@@ -67,10 +90,10 @@ def finish_paged(server):
     assert (notices(result), summary(result).private) == ([], 0)
 
 
-def test_a_server_goes_on_after_a_change_that_leaves_the_bytes(daemon, path, scratch):
+def test_a_server_goes_on_after_a_change_that_leaves_the_weights(daemon, path, scratch):
     server = serve(daemon, scratch, path, "1M")
-    expected = server.complete(TEXT)
-    for change in "touch", "chmod", "link", "touch", "replace":
+    expected = stock_answer(scratch, path)
+    for change in "touch", "append", "fallocate", "header", "copy over", "chmod", "link", "touch", "replace":
         HARMLESS[change](path)
         reads = daemon.stats()["reads"]
         assert server.complete(TEXT) == expected
@@ -88,20 +111,24 @@ def test_a_server_goes_on_when_its_file_loses_its_name(daemon, path, scratch, ch
     finish_paged(server)
 
 
-def test_a_server_goes_on_without_inotify(daemon, path, models, scratch):
-    limit = 'echo 0 >/proc/sys/user/max_inotify_instances && exec "$@"'
-    wrapper = ["unshare", "--map-root-user", "sh", "-c", limit, "sh"]
-    if run(*wrapper, "true", status=None).returncode:
-        pytest.skip("this user cannot make a namespace with its own limits")
-    server = serve(daemon, scratch, path, "64M", wrapper=wrapper)
-    assert not any("inotify" in name for name in descriptors(server.pid))
-    old = server.complete(TEXT)
-    os.utime(path)
-    assert server.complete(TEXT) == old
-    rewrite(path, models(seed=1))
-    assert server.complete(TEXT) == stock_answer(scratch, path) != old
-    assert daemon.stats()["private_reads"] == 0
-    server.stop()
+def test_a_server_goes_on_when_its_file_is_touched_while_it_starts(daemon, models, scratch):
+    """Its dense weights take many touches to read."""
+    path = Path(shutil.copy(models(vocabulary=40_000), scratch))
+    is_ready = threading.Event()
+
+    def touch_until_opened():
+        while not is_ready.is_set():
+            run("touch", "-m", path)
+            time.sleep(0.001)
+
+    with ThreadPoolExecutor() as pool:
+        pool.submit(touch_until_opened)
+        try:
+            server = serve(daemon, scratch, path, "1M")
+        finally:
+            is_ready.set()
+    assert server.complete(TEXT) == stock_answer(scratch, path)
+    finish_paged(server)
 
 
 @pytest.mark.parametrize("arena", ["1M", "64M"])
@@ -139,20 +166,30 @@ def test_the_experts_of_one_shard_are_followed(daemon, model, scratch):
     finish_paged(server)
 
 
-@pytest.mark.parametrize("change", ["written to", "truncated"])
-def test_other_changes_fail_until_they_are_undone(daemon, path, model, models, scratch, change):
-    server = serve(daemon, scratch, path, "1M")
-    expected = server.complete(TEXT)
-    if change == "truncated":
+def lose(path, models, loss):
+    if loss == "truncation":
         os.truncate(path, 8 * KIB)
+    elif loss == "another layout":
+        shutil.copyfile(models(alignment=1024), path)
     else:
         rewrite(path, models(seed=1), experts=False)
-    for _ in range(2):
-        assert server.ask("/completion", {"prompt": "abc", "n_predict": 4})[0] == 500
-        os.utime(path)
-    shutil.copyfile(model, path)
-    assert server.complete(TEXT) == expected
-    assert f"{path.name} was {change} while it was in use; load it again" in server.stop().stderr
+
+
+def assert_ends(server, ask):
+    with pytest.raises(ConnectionError):
+        ask()
+    assert server.process.wait() == 1
+    [notice] = notices(server.stop())
+    assert "ending this process, since" in notice
+    assert "generated.gguf was" in notice
+
+
+@pytest.mark.parametrize("loss", ["a dense weight", "truncation", "another layout"])
+def test_a_server_ends_when_its_model_is_lost(daemon, path, models, scratch, loss):
+    server = serve(daemon, scratch, path, "1M")
+    server.complete(TEXT)
+    lose(path, models, loss)
+    assert_ends(server, partial(server.complete, TEXT))
 
 
 def in_the_middle_of_a_token(daemon, server, change):
@@ -170,34 +207,71 @@ def in_the_middle_of_a_token(daemon, server, change):
     return answer.result()
 
 
-def test_a_touch_in_the_middle_of_a_token_fails_nothing(daemon, path, scratch):
+@pytest.mark.parametrize("change", ["touch -m", "append", "fallocate", "header", "copy over", "chmod"])
+def test_a_harmless_change_in_the_middle_of_a_token_fails_nothing(daemon, path, scratch, change):
+    """The first request meets slices that have no hash yet, and the second meets those that have."""
+    expected = stock_answer(scratch, path)
     server = serve(daemon, scratch, path, "1M")
-    expected = server.complete(TEXT)
-    for change in "touch", "chmod":
-        assert in_the_middle_of_a_token(daemon, server, partial(HARMLESS[change], path)) == expected
+    for each in change, "touch -m":
+        assert in_the_middle_of_a_token(daemon, server, partial(HARMLESS[each], path)) == expected
     server.stop()
 
 
-@pytest.mark.parametrize("way", ["write", "mapping"])
-def test_a_write_in_the_middle_of_a_token_fails_that_token_alone(daemon, path, models, scratch, way):
-    def through_a_mapping():
-        last = gguf.GGUFReader(path, "r+").tensors[-1]
-        last.data[:] = last.data[::-1].copy()
+def test_a_server_ends_when_its_model_is_lost_in_the_middle_of_a_token(daemon, path, models, scratch):
+    server = serve(daemon, scratch, path, "1M")
+    change = partial(lose, path, models, "a dense weight")
+    assert_ends(server, partial(in_the_middle_of_a_token, daemon, server, change))
 
-    def write_and_touch():
-        rewrite(path, other)
-        os.utime(path)
+
+@pytest.mark.parametrize("way", ["write", "mapping"])
+def test_new_experts_in_the_middle_of_a_token_give_no_mixture(daemon, path, models, scratch, way):
+    """The token fails unless it happens to have used only old experts, or only new ones."""
+
+    def through_a_mapping():
+        for tensor in gguf.GGUFReader(path, "r+").tensors:
+            if "_exps" in tensor.name:
+                tensor.data[:] = tensor.data[::-1].copy()
 
     other = models(seed=1)
     server = serve(daemon, scratch, path, "1M")
     old = server.complete(TEXT)
-    with pytest.raises(AssertionError, match="Compute error"):
-        in_the_middle_of_a_token(daemon, server, write_and_touch if way == "write" else through_a_mapping)
-    assert server.complete(TEXT) == stock_answer(scratch, path) != old
-    assert "in the middle of a token" in server.stop().stderr
+    change = partial(rewrite, path, other) if way == "write" else through_a_mapping
+    try:
+        answer = in_the_middle_of_a_token(daemon, server, change)
+    except AssertionError as error:
+        answer = str(error)
+    new = stock_answer(scratch, path)
+    assert server.complete(TEXT) == new != old
+    assert answer == new or "Compute error" in answer
+    server.stop()
 
 
-def test_a_write_between_two_graphs_of_a_token_fails_that_token(daemon, path):
-    command = [BUILD / "tests/host", "inspect", path]
-    result = daemon.start("64M").run(*command, env={"LLAMA_BIN": str(LLAMA)}, status=1)
+def change_between_layers(daemon, path, scratch, command, status=0):
+    """The command runs after the first layer of the first batch."""
+    env = {"LLAMA_BIN": str(LLAMA)}
+    with (scratch / "logits").open("wb") as output:
+        result = daemon.start("64M").run(
+            EMBEDDER, "inspect", path, command, env=env, stdout=output, status=status
+        )
+    return (scratch / "logits").read_bytes(), result
+
+
+def test_a_token_that_used_old_and_new_experts_fails(daemon, path, model, models, scratch):
+    other = Path(shutil.copy(model, scratch / "other.gguf"))
+    rewrite(other, models(seed=1))
+    logits, result = change_between_layers(daemon, path, scratch, f"cp {other} {path}", status=1)
+    assert logits == b""
     assert "in the middle of a token" in result.stderr
+
+
+def test_a_token_stands_if_only_the_experts_ahead_of_it_have_changed(daemon, path, model, scratch):
+    other = Path(shutil.copy(model, scratch / "other.gguf"))
+    last = gguf.GGUFReader(other, "r+").tensors[-1]
+    last.data[:] = last.data[::-1].copy()
+    last.data.flush()
+    logits, _ = change_between_layers(daemon, path, scratch, f"cp {other} {path}")
+    new, old = (
+        output_of(start, scratch, EMBEDDER, "inspect", each, "true", env={"LLAMA_BIN": str(LLAMA)})[0]
+        for each in (other, model)
+    )
+    assert (same(logits, new), same(logits, old)) == (True, False)

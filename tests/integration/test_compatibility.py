@@ -1,6 +1,5 @@
-"""Today's build beside the first release, which is built from git history."""
+"""Today's build beside the releases, which are built from git history."""
 
-import fcntl
 import json
 import re
 import shutil
@@ -11,26 +10,44 @@ from pathlib import Path
 import gguf
 import harness
 import pytest
-from harness import BUILD, LLAMA, MIB, TOP, Logits, eventually, finish, notices, prompt, run, start
+from harness import (
+    BUILD,
+    LLAMA,
+    MIB,
+    TOP,
+    Logits,
+    eventually,
+    finish,
+    notices,
+    one_line,
+    prompt,
+    run,
+    same,
+    start,
+    summary,
+)
 
 pytestmark = pytest.mark.plain_build
-
-RELEASE = "32ca571"
-FOLDER = TOP / "build-release" / RELEASE
 
 
 @dataclass
 class Build:
     folder: Path
-    expertd: Path
-    expertctl: Path
+
+    @property
+    def expertd(self):
+        return self.folder / "daemon/expertd"
+
+    @property
+    def expertctl(self):
+        return self.folder / "client/expertctl"
 
     def find(self, name):
         [path] = self.folder.glob(f"client/**/{name}")
         return path
 
     def libraries(self):
-        """An environment in which a program of either build runs on this one's libraries."""
+        """An environment in which a program of any build runs on this one's libraries."""
         return {
             "LD_LIBRARY_PATH": ":".join(
                 str(self.find(f"lib{n}.so").parent) for n in ("expertd", "expertd-mx")
@@ -38,42 +55,40 @@ class Build:
         }
 
 
-TODAY = Build(BUILD, harness.EXPERTD, harness.EXPERTCTL)
-OLD = Build(FOLDER / "build", FOLDER / "build/daemon/expertd", FOLDER / "build/client/expertctl")
+TODAY = Build(BUILD)
+RELEASES = {commit: Build(TOP / "build-release" / commit / "build") for commit in ("32ca571", "9127566")}
+*_, OLD = RELEASES.values()
+FOLDER = OLD.folder.parent
 
-crossed = pytest.mark.parametrize(
-    ("client", "server"), [(OLD, TODAY), (TODAY, OLD)], ids=["old client", "old daemon"]
-)
+each_release = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
 
 
-def build_release():
-    archive = subprocess.run(["git", "-C", TOP, "archive", RELEASE], capture_output=True)
+def build_release(commit, build):
+    source = build.folder.parent
+    archive = subprocess.run(["git", "-C", TOP, "archive", commit], capture_output=True)
     if archive.returncode:
         pytest.fail(
-            f"release {RELEASE} is not in this checkout's history; in a shallow clone, run "
+            f"release {commit} is not in this checkout's history; in a shallow clone, run "
             f"`git fetch --unshallow`. git said: {archive.stderr.decode().strip()}",
             pytrace=False,
         )
-    shutil.rmtree(FOLDER, ignore_errors=True)
-    FOLDER.mkdir()
-    subprocess.run(["tar", "-x", "-C", FOLDER], input=archive.stdout, check=True)
+    shutil.rmtree(source, ignore_errors=True)
+    source.mkdir(parents=True)
+    subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
     for command in (
-        ["meson", "setup", "-Dtests=true", "-Doptimization=0", "-Ddebug=false", OLD.folder, FOLDER],
-        ["ninja", "-C", OLD.folder],
+        ["meson", "setup", "-Dtests=true", "-Doptimization=0", "-Ddebug=false", build.folder, source],
+        ["ninja", "-C", build.folder],
     ):
         result = subprocess.run(command, capture_output=True, text=True)
         assert result.returncode == 0, result.stdout + result.stderr
-    (FOLDER / "complete").touch()
+    (source / "complete").touch()
 
 
 @pytest.fixture(scope="module", autouse=True)
-def _release():
-    """The lock is for pytest's other workers."""
-    FOLDER.parent.mkdir(exist_ok=True)
-    with (FOLDER.parent / "lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (FOLDER / "complete").exists():
-            build_release()
+def _releases():
+    for commit, build in RELEASES.items():
+        if not (build.folder.parent / "complete").exists():
+            build_release(commit, build)
 
 
 @pytest.fixture
@@ -113,33 +128,52 @@ def verbs(build):
     return re.findall(r"^  ([a-z]+) ", run(build.expertctl, "--help").stdout, re.MULTILINE)
 
 
-@crossed
+@each_release
+def test_an_older_daemon_is_named_once_and_inference_goes_on(use, daemon, model, release):
+    use(release, release)
+    daemon.start("4M")
+    use(TODAY, TODAY)
+    logits = Logits(model, prompt(200), "-ub", 1)
+    result = logits.paged(daemon)
+    [notice] = notices(result)
+    assert "the daemon is of an older release, so restart it" in notice
+    assert (same(result.logits, logits.stock()), summary(result).private > 0) == (True, True)
+    one_line(daemon.ctl("stats", status=1), "restart it")
+    assert "restart it" in str(daemon.diagnose(*decode(model))["daemon"])
+
+
+def test_stop_ends_an_older_automatic_daemon(use, daemon, model):
+    use(OLD, OLD)
+    daemon.run("true", flags=["--arena", "4M"])
+    use(TODAY, TODAY)
+    one_line(daemon.ctl("stats", status=1), "`expertctl stop`")
+    daemon.ctl("stop")
+    assert notices(Logits(model, prompt(10)).check(daemon)) == []
+
+
 @pytest.mark.parametrize("batch", [1, 64])
-def test_llama_gives_stocks_logits(use, daemon, model, client, server, batch):
-    use(client, server)
+def test_a_client_of_the_released_protocol_gives_stocks_logits(use, daemon, model, batch):
+    use(OLD, TODAY)
     result = Logits(model, prompt(70), "-ub", batch).check(daemon.start("4M"))
     assert notices(result) == []
     stats = daemon.stats()
-    assert Path(f"/proc/{stats['pid']}/exe").samefile(server.expertd)
+    assert Path(f"/proc/{stats['pid']}/exe").samefile(TODAY.expertd)
     assert stats["evictions"] > 0
     assert stats["private_reads"] == 0
 
 
-@crossed
-def test_the_library_serves_the_files_bytes(use, daemon, model, client, server):
-    use(client, server)
+def test_the_releases_verifier_gets_the_files_bytes_from_todays_library(daemon, model):
     verifier = OLD.folder / "tests/verifier"
-    assert_runs_on(verifier, client)
-    result = run(verifier, model, "--steps", 200, env=daemon.start("2M").env | client.libraries())
+    assert_runs_on(verifier, TODAY)
+    result = run(verifier, model, "--steps", 200, env=daemon.start("2M").env | TODAY.libraries())
     counters = json.loads(result.stdout)
     assert counters["hits"] + counters["misses"] == 200 * 4 * 3
     assert counters["private_reads"] == 0
     assert daemon.stats()["bytes_read"] > 2 * MIB
 
 
-@crossed
-def test_expertctl_looks_after_the_daemon(use, daemon, model, scratch, client, server):
-    use(client, server)
+def test_the_releases_expertctl_looks_after_the_daemon(use, daemon, model):
+    use(OLD, TODAY)
     pinned = daemon.start("12M").json("pin", model, "--layers", 0, "--experts", "0-9")
     loaded = daemon.json("load", model, "--layers", 1, "--experts", "0-9")
     stats = daemon.stats()
@@ -157,9 +191,7 @@ def test_expertctl_looks_after_the_daemon(use, daemon, model, scratch, client, s
     assert daemon.stats()["pinned_bytes"] == 0
 
 
-@pytest.mark.parametrize("server", [OLD, TODAY], ids=["old daemon", "today's daemon"])
-def test_the_releases_example_runs_on_todays_library(use, daemon, model, scratch, server):
-    use(TODAY, server)
+def test_the_releases_example_runs_on_todays_library(daemon, model, scratch):
     program, headers = scratch / "checksum", FOLDER / "client/lib/include"
     run("cc", FOLDER / "examples/checksum.c", "-I", headers, OLD.find("libexpertd.so"), "-o", program)
     assert_runs_on(program, TODAY)
@@ -176,14 +208,15 @@ def test_the_releases_mx_tests_pass_on_todays_library():
     run(program, env=TODAY.libraries())
 
 
-def test_the_releases_profiles_and_pins_open_whole(use, daemons, model, scratch):
+@each_release
+def test_a_releases_profiles_and_pins_open_whole(use, daemons, model, scratch, release):
     def pinned_experts():
         residence = daemon.json("top", "--model", model.name)["map"]["residence"]
         return [expert for expert, code in enumerate(residence) if code == 3]
 
-    use(OLD, OLD)
+    use(release, release)
     daemon = daemons().start("12M")
-    run(OLD.folder / "tests/verifier", model, "--steps", 90, env=daemon.env)
+    run(release.folder / "tests/verifier", model, "--steps", 90, env=daemon.env)
     eventually(lambda: not daemon.stats()["clients"])
     daemon.ctl("pin", model, "--layers", "0,2", "--experts", "1,8-11")
     daemon.ctl("profile", "save", model, scratch / "saved")
@@ -214,19 +247,34 @@ def assert_holds(new, old):
         assert new == old
 
 
-def test_traces_are_the_same_whoever_records_and_reads_them(use, daemons, model, scratch):
+def test_the_releases_list_of_mirrors_opens_whole(use, daemon, model, models, loop):
+    use(OLD, OLD)
+    for name, path in ("one", model), ("a second", models(seed=1)):
+        daemon.ctl("mirror", path, loop.folder / name)
+    listed = daemon.json("mirror", "--list")
+    use(TODAY, TODAY)
+    assert [entry["state"] for entry in listed] == ["present"] * 2
+    assert_holds(daemon.json("mirror", "--list"), listed)
+    client = daemon.start("2M").start_verifier(model, "--steps", 30, "--stay", stdin=-1)
+    client.stdout.readline()
+    assert len(daemon.stats()["mirrors"]) == 1
+    assert finish(client).stderr == ""
+
+
+@each_release
+def test_traces_are_the_same_whoever_records_and_reads_them(use, daemons, model, scratch, release):
     texts = []
-    for i, (client, server) in enumerate([(OLD, OLD), (OLD, TODAY), (TODAY, OLD)]):
-        use(client, server)
+    for i, build in enumerate([release, TODAY]):
+        use(build, build)
         daemon = daemons().start("4M")
         daemon.ctl("trace", "-o", scratch / f"{i}.trace", "--", *decode(model))
         texts.append((scratch / f"{i}.trace").read_text().splitlines())
     assert len(texts[0]) == 2 + 8 * 3
-    assert texts[0] == texts[1] == texts[2]
+    assert texts[0] == texts[1]
 
     old, new = (
         json.loads(run(build.expertctl, "simulate", scratch / "0.trace", "--slots", 20, "--json").stdout)
-        for build in (OLD, TODAY)
+        for build in (release, TODAY)
     )
     # The daemon's policy may improve, but it sees every step, and the other policies have one right result.
     for results in old, new:
@@ -243,11 +291,15 @@ def keys(value, path=""):
     return {f"{path}: {'number' if type(value) in (int, float) else type(value).__name__}"}
 
 
-def collect_outputs(daemon, model, folder):
+def collect_outputs(daemon, model, folder, drive):
     """Runs every verb that has --json. Returns their keys, and the metrics' names and labels."""
     folder.mkdir()
     (folder / "expertd.conf").write_text("[expertd]\nArena=12M\n")
     (folder / "models.conf").write_text(f"Model={model}\nLayers=0\nExperts=1-3\nPin=yes\nLoad=yes\n")
+    daemon.ctl("mirror", model, drive)
+    gone = Path(shutil.copy(model, folder / "gone.gguf"))
+    daemon.start("12M").ctl("pin", gone, "--experts", 0)
+    daemon.stop()
     daemon.start(None, "--config", folder / "expertd.conf")
     client = start(OLD.folder / "tests/verifier", model, "--steps", 30, "--stay", env=daemon.env, stdin=-1)
     client.stdout.readline()
@@ -266,8 +318,9 @@ def collect_outputs(daemon, model, folder):
         "simulate --slots 9": [folder / "trace"],
         f"restore --config {folder}/models.conf": [],
         "restore": [],
+        "mirror": ["--list"],
     }
-    assert {name.split()[0] for name in commands} == set(verbs(OLD)) - {"run"}
+    assert {name.split()[0] for name in commands} == set(verbs(OLD)) - {"run", "bench", "stop"}
     found = set()
     for name, arguments in commands.items():
         output = json.loads(daemon.ctl(*name.split(), "--json", *arguments).stdout)
@@ -282,14 +335,14 @@ def collect_outputs(daemon, model, folder):
     return found
 
 
-def test_json_keys_and_metrics_remain(use, daemons, model, scratch):
+def test_json_keys_and_metrics_remain(use, daemons, model, scratch, loop):
     use(OLD, OLD)
-    promised = collect_outputs(daemons(), model, scratch / "old")
+    promised = collect_outputs(daemons(), model, scratch / "old", loop.folder)
     assert {"stats.models[].name: str", "expertd_model_hits_total model"} <= promised
-    assert not [key for key in promised if key.endswith(": empty")], "an empty list hides its keys"
-    for name, server in ("today", TODAY), ("crossed", OLD):
-        use(TODAY, server)
-        assert promised - collect_outputs(daemons(), model, scratch / name) == set()
+    # An empty list hides its keys, but this one would hold only numbers.
+    assert [key for key in promised if key.endswith(": empty")] == ["top.map.sizes: empty"]
+    use(TODAY, TODAY)
+    assert promised - collect_outputs(daemons(), model, scratch / "today", loop.folder) == set()
 
 
 @pytest.mark.parametrize("library", ["libexpertd.so", "libexpertd-mx.so"])
@@ -332,6 +385,7 @@ def test_settings_remain(use, daemon, model):
     config, state = daemon.folder / "expertd.conf", daemon.folder / "elsewhere"
     settings = {
         "Arena": "30M",
+        "ArenaMin": "2M",
         "ArenaMax": "40M",
         "Socket": daemon.socket,
         "StateDir": state,
@@ -339,9 +393,7 @@ def test_settings_remain(use, daemon, model):
         "Preload": "no",
         "AdminGroup": "root",
     }
-    declared = re.findall(
-        r'^    \{"(\w+)", "[a-z-]+"\},$', (FOLDER / "daemon/settings.c").read_text(), re.MULTILINE
-    )
+    declared = re.findall(r'\{"(\w+)", "[a-z-]+"\},', (FOLDER / "daemon/settings.c").read_text())
     assert declared == list(settings)
     config.write_text("[expertd]\n" + "".join(f"{key}={value}\n" for key, value in settings.items()))
     daemon.process = start(

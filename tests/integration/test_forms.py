@@ -110,6 +110,14 @@ for _ in range(2):
     assert_served(daemon, result)
 
 
+@pytest.mark.plain_build
+def test_a_quiet_llama_cpp_python_is_told_why_it_is_not_paged(daemon, model):
+    script = f"import llama_cpp; llama_cpp.Llama({str(model)!r}, use_mmap=False, verbose=False)"
+    result = daemon.start("1M").run(form("python") / "bin/python", "-c", script)
+    [notice] = notices(result)
+    assert f"not paging {model.name}" in notice
+
+
 @pytest.mark.parametrize("name", ["stripped", "pruned"])
 def test_a_static_host_without_symbols_runs_as_usual(daemon, model, scratch, name):
     host = form("hosts") / f"host-{name}"

@@ -1,5 +1,6 @@
 """The ways people run llama.cpp."""
 
+import collections
 import json
 import os
 import re
@@ -33,6 +34,7 @@ from harness import (
     start,
     summary,
 )
+from protocol import Connection, frame
 
 from tests.fixtures.cgroups import memory_limit
 
@@ -55,6 +57,27 @@ def test_programs_that_embed_llama(daemon, model, models, scratch, scenario, str
     assert same(logits, expected)
     assert notices(result) == []
     assert summary(result).decode >= streams * 39 * 9
+
+
+def test_each_context_keeps_one_connection(daemon, model):
+    """The two contexts route differently, and each alike in every run."""
+
+    def streams():
+        found = collections.defaultdict(list)
+        with Connection(daemon) as watcher:
+            watcher.ask(subscribe={})
+            daemon.run(EMBEDDER, "threads", model, env={"LLAMA_BIN": str(LLAMA)})
+            eventually(lambda: len(daemon.stats()["clients"]) == 1)
+            watcher.send(frame(get_stats={}))
+            while (message := watcher.receive()).HasField("routed"):
+                found[message.routed.client].append(list(message.routed.experts))
+        return sorted(found.values())
+
+    daemon.start("64M")
+    first = streams()
+    assert [len(stream) for stream in first] == [40 * 3] * 2
+    for _ in range(4):
+        assert streams() == first
 
 
 @pytest.mark.parametrize("scenario", ["close", "close-child", "close-gone"])

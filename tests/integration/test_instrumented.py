@@ -1,7 +1,6 @@
 """Builds of their own: libFuzzer on each parser, and ThreadSanitizer on the client.
 $FUZZ_SECONDS makes the fuzzing longer."""
 
-import fcntl
 import json
 import os
 import re
@@ -22,11 +21,9 @@ pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(SECONDS + 300)]
 
 def build(name, targets, *options, env=None):
     folder = BUILD.with_name(f"build-{name}")
-    with (BUILD / f"{name}.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not (folder / "build.ninja").exists():
-            run("meson", "setup", "-Dtests=true", "-Db_lundef=false", *options, folder, TOP, env=env)
-        subprocess.run(["ninja", "-C", folder, *targets], check=True)
+    if not (folder / "build.ninja").exists():
+        run("meson", "setup", "-Dtests=true", "-Db_lundef=false", *options, folder, TOP, env=env)
+    subprocess.run(["ninja", "-C", folder, *targets], check=True)
     return folder
 
 
@@ -102,12 +99,12 @@ def test_fuzzing(daemon, daemons, model, scratch, target):
 def test_the_clients_threads_under_thread_sanitizer(daemon, model):
     folder = build(
         "threads",
-        ["tests/test_rounds", "tests/test_mx", "tests/verifier"],
+        ["tests/test_rounds", "tests/test_mx", "tests/test_catalog", "tests/verifier"],
         "-Db_sanitize=thread",
         env={"CC": "clang"},
     )
     unrandomised = ["setarch", "-R"]
-    for name in "test_rounds", "test_mx":
+    for name in "test_rounds", "test_mx", "test_catalog":
         run(*unrandomised, folder / "tests" / name)
 
     env = daemon.start("1M").env

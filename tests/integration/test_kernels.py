@@ -5,8 +5,9 @@ import shutil
 from pathlib import Path
 
 import gguf
+import numpy as np
 import pytest
-from harness import LLAMA, Logits, form, notices, prompt, summary
+from harness import BUILD, CPU, LLAMA, Logits, form, notices, output_of, prompt, run, same, start, summary
 
 TYPES = (
     ("Q4_K", "Q6_K", "Q5_K"),
@@ -18,8 +19,7 @@ ALL_TYPES = {kind for layer in TYPES for kind in layer}
 BATCHES = [1, 7, 8, 24, 512]
 BUILDS = ["debian", "debian-avx2", "ggml-native", "ggml-avx2"]
 TRAINED = [Path(line) for line in os.environ.get("TRAINED_MODELS", "").splitlines()]
-
-CPU = Path("/proc/cpuinfo").read_text().split()
+UNTRAINED = pytest.param(None, marks=pytest.mark.skip(reason="only scripts/test-trained has a trained model"))
 BEST = "AVX-512" if "avx512_vnni" in CPU else "AVX2"
 
 pytestmark = pytest.mark.skipif("avx2" not in CPU, reason="this processor keeps ggml's kernels")
@@ -34,50 +34,82 @@ def twelve_types(models):
 
 
 @pytest.fixture(params=BUILDS)
-def programs(request, scratch, monkeypatch):
-    """The folder of a llama-results, and the instructions that its ggml may use."""
-    if request.param == "debian":
-        return LLAMA, BEST
-    if request.param == "debian-avx2":
-        for name in "llama-results", "libggml-cpu-haswell.so":
-            shutil.copy(LLAMA / name, scratch)
-        return scratch, "AVX2"
-    monkeypatch.setenv("LD_LIBRARY_PATH", str(form(request.param) / "bin"))
-    return form("symbolic") / "bin", BEST if request.param == "ggml-native" else "AVX2"
+def logits(request, scratch, daemon):
+    """Makes a function that returns stock's logits and a paged run's, and that run's result. It computes that
+    many tokens in batches of `batch`, on one build of ggml."""
+    build, host = request.param, BUILD / "tests/host"
+    env = {"LLAMA_BIN": str(LLAMA), "EXPERTD_KERNELS": "avx2" if build.endswith("avx2") else ""}
+    if build == "debian-avx2":
+        env["LLAMA_BIN"] = str(Path(shutil.copy(LLAMA / "libggml-cpu-haswell.so", scratch)).parent)
+    elif build != "debian":
+        host = form("hosts") / "host-symbolic"
+        env |= {"LLAMA_BIN": "/none", "LD_LIBRARY_PATH": str(form(build) / "bin")}
+        assert f"{form(build)}/bin/libggml-cpu.so" in run("ldd", host, env=env).stdout
+
+    def compute(model, n_tokens, batch):
+        command = [host, "batches", model, n_tokens, batch]
+        stock, _ = output_of(start, scratch, *command, env=env)
+        paged, result = output_of(daemon.launch, scratch, *command, env=env)
+        assert (notices(result), summary(result).private) == ([], 0)
+        assert summary(result).isa == ("AVX2" if build.endswith("avx2") else BEST)
+        return np.frombuffer(stock, np.float32), np.frombuffer(paged, np.float32), summary(result)
+
+    return compute
 
 
-def check_kernels(daemon, model, types, text, batch, programs):
+def check_kernels(logits, model, types, n_tokens, batch):
     """A type that ggml's kernels never served had both of its own: a batch of 512 fills some expert's tile,
     and a batch of 1 cannot."""
-    folder, isa = programs
-    job = Logits(model, text, "-ub", batch, "-c", 1024, programs=folder)
-    result = job.check(daemon, env={"EXPERTD_KERNELS": "avx2" if isa == "AVX2" else ""})
-    counts = summary(result)
-    assert (counts.isa, counts.own_types, counts.ggmls_types) == (isa, types, set())
+    stock, paged, counts = logits(model, n_tokens, batch)
+    assert np.isfinite(stock).all()
+    assert len(stock) == n_tokens * 100
+    assert same(stock.tobytes(), paged.tobytes())
+    assert (counts.own_types, counts.ggmls_types) == (types, set())
     assert (counts.prefill > 0) == (batch > 7)
-    assert notices(result) == []
     return counts
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-def test_each_kernel_gives_stocks_logits(daemon, twelve_types, programs, batch):
-    text = prompt(max(batch, 48) + 3)
-    counts = check_kernels(daemon.start("4M"), twelve_types, ALL_TYPES, text, batch, programs)
-    # llama.cpp warms up with a batch of which only one row reaches the head.
-    assert counts.dense_types == (ALL_TYPES if batch == 1 else {"Q6_K"})
+def test_each_kernel_gives_stocks_logits(daemon, twelve_types, logits, batch):
+    daemon.start("4M")
+    counts = check_kernels(logits, twelve_types, ALL_TYPES, max(batch, 48) + 3, batch)
+    assert counts.dense_types == (ALL_TYPES if batch == 1 else set())
 
 
-if TRAINED:
+@pytest.mark.timeout(600)
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("path", TRAINED or [UNTRAINED], ids=lambda path: path and path.stem)
+def test_each_kernel_gives_a_trained_models_logits(daemon, path, logits, batch):
+    types = {each.tensor_type.name for each in gguf.GGUFReader(path).tensors if "_exps." in each.name}
+    daemon.start("256M")
+    check_kernels(logits, path, types, batch + 3, batch)
 
-    @pytest.mark.timeout(600)
-    @pytest.mark.parametrize("batch", BATCHES)
-    @pytest.mark.parametrize("path", TRAINED, ids=lambda path: path.stem)
-    def test_each_kernel_gives_a_trained_models_logits(daemon, path, programs, batch):
-        types = {each.tensor_type.name for each in gguf.GGUFReader(path).tensors if "_exps." in each.name}
-        # The trained tokenizer takes each digit alone. With its odd vocabulary, llama-results aborts
-        # unless the tokens are a multiple of four.
-        text = "".join(str(i * i // 3 % 10) for i in range(batch // 4 * 4 + 4))
-        check_kernels(daemon.start("256M"), path, types, text, batch, programs)
+
+@pytest.mark.parametrize("batch", [1, 48])
+@pytest.mark.parametrize(
+    ("up", "down", "scale"),
+    [
+        ("MXFP4", "Q8_0", b"\xc8"),
+        ("Q8_0", "MXFP4", b"\x00\x7c"),
+        ("Q4_0", "Q4_0", b"\xff\x7f"),
+        ("Q4_K", "Q5_K", b"\xff\x7f"),
+        ("Q4_K", "Q8_0", b"\x00\xfc"),
+    ],
+    ids=["huge MXFP4", "infinite Q8_0", "NaN Q4_0", "NaN Q4_K", "infinite Q4_K"],
+)
+def test_a_wild_scale_gives_stocks_results(daemon, models, scratch, logits, up, down, scale, batch):
+    """One block of an expert or two is spoilt, in the last layer, since a router aborts on NaN. Each expert
+    has it in another row, as the place of a NaN in a block of inputs decides whether ggml keeps it."""
+    model = models(types=((up, up, down),), layers=1, experts=16, top_k=2, head_type=down)
+    path = shutil.copy(model, scratch)
+    for tensor in gguf.GGUFReader(path, "r+").tensors:
+        if "gate_exps" in tensor.name or "up_exps" in tensor.name:
+            for expert in range(8):
+                tensor.data[expert, 4 * expert + expert % 4, : len(scale)] = list(scale)
+    daemon.start("1M")
+    stock, paged, _ = logits(path, 48, batch)
+    assert not np.array_equal(stock, logits(model, 48, batch)[0])
+    assert np.array_equal(stock, paged, equal_nan=True)
 
 
 @pytest.mark.parametrize("setting", ["0", "fast"])

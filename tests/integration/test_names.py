@@ -1,6 +1,7 @@
-"""Downloaded models lie in files named by hashes, but go by their own names."""
+"""Models go by their own names, even in files named by hashes, and any name that is shown is taken back."""
 
 import json
+import os
 import shutil
 
 import pytest
@@ -73,3 +74,23 @@ def test_a_name_that_two_downloads_have_or_none(daemon, model, home):
         add_to_hub(home, repository, {"tiny.gguf": model})
     one_line(daemon.ctl("plan", "tiny.gguf", status=1), "several", "give a path")
     one_line(daemon.ctl("plan", "other.gguf", status=1), "other.gguf", "neither a file nor a model")
+
+
+def test_a_deleted_model_is_unpinned_by_the_name_that_is_shown(daemon, model, scratch):
+    path = shutil.copy(model, scratch / os.fsdecode(b"caf\xe9 \x1b.gguf"))
+    daemon.start("8M").ctl("pin", path, "--experts", 0)
+    daemon.stop()
+    path.unlink()
+    [absent] = daemon.start("8M").stats()["absent_pins"]
+    shown = absent["path"].rpartition("/")[2]
+    assert shown in daemon.ctl("stats").stdout
+    assert daemon.json("unpin", shown)["experts"] == 3
+    assert daemon.stats()["absent_pins"] == []
+
+
+def test_a_copy_goes_by_its_own_name(daemon, model, scratch):
+    base, tuned = (shutil.copy(model, scratch / name) for name in ("base.gguf", "tuned.gguf"))
+    daemon.start("8M").verify(base, "--steps", 10)
+    for command in ["pin", tuned, "--experts", 0], ["profile", "show", tuned], ["unpin", tuned]:
+        text = daemon.ctl(*command).stdout
+        assert ("tuned.gguf" in text, "base.gguf" in text) == (True, False)

@@ -70,7 +70,7 @@ def test_hello_comes_first_and_versions_are_agreed(served):
     with Connection(served, greet=False) as peer:
         assert "first" in peer.ask(get_stats={}).refusal.cause
     with Connection(served, greet=False) as peer:
-        assert peer.ask(hello={"version": 99}).welcome.version == 1
+        assert peer.ask(hello={"version": 99}).welcome.version == 2
 
 
 def test_a_message_may_come_a_byte_at_a_time_or_never_end(served, model):

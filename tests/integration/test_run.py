@@ -36,11 +36,22 @@ def test_run_starts_a_daemon_that_later_runs_share(daemon, model):
     first = daemon.stats()
     assert first["arena_bytes"] == 20 * MIB
 
-    second = logits.check(daemon, flags=["--arena", "1G"])
-    [notice] = notices(second)
-    assert "no effect on the daemon that is running: the arena cannot grow past 20.0 MiB" in notice
-    assert summary(second).hit_rate == 100
-    assert daemon.stats()["pid"] == first["pid"]
+    second = logits.check(daemon)
+    assert (notices(second), summary(second).hit_rate) == ([], 100)
+    assert (daemon.stats()["pid"], daemon.stats()["arena_bytes"]) == (first["pid"], 20 * MIB)
+
+
+def test_a_later_run_resizes_an_automatic_daemon(daemon, model):
+    logits, seen = Logits(model, prompt(10)), []
+    for size in "4M", "16M", "auto", "2M":
+        said = notices(logits.check(daemon, flags=["--arena", size]))
+        assert ["resized the running daemon's arena" in line for line in said] == [True] * bool(seen)
+        seen.append(daemon.stats())
+    small, larger, automatic, smallest = (stats["target_bytes"] for stats in seen)
+    assert (small, larger, smallest) == (4 * MIB, 16 * MIB, 2 * MIB)
+    assert automatic > 200 * MIB
+    assert seen[1]["resident_bytes"] > 4 * MIB
+    assert len({stats["pid"] for stats in seen}) == 1
 
 
 def test_runs_that_start_together_end_up_with_one_daemon(daemon, model):

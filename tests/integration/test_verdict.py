@@ -4,7 +4,7 @@ import os
 import re
 
 import pytest
-from harness import KIB, LLAMA, SUMMARY, VERDICT, Server, prompt
+from harness import EXPERTCTL, KIB, LLAMA, SUMMARY, VERDICT, Server, prompt, run
 from protocol import Connection, frame, request, sparse_file
 
 SECOND = 10**9
@@ -23,11 +23,11 @@ def pace(stalled, missed=0.5, tokens=100, seconds=4, **fields):
 
 @pytest.fixture
 def client(daemon, scratch, cleanup):
-    def start(arena, n_read=EXPERTS):
+    def start(arena, n_read=EXPERTS, name="big"):
         """Its model has 100 MiB, and it has asked for so many experts."""
         connection = cleanup.enter_context(Connection(daemon.start(arena, "--config", scratch / "config")))
         connection.open(
-            sparse_file(scratch / "model", EXPERTS * SIZE), n_experts=EXPERTS, size=SIZE, name="big"
+            sparse_file(scratch / "model", EXPERTS * SIZE), n_experts=EXPERTS, size=SIZE, name=name
         )
         for expert in range(n_read):
             connection.send(request([expert]))
@@ -66,6 +66,15 @@ def test_the_change_that_saves_most_names_the_limit(
     assert words in verdict["text"]
     assert f"In process {os.getpid()}, {verdict['text']}.\n" in daemon.ctl("stats").stdout
     assert "Verdict: " + verdict["text"].replace("; ", "\n   Advice: ") in daemon.ctl("top").stdout
+
+
+@pytest.mark.parametrize("name", ["my model;$(id).gguf", "it's `here`.gguf", "-x.gguf"])
+def test_advice_can_be_pasted_into_a_shell(daemon, client, name):
+    text = client("200M", 20, name)(generation=pace(0.8))["verdict"]["text"]
+    command = re.search(r"\((expertctl load .*)\) would", text)[1]
+    result = run("sh", "-c", command, env=daemon.env | {"PATH": str(EXPERTCTL.parent) + ":" + os.defpath})
+    assert name in result.stdout
+    assert daemon.stats()["resident_bytes"] == EXPERTS * SIZE
 
 
 def test_more_threads_are_advised_only_for_cores_that_are_free(daemon, client, model):

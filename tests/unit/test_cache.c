@@ -51,6 +51,7 @@ typedef struct {
     Change changes[N_CHANGES];
     size_t n_changes;
     bool has_memory[CEILING / READ_UNIT];
+    bool bars_first_model;
     uint64_t n_squeezes, n_finished, n_checked, n_shrinks, n_pieces[READ_BACKGROUND + 1], n_later_pieces;
     uint64_t arena[CEILING / sizeof(uint64_t)];
 } World;
@@ -65,6 +66,11 @@ static uint64_t stamp_of(uint64_t file, uint64_t version, uint64_t offset) {
     return file << 60 | version << 32 | offset;
 }
 
+/* The last word of a unit tells which file it was read from, even past the end of a slice. */
+static uint64_t *origin_of(World *w, uint64_t unit_offset) {
+    return &w->arena[(unit_offset + READ_UNIT) / sizeof(uint64_t) - 1];
+}
+
 static void stamp(World *w, const Read *read, bool right) {
     const CacheRead *order = &read->order;
 
@@ -72,6 +78,7 @@ static void stamp(World *w, const Read *read, bool right) {
         assert_true(w->has_memory[(order->arena_offset + at) / READ_UNIT]);
         w->arena[(order->arena_offset + at) / sizeof(uint64_t)] =
             right ? stamp_of(read->file, read->version, order->file_offset + at) : GARBAGE;
+        *origin_of(w, order->arena_offset + at) = read->file + 1;
     }
 }
 
@@ -198,6 +205,7 @@ static void finish_change(World *w) {
         assert_int_equal(w->has_memory[at / READ_UNIT], !change.commits && !change.range.is_sweep);
         w->has_memory[at / READ_UNIT] = has_memory;
         w->arena[at / sizeof(uint64_t)] = GARBAGE;
+        *origin_of(w, at) = 0;
     }
     cache_pages_done(w->cache, &change.range, has_memory);
 }
@@ -254,6 +262,8 @@ static void toggle_model(World *w, size_t m) {
     /* The last two are one file, and share their first groups. */
     size_t file = MIN(m, N_FILES - 1);
 
+    if (!m && w->bars_first_model)
+        return;
     for (size_t c = 0; model && c < N_CLIENTS; c++)
         if (w->clients[c].model == model)
             return;
@@ -345,6 +355,15 @@ static void drain(World *w) {
     assert_true(cache_stats(w->cache).capacity <= cache_stats(w->cache).budget);
 }
 
+static void remove_everything(World *w) {
+    for (size_t c = 0; c < N_CLIENTS; c++)
+        toggle_client(&w->clients[c], NULL);
+    for (size_t m = 0; m < N_MODELS; m++)
+        if (w->models[m])
+            toggle_model(w, m);
+    fixture_settle(w->cache);
+}
+
 static void invariants_hold_through_a_million_operations(void **state) {
     static World world = {.seed = 1};
     World *w = &world;
@@ -359,12 +378,7 @@ static void invariants_hold_through_a_million_operations(void **state) {
         if (i % 1000 == 0)
             drain(w);
     }
-    for (size_t c = 0; c < N_CLIENTS; c++)
-        toggle_client(&w->clients[c], NULL);
-    for (size_t m = 0; m < N_MODELS; m++)
-        if (w->models[m])
-            toggle_model(w, m);
-    fixture_settle(w->cache);
+    remove_everything(w);
 
     CacheStats end = cache_stats(w->cache);
     assert_int_equal(end.free_bytes, end.capacity);
@@ -374,6 +388,50 @@ static void invariants_hold_through_a_million_operations(void **state) {
     assert_true(w->n_squeezes > 50);
     for (ReadClass class = 0; class <= READ_BACKGROUND; class ++)
         assert_true(w->n_pieces[class] > 1000);
+    cache_free(w->cache);
+}
+
+static size_t units_of_first_model(World *w) {
+    size_t n = 0;
+
+    for (uint64_t at = 0; at < CEILING; at += READ_UNIT)
+        n += *origin_of(w, at) == 1;
+    return n;
+}
+
+static void a_scrub_leaves_nothing_of_a_removed_model_while_others_go_on(void **state) {
+    static World world = {.seed = 2};
+    World *w = &world;
+    size_t n_scrubbed = 0;
+
+    w->cache = fixture_cache(CEILING, (char *)w->arena);
+    memset(w->has_memory, true, sizeof(w->has_memory));
+    for (unsigned round = 0; round < 500; round++) {
+        if (!w->models[0])
+            toggle_model(w, 0);
+        toggle_client(w->clients, NULL);
+        toggle_client(w->clients, w->models[0]);
+        for (unsigned i = 0; i < 1000; i++)
+            operate(w);
+        for (Client *client = w->clients; client < w->clients + N_CLIENTS; client++)
+            if (client->model == w->models[0])
+                toggle_client(client, NULL);
+        if (w->models[0])
+            toggle_model(w, 0);
+        n_scrubbed += units_of_first_model(w);
+        w->bars_first_model = true;
+        cache_scrub(w->cache);
+        for (unsigned i = 0; cache_is_scrubbing(w->cache); i++) {
+            assert_true(i < OPERATIONS);
+            operate(w);
+        }
+        assert_int_equal(units_of_first_model(w), 0);
+        check_everything(w);
+        drain(w);
+        w->bars_first_model = false;
+    }
+    assert_true(n_scrubbed > 1000);
+    remove_everything(w);
     cache_free(w->cache);
 }
 
@@ -578,7 +636,9 @@ static void a_search_past_many_blocks_that_must_stay_is_done_in_steps(void **sta
     allocator_deinit(&allocator);
 }
 
-RUN_TESTS(TEST(invariants_hold_through_a_million_operations), TEST(the_checker_notices_a_wrong_count),
-          TEST(a_full_arena_is_nearly_all_experts), TEST(large_pins_keep_their_bytes_as_they_move),
-          TEST(a_request_holds_only_a_window_of_its_slices), TEST(short_searches_add_up_to_a_whole_one),
+RUN_TESTS(TEST(invariants_hold_through_a_million_operations),
+          TEST(a_scrub_leaves_nothing_of_a_removed_model_while_others_go_on),
+          TEST(the_checker_notices_a_wrong_count), TEST(a_full_arena_is_nearly_all_experts),
+          TEST(large_pins_keep_their_bytes_as_they_move), TEST(a_request_holds_only_a_window_of_its_slices),
+          TEST(short_searches_add_up_to_a_whole_one),
           TEST(a_search_past_many_blocks_that_must_stay_is_done_in_steps))

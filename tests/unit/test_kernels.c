@@ -1,4 +1,4 @@
-/* Compares every kernel with each of Debian's ggml backends that has a chain of its own. */
+/* Compares every kernel with the CPU backend of ggml that $GGML_CPU names. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -17,15 +17,11 @@
 #define LIST_TYPE(name, ...) name,
 static const WeightType types[] = {EACH_FORMAT(LIST_TYPE)};
 
-static LiveGgml open_backend(Isa isa) {
-    const char *folder = getenv("LLAMA_BIN");
-    char path[PATH_MAX];
-
+static LiveGgml open_backend(void) {
     if (!kernel_isa())
         skip();
-    assert_non_null(folder);
-    snprintf(path, sizeof(path), "%s/libggml-cpu-%s.so", folder, isa == ISA_AVX2 ? "haswell" : "cascadelake");
-    return live_ggml_open(path, 1);
+    assert_non_null(getenv("GGML_CPU"));
+    return live_ggml_open(getenv("GGML_CPU"), 1);
 }
 
 /* Memory that ends at a page which faults, since the kernels are not built with the sanitizers. */
@@ -47,7 +43,9 @@ static void guarded_free(Guarded guarded) {
     munmap(guarded.mapping, guarded.length);
 }
 
-static void multiply(const KernelPlan *plan, const Product *product) {
+/* Returns whether the kernels took every row. */
+static bool multiply(const KernelPlan *plan, const Product *product) {
+    bool is_taken = true;
     size_t size = kernel_input_size(plan);
     Guarded quantised = guarded_new(product->n_rows * size);
     const void *inputs[MOST_ROWS];
@@ -56,7 +54,7 @@ static void multiply(const KernelPlan *plan, const Product *product) {
     for (uint32_t row = 0; row < product->n_rows; row++) {
         void *to = (char *)quantised.bytes + row * size;
 
-        kernel_quantise(plan, product->inputs + row * plan->n_inputs, to);
+        is_taken &= kernel_quantise(plan, product->inputs + row * plan->n_inputs, to);
         inputs[row] = to;
         outputs[row] = product->outputs + row * product->n_outputs;
     }
@@ -67,15 +65,17 @@ static void multiply(const KernelPlan *plan, const Product *product) {
         plan, &(KernelJob){product->weights, middle, product->n_outputs, product->n_rows, inputs, outputs});
     kernel_multiply(plan, &(KernelJob){product->weights, 0, middle, product->n_rows, inputs, outputs});
     guarded_free(quantised);
+    return is_taken;
 }
 
 #define PICK(random, choices) (choices)[random_below(random, N_ELEMENTS(choices))]
 
 static void fill_block(uint64_t *random, Format format, bool is_extreme, uint8_t *block) {
     static const uint8_t fillers[] = {0, 0xFF, 0x80, 0x7F, 0x88, 0x77},
-                         exponents[] = {0, 1, 2, 100, 127, 200};
-    /* Zeros, subnormals, the smallest normal, one, and the largest. */
-    static const uint16_t scales[] = {0, 0x8000, 1, 0x83FF, 0x0400, 0x3C00, 0x7BFF, 0xFBFF};
+                         exponents[] = {0, 1, 2, 100, 127, 200, 254, 255};
+    /* Zeros, subnormals, the smallest normal, one, the largest, infinities and a NaN. */
+    static const uint16_t scales[] = {0,      0x8000, 1,      0x83FF, 0x0400, 0x3C00,
+                                      0x7BFF, 0xFBFF, 0x7C00, 0xFC00, 0x7E00};
 
     for (size_t i = 0; i < format.size; i++)
         block[i] = (uint8_t)random_below(random, 256);
@@ -105,10 +105,18 @@ static void fill_input_block(uint64_t *random, bool is_extreme, size_t n, float 
     }
 }
 
+static void spoil_a_few(uint64_t *random, size_t n, float *inputs) {
+    /* Infinities, and NaNs with and without a payload. */
+    static const uint32_t values[] = {0x7F800000, 0xFF800000, 0x7FC00000, 0xFFC00000, 0x7FFFE000, 0xFFC00055};
+
+    for (int i = 0; i < 3; i++)
+        memcpy(inputs + random_below(random, (uint32_t)n), &PICK(random, values), sizeof(float));
+}
+
 /* One block in `rarity` is extreme, or none if that is 0. Returns how many results were finite and not zero.
  */
 static size_t check_case(uint64_t *random, const KernelPlan *plan, const Reference *reference,
-                         uint32_t n_rows, uint32_t rarity) {
+                         uint32_t n_rows, uint32_t rarity, bool is_spoilt) {
     Format format = format_of(plan->type);
     size_t n_outputs = KERNEL_OUTPUTS * (1 + random_below(random, n_rows > 16 ? 2 : 4)), n_finite = 0;
     size_t size = n_outputs * format_row_size(format, plan->n_inputs), n_results = n_rows * n_outputs;
@@ -121,10 +129,14 @@ static size_t check_case(uint64_t *random, const KernelPlan *plan, const Referen
     for (size_t at = 0; at < n_rows * plan->n_inputs; at += format_weights(format))
         fill_input_block(random, rarity && !random_below(random, rarity), format_weights(format),
                          (float *)inputs.bytes + at);
+    if (is_spoilt)
+        spoil_a_few(random, n_rows * plan->n_inputs, inputs.bytes);
     assert_true(reference->multiply(reference->userdata, &product));
     product.outputs = ours.bytes;
-    multiply(plan, &product);
-    for (size_t i = 0; i < n_results; i++) {
+
+    bool is_taken = multiply(plan, &product);
+    assert_int_equal(is_taken, !is_spoilt || kernel_takes_any_row(plan->type));
+    for (size_t i = 0; is_taken && i < n_results; i++) {
         float got = ((float *)ours.bytes)[i], expected = ((float *)theirs.bytes)[i];
 
         if (isnan(expected) ? !isnan(got) : got != expected || signbit(got) != signbit(expected))
@@ -160,25 +172,23 @@ static void check_type(uint64_t *random, Isa isa, LiveGgml *live) {
         for (size_t i = 0; i < N_ELEMENTS(rows); i++) {
             uint32_t rarity = rarities[(i + n_units / 2) % N_ELEMENTS(rarities)];
 
-            assert_true(check_case(random, &plan, &reference, rows[i], rarity) > 0 || rarity);
+            assert_true(check_case(random, &plan, &reference, rows[i], rarity, false) > 0 || rarity);
+            check_case(random, &plan, &reference, rows[i], 0, true);
         }
         kernel_plan_deinit(&plan);
     }
 }
 
 static void every_kernel_gives_ggmls_bits(void **state) {
+    LiveGgml live = open_backend();
     uint64_t random = 1;
 
-    for (Isa theirs = ISA_AVX2; theirs <= MAX(kernel_isa(), ISA_AVX2); theirs++) {
-        LiveGgml live = open_backend(theirs);
-
-        for (Isa ours = ISA_AVX2; ours <= kernel_isa(); ours++)
-            for (size_t i = 0; i < N_ELEMENTS(types); i++) {
-                live.type = types[i];
-                check_type(&random, ours, &live);
-            }
-        ggml_backend_free(live.backend);
-    }
+    for (Isa ours = ISA_AVX2; ours <= kernel_isa(); ours++)
+        for (size_t i = 0; i < N_ELEMENTS(types); i++) {
+            live.type = types[i];
+            check_type(&random, ours, &live);
+        }
+    ggml_backend_free(live.backend);
 }
 
 static bool multiply_by_plan(void *truth, const Product *product) {
@@ -228,7 +238,7 @@ static void check_each_wrong_chain(KernelPlan truth) {
 }
 
 static void for_each_type(void (*check)(KernelPlan), size_t n_inputs) {
-    LiveGgml live = open_backend(ISA_AVX2);
+    LiveGgml live = open_backend();
     Reference reference = live_ggml_reference(&live);
 
     for (size_t i = 0; i < N_ELEMENTS(types); i++) {

@@ -13,9 +13,11 @@
 
 #include "tests/unit/random.h"
 
+/* An argument names the one test to run. */
 #define RUN_TESTS(...)                                                                                       \
-    int main(void) {                                                                                         \
+    int main(int argc, char **argv) {                                                                        \
         const struct CMUnitTest tests[] = {__VA_ARGS__};                                                     \
+        cmocka_set_test_filter(argv[1]);                                                                     \
         return cmocka_run_group_tests(tests, NULL, NULL);                                                    \
     }
 #define TEST cmocka_unit_test

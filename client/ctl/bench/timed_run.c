@@ -127,7 +127,8 @@ int timed_run(const Workload *work, PagedCommand *paged, TimedRun *ret) {
     if (r == 0)
         r = time_requests(&running);
     if (r == 0 && paged && !ret->requests->hits && !ret->requests->misses)
-        r = fail(ENOTSUP, "nothing was paged; `expertctl doctor -- %s` may say why", running.server.program);
+        r = fail(ENOTSUP, "nothing was paged; `expertctl doctor -- %s` may say why",
+                 text_quote(running.server.program).text);
     for (Phase phase = 0; r == 0 && paged && phase < N_PHASES; phase++)
         ret->verdicts[phase] = paged_command_verdict(paged, running.server.pid, phase);
     llama_server_stop(&running.server);

@@ -19,6 +19,7 @@
 #include "base/size.h"
 #include "base/text.h"
 #include "client/ctl/launch/installation.h"
+#include "client/ctl/launch/scope.h"
 #include "client/ctl/output/say.h"
 #include "proto/address.h"
 
@@ -79,13 +80,14 @@ static bool is_locked(const char *directory) {
     return locked;
 }
 
-static int spawn(Autostart *autostart) {
+static int spawn(Autostart *autostart, bool wants_scope) {
     char program[PATH_MAX];
     char *options[][2] = {{"--socket", (char *)autostart->socket},
                           {"--arena", autostart->arena},
                           {"--config", autostart->config},
                           {"--state-dir", autostart->state_is_taken ? "" : autostart->state}};
-    char *argv[2 * N_ELEMENTS(options) + 3] = {program, "--automatic"}, **word = argv + 2;
+    char *argv[SCOPE_WORDS + 2 * N_ELEMENTS(options) + 3] = {0}, **word = argv;
+    Scope scope;
     posix_spawn_file_actions_t files;
     posix_spawnattr_t attributes;
     sigset_t none;
@@ -93,6 +95,10 @@ static int spawn(Autostart *autostart) {
 
     if (r < 0)
         return r;
+    if (wants_scope)
+        word += scope_prefix(&scope, word);
+    *word++ = program;
+    *word++ = "--automatic";
     for (size_t i = 0; i < N_ELEMENTS(options); i++)
         if (*options[i][1]) {
             *word++ = options[i][0];
@@ -109,7 +115,7 @@ static int spawn(Autostart *autostart) {
     sigemptyset(&none);
     posix_spawnattr_setsigmask(&attributes, &none);
     posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSID | POSIX_SPAWN_SETSIGMASK);
-    r = posix_spawn(&autostart->pid, program, &files, &attributes, argv, environ);
+    r = posix_spawn(&autostart->pid, *argv, &files, &attributes, argv, environ);
     posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&files);
     return r ? fail(r, "cannot start %s: %s", program, strerror(r)) : 0;
@@ -142,7 +148,7 @@ static int start_and_connect(Autostart *autostart, Remote *remote) {
             start_at = now_ns() + RACE_PAUSE;
         }
 
-        int r = remote_open(remote);
+        int r = remote_open_first(remote);
         if (!no_daemon_listens(r) || now_ns() > began + START_TIMEOUT)
             return r;
         remote_close(remote);
@@ -153,7 +159,9 @@ static int start_and_connect(Autostart *autostart, Remote *remote) {
                 start_at = now_ns() + RACE_PAUSE;
         }
         if (!autostart->pid && now_ns() >= start_at) {
-            r = n_starts++ < MOST_STARTS ? spawn(autostart) : fail_with_last_log_line(autostart);
+            /* The last starts do without a scope, in case the user's systemd is what fails. */
+            r = n_starts++ < MOST_STARTS ? spawn(autostart, n_starts <= MOST_STARTS - 2)
+                                         : fail_with_last_log_line(autostart);
             if (r < 0)
                 return r;
         }
@@ -191,7 +199,7 @@ int autostart_or_connect(Remote *remote, uint64_t target, bool *ret_started) {
     tell_if_kept_out();
 
     int r = make_socket_absolute();
-    if (r < 0 || !no_daemon_listens(r = remote_open(remote)))
+    if (r < 0 || !no_daemon_listens(r = remote_open_first(remote)))
         return r;
     remote_close(remote);
     autostart.socket = address_from_environment() ? address_from_environment() : own.text;

@@ -25,7 +25,7 @@ static _Noreturn void exec_command(char **command, const sigset_t *mask, pid_t p
     _exit(write(errors, &error, sizeof(error)) < 0 ? EXIT_FAILURE : STATUS_NOT_FOUND);
 }
 
-static int watch(const Child *child, int fd) {
+int child_watch(const Child *child, int fd) {
     return epoll_ctl(child->events, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN});
 }
 
@@ -44,7 +44,7 @@ int child_start(Child *child, char **command) {
     *child = (Child){.signals = signalfd(-1, &blocked, SFD_CLOEXEC | SFD_NONBLOCK),
                      .events = epoll_create1(EPOLL_CLOEXEC),
                      .status = EXIT_FAILURE};
-    if (watch(child, child->signals) < 0 || pipe2(errors, O_CLOEXEC) < 0 || (child->pid = fork()) < 0)
+    if (child_watch(child, child->signals) < 0 || pipe2(errors, O_CLOEXEC) < 0 || (child->pid = fork()) < 0)
         return fail_errno("cannot run %s", command[0]);
     if (child->pid == 0)
         exec_command(command, &original, parent, errors[1]);
@@ -57,7 +57,7 @@ int child_start(Child *child, char **command) {
     if (!failed) {
         /* The witness comes second, so that it sees no signal that the command has missed. */
         witness_start(&child->witness, command);
-        watch(child, child->witness.reports);
+        child_watch(child, child->witness.reports);
         return 0;
     }
     child->status = error == ENOENT ? STATUS_NOT_FOUND : STATUS_NOT_EXECUTABLE;

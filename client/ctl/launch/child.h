@@ -24,6 +24,8 @@ typedef struct {
 
 /* On failure, `status` is what a shell would give. */
 int child_start(Child *child, char **command);
+/* Has `events` be readable whenever `fd` is, too. */
+int child_watch(const Child *child, int fd);
 /* Handles what has made `events` readable. Returns true once the command has ended. */
 bool child_poll(Child *child);
 /* Returns the command's exit status. If a signal killed the command, this process dies of the same one: a

@@ -2,7 +2,11 @@
 
 #include <errno.h>
 #include <stdlib.h>
+#include <sys/prctl.h>
+#include <sys/timerfd.h>
+#include <unistd.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -12,6 +16,9 @@
 #include "client/ctl/output/say.h"
 #include "client/flags/command.h"
 #include "client/formats/gguf_model.h"
+
+#define SHORTEST_LOOK_INTERVAL (10 * MILLISECOND)
+#define LONGEST_LOOK_INTERVAL (200 * MILLISECOND)
 
 /* A daemon that is the administrator's, or the user's own service, keeps the size that it was given. */
 static void apply_target(PagedCommand *paged) {
@@ -32,8 +39,9 @@ static int find_daemon(PagedCommand *paged) {
     bool started;
     int r = autostart_or_connect(&paged->remote, paged->target, &started);
 
-    /* The daemon is stalled. The command then reads its experts itself, and says so. */
-    if (r == -ETIMEDOUT)
+    /* The daemon is stalled, or old. The command reads its experts itself until that is mended, and says so.
+     */
+    if (r == -ETIMEDOUT || r == -EPROTONOSUPPORT)
         return 0;
     if (r == 0 && paged->target && !started)
         apply_target(paged);
@@ -62,13 +70,19 @@ static int set_up_paging(PagedCommand *paged, const Command *command) {
 
 int paged_command_prepare(PagedCommand *paged) {
     Command command = command_inspect(paged->command);
+    /* A wrapper or a script may run llama.cpp in another folder, or among other files. The preload library
+     * then judges the model. */
+    bool sees_model = command.model && command.words == paged->command && command.is_llama &&
+                      program_is_binary(*command.words);
     GgufModel model = {0};
-    int r = command.model ? gguf_model_open(&model, command.model) : 0;
+    int r = sees_model ? gguf_model_open(&model, command.model) : 0;
 
     channel_init(&paged->remote.channel, -1);
     paged->keeper.oom_kills = memory_oom_kills("");
-    if (r == 0) {
-        r = command_is_dense(&command)
+    /* The last two mean a model that is whole, but has more files than can be paged. */
+    if (r == 0 || r == -E2BIG || r == -EMFILE) {
+        r = r < 0 ? r
+            : sees_model && command_is_dense(&command)
                 ? fail(ENODATA, "%s is a dense model: it has no experts to page", model.name)
                 : set_up_paging(paged, &command);
         /* What runs without expertd runs with it. */
@@ -83,14 +97,96 @@ int paged_command_prepare(PagedCommand *paged) {
     return r;
 }
 
-void paged_command_wait(PagedCommand *paged) {
+static void set_timer(const PagedCommand *paged) {
+    timerfd_settime(paged->timer, 0, &(struct itimerspec){.it_value = timespec_of(paged->look_interval)},
+                    NULL);
+}
+
+int paged_command_start(PagedCommand *paged) {
+    int r = paged->run_stats ? paged->mailbox = run_stats_open_mailbox(paged->run_stats) : 0;
+
+    /* Processes whose parents have gone stay in sight. */
+    prctl(PR_SET_CHILD_SUBREAPER, 1);
+    if (r >= 0)
+        r = child_start(&paged->child, paged->command);
+    if (r < 0 || !paged->run_stats)
+        return r;
+    installation_unset_preload();
+    paged->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC | TFD_NONBLOCK);
+    paged->look_interval = SHORTEST_LOOK_INTERVAL;
+    set_timer(paged);
+    child_watch(&paged->child, paged->mailbox);
+    child_watch(&paged->child, paged->timer);
+    return 0;
+}
+
+static void start_own_daemon(PagedCommand *paged) {
+    if (paged->run_stats->has_tried_own_daemon)
+        return;
+    remote_close(&paged->remote);
+    remote_choose_own_daemon();
+    if (find_daemon(paged) < 0)
+        say("%s", error_text());
+    else if (paged->on_own_daemon)
+        paged->on_own_daemon(paged->userdata);
+    paged->run_stats->has_tried_own_daemon = true;
+}
+
+static void read_mail(PagedCommand *paged) {
+    for (Mail mail; read(paged->mailbox, &mail, sizeof(mail)) == sizeof(mail);)
+        if (mail.kind == MAIL_REPEAT)
+            say("%.*s", (int)sizeof(mail.text), mail.text);
+        else
+            start_own_daemon(paged);
+}
+
+static void on_stray(pid_t pid, const char *name, void *userdata) {
+    PagedCommand *paged = userdata;
+
+    /* A process of another user's is beyond reach, but sudo passes a signal on. */
+    if (paged->strict && kill(pid, SIGKILL) < 0 && errno == EPERM)
+        kill(paged->child.pid, SIGTERM);
+    say("%s %s, process %d: %s", paged->strict ? "ending" : "not paging", name, (int)pid, error_text());
+    paged->run_stats->explained = true;
+    paged->has_refused |= paged->strict;
+}
+
+/* It looks often while processes come and go, and ever less often afterwards. */
+static void look_for_strays(PagedCommand *paged) {
+    uint64_t n_expiries;
+
+    if (read(paged->timer, &n_expiries, sizeof(n_expiries)) < 0)
+        return;
+    paged->look_interval = strays_look(&paged->strays, on_stray, paged)
+                               ? SHORTEST_LOOK_INTERVAL
+                               : MIN(paged->look_interval * 5 / 4, LONGEST_LOOK_INTERVAL);
+    set_timer(paged);
+}
+
+bool paged_command_poll(PagedCommand *paged) {
+    bool has_ended = child_poll(&paged->child);
+
     if (paged->run_stats)
-        installation_unset_preload();
+        read_mail(paged);
+    if (paged->run_stats && !has_ended)
+        look_for_strays(paged);
+    return has_ended;
+}
+
+static void keep_daemon(void *userdata) {
+    PagedCommand *paged = userdata;
+
     keeper_begin(&paged->keeper, &paged->remote);
+}
+
+void paged_command_wait(PagedCommand *paged) {
+    paged->on_own_daemon = keep_daemon;
+    paged->userdata = paged;
+    keep_daemon(paged);
     /* When a whole unit is being stopped, a new daemon would only hold it up. */
     do
         keeper_wait(&paged->keeper, paged->child.events, !paged->child.is_ending);
-    while (!child_poll(&paged->child));
+    while (!paged_command_poll(paged));
 }
 
 /* It asks on a new connection, because the keeper's takes no more questions. A daemon that has failed the
@@ -108,7 +204,7 @@ SpeedVerdict paged_command_verdict(const PagedCommand *paged, pid_t pid, Phase p
 
     if (run_stats->counters[RUN_PRIVATE_READS] || run_stats->paces[phase].tokens < PACE_LEAST_TOKENS)
         return verdict;
-    if (remote_open(&remote) == 0 && remote_stats(&remote, &answer) == 0)
+    if (remote_open_first(&remote) == 0 && remote_stats(&remote, &answer) == 0)
         verdict = verdict_on_phase(&client, answer->stats, phase);
     wire__to_client__free_unpacked(answer, NULL);
     remote_close(&remote);
@@ -148,6 +244,7 @@ int paged_command_finish(PagedCommand *paged) {
         paged->child.status == STATUS_SIGNALLED + SIGKILL && memory_oom_kills("") > paged->keeper.oom_kills;
 
     remote_close(&paged->remote);
+    strays_deinit(&paged->strays);
     if (was_paged)
         say_summary(paged);
     else if (run_stats && needs_explaining(run_stats) && !ran_out)
@@ -160,6 +257,6 @@ int paged_command_finish(PagedCommand *paged) {
             paged->command[0], memory.name, size_format(memory.total).text);
     }
 
-    int status = child_exit_status(&paged->child);
+    int status = paged->has_refused ? EXIT_FAILURE : child_exit_status(&paged->child);
     return status == EXIT_SUCCESS && paged->strict && !was_paged ? EXIT_FAILURE : status;
 }

@@ -3,6 +3,7 @@
 
 #include "client/ctl/launch/child.h"
 #include "client/ctl/launch/keeper.h"
+#include "client/ctl/launch/strays.h"
 #include "client/ctl/output/verdict.h"
 #include "proto/run_stats.h"
 
@@ -15,11 +16,25 @@ typedef struct {
     RunStats *run_stats; /* NULL if the command runs untouched */
     Child child;
     Keeper keeper;
+
+    /* It is called when `remote` has become the user's own daemon, before any client uses that. It may be
+     * NULL. */
+    void (*on_own_daemon)(void *userdata);
+    void *userdata;
+
+    int mailbox, timer;
+    Strays strays;
+    uint64_t look_interval;
+    bool has_refused; /* It has ended a process that was not paged. */
 } PagedCommand;
 
 /* Checks the command, finds or starts a daemon, and sets up the environment. Unless it is
  * strict, a command that cannot be paged gets a notice and is left untouched. */
 int paged_command_prepare(PagedCommand *paged);
+/* On failure, the child's `status` is what a shell would give. */
+int paged_command_start(PagedCommand *paged);
+/* Handles what has made the child's `events` readable. Returns true once the command has ended. */
+bool paged_command_poll(PagedCommand *paged);
 /* Returns when the child has ended. Meanwhile it keeps an automatic daemon running. */
 void paged_command_wait(PagedCommand *paged);
 /* Judges what `run_stats` has counted for the process `pid`. There is no verdict without a daemon. */

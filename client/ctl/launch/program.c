@@ -78,6 +78,10 @@ int program_check_preloading(const char *program) {
     }
 }
 
+bool program_is_binary(const char *program) {
+    return kind_of(program) > KIND_SCRIPT;
+}
+
 /* If the library does not get in after all, the program only prints its version. */
 static int run_probe(const char *program) {
     char *argv[] = {(char *)program, "--version", NULL};

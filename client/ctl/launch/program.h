@@ -7,6 +7,9 @@
  * `program` is looked for in $PATH. A script passes, and so does a program that is missing. */
 int program_check_preloading(const char *program);
 
+/* Whether it is an executable that can be found, and no script. */
+bool program_is_binary(const char *program);
+
 /* Has the preload library look at the program from within, as it does in a run. The verdict is BUILD_ABSENT
  * for a script, and for a program that cannot be looked into unless its name says that it `is_llama`. */
 int program_probe(const char *program, bool is_llama, BuildReport *ret);

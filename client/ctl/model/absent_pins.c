@@ -38,7 +38,7 @@ static const Wire__AbsentPins *find_by_path(const Wire__Stats *stats, const char
         /* Users may have spelt one path differently, and each must be able to name their own pins. */
         if (strcmp(pins->path, path) == 0)
             return pins;
-        if (!found && is_same_path(pins->path, path))
+        if (!found && (is_same_path(pins->path, path) || text_is_shown_as(pins->path, path)))
             found = pins;
     }
     return found;
@@ -52,7 +52,7 @@ int absent_pins_find(const Wire__Stats *stats, const char *model, const Wire__Ab
     for (size_t i = 0; i < stats->n_absent_pins; i++) {
         const Wire__AbsentPins *pins = stats->absent_pins[i];
 
-        if (strcmp(absent_pins_name(pins), model) != 0 && strcmp(pins->fingerprint, model) != 0)
+        if (!text_is_shown_as(absent_pins_name(pins), model) && strcmp(pins->fingerprint, model) != 0)
             continue;
         if (found && strcmp(found->path, pins->path) != 0)
             return fail(ENOTUNIQ, "several pinned models are called %s; give a path from `expertctl models`",

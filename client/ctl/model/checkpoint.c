@@ -5,7 +5,7 @@
 #include "base/text.h"
 
 static int open_safetensors(Checkpoint *model, const char *path) {
-    int r = expertd_mx_checkpoint_open(path, &model->safetensors);
+    int r = checkpoint_read(path, &model->safetensors);
 
     if (r < 0)
         return r;
@@ -38,6 +38,17 @@ void checkpoint_close(Checkpoint *model) {
         expertd_catalog_unref(model->catalog);
     expertd_mx_checkpoint_close(model->safetensors);
     gguf_model_close(&model->gguf);
+}
+
+int checkpoint_try_in_daemon(const Checkpoint *model) {
+    expertd_client *client = NULL;
+    expertd_model *opened = NULL;
+    int r = expertd_connect(NULL, EXPERTD_PASSIVE, &client);
+
+    if (r == 0)
+        r = expertd_open(client, model->catalog, &opened);
+    expertd_disconnect(client);
+    return r;
 }
 
 const char *checkpoint_file(const Checkpoint *model, size_t index) {

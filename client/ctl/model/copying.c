@@ -2,15 +2,18 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <libgen.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/file.h>
 #include <sys/stat.h>
+#include <sys/xattr.h>
 #include <unistd.h>
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/readers.h"
 #include "client/ctl/output/progress.h"
 
 #define PARTIAL_SUFFIX ".expertd-part"
@@ -23,6 +26,7 @@ typedef struct {
     int from, to;
     bool may_write;
     struct stat status; /* the original's */
+    Readers readers;    /* likewise */
 } Copying;
 
 uint64_t copy_present_bytes(const char *copy) {
@@ -85,12 +89,54 @@ static int settle(const Copying *copying, CopyProgress *progress) {
     return (int)MIN(r, 0);
 }
 
-/* Nobody may read the copy who cannot read the original. Some file systems keep no owners or modes. */
-static void pass_on_rights(const Copying *copying) {
-    const struct stat *status = &copying->status;
-    bool has_group = fchown(copying->to, geteuid() ? (uid_t)-1 : status->st_uid, status->st_gid) == 0;
+static Readers readers_at(const char *path, const struct stat *status) {
+    Readers readers = ALL_READERS;
+    char real[PATH_MAX];
 
-    fchmod(copying->to, S_IRUSR | S_IWUSR | (status->st_mode & (S_IROTH | (has_group ? S_IRGRP : 0))));
+    readers_narrow(&readers, realpath(path, real) ? real : "", status->st_dev, status->st_ino);
+    return readers;
+}
+
+/* Lets nobody read the copy who cannot read the original. Failures show in check_rights(). */
+static void pass_on_rights(const Copying *copying) {
+    Readers readers = copying->readers;
+    uid_t owner = readers.everyone ? copying->status.st_uid : readers.user == NO_USER ? 0 : readers.user;
+    bool has_group =
+        fchown(copying->to, geteuid() ? NO_USER : owner, readers.group) == 0 && readers.group != NO_GROUP;
+
+    /* The folder may have given it an ACL. */
+    fremovexattr(copying->to, "system.posix_acl_access");
+    fchmod(copying->to, readers.everyone ? 0644 : has_group ? 0640 : 0600);
+}
+
+/* Some file systems keep no owners or modes, and a copy that is adopted may be someone else's. */
+static int check_rights(const Copying *copying) {
+    struct stat status;
+
+    if (fstat(copying->to, &status) < 0)
+        return fail_errno("cannot inspect %s", copying->copy);
+
+    bool is_too_open =
+        (status.st_mode & S_IROTH) || ((status.st_mode & S_IRGRP) && status.st_gid != copying->readers.group);
+    if (copying->readers.everyone || !is_too_open)
+        return 0;
+
+    /* A folder above it may make up for that. */
+    char folder[PATH_MAX];
+    snprintf(folder, sizeof(folder), "%s", copying->copy);
+    if (stat(dirname(folder), &status) == 0 && !(status.st_mode & (S_IXGRP | S_IXOTH)))
+        return 0;
+    return fail(EPERM, "others could read %s, but not the model; choose a folder that only you can enter",
+                copying->copy);
+}
+
+/* An adopted copy loses the rights that it should not have, and gains none. */
+static int adopt(Copying *copying, CopyProgress *progress) {
+    int r = settle(copying, progress);
+
+    if (r == 0 && check_rights(copying) < 0)
+        pass_on_rights(copying);
+    return r < 0 ? r : check_rights(copying);
 }
 
 static int write_copy(Copying *copying, CopyProgress *progress) {
@@ -107,10 +153,13 @@ static int write_copy(Copying *copying, CopyProgress *progress) {
     if (fstat(copying->to, &status) < 0 || !S_ISREG(status.st_mode) || status.st_nlink != 1)
         return fail(EEXIST, "%s is in the way", partial);
 
-    int r = settle(copying, progress);
-    if (r < 0)
-        return r;
     pass_on_rights(copying);
+
+    int r = check_rights(copying);
+    if (r < 0)
+        unlink(partial);
+    if (r < 0 || (r = settle(copying, progress)) < 0)
+        return r;
     if (ftruncate(copying->to, copying->status.st_size) < 0 || fsync(copying->to) < 0 ||
         rename(partial, copying->copy) < 0)
         return fail_errno("cannot write %s", copying->copy);
@@ -125,12 +174,13 @@ int copy_make(const char *original, const char *copy, CopyProgress *progress) {
     if (copying.from < 0)
         return copying.from;
     fstat(copying.from, &copying.status);
+    copying.readers = readers_at(original, &copying.status);
 
     int r;
     if (lstat(copy, &named) < 0)
         r = write_copy(&copying, progress);
     else if ((r = copying.to = file_open_regular(copy, &size)) >= 0)
-        r = size == (size_t)copying.status.st_size ? settle(&copying, progress) : refuse(&copying);
+        r = size == (size_t)copying.status.st_size ? adopt(&copying, progress) : refuse(&copying);
     if (copying.to >= 0)
         close(copying.to);
     close(copying.from);

@@ -11,5 +11,6 @@ typedef struct {
 
 /* The bytes that the copy takes already, whole or not. */
 uint64_t copy_present_bytes(const char *copy);
-/* A file that is called `copy` is never written to: it is adopted if it is equal, and refused if not. */
+/* A file that is called `copy` is never written to: it is adopted if it is equal, and refused if not. Either
+ * way, nobody can then read it who cannot read the original. */
 int copy_make(const char *original, const char *copy, CopyProgress *progress);

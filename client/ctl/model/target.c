@@ -13,6 +13,7 @@
 #include "client/ctl/output/progress.h"
 #include "client/ctl/output/say.h"
 #include "client/ctl/remote/lookup.h"
+#include "proto/bounds.h"
 #include "proto/stored.h"
 
 #define WHOLLY_RESIDENT 2 /* in a Usage's residence */
@@ -32,21 +33,12 @@ static int open_by_name(Target *target, const char *name) {
     return r;
 }
 
-static int open_file(Target *target, const char *name, bool may_launch) {
+static int open_in_daemon(Target *target, bool may_launch) {
     expertd_model *model = NULL;
     bool started = false;
-    char path[PATH_MAX];
-    int r = naming_find_file(name, path);
+    int r =
+        may_launch ? autostart_or_connect(&target->remote, 0, &started) : remote_open_first(&target->remote);
 
-    if (r == 0)
-        r = checkpoint_open(&target->file, path);
-    if (r < 0)
-        return r;
-    /* Symbolic links are not resolved: shards are found by name, and a download cache's links lead to blobs
-     * with other names. */
-    r = path_make_absolute(path, target->path);
-    if (r == 0)
-        r = may_launch ? autostart_or_connect(&target->remote, 0, &started) : remote_open(&target->remote);
     if (started)
         say("started a daemon for this user; `expertctl stop` ends it");
     if (r == 0)
@@ -56,6 +48,27 @@ static int open_file(Target *target, const char *name, bool may_launch) {
     target->id = expertd_model_id(model);
     target->is_running = r == 0;
     return r;
+}
+
+static int open_file(Target *target, const char *name, TargetKind kind) {
+    char path[PATH_MAX];
+    int r = naming_find_file(name, path);
+
+    if (r == 0)
+        r = checkpoint_open(&target->file, path);
+    /* Symbolic links are not resolved: shards are found by name, and a download cache's links lead to blobs
+     * with other names. */
+    if (r == 0)
+        r = path_make_absolute(path, target->path);
+    if (r < 0 || (r = open_in_daemon(target, kind >= TARGET_FILE_HERE)) != -EPERM || kind == TARGET_FILE_HERE)
+        return r;
+    if (kind == TARGET_FILE)
+        say(OWN_DAEMON_NOTICE, error_text());
+    expertd_disconnect(target->client);
+    target->client = NULL;
+    remote_close(&target->remote);
+    remote_choose_own_daemon();
+    return open_in_daemon(target, kind == TARGET_FILE);
 }
 
 static void target_init(Target *target) {
@@ -73,7 +86,7 @@ static int open_file_or_name(Target *target, const char *model, TargetKind kind)
     int found =
         kind != TARGET_FILE_IF_DAEMON && naming_is_name(model) ? open_by_name(&named, model) : -ENOENT;
     bool tries_file = kind != TARGET_FILE_OR_NAME || found == -ENOENT;
-    int r = tries_file ? open_file(target, model, kind == TARGET_FILE) : found;
+    int r = tries_file ? open_file(target, model, kind) : found;
 
     if (found == 0 && (!tries_file || r < 0 || (named.is_running && target->id != named.id))) {
         target_close(target);
@@ -149,7 +162,7 @@ uint64_t target_expert_bytes(const Target *target, uint32_t expert) {
     uint32_t group = 0;
 
     if (!catalog)
-        return expert < target->answer->usage->n_sizes ? target->answer->usage->sizes[expert] : 0;
+        return target->answer->usage->sizes[expert];
     while (group < expertd_catalog_n_groups(catalog) && expert >= expertd_catalog_n_experts(catalog, group))
         expert -= expertd_catalog_n_experts(catalog, group++);
     return checkpoint_expert_bytes(&target->file, group, expert);

@@ -21,7 +21,8 @@ typedef struct {
 typedef enum {
     TARGET_FILE_OR_NAME, /* for commands that read nothing */
     TARGET_FILE_IF_DAEMON,
-    TARGET_FILE, /* if it can be had; also starts a daemon for this user, if there is none */
+    TARGET_FILE_HERE, /* like the next, but never from another daemon than the first */
+    TARGET_FILE,      /* if it can be had; also starts a daemon for this user, if there is none */
 } TargetKind;
 
 /* target_close() is needed after a failure too. */
@@ -37,7 +38,7 @@ int target_read_profile(const Target *target, const char *path, Wire__Profile **
 
 /* Fails if the daemon has no descriptor to read the model through. */
 int target_require_reads(const Target *target);
-/* `expert` is numbered through the model. An older daemon gives 0 for a model that has no file here. */
+/* `expert` is numbered through the model. */
 uint64_t target_expert_bytes(const Target *target, uint32_t expert);
 /* Adds up those of the experts that are in the arena now. */
 int target_count_resident(Target *target, const uint32_t *experts, size_t n_experts, Wire__Done *ret);

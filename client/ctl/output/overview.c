@@ -25,7 +25,7 @@ static Figure latency(const Wire__Counters *n) {
 }
 
 SpeedText overview_speed(const Wire__Pace *pace) {
-    return pace && pace->tokens ? speed_format(pace_speed(pace)) : (SpeedText){"-"};
+    return pace->tokens ? speed_format(pace_speed(pace)) : (SpeedText){"-"};
 }
 
 OverviewText overview_guesses(const Wire__Counters *counters) {
@@ -53,9 +53,7 @@ void overview_totals(FILE *to, const Wire__Stats *stats) {
     print_field(to, "Daemon", "process %u, up %s", stats->pid, figure_duration(stats->uptime_ns).text);
     print_field(to, "Arena", "%s of %s in use, %s pinned", size_format(stats->resident_bytes).text,
                 size_format(stats->arena_bytes).text, size_format(stats->pinned_bytes).text);
-    /* An older daemon's budget is fixed. */
-    if (stats->target_bytes)
-        print_field(to, "Budget", "%s", overview_budget(stats).text);
+    print_field(to, "Budget", "%s", overview_budget(stats).text);
     print_field(to, "Hits", "%s of %" PRIu64 " slices, %" PRIu64 " evictions", hit_rate(n).text,
                 n->hits + n->misses, stats->evictions);
     print_field(to, "Read", "%s at %s/s, %s a read", size_format(n->bytes_read).text, throughput(n).text,
@@ -66,10 +64,7 @@ void overview_totals(FILE *to, const Wire__Stats *stats) {
     print_field(to, "Ops", "%" PRIu64 " decode, %" PRIu64 " prefill", n->decode_ops, n->prefill_ops);
     if (n->bytes_uploaded)
         print_field(to, "Uploaded", "%s to GPUs", size_format(n->bytes_uploaded).text);
-    /* Older daemons do not measure this. */
-    if (stats->longest_turn_ns)
-        print_field(to, "Loop", "%s of CPU in its longest turn",
-                    figure_duration(stats->longest_turn_ns).text);
+    print_field(to, "Loop", "%s of CPU in its longest turn", figure_duration(stats->longest_turn_ns).text);
     if (stats->pool_reads || stats->buffered_reads || stats->failed_reads || n->private_reads)
         print_field(to, "Fallback",
                     "%s%" PRIu64 " reads without io_uring, %" PRIu64 " buffered, %" PRIu64
@@ -213,8 +208,8 @@ json_object *overview_json(const Wire__Stats *stats) {
         json_object *object = json_object_array_get_idx(json_object_object_get(all, "clients"), i);
         SpeedVerdict verdict = verdict_on(client, stats);
 
-        json_add_real(object, "generation_speed", client->generation ? pace_speed(client->generation) : 0);
-        json_add_real(object, "prompt_speed", client->prompt ? pace_speed(client->prompt) : 0);
+        json_add_real(object, "generation_speed", pace_speed(client->generation));
+        json_add_real(object, "prompt_speed", pace_speed(client->prompt));
         json_object_object_add(object, "verdict", overview_verdict_json(&verdict));
     }
     return all;

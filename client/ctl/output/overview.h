@@ -23,6 +23,6 @@ typedef struct {
 
 /* The budget, the target, and what limits it now. */
 OverviewText overview_budget(const Wire__Stats *stats);
-/* Gives "-" if `pace` is NULL, as it is from an older daemon, or has no tokens. */
+/* Gives "-" if `pace` has no tokens. */
 SpeedText overview_speed(const Wire__Pace *pace);
 OverviewText overview_guesses(const Wire__Counters *counters);

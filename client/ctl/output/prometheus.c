@@ -144,8 +144,7 @@ static void print_limit(const Wire__Stats *stats) {
 }
 
 void prometheus_print(const Wire__Stats *stats) {
-    if (stats->target_bytes)
-        print_limit(stats);
+    print_limit(stats);
     for (size_t i = 0; i < N_ELEMENTS(of_daemon); i++)
         print_total(&of_daemon[i], stats);
     for (size_t i = 0; i < N_ELEMENTS(of_device); i++)

@@ -9,6 +9,7 @@
 #include "base/macros.h"
 #include "base/size.h"
 #include "base/system.h"
+#include "base/text.h"
 #include "client/ctl/remote/lookup.h"
 
 /* More threads do not shorten this share of the computing. */
@@ -34,7 +35,7 @@ typedef struct {
 typedef struct {
     const char *limit, *cause;
     double seconds; /* that the same tokens would take after the change */
-    char change[384];
+    char change[sizeof(QuotedText) + 64];
 } Remedy;
 
 static bool has_mirror(const Evidence *seen) {
@@ -84,7 +85,8 @@ static Remedy fewer_reads(const Evidence *seen) {
                      seen->computing + (seen->waiting + seen->displaced) * reads_left(seen, extra)};
 
     if (is_filling)
-        snprintf(remedy.change, sizeof(remedy.change), "a full arena (expertctl load %s)", seen->model->name);
+        snprintf(remedy.change, sizeof(remedy.change), "a full arena (expertctl load %s%s)",
+                 *seen->model->name == '-' ? "-- " : "", text_quote(seen->model->name).text);
     else if (strcmp(stats->limited_by, "Arena") == 0 || strcmp(stats->limited_by, "ArenaMax") == 0)
         snprintf(remedy.change, sizeof(remedy.change), "an arena of %" PRIu64 "M",
                  align_up(stats->arena_bytes + extra, MIB) / MIB);
@@ -139,7 +141,7 @@ SpeedVerdict verdict_on_phase(const Wire__ClientStats *client, const Wire__Stats
     Evidence seen = {stats, client, stats_find_model(stats, client->model),
                      is_prompt ? client->prompt : client->generation, is_prompt};
 
-    if (!seen.model || !seen.pace || seen.pace->tokens < PACE_LEAST_TOKENS || !seen.pace->time_ns)
+    if (!seen.model || seen.pace->tokens < PACE_LEAST_TOKENS || !seen.pace->time_ns)
         return (SpeedVerdict){0};
 
     double seconds = (double)seen.pace->time_ns / SECOND;

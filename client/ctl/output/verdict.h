@@ -15,7 +15,7 @@
 typedef struct {
     const char *limit; /* "disk", "compute" or "memory"; NULL if too little is known */
     double gain;       /* the speed after the change, over the speed now */
-    char text[512];
+    char text[1536];
 } SpeedVerdict;
 
 /* The client need not be among those of `stats`. */

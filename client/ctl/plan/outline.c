@@ -106,7 +106,7 @@ static int sum_gguf(Outline *outline) {
 
 static int read_safetensors(Outline *outline, const char *path) {
     expertd_mx_checkpoint *checkpoint = NULL;
-    int r = expertd_mx_checkpoint_open(path, &checkpoint);
+    int r = checkpoint_read(path, &checkpoint);
 
     if (r < 0)
         return r;

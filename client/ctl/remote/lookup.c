@@ -20,7 +20,7 @@ bool model_is_called(const char *name, uint64_t id, const char *wanted) {
     char number[24];
 
     snprintf(number, sizeof(number), "%" PRIu64, id);
-    return strcmp(wanted, name) == 0 || strcmp(wanted, number) == 0;
+    return text_is_shown_as(wanted, name) || strcmp(wanted, number) == 0;
 }
 
 int stats_find_named(const Wire__Stats *stats, const char *name, uint64_t *ret_id) {

@@ -1,11 +1,14 @@
 #include "client/ctl/remote/remote.h"
 
 #include <errno.h>
+#include <stdlib.h>
 #include <sys/socket.h>
+#include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/size.h"
+#include "proto/address.h"
 
 #define GREETING_TIMEOUT (3 * SECOND)
 #define ANSWER_TIMEOUT (10 * SECOND)
@@ -16,27 +19,52 @@ static void note_welcome(Remote *remote, const Wire__Welcome *welcome) {
 
     getsockopt(remote->channel.fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
     remote->pid = peer.pid;
-    /* An older daemon's budget is fixed. */
-    remote->target_bytes = welcome->target_bytes ? welcome->target_bytes : welcome->budget_bytes;
-    remote->min_bytes = welcome->target_bytes ? welcome->min_bytes : welcome->budget_bytes;
+    remote->target_bytes = welcome->target_bytes;
+    remote->min_bytes = welcome->min_bytes;
+    remote->is_turned_away = welcome->turned_away;
+    remote->has_clients = welcome->has_clients;
     remote->target_is_auto = welcome->auto_size;
     remote->is_automatic = welcome->automatic;
 }
 
-int remote_open(Remote *remote) {
+int remote_open_first(Remote *remote) {
     Wire__ToClient *answer = NULL;
 
     *remote = (Remote){0};
 
-    int r = exchange_begin(&remote->channel, NULL, true);
+    int r = exchange_begin(&remote->channel, NULL, ROLE_OBSERVER);
 
     if (r == 0)
         r = exchange_receive(&remote->channel, now_ns() + GREETING_TIMEOUT, WIRE__TO_CLIENT__BODY_WELCOME,
                              &answer);
-    if (r == 0)
+    if (r == 0) {
         note_welcome(remote, answer->welcome);
+        r = exchange_check_version(answer->welcome);
+    }
     wire__to_client__free_unpacked(answer, NULL);
     return r;
+}
+
+bool remote_has_own_daemon(void) {
+    int probe = address_connect(address_of_user_daemon().text);
+
+    if (probe >= 0)
+        close(probe);
+    return probe >= 0;
+}
+
+void remote_choose_own_daemon(void) {
+    setenv("EXPERTD_SOCKET", address_of_user_daemon().text, true);
+}
+
+int remote_open(Remote *remote) {
+    int r = remote_open_first(remote);
+
+    if (r < 0 || !remote->is_turned_away || remote->has_clients || !remote_has_own_daemon())
+        return r;
+    remote_close(remote);
+    remote_choose_own_daemon();
+    return remote_open_first(remote);
 }
 
 void remote_close(Remote *remote) {

@@ -10,10 +10,18 @@ typedef struct {
     pid_t pid; /* the daemon's; 0 if it is in another PID namespace */
     uint64_t target_bytes, min_bytes;
     bool target_is_auto, is_automatic;
+    bool is_turned_away, has_clients; /* These are about this user. */
 } Remote;
 
-/* remote_close() is safe after a failure too. */
+/* Opens the daemon that a new client would try first. remote_close() is safe after a failure too. After
+ * -EPROTONOSUPPORT the connection is open, to a daemon of an older release. */
+int remote_open_first(Remote *remote);
+/* The same, but if a private model has sent all of this user's clients to a daemon of their own, that is
+ * chosen. */
 int remote_open(Remote *remote);
+bool remote_has_own_daemon(void);
+/* From now on this process, and those that it starts, use the user's own daemon. */
+void remote_choose_own_daemon(void);
 void remote_close(Remote *remote);
 
 /* Free the answer with wire__to_client__free_unpacked(). */

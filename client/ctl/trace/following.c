@@ -35,7 +35,7 @@ static bool descends_from(pid_t pid, pid_t ancestor) {
 /* It asks on a new connection, because the subscribed one may have routing queued in front of the answer. */
 static int ask_for_model(uint64_t id, Wire__ToClient **ret) {
     Remote remote;
-    int r = remote_open(&remote);
+    int r = remote_open_first(&remote);
 
     if (r == 0)
         r = remote_usage(&remote, id, false, ret);

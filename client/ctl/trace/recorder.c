@@ -107,7 +107,7 @@ static void write_stream(Recorder *recorder, RoutingStream *stream) {
 static void end_pass_before(Recorder *recorder, RoutingStream *stream, const Wire__Routed *routed) {
     const Decision *last = &stream->decisions[stream->n_decisions - 1];
     bool is_marked = routed->group <= last->group && routed->period != stream->period;
-    bool lacks_marks = !routed->period || stream->n_decisions >= MOST_DECISIONS_HELD;
+    bool lacks_marks = stream->n_decisions >= MOST_DECISIONS_HELD;
 
     recorder->has_periods |= is_marked;
     if (is_marked || (lacks_marks && returns_to_start(stream->decisions, last, routed->group)))
@@ -157,7 +157,7 @@ int recorder_take(Recorder *recorder, const Wire__Routed *routed) {
         return fail_no_memory();
 
     uint32_t n_tokens = MAX(routed->n_tokens, 1);
-    uint64_t top_k = MAX(MAX(routed->n_uses, routed->n_experts) / n_tokens, 1);
+    uint64_t top_k = MAX(routed->n_uses / n_tokens, 1);
     stream->decisions[stream->n_decisions++] =
         (Decision){routed->group, n_tokens, (uint32_t)routed->n_experts, (uint32_t)top_k, stream->n_experts};
     for (size_t i = 0; i < routed->n_experts; i++)

@@ -133,9 +133,10 @@ static int read_through_xz(int fd, const char *path, char **ret) {
     close(ends[1]);
 
     int r = error ? fail(error, "cannot run xz for %s: %s", path, strerror(error))
-                  : fd_read_text(ends[0], path, GIB, ret);
+                  : fd_read_text(ends[0], path, GIB, trace_has_header, ret);
     close(ends[0]);
-    if (!error && waitpid(pid, &status, 0) > 0 && status && r == 0)
+    /* xz dies of SIGPIPE if only the start was wanted. */
+    if (!error && waitpid(pid, &status, 0) > 0 && status && WTERMSIG(status) != SIGPIPE && r == 0)
         r = fail(EBADMSG, "%s is not a whole xz file", path);
     return r;
 }
@@ -149,8 +150,8 @@ int trace_read(Trace *trace, const char *path) {
     if (fd < 0)
         return fail_errno("cannot open %s", path);
 
-    int r =
-        text_ends_with(path, ".xz") ? read_through_xz(fd, path, &text) : fd_read_text(fd, path, GIB, &text);
+    int r = text_ends_with(path, ".xz") ? read_through_xz(fd, path, &text)
+                                        : fd_read_text(fd, path, GIB, trace_has_header, &text);
     close(fd);
     if (r == 0)
         r = trace_parse(trace, text, path);

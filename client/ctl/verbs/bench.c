@@ -6,9 +6,11 @@
 #include "base/error.h"
 #include "base/size.h"
 #include "client/ctl/bench/results.h"
+#include "client/ctl/model/checkpoint.h"
 #include "client/ctl/model/naming.h"
 #include "client/ctl/plan/context.h"
 #include "client/ctl/verbs/verbs.h"
+#include "proto/bounds.h"
 
 #define MOST_TOKENS 1000000
 
@@ -39,14 +41,26 @@ static int examine(BenchResults *results, const char *path) {
     return r;
 }
 
+/* Nobody listens for the server's call for a daemon of its own, so the shared one is asked beforehand. */
+static void choose_daemon(const char *path) {
+    Checkpoint model;
+
+    if (checkpoint_open(&model, path) == 0 && checkpoint_try_in_daemon(&model) == -EPERM) {
+        say(OWN_DAEMON_NOTICE, error_text());
+        remote_choose_own_daemon();
+    }
+    checkpoint_close(&model);
+}
+
 /* Stock goes first, while the arena has not yet taken the memory that it needs for the page cache. */
-static int run_both(BenchResults *results, uint64_t target) {
+static int run_both(BenchResults *results, const char *path, uint64_t target) {
     PagedCommand paged = {results->work.command, target, .strict = true};
     Wire__ToClient *answer = NULL;
     int r = results->has_stock ? timed_run(&results->work, NULL, &results->stock) : 0;
 
     if (r < 0)
         return r;
+    choose_daemon(path);
     r = paged_command_prepare(&paged);
     if (r == 0)
         r = timed_run(&results->work, &paged, &results->paged);
@@ -84,7 +98,7 @@ static int bench(BenchResults *results, const BenchRequest *asked) {
         return fail_no_memory();
     memcpy(work->command, own, n_own * sizeof(char *));
     memcpy(work->command + n_own, asked->flags, asked->n_flags * sizeof(char *));
-    r = run_both(results, asked->target);
+    r = run_both(results, path, asked->target);
     if (r == 0)
         r = results_print(results, asked->json);
     free(work->command);

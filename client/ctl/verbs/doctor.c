@@ -69,13 +69,15 @@ static Wire__ToClient *check_daemon(void) {
     const char *socket = address_from_environment() ? address_from_environment() : SYSTEM_SOCKET;
     Wire__ToClient *answer = NULL;
     Remote remote;
-    int r = remote_open(&remote);
+    int r = remote_open_first(&remote);
 
     if (r == 0)
         r = remote_stats(&remote, &answer);
     if (r == 0)
         find("daemon", FINE, "", "process %u, with an arena of %s", answer->stats->pid,
              size_format(answer->stats->arena_bytes).text);
+    else if (r == -EPROTONOSUPPORT)
+        find("daemon", BROKEN, "until then, clients read experts themselves", "%s", error_text());
     else if (address_is_vacant(r))
         find("daemon", SLOWER,
              "`expertctl run` will start one for you; `systemctl start expertd` starts the shared one", "%s",
@@ -200,24 +202,11 @@ static BuildReport check_program(const Command *command) {
     return build;
 }
 
-/* A file system can refuse the daemon a file that this user has opened, so only the daemon can tell. */
-static int try_in_daemon(expertd_catalog *catalog) {
-    expertd_client *client = NULL;
-    expertd_model *model = NULL;
-    int r = expertd_connect(NULL, EXPERTD_PASSIVE, &client);
-
-    if (r == 0)
-        r = expertd_open(client, catalog, &model);
-    if (r < 0)
-        error_describe("the daemon cannot use it: %s", error_text());
-    expertd_disconnect(client);
-    return r;
-}
-
 /* Returns whether the model could be opened here. */
-static bool check_model(Checkpoint *model, const char *path, bool has_daemon) {
+static bool check_model(Checkpoint *model, const char *path, bool is_wrapped, bool has_daemon) {
     int opened = checkpoint_open(model, path);
-    int r = opened == 0 && has_daemon ? try_in_daemon(model->catalog) : opened;
+    /* A file system can refuse the daemon a file that this user has opened, so only the daemon can tell. */
+    int r = opened == 0 && has_daemon ? checkpoint_try_in_daemon(model) : opened;
 
     if (r == 0)
         find("model", FINE, "", "%s has experts in %u groups", model->name,
@@ -228,8 +217,16 @@ static bool check_model(Checkpoint *model, const char *path, bool has_daemon) {
              "of the user who mounted it",
              "%s is on a FUSE mount that %s may not read; without allow_other, only the mount's owner may",
              path, opened == 0 ? "the daemon's user" : "you");
+    else if (opened == 0 && r == -EPERM)
+        find("model", SLOWER, "nothing is needed; `expertctl run` starts a daemon of your own for it", "%s",
+             error_text());
     else if (opened == 0)
-        find("model", BROKEN, "see the daemon's log", "%s", error_text());
+        find("model", BROKEN, "see the daemon's log", "the daemon cannot use it: %s", error_text());
+    else if (r == -ENOENT && is_wrapped)
+        find("model", SLOWER, "to have it checked, give its absolute path",
+             "%s, but the command may find it elsewhere", error_text());
+    else if (r == -E2BIG || r == -EMFILE)
+        find("model", BROKEN, "until then it runs without being paged", "%s", error_text());
     else if (r == -ENODATA)
         find("model", SLOWER, "run it without expertd", "%s", error_text());
     else
@@ -278,8 +275,10 @@ int verb_doctor(int argc, char **argv) {
     check_huge_pages();
 
     const char *path = first < argc ? check_command(argv + first) : NULL;
+    bool is_wrapped =
+        path && (command_inspect(argv + first).words != argv + first || !program_is_binary(argv[first]));
     Checkpoint model = {0};
-    if (path && check_model(&model, path, stats) && model.gguf.n_shards)
+    if (path && check_model(&model, path, is_wrapped, stats) && model.gguf.n_shards)
         check_direct_reads(&model.gguf, path);
     else
         check_direct_reads_so_far(stats);

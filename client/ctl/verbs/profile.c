@@ -1,6 +1,7 @@
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>
+#include <sys/stat.h>
 
 #include "base/array.h"
 #include "base/error.h"
@@ -85,15 +86,7 @@ static int show_table(const Wire__Profile *profile, uint64_t top) {
 }
 
 static bool is_profile_file(const char *path) {
-    FILE *file = text_ends_with(path, ".profile") ? NULL : fopen(path, "re");
-    char start[sizeof("expertd-")] = "";
-
-    if (!file)
-        return text_ends_with(path, ".profile");
-
-    bool is_stored = fgets(start, sizeof(start), file) && strcmp(start, "expertd-") == 0;
-    fclose(file);
-    return is_stored;
+    return text_ends_with(path, ".profile") || file_starts_like(path, stored_has_heading) > 0;
 }
 
 static int show(const char *what, uint64_t top, bool json) {
@@ -128,6 +121,9 @@ static int save(const Target *target, const char *path) {
 
     if (r < 0)
         return r;
+    /* A profile tells a model's name and how it is used. */
+    if (target->answer->usage->is_private)
+        umask(S_IRWXG | S_IRWXO);
     contents.iov_base = stored_pack(&stored_profile, &target->profile->base, &contents.iov_len);
     r = contents.iov_base ? file_replace(path, &contents, 1) : fail_no_memory();
     free(contents.iov_base);

@@ -101,7 +101,7 @@ static int apply(Target *target, char *const *values, json_object *results) {
 
 static void restore_entry(Restore *restore, const ConfiguredModel *entry) {
     Target target;
-    int r = target_open(&target, entry->values[MODEL], TARGET_FILE);
+    int r = target_open(&target, entry->values[MODEL], TARGET_FILE_HERE);
 
     note(restore, r < 0 ? r : apply(&target, entry->values, restore->results));
     target_close(&target);
@@ -125,7 +125,7 @@ static uint64_t bytes_pinned(const Target *target, const Wire__Pins *pins, const
 /* The daemon applies a model's stored pins as soon as any client opens it. */
 static int reopen(const Restore *restore, const Wire__Pins *pins, const Wire__UserPins *user) {
     Target target;
-    int r = target_open(&target, user->path, TARGET_FILE);
+    int r = target_open(&target, user->path, TARGET_FILE_HERE);
     uint64_t bytes = r == 0 ? bytes_pinned(&target, pins, user) : 0;
 
     if (r == 0 && strcmp(target.profile->fingerprint, pins->fingerprint) != 0)
@@ -204,7 +204,7 @@ int verb_restore(int argc, char **argv) {
         return status;
 
     Restore restore = {.results = options[JSON].value ? json_object_new_array() : NULL};
-    int r = remote_open(&remote);
+    int r = remote_open_first(&remote);
     if (r == 0)
         r = remote_stats(&remote, &answer);
     if (r == 0)

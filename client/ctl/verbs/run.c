@@ -32,7 +32,7 @@ int verb_run(int argc, char **argv) {
         return status;
     run.command = argv + first;
     run.child.status = EXIT_FAILURE;
-    if (paged_command_prepare(&run) < 0 || child_start(&run.child, run.command) < 0) {
+    if (paged_command_prepare(&run) < 0 || paged_command_start(&run) < 0) {
         say("%s", error_text());
         remote_close(&run.remote);
         return run.child.status;

@@ -33,7 +33,7 @@ static int await_arena(Remote *remote, bool json) {
         json_object *object = json_object_new_object();
 
         json_add_count(object, "arena_bytes", answer->stats->arena_bytes);
-        json_add_count(object, "target_bytes", MAX(answer->stats->target_bytes, answer->stats->arena_bytes));
+        json_add_count(object, "target_bytes", answer->stats->target_bytes);
         json_add_count(object, "ceiling_bytes", answer->stats->ceiling_bytes);
         r = json_print(object);
     } else if (answer->stats->arena_bytes < answer->stats->target_bytes) {
@@ -121,9 +121,16 @@ int verb_stop(int argc, char **argv) {
     if (status != KEEP_GOING)
         return status;
 
-    int r = remote_open(&remote);
+    int r = remote_open_first(&remote);
+    if (r == 0 && remote.is_turned_away && remote_has_own_daemon()) {
+        remote_close(&remote);
+        remote_choose_own_daemon();
+        r = remote_open_first(&remote);
+    }
+
     bool was_running = !address_is_vacant(r);
-    r = r == 0 ? stop(&remote) : was_running ? r : 0;
+    /* This is how an automatic daemon that has outlived an upgrade is restarted. */
+    r = r == 0 || (r == -EPROTONOSUPPORT && remote.is_automatic) ? stop(&remote) : was_running ? r : 0;
     remote_close(&remote);
     if (r == 0 && options[JSON].value) {
         json_object *object = json_object_new_object();

@@ -2,11 +2,13 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/text.h"
 #include "client/ctl/output/json.h"
 #include "client/ctl/output/overview.h"
 #include "client/ctl/output/prometheus.h"
 #include "client/ctl/remote/remote.h"
 #include "client/ctl/verbs/verbs.h"
+#include "proto/address.h"
 
 enum { JSON, HELP, PROMETHEUS, N_OPTIONS };
 
@@ -73,6 +75,9 @@ static int show(int argc, char **argv, const StatsView *view) {
     else if (r == 0)
         r = options[JSON].value ? print_json(answer->stats, view->json_key)
                                 : view->print(stdout, answer->stats);
+    if (r == 0 && remote.is_turned_away && remote_has_own_daemon())
+        say("you also have a daemon of your own; to see it, set EXPERTD_SOCKET=%s",
+            text_quote(address_of_user_daemon().text).text);
     wire__to_client__free_unpacked(answer, NULL);
     remote_close(&remote);
     return conclude(r);

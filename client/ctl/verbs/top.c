@@ -15,7 +15,7 @@
 #include "client/ctl/verbs/verbs.h"
 
 #define INTERVAL_MILLISECONDS 1000
-#define HEADER_LINES 4
+#define HEADER_LINES 5
 #define MOST_CLIENTS 4
 #define MOST_DEVICE_LINES 4
 
@@ -79,8 +79,7 @@ static void draw_rates(FILE *to, const Wire__Stats *now, const Wire__Stats *befo
     print_field(to, "Arena", "%s of %s in use, %s pinned; up %s", size_format(now->resident_bytes).text,
                 size_format(now->arena_bytes).text, size_format(now->pinned_bytes).text,
                 figure_duration(now->uptime_ns).text);
-    if (now->target_bytes)
-        print_field(to, "Budget", "%s", overview_budget(now).text);
+    print_field(to, "Budget", "%s", overview_budget(now).text);
     print_field(to, before ? "Now" : "Overall", "%s hits, %s/s read, %s a read, stalled %s",
                 figure_share(hits, lookups).text,
                 size_format((uint64_t)((double)(n->bytes_read - b->bytes_read) * SECOND / elapsed)).text,
@@ -162,7 +161,7 @@ static void draw(FILE *to, const Top *top, const Screen *screen) {
         before = NULL;
     draw_rates(to, stats, before);
 
-    unsigned used = HEADER_LINES + (stats->target_bytes > 0) + (stats->counters->guesses > 0);
+    unsigned used = HEADER_LINES + (stats->counters->guesses > 0);
     if (stats->counters->guesses)
         print_field(to, "Guesses", "%s", overview_guesses(stats->counters).text);
     used += draw_devices(to, stats, before, MIN(screen->height / 12, MOST_DEVICE_LINES));

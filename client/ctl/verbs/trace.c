@@ -33,6 +33,7 @@ typedef struct {
     PagedCommand run; /* its command is NULL if there is none */
     Recorder recorder;
     Replacement output; /* its path is NULL for standard output */
+    bool is_subscribed;
 } Tracing;
 
 /* Records one message. Returns 1 if it was the answer that drain() asks for. */
@@ -91,33 +92,38 @@ static int watch_endings(void) {
 /* A command runs to its end even if the recording stops. */
 static int record(Tracing *tracing, int signals) {
     PagedCommand *run = &tracing->run;
-    struct pollfd sources[] = {{signals, POLLIN}, {run->remote.channel.fd, POLLIN}};
     int r = 0;
 
     for (bool ended = false; !ended;) {
-        if (sources[1].fd >= 0 && ((r = take_what_has_come(tracing)) < 0 || tracing->recorder.full)) {
+        if (tracing->is_subscribed && ((r = take_what_has_come(tracing)) < 0 || tracing->recorder.full)) {
             remote_close(&run->remote);
-            sources[1].fd = -1;
+            tracing->is_subscribed = false;
             if (!run->command)
                 break;
         }
+
+        struct pollfd sources[] = {{signals, POLLIN},
+                                   {tracing->is_subscribed ? run->remote.channel.fd : -1, POLLIN}};
         ended = poll(sources, N_ELEMENTS(sources), -1) > 0 && sources[0].revents &&
-                (!run->command || child_poll(&run->child));
+                (!run->command || paged_command_poll(run));
     }
-    return sources[1].fd < 0 ? r : run->command ? drain(tracing) : take_what_has_come(tracing);
+    return !tracing->is_subscribed ? r : run->command ? drain(tracing) : take_what_has_come(tracing);
 }
 
 static int subscribe(Tracing *tracing) {
     Wire__Subscribe question = WIRE__SUBSCRIBE__INIT;
     Wire__ToClient *answer = NULL;
-    PagedCommand *run = &tracing->run;
-    int r = run->command ? paged_command_prepare(run) : remote_open(&run->remote);
+    int r = remote_ask(&tracing->run.remote, TO_DAEMON(SUBSCRIBE, subscribe, &question),
+                       WIRE__TO_CLIENT__BODY_DONE, &answer);
 
-    if (r == 0)
-        r = remote_ask(&run->remote, TO_DAEMON(SUBSCRIBE, subscribe, &question), WIRE__TO_CLIENT__BODY_DONE,
-                       &answer);
     wire__to_client__free_unpacked(answer, NULL);
+    tracing->is_subscribed = r == 0;
     return r;
+}
+
+static void subscribe_again(void *tracing) {
+    if (subscribe(tracing) < 0)
+        say("%s", error_text());
 }
 
 static int open_output(Tracing *tracing, const char *path) {
@@ -149,6 +155,9 @@ static int finish_output(Tracing *tracing, int recorded) {
     /* The command may have made a file of that name meanwhile. */
     int r =
         path && tracing->output.temporary[0] ? file_check_replaceable(path, "trace", trace_has_header) : 0;
+    /* A trace tells a model's name and how it routes. */
+    if (path && recorder->following.answer->usage->is_private)
+        replacement_make_private(&tracing->output);
     if (r == 0 && path)
         r = replacement_commit(&tracing->output);
     return r < 0 ? r : recorded;
@@ -176,9 +185,13 @@ static int trace(Tracing *tracing, const char *path, bool json) {
 
     int r = path ? open_output(tracing, path) : 0;
     if (r == 0)
+        r = run->command ? paged_command_prepare(run) : remote_open(&run->remote);
+    if (r == 0)
         r = subscribe(tracing);
     if (r == 0 && run->command) {
-        r = child_start(&run->child, run->command);
+        run->on_own_daemon = subscribe_again;
+        run->userdata = tracing;
+        r = paged_command_start(run);
         recorder->following.ancestor = run->child.pid;
         signals = run->child.events;
     } else if (r == 0) {

@@ -79,6 +79,24 @@ void expertd_catalog_unref(expertd_catalog *catalog);
  * program closed a descriptor of a file that cannot be opened again. */
 int expertd_catalog_check(const expertd_catalog *catalog);
 
+/* An engine that should outlast a change to its files uses the next two in place of that check. */
+
+/* Hashes whatever in a file's header says where its tensors lie and what they are. It must not close `fd`. */
+typedef int (*expertd_layout_reader)(int fd, const char *path, uint64_t *ret_hash);
+
+/* Names what must stay as it is: each file's layout, whose hashes are `layouts`, and the `dense` ranges. Call
+ * it once, after the files have been added and before those ranges are used. It reads them. */
+int expertd_catalog_watch(expertd_catalog *catalog, const uint64_t *layouts,
+                          expertd_layout_reader read_layout, const expertd_extent *dense, size_t n_dense);
+/* Call this before and after each token. While no file's size or times change, it costs an fstat() for each.
+ * Otherwise it waits for the writing to end, compares the files with what is watched, and raises the version.
+ * Later requests then get nothing that was cached before. A token whose two versions differ may be a mixture
+ * of old and new, and must be computed again. It returns
+ *   0        if the files are at rest;
+ *   1        if they are as they should be, but have been changing for seconds on end;
+ *   -ESTALE  from then on, once something that is watched has changed. */
+int expertd_catalog_settle(expertd_catalog *catalog, uint64_t *ret_version);
+
 /* These return 0 or NULL for a group or part that does not exist. */
 uint32_t expertd_catalog_n_groups(const expertd_catalog *catalog);
 uint32_t expertd_catalog_layer(const expertd_catalog *catalog, uint32_t group);
@@ -95,19 +113,23 @@ typedef struct expertd_model expertd_model;
 
 /* Let expertd_connect() and expertd_open() succeed without a daemon. */
 #define EXPERTD_OPTIONAL 1U
-/* The client opens models to manage them, not to run them, so the daemon does not warm the arena for them. */
+/* The client opens models to manage them, not to run them, so the daemon does not warm the arena for them. It
+ * takes the arena only if it makes a request. */
 #define EXPERTD_PASSIVE 2U
 /* The client keeps some matrices elsewhere, as in VRAM, so the daemon warms only those that have been asked
  * for. */
 #define EXPERTD_PARTIAL 4U
 
-/* With `socket_path` NULL: $EXPERTD_SOCKET if it is set, else the system's daemon, else the user's. */
+/* With `socket_path` NULL: $EXPERTD_SOCKET if it is set, else the system's daemon, else the user's. A daemon
+ * turns a client away, here or in expertd_open(), rather than show anyone a model that they cannot open. A
+ * client with a NULL path and no other model then moves to the user's own daemon, which `expertctl run`
+ * starts. Otherwise, and for a passive client, the failure is -EPERM. */
 int expertd_connect(const char *socket_path, unsigned flags, expertd_client **ret);
 /* Also closes the client's models. Accepts NULL. */
 void expertd_disconnect(expertd_client *client);
 
-/* The library says once when it starts reading slices itself, and when a mirror (see `expertctl mirror`)
- * cannot be used. By default that goes to standard error. */
+/* The library says once when it starts reading slices itself, when it moves to another daemon, and when a
+ * mirror (see `expertctl mirror`) cannot be used. By default that goes to standard error. */
 void expertd_on_notice(expertd_client *client, void (*handler)(const char *text, void *userdata),
                        void *userdata);
 
@@ -144,7 +166,7 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked);
 
 /* Names experts that the next decision in `expected->group` will choose, so that the daemon reads them after
  * those of the current request. Call it just after expertd_acquire(). It replaces the model's last prefetch,
- * holds nothing and never blocks. Without a daemon that can do this, it does nothing.
+ * holds nothing and never blocks. Without a daemon, it does nothing.
  *
  * With `chances` NULL they are certain, or nearly so. Otherwise they are guesses, the likeliest first, each
  * with a chance above 0 and up to 1. Those are read only while the device has little else to do, and the rest

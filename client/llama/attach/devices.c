@@ -30,6 +30,7 @@ struct Patched {
     bool (*supports_op)(void *device, const Tensor *node);
     bool (*offload_op)(void *device, const Tensor *node);
     void *(*alloc_buffer)(void *buffer_type, size_t size);
+    void (*free_backend)(void *backend);
 };
 
 /* The list only grows, so it is read without a lock. A record is in it before any hook can ask for it, and
@@ -74,7 +75,11 @@ static bool supports_op(void *device, const Tensor *node) {
     }
     if (experts && record->is_cpu && is_loaders_trial(node))
         loading_note_experts(experts);
-    return record->supports_op(device, node);
+
+    bool is_supported = record->supports_op(device, node);
+    if (is_supported && experts && is_loaders_trial(node) && !record->ggml.buffer_is_host(experts->buffer))
+        loading_note_upload(experts);
+    return is_supported;
 }
 
 /* --fit compares this with the whole model's size, and would cut the context to make room for experts that
@@ -113,7 +118,13 @@ static bool offload_op(void *device, const Tensor *node) {
 }
 
 static int compute(void *backend, Graph *graph) {
+    token_enter_context(backend);
     return token_note_graph(graph, graph_compute(&record_of(*(void **)backend)->ggml, backend, graph));
+}
+
+static void free_cpu_backend(void *backend) {
+    token_leave_context(backend);
+    record_of(*(void **)backend)->free_backend(backend);
 }
 
 static void *init_gpu_backend(void *device, const char *parameters) {
@@ -137,16 +148,20 @@ static void *init_cpu_backend(void *device, const char *parameters) {
         return NULL;
 
     void **slot = slot_in(&record->ggml.slots, backend, SLOT_GRAPH_COMPUTE);
+    void **free_slot = slot_in(&record->ggml.slots, backend, SLOT_FREE);
     if (!record->guid) {
         pthread_mutex_lock(&lock);
         if (!record->guid) {
             record->ggml.compute = *slot;
+            record->free_backend = *free_slot;
             record->guid = *(void **)backend;
         }
         pthread_mutex_unlock(&lock);
     }
-    if (record->guid && record->guid == *(void **)backend && *slot == record->ggml.compute)
+    if (record->guid && record->guid == *(void **)backend && *slot == record->ggml.compute) {
         *slot = compute;
+        *free_slot = free_cpu_backend;
+    }
     return backend;
 }
 

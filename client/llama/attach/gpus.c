@@ -79,7 +79,7 @@ static int compute(void *backend, Graph *graph) {
     uploads_flush(&record->uploads);
     if (uploads_take_result(&record->uploads) == 0)
         return token_note_graph(graph, record->compute(backend, graph));
-    notice("%s", error_text());
+    notice_trouble("%s", error_text());
     return token_note_graph(graph, STATUS_FAILED);
 }
 

@@ -35,8 +35,8 @@ static const MappedTensor *paged_weights(const Tensor *node, const PagedModel *m
         has_usual_form(node, mapped))
         return mapped;
     if (mapped && weights->ne[2] > 1)
-        NOTICE_ONCE("not paging %s: this llama.cpp uses it in a way that expertd does not know",
-                    weights->name);
+        TROUBLE_ONCE("not paging %s: this llama.cpp uses it in a way that expertd does not know",
+                     weights->name);
     return NULL;
 }
 
@@ -138,10 +138,10 @@ static bool is_in_file(const Tensor *weights) {
 
 static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_matmuls) {
     PagedModel *model = first->model;
-    int r = token_borrow(first, &run->session);
+    int r = token_session(first, &run->session);
 
     if (r == -EBADF) {
-        NOTICE_ONCE("no longer paging: %s", error_text());
+        TROUBLE_ONCE("no longer paging: %s", error_text());
         return run->runner.ggml->compute(run->runner.backend, run->runner.graph);
     }
     if (r < 0) {
@@ -167,7 +167,6 @@ static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_m
     if (run->n_threads)
         expertd_set_threads(run->session->client, (uint32_t)run->n_threads);
     session_end_request(run->session);
-    session_give_back(&model->sessions, run->session);
     return status;
 }
 
@@ -190,6 +189,6 @@ int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
     int status = compute_paged(&run, first, most_matmuls);
     if (!run.failed)
         return status;
-    notice("%s", run.cause);
+    notice_trouble("%s", run.cause);
     return STATUS_FAILED;
 }

@@ -11,7 +11,7 @@ typedef struct {
     Rounds rounds; /* There is only one. */
     bool has_begun;
     Tensor *node;
-    KernelPlan plan;
+    Kernel kernel;
     SavedOp saved;
 } DenseMatmul;
 
@@ -19,6 +19,7 @@ typedef struct {
 typedef struct {
     _Alignas(CACHE_LINE) uint8_t input[MOST_INPUT_BYTES];
     DenseMatmul *matmul;
+    bool uses_plan;
     size_t piece_outputs, whole_outputs; /* Both are multiples of KERNEL_OUTPUTS. */
 } DenseThread;
 
@@ -33,11 +34,17 @@ static uint32_t plan_round(void *job) {
 
 static void multiply(const DenseThread *thread, size_t first, size_t n_outputs) {
     const Tensor *node = thread->matmul->node, *weights = node->src[0];
+    const Kernel *kernel = &thread->matmul->kernel;
     const void *input = thread->input;
     float *outputs = (float *)node->data + first;
     KernelJob job = {(uint8_t *)weights->data + first * weights->nb[1], 0, n_outputs, 1, &input, &outputs};
 
-    kernel_multiply(&thread->matmul->plan, &job);
+    if (thread->uses_plan) {
+        kernel_multiply(&kernel->plan, &job);
+        return;
+    }
+    for (size_t i = 0; i < n_outputs; i++)
+        kernel->dot((int)weights->ne[0], outputs + i, 0, job.weights + i * weights->nb[1], 0, input, 0, 1);
 }
 
 static void do_piece(void *job, uint32_t piece) {
@@ -59,7 +66,10 @@ static void on_every_thread(Tensor *node, int index, int n_threads, void *matmul
     thread.whole_outputs = align_down((size_t)node->ne[0], KERNEL_OUTPUTS);
     thread.piece_outputs = kernel_piece_outputs(node->src[0]->nb[1],
                                                 thread.whole_outputs / PIECES_PER_THREAD / (size_t)n_threads);
-    kernel_quantise(&thread.matmul->plan, node->src[1]->data, thread.input);
+    thread.uses_plan = kernel_quantise(&thread.matmul->kernel.plan, node->src[1]->data, thread.input);
+    /* ggml's form of a row is smaller than ours. */
+    if (!thread.uses_plan)
+        thread.matmul->kernel.convert(node->src[1]->data, thread.input, node->src[1]->ne[0]);
     rounds_join(&thread.matmul->rounds, &work, &thread, n_threads);
 }
 
@@ -90,13 +100,13 @@ size_t dense_matmuls_attach(Session *session, const Runner *runner, bool (*is_in
             !is_in_file(node->src[0]))
             continue;
 
-        KernelPlan plan = kernels_get(&session->kernels, runner, node).plan;
-        if (!plan.few || kernel_input_size(&plan) > MOST_INPUT_BYTES)
+        Kernel kernel = kernels_get(&session->kernels, runner, node);
+        if (!kernel.plan.few || kernel_input_size(&kernel.plan) > MOST_INPUT_BYTES)
             continue;
-        matmuls[n] = (DenseMatmul){.node = node, .plan = plan};
+        matmuls[n] = (DenseMatmul){.node = node, .kernel = kernel};
         matmuls[n].saved = ggml_make_custom(runner->ggml, node, on_every_thread, &matmuls[n]);
         n++;
-        kernel_note_use(&plan, USE_OWN_DENSE);
+        kernel_note_use(&kernel.plan, USE_OWN_DENSE);
     }
     return n;
 }

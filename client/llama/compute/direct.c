@@ -13,6 +13,15 @@ static uint32_t give_up(PagedMatmul *matmul) {
     return 0;
 }
 
+/* For the types that can refuse a row, the trial has shown that ggml takes dot products of any number. */
+static uint32_t convert_for_ggml(PagedMatmul *matmul) {
+    matmul->uses_plan = false;
+    matmul->run->converter = NULL;
+
+    int n_conversions = matmul_begin(matmul);
+    return n_conversions < 0 ? give_up(matmul) : (uint32_t)n_conversions;
+}
+
 static uint32_t plan_round(void *job) {
     PagedMatmul *matmul = job;
     GraphRun *run = matmul->run;
@@ -38,22 +47,29 @@ static uint32_t plan_round(void *job) {
     }
     if (matmul->state == MATMUL_CONVERTING && matmul->n_score_pieces)
         lookahead_send(&session->lookahead, session->model);
+    matmul->n_score_pieces = 0;
+    if (atomic_exchange(&run->refused_row, false))
+        return convert_for_ggml(matmul);
     matmul->state = MATMUL_MULTIPLYING;
     if (matmul_next_wave(matmul, is_prompt ? WAVE_BYTES : SIZE_MAX, UINT32_MAX))
-        return run->n_held * matmul->pieces_per_slice;
+        return run->n_unhashed + run->n_held * matmul->pieces_per_slice;
     return run->failed ? give_up(matmul) : 0;
 }
 
 static void do_piece(void *job, uint32_t piece) {
     const PagedMatmul *matmul = job;
+    const GraphRun *run = matmul->run;
+    uint32_t n_products = run->n_held * matmul->pieces_per_slice;
 
     if (matmul->state == MATMUL_CONVERTING && piece < matmul->n_score_pieces)
         lookahead_score(&matmul->run->session->lookahead, piece);
     else if (matmul->state == MATMUL_CONVERTING)
         matmul_convert(matmul, piece - matmul->n_score_pieces);
-    else
-        matmul_multiply(matmul, &matmul->run->held[piece / matmul->pieces_per_slice],
+    else if (piece < n_products)
+        matmul_multiply(matmul, &run->held[piece / matmul->pieces_per_slice],
                         piece % matmul->pieces_per_slice);
+    else
+        ledger_hash(&run->session->ledger, run->unhashed[piece - n_products]);
 }
 
 static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) {

@@ -97,7 +97,7 @@ static Kernel without_short_cuts(const Tensor *node) {
     return (Kernel){.plan.type = node->src[0]->type, .input_type = node->src[1]->type};
 }
 
-static Kernel find_short_cuts(const Runner *runner, const Tensor *node) {
+static Kernel with_dot(const Runner *runner, const Tensor *node) {
     TraitsOf traits_of = runner->ggml->traits_of;
     const CpuTraits *traits = traits_of ? traits_of(node->src[0]->type) : NULL;
 
@@ -107,6 +107,14 @@ static Kernel find_short_cuts(const Runner *runner, const Tensor *node) {
     Kernel kernel = {.input_type = traits->vec_dot_type, .dot = traits->vec_dot};
     if (kernel.input_type != TYPE_F32 && !(kernel.convert = traits_of(kernel.input_type)->from_float))
         return without_short_cuts(node);
+    return kernel;
+}
+
+static Kernel find_short_cuts(const Runner *runner, const Tensor *node) {
+    Kernel kernel = with_dot(runner, node);
+
+    if (!kernel.dot)
+        return kernel;
 
     Trial trial = {.runner = runner, .node = *node, .weights = *node->src[0]};
     size_t n_inputs = (size_t)trial.weights.ne[0],
@@ -164,9 +172,12 @@ static bool multiply_dense_with_ggml(void *userdata, const Product *product) {
     return runner_run(live->runner, &(Tensor *){&node}, 1) == STATUS_SUCCESS;
 }
 
-static Isa allowed_isa(void) {
+static Isa allowed_isa(const Runner *runner, const Tensor *node) {
     const char *setting = getenv("EXPERTD_KERNELS");
 
+    if (node->src[1]->type != TYPE_F32 ||
+        !(kernel_takes_any_row(node->src[0]->type) || with_dot(runner, node).convert))
+        return ISA_NONE;
     if (!setting || !*setting || strcmp(setting, "1") == 0)
         return kernel_isa();
     if (strcasecmp(setting, "avx2") == 0)
@@ -179,19 +190,24 @@ static Isa allowed_isa(void) {
 static Kernel discover(const Runner *runner, const Tensor *node) {
     const Tensor *weights = node->src[0];
     Reference reference = {multiply_with_ggml, &(LiveGgml){runner, node}};
-    KernelPlan plan = kernel_trial(node->src[1]->type == TYPE_F32 ? allowed_isa() : ISA_NONE, weights->type,
-                                   (size_t)weights->ne[0], (size_t)weights->ne[1], ALL_CHAINS, &reference);
-    Kernel kernel = plan.many ? without_short_cuts(node) : find_short_cuts(runner, node);
+    KernelPlan plan = kernel_trial(allowed_isa(runner, node), weights->type, (size_t)weights->ne[0],
+                                   (size_t)weights->ne[1], ALL_CHAINS, &reference);
+    Kernel kernel = plan.many ? with_dot(runner, node) : find_short_cuts(runner, node);
 
     kernel.plan = plan;
+    if (!kernel.convert && !kernel_takes_any_row(plan.type))
+        kernel.plan.few = CHAIN_NONE;
     return kernel;
 }
 
 static Kernel discover_dense(const Runner *runner, const Tensor *node) {
     const Tensor *weights = node->src[0];
     Reference reference = {multiply_dense_with_ggml, &(LiveGgml){runner, node}};
+    Kernel kernel = with_dot(runner, node);
 
-    return (Kernel){kernel_trial_one_row(allowed_isa(), weights->type, (size_t)weights->ne[0], &reference)};
+    kernel.plan =
+        kernel_trial_one_row(allowed_isa(runner, node), weights->type, (size_t)weights->ne[0], &reference);
+    return kernel;
 }
 
 Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node) {

@@ -13,7 +13,7 @@
 #define PIECE_BYTES (64 * KIB)
 
 typedef struct {
-    KernelPlan plan; /* expertd's own kernels. The rest is for more rows than they allow. */
+    KernelPlan plan; /* expertd's own kernels. The rest is for the rows that they do not take. */
 
     void (*convert)(const float *from, void *to, int64_t n); /* NULL to leave the input as it is */
     int input_type;                                          /* The input's type after conversion. */
@@ -36,7 +36,7 @@ typedef struct {
     size_t n_known, capacity;
 } Kernels;
 
-/* Returns the kernel for a MUL_MAT_ID node, or just the plan for a MUL_MAT of one row. No graph may be
+/* Returns the kernel for a MUL_MAT_ID node, or for a MUL_MAT of one row. No graph may be
  * running on the backend. */
 Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node);
 /* Tells the closing line whose kernel multiplies this type. */

@@ -131,21 +131,22 @@ void matmul_convert(const PagedMatmul *matmul, uint32_t piece) {
                                             row % n_slots * input->nb[1]);
         void *to = (char *)matmul->run->session->converted.bytes + row * matmul->input_size;
 
-        if (matmul->uses_plan)
-            kernel_quantise(&matmul->kernel.plan, from, to);
-        else
+        if (!matmul->uses_plan)
             matmul->kernel.convert(from, to, input->ne[0]);
+        else if (!kernel_quantise(&matmul->kernel.plan, from, to))
+            matmul->run->refused_row = true;
     }
 }
 
 bool matmul_next_wave(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows) {
     GraphRun *run = matmul->run;
-    const Session *session = run->session;
+    Session *session = run->session;
     size_t bytes = 0, rows = 0;
 
     /* A stale slice comes again by itself. */
     while (run->n_held)
-        expertd_release(session->model, &run->held[--run->n_held]);
+        ledger_release(&session->ledger, &run->held[--run->n_held], false);
+    run->n_unhashed = 0;
     while (session->routing.n_experts && run->n_held < WAVE_SLICES && bytes < most_bytes &&
            rows < most_rows) {
         expertd_slice *slice = &run->held[run->n_held];
@@ -156,6 +157,8 @@ bool matmul_next_wave(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows
         if (r < 0)
             return graph_run_fail(run);
         run->n_held++;
+        if (ledger_hold(&session->ledger, slice))
+            run->unhashed[run->n_unhashed++] = slice;
         bytes += slice->size;
         rows += session->routing.n_rows[slice->index];
     }

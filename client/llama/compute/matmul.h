@@ -21,10 +21,13 @@ typedef struct {
 
     /* The matmul whose input session->converted holds. Gate and up share it. */
     const PagedMatmul *converter;
+    atomic_bool refused_row; /* expertd's own kernels do not take one of its rows. */
 
     /* The wave: slices that are held now. */
     expertd_slice held[WAVE_SLICES];
     uint32_t n_held;
+    const expertd_slice *unhashed[WAVE_SLICES]; /* The ledger wants these hashed, which any thread may do. */
+    uint32_t n_unhashed;
 } GraphRun;
 
 struct PagedMatmul {

@@ -20,6 +20,7 @@ static void session_free(Session *session) {
                             &session->gathered, &session->results, &session->streaming.all_experts};
 
     expertd_disconnect(session->client);
+    ledger_deinit(&session->ledger);
     kernels_deinit(&session->kernels);
     routing_deinit(&session->routing);
     lookahead_deinit(&session->lookahead);
@@ -31,53 +32,21 @@ static void session_free(Session *session) {
 }
 
 void session_pool_deinit(SessionPool *pool) {
-    for (Session *session = pool->idle, *next; session; session = next) {
+    for (Session *session = pool->all, *next; session; session = next) {
         next = session->next;
         session_free(session);
     }
     expertd_catalog_unref(pool->catalog);
 }
 
-void session_give_back(SessionPool *pool, Session *session) {
-    session->next = pool->idle;
-    while (!atomic_compare_exchange_weak(&pool->idle, &session->next, session))
-        continue;
-}
-
-/* Taking the whole list needs no lock, which a fork could leave held. At worst a caller finds it empty for an
- * instant and opens a session more. */
-static Session *pop(SessionPool *pool) {
-    Session *first = atomic_exchange(&pool->idle, NULL);
-
-    for (Session *rest = first ? first->next : NULL, *next; rest; rest = next) {
-        next = rest->next;
-        session_give_back(pool, rest);
-    }
-    return first;
-}
-
 static void pass_on_notice(const char *text, void *userdata) {
-    /* Each stream of inference would say the same. The two branches keep a flag each. */
-    if (text_starts_with(text, MIRROR_NOTICE_START)) /* NOLINT(bugprone-branch-clone) */
+    /* Each context would say the same. The branches keep a flag each. */
+    if (text_starts_with(text, MIRROR_NOTICE_START))
         NOTICE_ONCE("%s", text);
+    else if (text_starts_with(text, OWN_DAEMON_NOTICE_START)) /* NOLINT(bugprone-branch-clone) */
+        TROUBLE_ONCE("%s", text);
     else
-        NOTICE_ONCE("%s", text);
-}
-
-/* The old model is closed last, so that the daemon keeps the model and its pins. */
-static int open_model(Session *session, expertd_catalog *catalog, unsigned file_changes) {
-    expertd_model *model = NULL;
-
-    session_end_request(session);
-
-    int r = expertd_open(session->client, catalog, &model);
-
-    if (r < 0)
-        return r;
-    expertd_close(session->model);
-    session->model = model;
-    session->file_changes = file_changes;
-    return 0;
+        TROUBLE_ONCE("%s", text);
 }
 
 /* It waits until a daemon has the model, so that the line is true. */
@@ -88,39 +57,74 @@ static void announce(SessionPool *pool, const Session *session) {
                size_format(pool->expert_bytes).text, size_format(expertd_arena_bytes(session->client)).text);
 }
 
-static Session *session_new(const SessionPool *pool) {
+static int session_new(SessionPool *pool, const void *context, uint64_t loan, Session **ret) {
     uint32_t n_groups = expertd_catalog_n_groups(pool->catalog);
     Session *session = calloc(1, sizeof(*session));
-    Layer *layers = session ? calloc(n_groups, sizeof(Layer)) : NULL;
 
-    if (!layers) {
-        free(session);
-        return NULL;
-    }
+    if (!session)
+        return fail_no_memory();
     session->pool = pool;
-    session->layers = (Layers){layers, n_groups};
-    return session;
-}
+    session->context = context;
+    session->loan = loan;
+    session->layers = (Layers){calloc(n_groups, sizeof(Layer)), n_groups};
 
-int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret) {
-    Session *session = pop(pool);
-    int r = 0;
-
-    if (!session) {
-        if (!(session = session_new(pool)))
-            return fail_no_memory();
-        r = expertd_connect(NULL, EXPERTD_OPTIONAL | (has_gpu ? EXPERTD_PARTIAL : 0), &session->client);
-        expertd_on_notice(session->client, pass_on_notice, NULL);
-    }
-    if (r == 0 && (!session->model || session->file_changes != file_changes))
-        r = open_model(session, pool->catalog, file_changes);
+    int r = session->layers.by_group
+                ? expertd_connect(NULL, EXPERTD_OPTIONAL | (has_gpu ? EXPERTD_PARTIAL : 0), &session->client)
+                : fail_no_memory();
+    expertd_on_notice(session->client, pass_on_notice, NULL);
+    if (r == 0)
+        r = expertd_open(session->client, pool->catalog, &session->model);
     if (r < 0) {
         session_free(session);
         return r;
     }
+    session->next = pool->all;
+    while (!atomic_compare_exchange_weak(&pool->all, &session->next, session))
+        continue;
+    *ret = session;
+    return 0;
+}
+
+static Session *take_idle(SessionPool *pool, const void *context, uint64_t loan) {
+    Session *session = pool->all;
+
+    while (session && (session->context != context ||
+                       !atomic_compare_exchange_strong(&session->loan, &(uint64_t){0}, loan)))
+        session = session->next;
+    return session;
+}
+
+int session_borrow(SessionPool *pool, const void *context, Session **ret) {
+    static _Atomic uint64_t n_loans;
+    uint64_t loan = ++n_loans;
+    Session *session = take_idle(pool, context, loan);
+
+    if (!session && (session = take_idle(pool, NULL, loan)))
+        session->context = context;
+
+    int r = session ? 0 : session_new(pool, context, loan, &session);
+    if (r < 0)
+        return r;
     announce(pool, session);
     *ret = session;
     return 0;
+}
+
+bool session_is_on_loan(const SessionPool *pool, const Session *session, uint64_t loan) {
+    const Session *each = pool->all;
+
+    while (each && each != session)
+        each = each->next;
+    return each && each->loan == loan;
+}
+
+void session_give_back(Session *session) {
+    session->loan = 0;
+}
+
+void session_pool_forget(SessionPool *pool, const void *context) {
+    for (Session *session = pool->all; session; session = session->next)
+        atomic_compare_exchange_strong(&session->context, &(const void *){context}, NULL);
 }
 
 void session_stream(Session *session, const expertd_request *current, expertd_request next) {
@@ -133,13 +137,4 @@ void session_stream(Session *session, const expertd_request *current, expertd_re
 void session_end_request(Session *session) {
     expertd_cancel(session->model);
     session->upload.n_parts = session->upload.n_done = 0;
-}
-
-void session_pool_flush(SessionPool *pool) {
-    for (Session *session = atomic_exchange(&pool->idle, NULL), *next; session; session = next) {
-        next = session->next;
-        session_end_request(session);
-        expertd_flush(session->client);
-        session_give_back(pool, session);
-    }
 }

@@ -1,5 +1,6 @@
-/* A connection to the daemon, and the scratch memory of one graph's computation. Each concurrent caller
- * borrows its own from the model's pool, so contexts on different threads share nothing. */
+/* A connection to the daemon, and the scratch memory of one graph's computation. Each context borrows
+ * its own from the model's pool, a token at a time, so contexts on different threads share nothing. A session
+ * outlasts its context, and then goes to the next. */
 #pragma once
 
 #include <pthread.h>
@@ -7,6 +8,7 @@
 #include "base/array.h"
 #include "client/formats/gguf_model.h"
 #include "client/lib/include/expertd.h"
+#include "client/lib/ledger.h"
 #include "client/llama/compute/kernel.h"
 #include "client/llama/compute/routing.h"
 #include "client/llama/prefetch/lookahead.h"
@@ -28,7 +30,9 @@ struct Session {
     const SessionPool *pool;
     expertd_client *client;
     expertd_model *model;
-    unsigned file_changes; /* The count at which `model` was opened. */
+    Ledger ledger;
+    _Atomic(const void *) context; /* NULL if it has none */
+    _Atomic uint64_t loan;         /* It is 0 unless the session is borrowed, and never repeats. */
 
     Kernels kernels;
     Routing routing;
@@ -44,21 +48,21 @@ struct SessionPool {
     char name[MODEL_NAME_BYTES];
     uint64_t expert_bytes;
     atomic_bool is_announced;
-    _Atomic(Session *) idle;
+    _Atomic(Session *) all; /* The list only grows, so it needs no lock, which a fork could leave held. */
 };
 
-/* No session may be borrowed. */
 void session_pool_deinit(SessionPool *pool);
 
-/* `file_changes` counts the changes of the model's files. The session serves no bytes from before them. */
-int session_borrow(SessionPool *pool, unsigned file_changes, Session **ret);
+int session_borrow(SessionPool *pool, const void *context, Session **ret);
+/* `session` may be of a pool that has been freed. */
+bool session_is_on_loan(const SessionPool *pool, const Session *session, uint64_t loan);
+void session_give_back(Session *session);
+/* Call this when a context is freed. */
+void session_pool_forget(SessionPool *pool, const void *context);
+
 /* Calls streaming_read_next(). */
 void session_stream(Session *session, const expertd_request *current, expertd_request next);
 void session_end_request(Session *session);
-/* The daemon hears of its use at the next miss, or session_pool_flush(). */
-void session_give_back(SessionPool *pool, Session *session);
-/* Ends the idle sessions' requests, and reports their use to the daemon. */
-void session_pool_flush(SessionPool *pool);
 
 /* Some experts may live in VRAM from now on, so new sessions have only those warmed that they have used. */
 void sessions_expect_gpu(void);

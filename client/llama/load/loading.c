@@ -10,11 +10,17 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
+#define XXH_INLINE_ALL
+#include <xxhash.h>
+
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/system.h"
+#include "client/llama/load/fixed_parts.h"
 #include "client/llama/load/registry.h"
 #include "client/llama/notice.h"
+
+#define MOST_UPLOADED 512
 
 typedef struct {
     enum { LOAD_NONE, LOAD_OPENED, LOAD_TRIED, LOAD_MAPPED } stage;
@@ -22,6 +28,9 @@ typedef struct {
     uint64_t n_shards, file_bytes;
     uint64_t smallest_experts; /* It is 0 if no tensor has experts. */
     uint64_t cpu_expert_bytes;
+    uint64_t uploaded[MOST_UPLOADED]; /* Hashes of the names of the experts that lie on a GPU for good. */
+    size_t n_uploaded;
+    bool is_declined; /* One notice has covered all its shards. */
 } Load;
 
 static _Thread_local Load load;
@@ -44,6 +53,8 @@ static void note_shard(const GgufFile *shard, const char *path) {
     if (!shard->values[GGUF_SPLIT_NUMBER]) {
         load = (Load){.stage = LOAD_OPENED};
         gguf_model_name(path, load.name, sizeof(load.name));
+        /* The loader is about to open them all. A failure is told when the first is mapped. */
+        gguf_check_shard_count(shard);
     }
     if (shard->values[GGUF_SPLIT_NUMBER] != load.n_shards)
         return;
@@ -93,6 +104,24 @@ void loading_note_experts(const Tensor *weights) {
     load.cpu_expert_bytes += weights->nb[3];
 }
 
+static uint64_t hash_of(const char *name) {
+    return XXH64(name, strlen(name), 0);
+}
+
+static bool is_uploaded(const char *name) {
+    uint64_t hash = hash_of(name);
+
+    for (size_t i = 0; i < load.n_uploaded; i++)
+        if (load.uploaded[i] == hash)
+            return true;
+    return false;
+}
+
+void loading_note_upload(const Tensor *weights) {
+    if (load.n_uploaded < MOST_UPLOADED && !is_uploaded(weights->name))
+        load.uploaded[load.n_uploaded++] = hash_of(weights->name);
+}
+
 size_t loading_memory_to_fit(size_t physical) {
     uint64_t experts = load.cpu_expert_bytes, limit = experts ? memory_read("").total : 0;
 
@@ -108,29 +137,31 @@ bool loading_is_mapping(size_t length, int protection, int flags, int fd, int64_
            (uint64_t)status.st_size == length && gguf_has_magic(fd);
 }
 
-static int add_shard(GgufModel *model, int fd) {
+static int add_shard(PagedModel *model, int fd) {
     char path[PATH_MAX];
-    int own = fd_reopen_read_only(fd);
+    int own = fd_reopen_read_only(fd),
+        r = own < 0 ? own : gguf_model_add_shard(&model->file, own, fd_path(fd, path));
 
-    return own < 0 ? own : gguf_model_add_shard(model, own, fd_path(fd, path));
+    if (r == 0 && !model->draft)
+        r = expertd_catalog_new(model->file.name, &model->draft);
+    return r < 0 ? r : gguf_model_keep_shard(&model->file, model->file.n_shards - 1, model->draft);
 }
 
+/* The loader has not read a weight yet, so what is hashed now is what it will use. */
 static int complete(PagedModel *model) {
-    expertd_catalog *catalog = NULL;
-    int r = gguf_model_catalog(&model->file, &catalog);
+    int r = gguf_model_list_experts(&model->file, model->draft);
 
-    if (r == 0 && !(model->offloads = calloc(expertd_catalog_n_groups(catalog), sizeof(*model->offloads))))
+    if (r == 0 &&
+        !(model->offloads = calloc(expertd_catalog_n_groups(model->draft), sizeof(*model->offloads))))
         r = fail_no_memory();
     if (r == 0)
-        r = file_watch_init(&model->watch, &model->file, catalog);
+        r = fixed_parts_watch(&model->file, model->draft, is_uploaded);
+    if (r < 0)
+        return r;
     memcpy(model->sessions.name, model->file.name, sizeof(model->sessions.name));
     model->sessions.expert_bytes = gguf_model_expert_bytes(&model->file);
     gguf_model_close(&model->file);
-    if (r < 0) {
-        expertd_catalog_unref(catalog);
-        return r;
-    }
-    registry_complete(model, catalog);
+    registry_complete(model);
     notice_run_stats()->mapped = true;
     return 0;
 }
@@ -138,27 +169,33 @@ static int complete(PagedModel *model) {
 static int page(int fd, char *base) {
     PagedModel *model = registry_loading();
 
-    if (!model && (model = calloc(1, sizeof(*model)))) {
+    if (!model && (model = calloc(1, sizeof(*model))))
         model->loader = pthread_self();
-    }
     if (!model)
         return fail_no_memory();
 
-    int r = add_shard(&model->file, fd);
+    int r = add_shard(model, fd);
     if (r == 0)
         r = registry_add(model, base);
+    if (r == 0 && gguf_model_is_complete(&model->file))
+        r = complete(model);
     if (r == 0)
-        return gguf_model_is_complete(&model->file) ? complete(model) : 0;
+        return 0;
     gguf_model_close(&model->file);
+    expertd_catalog_unref(model->draft);
+    model->draft = NULL;
     if (!model->n_mappings)
-        free(model);
+        paged_model_free(model);
     return r;
 }
 
 LoadingVerdict loading_note_mapping(int fd, char *base) {
-    int r = page(fd, base);
+    if (load.is_declined)
+        return LOADING_UNTOUCHED;
 
+    int r = page(fd, base);
     load.stage = LOAD_MAPPED;
+    load.is_declined = r < 0;
     if (r == 0) {
         /* The loader asked for long read-ahead, which would run from dense weights on into experts. */
         posix_fadvise(fd, 0, 0, POSIX_FADV_NORMAL);
@@ -166,7 +203,7 @@ LoadingVerdict loading_note_mapping(int fd, char *base) {
     }
     if (r != -ENODATA)
         return notice_not_paging(*load.name ? load.name : "the model") ? LOADING_UNTOUCHED : LOADING_REFUSED;
-    notice("%s", error_text());
+    notice_trouble("%s", error_text());
     notice_run_stats()->explained = true;
     return LOADING_UNTOUCHED;
 }

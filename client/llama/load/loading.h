@@ -24,6 +24,8 @@ bool loading_exceeds_memory(void);
 void loading_note_trial(void);
 /* Records that the loader has put these experts on the CPU. */
 void loading_note_experts(const Tensor *weights);
+/* The same for experts that it has put in a GPU's memory. */
+void loading_note_upload(const Tensor *weights);
 /* Returns the RAM to report to --fit. The experts' size is added, since they need none, and only the part
  * of the arena that never gives way is taken off. */
 size_t loading_memory_to_fit(size_t physical);

@@ -9,6 +9,8 @@
 
 #include "base/error.h"
 
+#define RECENT_BITS 13
+
 typedef struct MappedShard MappedShard;
 struct MappedShard {
     MappedShard *next;
@@ -24,6 +26,9 @@ static pthread_mutex_t mutex = PTHREAD_MUTEX_INITIALIZER;
 static MappedShard *mappings;
 static atomic_uint n_mappings;
 static atomic_bool has_new;
+/* The tensors that were found lately, by a hash of their starts. A model may have thousands of shards to
+ * search. */
+static MappedTensor *recent[1 << RECENT_BITS];
 
 static void lock(void) {
     pthread_mutex_lock(&mutex);
@@ -33,14 +38,8 @@ static void unlock(void) {
     pthread_mutex_unlock(&mutex);
 }
 
-static void unlock_in_child(void) {
-    for (MappedShard *mapping = mappings; mapping; mapping = mapping->next)
-        file_watch_forked(&mapping->model->watch);
-    unlock();
-}
-
 static void guard_forks(void) {
-    pthread_atfork(lock, unlock, unlock_in_child);
+    pthread_atfork(lock, unlock, unlock);
 }
 
 bool registry_is_empty(void) {
@@ -117,14 +116,15 @@ static void number_tensors(MappedShard *mapping, const expertd_catalog *catalog)
         }
 }
 
-void registry_complete(PagedModel *model, expertd_catalog *catalog) {
+void registry_complete(PagedModel *model) {
     lock();
     for (MappedShard *mapping = mappings; mapping; mapping = mapping->next)
         if (mapping->model == model) {
-            number_tensors(mapping, catalog);
+            number_tensors(mapping, model->draft);
             mapping->is_new = true;
         }
-    model->sessions.catalog = catalog;
+    model->sessions.catalog = model->draft;
+    model->draft = NULL;
     has_new = true;
     unlock();
 }
@@ -140,15 +140,25 @@ PagedModel *registry_loading(void) {
     return model;
 }
 
+void paged_model_free(PagedModel *model) {
+    gguf_model_close(&model->file);
+    expertd_catalog_unref(model->draft);
+    session_pool_deinit(&model->sessions);
+    free(model->offloads);
+    free(model);
+}
+
 static void mapping_free(MappedShard *mapping) {
-    if (mapping->model) {
-        gguf_model_close(&mapping->model->file);
-        file_watch_deinit(&mapping->model->watch);
-        session_pool_deinit(&mapping->model->sessions);
-        free(mapping->model->offloads);
-        free(mapping->model);
-    }
+    if (mapping->model)
+        paged_model_free(mapping->model);
     free(mapping);
+}
+
+void registry_forget_context(const void *context) {
+    lock();
+    for (MappedShard *mapping = mappings; mapping; mapping = mapping->next)
+        session_pool_forget(&mapping->model->sessions, context);
+    unlock();
 }
 
 void registry_forget(const char *start, size_t size) {
@@ -173,6 +183,8 @@ void registry_forget(const char *start, size_t size) {
         if (--mapping->model->n_mappings)
             mapping->model = NULL;
     }
+    if (dead)
+        memset(recent, 0, sizeof(recent));
     unlock();
     for (MappedShard *next; dead; dead = next) {
         next = dead->next;
@@ -181,15 +193,17 @@ void registry_forget(const char *start, size_t size) {
 }
 
 MappedTensor *registry_find_around(const void *address) {
-    MappedTensor *found = NULL;
+    MappedTensor **known = &recent[(uintptr_t)address * 0x9E3779B97F4A7C15 >> (64 - RECENT_BITS)];
 
     lock();
+
+    MappedTensor *found = *known && (*known)->start == address && (*known)->mapped ? *known : NULL;
     for (MappedShard *mapping = mappings; mapping && !found; mapping = mapping->next) {
         MappedTensor *tensor = first_after(mapping, address);
 
         if (starts_before(mapping, tensor, (const char *)address + 1) && tensor->mapped &&
             mapping->model->sessions.catalog)
-            found = tensor;
+            *known = found = tensor;
     }
     unlock();
     return found;

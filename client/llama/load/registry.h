@@ -8,7 +8,6 @@
 
 #include "client/formats/gguf_model.h"
 #include "client/llama/compute/session.h"
-#include "client/llama/load/file_watch.h"
 
 /* The scheduler's last decision to compute one matrix of a group on a GPU. It only guides reading ahead. */
 typedef struct {
@@ -17,10 +16,10 @@ typedef struct {
 } Offload;
 
 typedef struct {
-    GgufModel file; /* It is open until the last shard is mapped. */
+    GgufModel file;         /* It is open until the last shard is mapped. */
+    expertd_catalog *draft; /* It collects the shards until then. */
     pthread_t loader;
-    SessionPool sessions; /* Its catalog is NULL until then. */
-    FileWatch watch;
+    SessionPool sessions;           /* Its catalog is NULL until then. */
     Offload (*offloads)[MAX_PARTS]; /* by group and part */
     unsigned n_mappings;
 } PagedModel;
@@ -38,11 +37,16 @@ typedef struct {
 
 /* Adds the model's newest shard, mapped at `base`. */
 int registry_add(PagedModel *model, char *base);
-/* Gives the tensors of a complete model their places in `catalog`, which the model takes. */
-void registry_complete(PagedModel *model, expertd_catalog *catalog);
+/* Gives the tensors of a complete model their places in its draft, which becomes its catalog. */
+void registry_complete(PagedModel *model);
 /* The incomplete model that this thread is loading, if any. */
 PagedModel *registry_loading(void);
 void registry_forget(const char *start, size_t size);
+/* Calls session_pool_forget() for each model. */
+void registry_forget_context(const void *context);
+
+/* Frees a model that has no mapping. */
+void paged_model_free(PagedModel *model);
 
 bool registry_is_empty(void);
 /* The tensor of a complete model that starts at `address`. Valid for as long as the host keeps the model. */

@@ -208,19 +208,20 @@ static int stage_copy(Staging *staging, Session *session, const expertd_slice *s
     return 0;
 }
 
-static int upload_slice(Staging *staging, Session *session, const expertd_slice *slice, Stage stage) {
+static int upload_slice(Uploads *uploads, Session *session, const expertd_slice *slice, Stage stage) {
     size_t size = 0;
     int r = 0;
 
+    ledger_hold(&session->ledger, slice);
     /* Every expert of the request has a copy, so this one's come no earlier. */
     for (const Copy *copy = stage.begin + slice->index;
          r == 0 && copy < stage.end && copy->expert <= slice->expert; copy++)
         if (copy->expert == slice->expert) {
-            r = stage_copy(staging, session, slice, copy);
+            r = stage_copy(&uploads->staging, session, slice, copy);
             size += copy->size;
         }
     if (r == 0 || r == -ESTALE)
-        r = expertd_release(session->model, slice);
+        r = ledger_release(&session->ledger, slice, is_cache(uploads, stage.begin->to));
     if (r == 0)
         expertd_count_upload(session->client, size);
     /* A stale slice comes again by itself. */
@@ -233,7 +234,7 @@ static int upload_stage(Uploads *uploads, Session *session, Stage stage) {
     int r = continues_request(request, stage) ? 0 : begin_request(uploads, session, stage);
 
     while (r == 0 && (r = expertd_wait(session->model, &slice)) > 0)
-        r = upload_slice(&uploads->staging, session, &slice, stage);
+        r = upload_slice(uploads, session, &slice, stage);
     if (r < 0)
         return r;
     /* The daemon can use this stage's room for the next, while the GPU computes. */
@@ -245,10 +246,10 @@ static int upload_stage(Uploads *uploads, Session *session, Stage stage) {
 static int serve(Uploads *uploads, Stage stage) {
     const MappedTensor *weights = stage.begin->weights;
     Session *session = NULL;
-    int r = token_borrow(weights, &session);
+    int r = token_session(weights, &session);
 
     if (r == -EBADF) {
-        NOTICE_ONCE("no longer paging: %s", error_text());
+        TROUBLE_ONCE("no longer paging: %s", error_text());
         for (const Copy *copy = stage.begin; copy < stage.end; copy++)
             gpu_set(&uploads->staging.gpu, copy->to,
                     weights->start + copy->expert * slice_size_of(weights) + copy->start, copy->offset,
@@ -260,7 +261,6 @@ static int serve(Uploads *uploads, Stage stage) {
     r = upload_stage(uploads, session, stage);
     if (r < 0)
         session_end_request(session);
-    session_give_back(&weights->model->sessions, session);
     return r;
 }
 
@@ -280,9 +280,12 @@ void uploads_flush(Uploads *uploads) {
 int uploads_take_result(Uploads *uploads) {
     if (!uploads->has_failed)
         return 0;
-    uploads->has_failed = uploads->is_cache_spoilt;
-    return fail(EIO, "%s%s", uploads->cause,
-                uploads->is_cache_spoilt ? "; the GPU's cache lacks experts, so load the model again" : "");
+    if (uploads->is_cache_spoilt) {
+        error_describe("the GPU's cache lacks experts: %s", uploads->cause);
+        notice_loss(error_text());
+    }
+    uploads->has_failed = false;
+    return fail(EIO, "%s", uploads->cause);
 }
 
 void uploads_deinit(Uploads *uploads) {

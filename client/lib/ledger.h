@@ -1,0 +1,41 @@
+/* Finds out whether a token mixed old and new experts, for an engine that cannot compute a token twice.
+ *
+ * A graph overwrites its inputs, and a recurrent layer its state, so llama.cpp cannot. The ledger therefore
+ * keeps a hash of each slice, which it takes when the slice is first used after a change to the files. If
+ * they change during a token, the token stands provided that it used only bytes from before the change, or
+ * only bytes that the files still have. So `touch`, an append or an edit of the header never fails a token.
+ */
+#pragma once
+
+#include <stdbool.h>
+
+#include "client/lib/include/expertd.h"
+
+/* It starts zeroed, and is for one model, whose catalog must be watched. */
+typedef struct {
+    expertd_model *model;
+    struct LedgerEntry *entries; /* by slice */
+    uint64_t token, version;
+    bool is_restless;    /* The files were, when the token began. */
+    bool is_old;         /* The token has used only bytes that are known to be of its version. */
+    bool has_new_bytes;  /* It has used a slice that differs from its last hash. */
+    bool is_mixed;       /* It has used two forms of one slice. */
+    bool has_stale_copy; /* The same for a slice that has been copied. */
+} Ledger;
+
+void ledger_deinit(Ledger *ledger);
+
+/* These two return -ESTALE if the model is lost, and -EBADF if its files are out of reach. The second returns
+ * -EAGAIN if the token must be discarded. */
+int ledger_begin_token(Ledger *ledger, expertd_model *model);
+int ledger_end_token(Ledger *ledger);
+
+/* A slice that is held goes through these three in order, and the second can be left out. */
+
+/* Returns whether the slice needs a hash. */
+bool ledger_hold(Ledger *ledger, const expertd_slice *slice);
+/* Takes that hash. Several threads may do so at once, for different slices. */
+void ledger_hash(Ledger *ledger, const expertd_slice *slice);
+/* Calls expertd_release(). `is_copied` says that a copy of the slice outlasts the token, as in VRAM. The
+ * model is lost if such a slice changes. */
+int ledger_release(Ledger *ledger, const expertd_slice *slice, bool is_copied);
