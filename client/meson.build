@@ -81,7 +81,7 @@ safetensors = declare_dependency(
 mx_checkpoint = declare_dependency(
   link_whole: static_library(
     'mx-checkpoint',
-    'mx/checkpoint.c', 'mx/config.c', 'mx/names.c',
+    'mx/architectures.c', 'mx/checkpoint.c', 'mx/config.c', 'mx/names.c',
     include_directories: 'lib/include',
     dependencies: safetensors,
     gnu_symbol_visibility: 'hidden',

@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/error.h"
@@ -9,32 +10,48 @@
 #include "client/routing/scores.h"
 #include "proto/bounds.h"
 
+#define LARGEST_CONFIG (16 * MIB)
+
 /* It keeps the first failure, so that keys can be read one after another. */
 typedef struct {
     json_object *object;
+    const Architecture *architecture;
     int result;
 } Reader;
 
-static void refuse(Reader *reader, const char *key, const char *expected) {
-    if (reader->result == 0)
-        reader->result =
-            fail(EINVAL, "%s is %s, not %s", key,
-                 json_object_to_json_string(json_object_object_get(reader->object, key)), expected);
+static json_object *get(const Reader *reader, const char *key) {
+    return json_object_object_get(reader->object, key);
 }
 
-/* Returns NULL for a key that is absent or null, as well as for a wrong one. */
-static json_object *read_value(Reader *reader, const char *key, json_type type, const char *expected) {
-    json_object *value = json_object_object_get(reader->object, key);
+static bool has(const Reader *reader, Trait trait) {
+    return reader->architecture->traits & trait;
+}
 
-    if (!value || json_object_is_type(value, type) ||
+static void refuse(Reader *reader, const char *key, const char *expected) {
+    if (reader->result < 0)
+        return;
+    reader->result =
+        json_object_object_get_ex(reader->object, key, NULL)
+            ? fail(EINVAL, "%s is %s, not %s", key, json_object_to_json_string(get(reader, key)), expected)
+            : fail(EINVAL, "%s is missing", key);
+}
+
+/* Returns NULL for a key that is absent, as well as for a wrong one. Null is wrong unless it `may_be_null`.
+ */
+static json_object *read_value(Reader *reader, const char *key, json_type type, bool may_be_null,
+                               const char *expected) {
+    json_object *value = NULL;
+
+    if (!json_object_object_get_ex(reader->object, key, &value) || (!value && may_be_null) ||
+        json_object_is_type(value, type) ||
         (type == json_type_double && json_object_is_type(value, json_type_int)))
         return value;
     refuse(reader, key, expected);
     return NULL;
 }
 
-static uint32_t read_count(Reader *reader, const char *key, uint32_t otherwise) {
-    json_object *value = read_value(reader, key, json_type_int, "a whole number");
+static uint32_t read_count(Reader *reader, const char *key, bool may_be_null, uint32_t otherwise) {
+    json_object *value = read_value(reader, key, json_type_int, may_be_null, "a whole number");
     int64_t count = json_object_get_int64(value);
 
     if (value && (count < 1 || count > MAX_EXPERTS))
@@ -42,51 +59,111 @@ static uint32_t read_count(Reader *reader, const char *key, uint32_t otherwise) 
     return count < 1 || count > MAX_EXPERTS ? otherwise : (uint32_t)count;
 }
 
-/* Returns the index of the key's value among `names`, which ends with NULL, or -1. */
-static int find_name(json_object *value, const char *const *names) {
-    for (int i = 0; value && names[i]; i++)
-        if (strcmp(json_object_get_string(value), names[i]) == 0)
-            return i;
-    return -1;
+/* The next two are for keys that the type does not read, or whose other values expertd cannot compute. */
+
+static void expect_text(Reader *reader, const char *key, const char *expected) {
+    char words[128];
+
+    snprintf(words, sizeof(words), "%s, which is what expertd computes for %s", expected,
+             reader->architecture->type);
+    if (get(reader, key) && strcmp(json_object_get_string(get(reader, key)), expected) != 0)
+        refuse(reader, key, words);
 }
 
-static int read_choice(Reader *reader, const char *key, const char *const *names, const char *expected) {
-    json_object *value = json_object_object_get(reader->object, key);
-    int choice = find_name(value, names);
+/* False counts as 0, and a list has a number or a null for each layer. */
+static void expect_number(Reader *reader, const char *key, float expected) {
+    json_object *value = get(reader, key);
+    bool is_list = json_object_is_type(value, json_type_array);
+    char words[128];
 
-    if (value && choice < 0)
-        refuse(reader, key, expected);
-    return choice;
+    snprintf(words, sizeof(words), "%g, which is what expertd computes for %s", expected,
+             reader->architecture->type);
+    for (size_t i = 0; i < (is_list ? json_object_array_length(value) : 1); i++) {
+        json_object *number = is_list ? json_object_array_get_idx(value, i) : value;
+
+        if (number && (json_object_is_type(number, json_type_string) ||
+                       (float)json_object_get_double(number) != expected))
+            refuse(reader, key, words);
+    }
+}
+
+static void read_counts(Reader *reader, BlockConfig *config) {
+    static const char *const keys[] = {"n_routed_experts", "num_experts", "num_local_experts",
+                                       "moe_num_experts"};
+
+    config->top_k = read_count(reader, "num_experts_per_tok", false, reader->architecture->top_k);
+    if (!config->top_k)
+        refuse(reader, "num_experts_per_tok", "");
+    expect_number(reader, "moe_top_k", (float)config->top_k);
+    for (size_t i = 0; i < N_ELEMENTS(keys); i++)
+        if (config->n_experts)
+            expect_number(reader, keys[i], (float)config->n_experts);
+        else
+            config->n_experts = read_count(reader, keys[i], true, 0);
+    if (!config->n_experts)
+        refuse(reader, "num_experts", "a whole number");
 }
 
 static void read_groups(Reader *reader, BlockConfig *config) {
-    enum { GREEDY, CORRECTED };
-    int method = read_choice(reader, "topk_method", (const char *[]){"greedy", "noaux_tc", NULL},
-                             "greedy or noaux_tc");
+    const Architecture *architecture = reader->architecture;
 
-    config->n_groups = method == GREEDY ? 1 : read_count(reader, "n_group", 1);
-    config->n_groups_kept = config->n_groups == 1 ? 1 : read_count(reader, "topk_group", 0);
-    config->needs_bias = method == CORRECTED || config->n_groups > 1;
+    config->n_groups = config->n_groups_kept = 1;
+    if (has(reader, READS_GROUPS)) {
+        bool may_be_null = has(reader, NULL_GROUPS);
+
+        config->n_groups = read_count(reader, "n_group", may_be_null, MAX(architecture->n_groups, 1));
+        config->n_groups_kept =
+            read_count(reader, "topk_group", may_be_null, MAX(architecture->n_groups_kept, 1));
+        if (may_be_null && !get(reader, "n_group") != !get(reader, "topk_group"))
+            refuse(reader, get(reader, "n_group") ? "topk_group" : "n_group", "a whole number");
+    } else if (has(reader, READS_METHOD)) {
+        read_value(reader, "topk_method", json_type_string, false, "greedy");
+    } else {
+        expect_number(reader, "n_group", 1);
+    }
     if (config->n_groups > MOST_EXPERT_GROUPS)
         refuse(reader, "n_group", "from 1 to 64");
-    if (!config->n_groups_kept || config->n_groups_kept > config->n_groups)
+    if (config->n_groups_kept > config->n_groups)
         refuse(reader, "topk_group", "from 1 to n_group");
+    expect_text(reader, "topk_method",
+                has(reader, HAS_SIGMOID) || config->n_groups > 1 ? "noaux_tc" : "greedy");
 }
 
 static void read_weighting(Reader *reader, BlockConfig *config) {
-    /* The other architectures normalise unless they are told not to, and some have no key for it. */
-    static const char *const unnormalised[] = {"deepseek_v2", "olmoe", "qwen2_moe", "qwen3_moe", NULL};
-    json_object *normalises = read_value(reader, "norm_topk_prob", json_type_boolean, "true or false");
-    json_object *scale = read_value(reader, "routed_scaling_factor", json_type_double, "a number");
+    static const char *const scales[] = {"routed_scaling_factor", "moe_routed_scaling_factor",
+                                         "moe_router_scaling_factor"};
+    static const char *const scorings[] = {"scoring_func", "score_function", "expert_selection_fn",
+                                           "moe_router_activation"};
+    const char *key = reader->architecture->scale_key;
+    json_object *scale =
+        key ? read_value(reader, key, json_type_double, has(reader, NULL_SCALE), "a number") : NULL;
+    json_object *normalises =
+        read_value(reader, "norm_topk_prob", json_type_boolean, !has(reader, READS_NORM), "true or false");
 
-    config->scoring = 1 + read_choice(reader, "scoring_func", (const char *[]){"softmax", "sigmoid", NULL},
-                                      "softmax or sigmoid");
     config->normalises =
-        normalises ? json_object_get_boolean(normalises)
-                   : find_name(json_object_object_get(reader->object, "model_type"), unnormalised) < 0;
-    config->scale = scale ? (float)json_object_get_double(scale) : 1;
-    if (!isfinite(config->scale))
-        refuse(reader, "routed_scaling_factor", "a finite number");
+        normalises && has(reader, READS_NORM) ? json_object_get_boolean(normalises) : has(reader, NORMALISES);
+    expect_text(reader, "norm_topk_prob", config->normalises ? "true" : "false");
+    config->scale = scale ? (float)json_object_get_double(scale) : reader->architecture->scale;
+    if (scale && !isfinite(config->scale))
+        refuse(reader, key, "a finite number");
+    for (size_t i = 0; i < N_ELEMENTS(scales); i++)
+        expect_number(reader, scales[i], config->scale);
+    for (size_t i = 0; i < N_ELEMENTS(scorings); i++)
+        expect_text(reader, scorings[i], has(reader, HAS_SIGMOID) ? "sigmoid" : "softmax");
+    expect_number(reader, "use_routing_bias", has(reader, HAS_SIGMOID));
+    expect_number(reader, "moe_router_logit_softcapping", 0);
+    expect_number(reader, "moe_apply_router_weight_on_input", 0);
+}
+
+static void read_sharing(Reader *reader, BlockConfig *config) {
+    const char *strategy = "shared_expert_combination_strategy";
+
+    config->may_share = has(reader, HAS_SHARED) && (!has(reader, AVERAGES_SHARED) || get(reader, strategy));
+    config->must_share = json_object_get_int(get(reader, "n_shared_experts")) > 0 ||
+                         json_object_get_int(get(reader, "num_shared_experts")) > 0;
+    if (config->must_share)
+        expect_text(reader, strategy, "sum");
+    config->may_share &= config->must_share || !has(reader, AVERAGES_SHARED);
 }
 
 static void read_activation(Reader *reader, BlockConfig *config) {
@@ -94,37 +171,59 @@ static void read_activation(Reader *reader, BlockConfig *config) {
                                         [EXPERTD_MX_GELU] = "gelu",
                                         [EXPERTD_MX_GELU_TANH] = "gelu_pytorch_tanh",
                                         [EXPERTD_MX_SWISH] = "quick_gelu",
-                                        [EXPERTD_MX_RELU] = "relu",
-                                        NULL};
-    int choice =
-        read_choice(reader, "hidden_act", names, "silu, gelu, gelu_pytorch_tanh, quick_gelu or relu");
+                                        [EXPERTD_MX_RELU] = "relu"};
+    static const char *const clamps[] = {"swiglu_limit", "swiglu_limits", "swiglu_limits_shared"};
+    const char *expected = "silu, gelu, gelu_pytorch_tanh, quick_gelu or relu";
+    json_object *value = read_value(reader, "hidden_act", json_type_string, false, expected);
 
-    config->activation = choice < 0 ? EXPERTD_MX_SILU : (expertd_mx_activation)choice;
-    if (json_object_get_double(json_object_object_get(reader->object, "swiglu_limit")) != 0)
-        refuse(reader, "swiglu_limit", "absent, and expertd cannot clamp activations");
+    while (value && config->activation < N_ELEMENTS(names) &&
+           strcmp(json_object_get_string(value), names[config->activation]) != 0)
+        config->activation++;
+    if (config->activation == N_ELEMENTS(names))
+        refuse(reader, "hidden_act", expected);
+    if (has(reader, ONLY_SILU))
+        expect_text(reader, "hidden_act", "silu");
+    for (size_t i = 0; i < N_ELEMENTS(clamps); i++)
+        expect_number(reader, clamps[i], 0);
+}
+
+/* A model that also sees or hears keeps its language model's keys one level down. Transformers takes their
+ * type from the whole model's, where that has a language model of its own. */
+static Reader reader_of(json_object *root) {
+    json_object *nested = json_object_object_get(root, "text_config");
+    Reader reader = {json_object_is_type(nested, json_type_object) ? nested : root};
+    const char *outer = json_object_get_string(json_object_object_get(root, "model_type"));
+    const char *type = json_object_get_string(get(&reader, "model_type"));
+    char own[128];
+
+    snprintf(own, sizeof(own), "%s_text", outer ? outer : "");
+    reader.architecture = reader.object != root ? architecture_find(own) : NULL;
+    if (!reader.architecture && type)
+        reader.architecture = architecture_find(type);
+    if (!reader.architecture)
+        refuse(&reader, "model_type", "a type whose router expertd knows");
+    return reader;
 }
 
 int block_config_read(const char *path, BlockConfig *ret) {
     json_object *root = NULL;
-    int r = json_read_file(path, 16 * MIB, &root);
+    int r = json_read_file(path, LARGEST_CONFIG, &root);
 
     *ret = (BlockConfig){0};
     if (r < 0)
         return r;
 
-    /* A model that also sees or hears keeps its language model's keys one level down. */
-    json_object *nested = json_object_object_get(root, "text_config");
-    Reader reader = {json_object_is_type(nested, json_type_object) ? nested : root};
-
-    ret->top_k = read_count(&reader, "num_experts_per_tok", 0);
-    if (!ret->top_k && reader.result == 0)
-        reader.result = fail(EINVAL, "num_experts_per_tok is missing");
-    ret->n_experts =
-        read_count(&reader, "n_routed_experts",
-                   read_count(&reader, "num_experts", read_count(&reader, "num_local_experts", 0)));
-    read_groups(&reader, ret);
-    read_weighting(&reader, ret);
-    read_activation(&reader, ret);
+    Reader reader = reader_of(root);
+    ret->architecture = reader.architecture;
+    if (reader.architecture) {
+        read_counts(&reader, ret);
+        read_groups(&reader, ret);
+        read_weighting(&reader, ret);
+        read_sharing(&reader, ret);
+        read_activation(&reader, ret);
+    } else {
+        ret->top_k = read_count(&reader, "num_experts_per_tok", true, 0);
+    }
     json_object_put(root);
     return reader.result < 0 ? fail(EINVAL, "%s: %s", path, error_text()) : 0;
 }

@@ -53,9 +53,10 @@ static TensorRole role_beside_experts(const char *text, bool is_converted) {
         return ROLE_ROUTER;
     if (strcmp(text, "shared_expert_gate.weight") == 0)
         return ROLE_SHARED_GATE;
-    if (is_converted && strcmp(text, "gate.bias") == 0)
+    if (strcmp(text, is_converted ? "gate.bias" : "gate.expert_bias") == 0)
         return ROLE_BIAS;
-    skip(&text, "gate.");
+    if (!skip(&text, "gate."))
+        skip(&text, "experts.");
     return strcmp(text, "e_score_correction_bias") == 0 ? ROLE_BIAS : ROLE_UNKNOWN;
 }
 

@@ -23,7 +23,7 @@ static int check_config(const expertd_mx_checkpoint *checkpoint, const Checkpoin
     uint32_t n_experts = layer->routed.n_experts,
              n_eligible = n_experts / config->n_groups * config->n_groups_kept;
 
-    if (config->n_experts && config->n_experts != n_experts)
+    if (config->n_experts != n_experts)
         return fail(EINVAL, "%s says %u experts, but layer %u has %u", path, config->n_experts, layer->number,
                     n_experts);
     if (n_experts % config->n_groups)
@@ -35,10 +35,35 @@ static int check_config(const expertd_mx_checkpoint *checkpoint, const Checkpoin
     if (!layer->by_role[ROLE_ROUTER].tensor)
         return fail(ENOENT, "%s has no router in layer %u, such as model.layers.%u.mlp.gate.weight",
                     checkpoint->name, layer->number, layer->number);
-    if (config->needs_bias && !layer->by_role[ROLE_BIAS].tensor)
-        return fail(ENOENT, "%s asks for a correction bias, but layer %u has no gate.e_score_correction_bias",
-                    path, layer->number);
     return 0;
+}
+
+static int check_presence(const expertd_mx_checkpoint *checkpoint, const CheckpointLayer *layer,
+                          bool is_present, bool is_wanted, const char *what, const char *name) {
+    if (is_present == is_wanted)
+        return 0;
+    return fail(is_wanted ? ENOENT : ENOTSUP,
+                is_wanted ? "%s asks for %s, as a %s, but layer %u has no %s"
+                          : "%s does not allow for %s in a %s, but layer %u has %s",
+                checkpoint->config_path, what, checkpoint->config.architecture->type, layer->number, name);
+}
+
+/* A tensor too many or too few shows that the block is not what its type says. */
+static int check_tensors(const expertd_mx_checkpoint *checkpoint, const CheckpointLayer *layer) {
+    const BlockConfig *config = &checkpoint->config;
+    unsigned traits = config->architecture->traits;
+    bool has_shared = layer->shared.n_experts || layer->by_role[ROLE_SHARED].tensor;
+    int r = check_presence(checkpoint, layer, layer->by_role[ROLE_BIAS].tensor, traits & HAS_SIGMOID,
+                           "a correction bias", "gate.e_score_correction_bias");
+
+    if (r == 0)
+        r = check_presence(checkpoint, layer, has_shared, has_shared ? config->may_share : config->must_share,
+                           "a shared expert", "shared_experts");
+    if (r == 0)
+        r = check_presence(checkpoint, layer, layer->by_role[ROLE_SHARED_GATE].tensor,
+                           has_shared && (traits & GATES_SHARED), "a gate for the shared expert",
+                           "shared_expert_gate.weight");
+    return r;
 }
 
 int router_prepare(const expertd_mx_checkpoint *checkpoint, const CheckpointLayer *layer, MxRouter *ret) {
@@ -61,14 +86,14 @@ int router_prepare(const expertd_mx_checkpoint *checkpoint, const CheckpointLaye
 
     int r = check_config(checkpoint, layer);
     if (r == 0)
+        r = check_tensors(checkpoint, layer);
+    if (r == 0)
         r = find_numbers(layer, ROLE_ROUTER, (TensorShape){2, {n_experts, hidden}}, &ret->weights);
     if (r == 0)
         r = find_numbers(layer, ROLE_BIAS, (TensorShape){1, {n_experts}}, &ret->bias);
     if (r == 0)
         r = find_numbers(layer, ROLE_SHARED_GATE, (TensorShape){2, {1, hidden}}, &ret->shared_gate);
-    /* Transformers does not write the scoring function of the architectures that have a correction bias. */
-    ret->uses_sigmoid =
-        config->scoring == SCORES_UNSTATED ? ret->bias.data != NULL : config->scoring == SCORES_SIGMOID;
+    ret->uses_sigmoid = config->architecture->traits & HAS_SIGMOID;
     return r;
 }
 
@@ -114,8 +139,14 @@ static void project(expertd_mx_engine *engine, Projection job) {
                  count_row_pieces(&job) * align_up(job.n_tokens, PIECE_TOKENS) / PIECE_TOKENS);
 }
 
-/* Returns false if a score is not a number. */
-static bool choose(const MxRouter *router, const Choices *choices, size_t token) {
+static int fail_for_scores(size_t token) {
+    return fail(EDOM,
+                "the scores of token %zu are not finite: gate.weight or its bias is damaged, or the input is "
+                "too large",
+                token);
+}
+
+static int choose(const MxRouter *router, const Choices *choices, size_t token) {
     const BlockConfig *config = router->config;
     uint32_t n_experts = router->n_experts, top_k = router->top_k,
              *experts = choices->experts + token * top_k;
@@ -127,18 +158,24 @@ static bool choose(const MxRouter *router, const Choices *choices, size_t token)
         scores[e] = router->uses_sigmoid ? sigmoid(scores[e]) : scores[e];
         choices->corrected[e] = scores[e] + (router->bias.data ? choices->bias[e] : 0);
         if (!isfinite(choices->corrected[e]))
-            return false;
+            return fail_for_scores(token);
     }
     if (config->n_groups_kept < config->n_groups)
         scores_keep_best_groups(choices->corrected, n_experts, config->n_groups, config->n_groups_kept);
     if (scores_list_best(choices->corrected, n_experts, top_k, experts) < top_k)
-        return false;
+        return fail_for_scores(token);
+    if ((config->architecture->traits & MASKS_WITH_ZERO) && config->n_groups_kept < config->n_groups &&
+        choices->corrected[experts[top_k - 1]] <= 0)
+        return fail(
+            EDOM,
+            "token %zu has too few scores above zero, so a %s would choose at random outside its groups",
+            token, config->architecture->type);
     for (uint32_t i = 0; i < top_k; i++)
         sum += scores[experts[i]];
     for (uint32_t i = 0; i < top_k; i++)
         choices->weights[token * top_k + i] =
             scores[experts[i]] / (config->normalises ? sum : 1) * config->scale;
-    return true;
+    return 0;
 }
 
 int router_run(expertd_mx_engine *engine, const MxRouter *router, size_t n_tokens, const float *input,
@@ -156,11 +193,8 @@ int router_run(expertd_mx_engine *engine, const MxRouter *router, size_t n_token
         project(engine, (Projection){engine->path, router->shared_gate, 1, router->hidden, n_tokens, input,
                                      ret->shared_weights});
     for (size_t token = 0; token < n_tokens; token++) {
-        if (!choose(router, ret, token))
-            return fail(EDOM,
-                        "the scores of token %zu are not finite: gate.weight or its bias is damaged, or the "
-                        "input is too large",
-                        token);
+        if (choose(router, ret, token) < 0)
+            return -EDOM;
         if (ret->shared_weights)
             ret->shared_weights[token] = sigmoid(ret->shared_weights[token]);
     }

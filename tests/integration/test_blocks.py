@@ -141,25 +141,50 @@ def test_a_checkpoint_is_pinned_by_name_and_restored_without_its_engine(daemon, 
 @pytest.mark.parametrize(
     ("settings", "cause"),
     [
-        ({"num_experts_per_tok": None}, "num_experts_per_tok is missing"),
+        ({"num_experts_per_tok": None}, "num_experts_per_tok is null"),
         ({"num_experts_per_tok": "8"}, 'num_experts_per_tok is "8", not a whole number'),
         ({"num_experts_per_tok": 9}, "only 8 to choose from"),
         ({"n_routed_experts": 17}, "says 17 experts, but layer 1 has 16"),
         ({"n_group": 5}, "does not divide 16"),
         ({"n_group": 0}, "n_group is 0"),
         ({"topk_group": 5}, "topk_group is 5"),
-        ({"scoring_func": "sqrtsoftplus"}, "not softmax or sigmoid"),
+        ({"scoring_func": "sqrtsoftplus"}, "not sigmoid"),
         ({"topk_method": "group_limited_greedy"}, "topk_method"),
         ({"norm_topk_prob": "yes"}, "not true or false"),
         ({"routed_scaling_factor": [2]}, "not a number"),
         ({"hidden_act": "relu2"}, "hidden_act"),
-        ({"swiglu_limit": 10}, "cannot clamp"),
+        ({"swiglu_limit": 10}, "swiglu_limit is 10"),
+        ({"model_type": "phimoe"}, 'model_type is "phimoe", not a type whose router expertd knows'),
+        ({"model_type": None}, "model_type is null"),
+        ({"model_type": "qwen3_moe"}, "n_group is 4"),
+        ({"routed_scaling_factor": None}, "routed_scaling_factor is null"),
+        ({"moe_router_logit_softcapping": 30}, "moe_router_logit_softcapping is 30"),
     ],
 )
 def test_a_wrong_configuration_is_named(daemon, scratch, settings, cause):
     folder = moe.Model(settings=settings).write(scratch / "generated")
     one_line(run(TOOL, folder, env=daemon.env, status=1), folder / "config.json", cause)
     assert daemon.json("plan", folder)["experts"] == 35
+
+
+@pytest.mark.parametrize(
+    ("kind", "defaults"),
+    [
+        (
+            "deepseek_v3",
+            {"routed_scaling_factor": 2.5, "norm_topk_prob": True, "n_group": 8, "topk_group": 4},
+        ),
+        ("kimi_k2", {"routed_scaling_factor": 2.5}),
+        ("glm4_moe", {"routed_scaling_factor": 1, "n_group": 1, "topk_group": 1}),
+    ],
+)
+def test_an_absent_key_has_its_types_default(daemon, scratch, kind, defaults):
+    model = moe.Model(settings={"model_type": kind} | defaults)
+    folder, states = model.write(scratch / "generated"), model.states(20)
+    (folder / "config.json").write_text(
+        json.dumps({k: v for k, v in model.config.items() if k not in defaults})
+    )
+    moe.assert_agrees(compute(daemon.start("2M"), folder, 1, states), model.reference(1, states))
 
 
 def test_a_configuration_that_is_damaged_or_absent(daemon, scratch):

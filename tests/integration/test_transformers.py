@@ -2,18 +2,20 @@
 
 import json
 import runpy
+from importlib.util import find_spec
 
 import numpy as np
 import pytest
 from expertd.convert import convert
-from harness import TOP
+from harness import NEEDS_TORCH, TOP
 
 from tests.fixtures import moe
 
-torch = pytest.importorskip("torch", reason="only scripts/test-torch installs PyTorch")
-transformers = pytest.importorskip("transformers")
+if find_spec("torch"):
+    import torch
+    import transformers
 
-pytestmark = pytest.mark.plain_build
+pytestmark = [pytest.mark.plain_build, NEEDS_TORCH]
 
 
 def their_block(model, layer):
