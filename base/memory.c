@@ -14,16 +14,16 @@
 
 typedef struct Hierarchy {
     const char *marker; /* in /proc/self/cgroup, before the path */
-    const char *mount, *limit, *soft_limit, *usage, *events;
+    const char *mount, *limit, *soft_limit, *usage, *swap, *events;
     const char *active_file, *inactive_file, *mapped, *shared, *locked; /* keys of memory.stat */
 } Hierarchy;
 
 static const Hierarchy hierarchies[] = {
-    {":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", NULL, "memory.usage_in_bytes",
+    {":memory:", "/sys/fs/cgroup/memory", "memory.limit_in_bytes", NULL, "memory.usage_in_bytes", NULL,
      "memory.oom_control", "total_active_file ", "total_inactive_file ", "total_mapped_file ", "total_shmem ",
      "total_unevictable "},
-    {"::", "/sys/fs/cgroup", "memory.max", "memory.high", "memory.current", "memory.events", "active_file ",
-     "inactive_file ", "file_mapped ", "shmem ", "unevictable "},
+    {"::", "/sys/fs/cgroup", "memory.max", "memory.high", "memory.current", "memory.swap.current",
+     "memory.events", "active_file ", "inactive_file ", "file_mapped ", "shmem ", "unevictable "},
 };
 
 #define CGROUP_NAME "cgroup "
@@ -101,6 +101,9 @@ static Memory read_cgroup(const MemoryLimit *limit) {
 
     uint64_t taken = usage - MIN(usage, memory.cache + number_in(stat, "slab_reclaimable ", 0));
     memory.available = memory.total - MIN(memory.total, taken);
+    memory.unused = memory.total - MIN(memory.total, usage);
+    memory.swapped = number_in(stat, "total_swap ", 0);
+    memory.swapped = number_in(read_from(limit->swap, &contents), "", memory.swapped);
     return memory;
 }
 
@@ -114,7 +117,9 @@ static Memory read_host_without_proc(const MemoryLimit *limit) {
         parse_stat(&memory, limit->hierarchy, read_from(limit->stat, &contents));
     sysinfo(&system);
     memory.total = (uint64_t)system.totalram * system.mem_unit;
-    memory.available = (uint64_t)system.freeram * system.mem_unit + memory.cache;
+    memory.unused = (uint64_t)system.freeram * system.mem_unit;
+    memory.available = memory.unused + memory.cache;
+    memory.swapped = (uint64_t)(system.totalswap - system.freeswap) * system.mem_unit;
     return memory;
 }
 
@@ -136,6 +141,8 @@ Memory memory_limit_read(const MemoryLimit *limit) {
         .mapped = number_in(text, "Mapped:", 0) * KIB,
         .shared = number_in(text, "Shmem:", 0) * KIB,
         .locked = number_in(text, "Unevictable:", 0) * KIB,
+        .unused = number_in(text, "MemFree:", 0) * KIB,
+        .swapped = (number_in(text, "SwapTotal:", 0) - number_in(text, "SwapFree:", 0)) * KIB,
     };
 }
 
@@ -197,6 +204,7 @@ static void add_cgroup(MemoryGauge *gauge, const Ancestry *at) {
         .soft_limit = open_in(at->directory, at->hierarchy->soft_limit),
         .usage = open_in(at->directory, at->hierarchy->usage),
         .stat = open_in(at->directory, "memory.stat"),
+        .swap = open_in(at->directory, at->hierarchy->swap),
     };
     snprintf(limit->name, sizeof(limit->name), CGROUP_NAME "%s", *at->path ? at->path : "/");
 }
@@ -206,7 +214,7 @@ void memory_gauge_open(MemoryGauge *gauge, const char *root) {
     Ancestry at;
 
     lacked_descriptors = false;
-    *host = (MemoryLimit){"the host", NULL, true, -1, -1, open_in(root, "proc/meminfo"), -1};
+    *host = (MemoryLimit){"the host", NULL, true, -1, -1, open_in(root, "proc/meminfo"), -1, -1};
     gauge->n_limits = 1;
     gauge->blind_spot = NULL;
     /* Containers hide a file by putting an empty one over it. */
@@ -239,7 +247,7 @@ void memory_gauge_open(MemoryGauge *gauge, const char *root) {
 void memory_gauge_close(MemoryGauge *gauge) {
     for (; gauge->n_limits; gauge->n_limits--) {
         const MemoryLimit *limit = &gauge->limits[gauge->n_limits - 1];
-        int fds[] = {limit->limit, limit->soft_limit, limit->usage, limit->stat};
+        int fds[] = {limit->limit, limit->soft_limit, limit->usage, limit->stat, limit->swap};
 
         for (size_t i = 0; i < N_ELEMENTS(fds); i++)
             if (fds[i] >= 0)

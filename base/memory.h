@@ -14,7 +14,7 @@ typedef struct {
     char name[MEMORY_NAME_BYTES]; /* "the host" or "cgroup PATH" */
     const struct Hierarchy *hierarchy;
     bool is_host;
-    int limit, soft_limit, usage, stat;
+    int limit, soft_limit, usage, stat, swap;
 } MemoryLimit;
 
 typedef struct {
@@ -30,6 +30,8 @@ typedef struct {
     uint64_t cache, active_cache;
     uint64_t mapped; /* of files and of shared memory */
     uint64_t shared, locked;
+    uint64_t unused; /* holds nothing, not even page cache */
+    uint64_t swapped;
 } Memory;
 
 /* Here and below, `root` is put before /proc and /sys: "" for the running system. A limit that is set after

@@ -16,6 +16,14 @@
 #define SHORTEST_WAIT (2 * SECOND)
 #define LONGEST_WAIT (16 * SECOND)
 
+/* The more it is, the less is swapped before a program's files fit. Yet it is finite, because kernels also
+ * swap a little beside page cache that nobody wants. */
+#define WITHHELD_PER_SWAPPED 32
+/* Only by growing again does the arena learn whether the cache is still wanted, and each try may swap a
+ * little. So the hold doubles whenever swapping resumes. */
+#define SHORTEST_HOLD (60 * SECOND)
+#define LONGEST_HOLD (3600 * SECOND)
+
 /* About what a program can touch in a second, in huge pages. */
 #define RATE_PER_PROCESSOR (12 * GIB)
 #define HIGHEST_RATE (96 * GIB)
@@ -35,15 +43,35 @@ static uint64_t cache_in_use(const Memory *memory, uint64_t committed) {
     uint64_t unlocked = less(memory->mapped, memory->locked);
     uint64_t least = less(unlocked, memory->shared), most = less(unlocked, committed);
 
-    return MIN(MAX(least, MIN(most, memory->active_cache)), memory->cache);
+    return MAX(least, MIN(most, memory->active_cache));
 }
 
-MemorySample memory_sample(const Memory *memory, uint64_t committed, uint64_t small_bytes) {
-    uint64_t headroom = MIN(MAX(memory->total / HEADROOM_SHARE, LEAST_HEADROOM), MOST_HEADROOM);
+static uint64_t headroom_of(const Memory *memory) {
+    return MIN(MAX(memory->total / HEADROOM_SHARE, LEAST_HEADROOM), MOST_HEADROOM);
+}
+
+void swap_guard_update(SwapGuard *guard, const Memory *memory, uint64_t now) {
+    /* While memory lies unused, it is some other limit that swaps. */
+    uint64_t more =
+        guard->hold && memory->unused < headroom_of(memory) ? less(memory->swapped, guard->swapped) : 0;
+
+    guard->swapped = memory->swapped;
+    if (!guard->withheld && now >= guard->ends_at + guard->hold)
+        guard->hold = SHORTEST_HOLD;
+    else if (!guard->withheld && more)
+        guard->hold = MIN(2 * guard->hold, LONGEST_HOLD);
+    if (!guard->withheld && more)
+        guard->ends_at = now + guard->hold;
+    guard->withheld = now < guard->ends_at ? guard->withheld + more * WITHHELD_PER_SWAPPED : 0;
+}
+
+MemorySample memory_sample(const Memory *memory, uint64_t committed, uint64_t small_bytes,
+                           uint64_t withheld) {
+    uint64_t headroom = headroom_of(memory);
 
     return (MemorySample){
         .committed = committed,
-        .free = less(memory->available, cache_in_use(memory, committed)),
+        .free = less(memory->available, MIN(cache_in_use(memory, committed) + withheld, memory->cache)),
         .headroom = headroom + MIN(small_bytes / SMALL_PAGE_SHARE, MOST_SMALL_PAGE_HEADROOMS * headroom),
     };
 }

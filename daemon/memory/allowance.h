@@ -7,6 +7,17 @@
 
 #include "base/memory.h"
 
+/* Page cache counts as free, but a kernel that swaps would rather keep it. So for each byte that goes to
+ * swap, many bytes of page cache are withheld from the arena for a while. There is one for each limit, which
+ * starts zeroed. */
+typedef struct {
+    uint64_t withheld;
+    uint64_t swapped; /* at the last look */
+    uint64_t hold, ends_at;
+} SwapGuard;
+
+void swap_guard_update(SwapGuard *guard, const Memory *memory, uint64_t now);
+
 /* One look at one limit. */
 typedef struct {
     uint64_t committed; /* the arena's memory */
@@ -14,7 +25,7 @@ typedef struct {
 } MemorySample;
 
 /* `small_bytes` of the arena are in small pages. */
-MemorySample memory_sample(const Memory *memory, uint64_t committed, uint64_t small_bytes);
+MemorySample memory_sample(const Memory *memory, uint64_t committed, uint64_t small_bytes, uint64_t withheld);
 /* Whether the first leaves the arena less. */
 bool memory_sample_is_tighter(const MemorySample *a, const MemorySample *b);
 

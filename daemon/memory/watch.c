@@ -18,7 +18,7 @@
 
 /* Returns the tightest limit's sample. If the arena changes meanwhile, its memory and the free memory do not
  * add up, so that is tried again. */
-static MemorySample sample(const MemoryWatch *watch, MemoryVerdict *ret) {
+static MemorySample sample(MemoryWatch *watch, MemoryVerdict *ret) {
     MemorySample tightest = {0};
 
     for (int tries = 0; tries < MOST_TRIES; tries++) {
@@ -27,8 +27,11 @@ static MemorySample sample(const MemoryWatch *watch, MemoryVerdict *ret) {
         ret->total = UINT64_MAX;
         for (size_t i = 0; i < watch->gauge.n_limits; i++) {
             Memory memory = memory_limit_read(&watch->gauge.limits[i]);
-            MemorySample each = memory_sample(&memory, committed, watch->arena->small_bytes);
+            SwapGuard *guard = &watch->swap_guards[i];
 
+            swap_guard_update(guard, &memory, now_ns());
+
+            MemorySample each = memory_sample(&memory, committed, watch->arena->small_bytes, guard->withheld);
             ret->total = MIN(ret->total, memory.total);
             if (i && !memory_sample_is_tighter(&each, &tightest))
                 continue;
@@ -51,6 +54,9 @@ static void reopen(MemoryWatch *watch, uint64_t now) {
     if (fresh.lacked_descriptors && watch->gauge.n_limits) {
         memory_gauge_close(&fresh);
     } else {
+        for (size_t i = 0; i < fresh.n_limits; i++)
+            if (strcmp(fresh.limits[i].name, watch->gauge.limits[i].name) != 0)
+                watch->swap_guards[i] = (SwapGuard){0};
         memory_gauge_close(&watch->gauge);
         watch->gauge = fresh;
     }

@@ -89,7 +89,7 @@ def test_a_limit_higher_up_is_followed_when_it_is_set_later(daemon, weights):
 def test_memory_high_is_a_limit(daemon, weights, limited):
     cgroup = limited(daemon, None)
     if cgroup.version == 1:
-        pytest.skip("only cgroup v2 has memory.high; scripts/test-cgroup2 runs this")
+        pytest.skip("only scripts/test-vm has cgroup v2")
     (cgroup.path / "memory.high").write_text(str(400 * MIB))
     daemon.start(None).ctl("load", weights[0])
     assert 150 * MIB < daemon.stats()["committed_bytes"] < 400 * MIB - HEADROOM / 2

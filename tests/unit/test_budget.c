@@ -17,7 +17,7 @@ static int64_t run_for(Machine *m, uint64_t time, uint64_t rate) {
     for (uint64_t end = m->now + time; m->now < end; m->n_polls++) {
         uint64_t before = m->allowance.bytes;
         int64_t left = (int64_t)(m->total - m->others - before);
-        MemorySample sample = memory_sample(&(Memory){m->total, (uint64_t)MAX(left, 0)}, before, 0);
+        MemorySample sample = memory_sample(&(Memory){m->total, (uint64_t)MAX(left, 0)}, before, 0, 0);
 
         allowance_update(&m->allowance, &sample, m->now);
 
@@ -76,13 +76,64 @@ static void it_stops_following_a_program_that_comes_and_goes(void **state) {
 static void mapped_page_cache_and_small_pages_are_not_given_away(void **state) {
     Memory memory = {4 * GIB, GIB, .cache = 800 * MIB, .mapped = 2 * GIB + 300 * MIB, .shared = 2 * GIB};
 
-    assert_int_equal(memory_sample(&memory, 2 * GIB, 0).free, GIB - 300 * MIB);
+    assert_int_equal(memory_sample(&memory, 2 * GIB, 0, 0).free, GIB - 300 * MIB);
     /* Files on tmpfs are shared memory that nobody maps. */
     memory.shared += GIB;
     memory.active_cache = 500 * MIB;
-    assert_int_equal(memory_sample(&memory, 2 * GIB, 0).free, GIB - 300 * MIB);
-    assert_true(memory_sample(&memory, 2 * GIB, 2 * GIB).headroom >
-                3 * memory_sample(&memory, 2 * GIB, 0).headroom);
+    assert_int_equal(memory_sample(&memory, 2 * GIB, 0, 0).free, GIB - 300 * MIB);
+    assert_true(memory_sample(&memory, 2 * GIB, 2 * GIB, 0).headroom >
+                3 * memory_sample(&memory, 2 * GIB, 0, 0).headroom);
+}
+
+/* A program rereads `wanted` bytes of files. While they do not fit, the kernel swaps at 100 MiB a second. */
+typedef struct {
+    Memory memory;
+    SwapGuard guard;
+    Allowance allowance;
+    uint64_t now;
+} Swapper;
+
+static void reread_for(Swapper *s, uint64_t time, uint64_t wanted) {
+    for (uint64_t end = s->now + time; s->now < end; s->now += 10 * MILLISECOND) {
+        Memory *memory = &s->memory;
+
+        memory->available = memory->total / 2 + memory->swapped - s->allowance.bytes;
+        memory->cache = MIN(memory->available, MAX(wanted, memory->cache));
+        memory->unused = memory->available - memory->cache;
+        memory->swapped += memory->cache < wanted ? MIB : 0;
+        swap_guard_update(&s->guard, memory, s->now);
+
+        MemorySample sample = memory_sample(memory, s->allowance.bytes, 0, s->guard.withheld);
+        allowance_update(&s->allowance, &sample, s->now);
+    }
+}
+
+static void it_gives_way_to_swapping_and_tries_again_ever_more_rarely(void **state) {
+    Swapper s = {{8 * GIB}, .now = SECOND};
+
+    reread_for(&s, 10 * SECOND, 0);
+
+    uint64_t full = s.allowance.bytes;
+    reread_for(&s, 30 * SECOND, 2 * GIB);
+    assert_in_range(s.allowance.bytes, GIB, 2 * GIB + s.memory.swapped);
+
+    uint64_t first = s.memory.swapped;
+    assert_in_range(first, 1, 2 * GIB / 16);
+    reread_for(&s, 3600 * SECOND, 2 * GIB);
+    assert_in_range(s.memory.swapped, 2 * first, 7 * first);
+    reread_for(&s, 3700 * SECOND, 0);
+    assert_true(s.allowance.bytes >= full);
+}
+
+static void old_swapping_and_that_of_other_limits_cost_nothing(void **state) {
+    Memory memory = {8 * GIB, 4 * GIB, .cache = 4 * GIB, .swapped = GIB};
+    SwapGuard guard = {0};
+
+    swap_guard_update(&guard, &memory, SECOND);
+    memory.unused = GIB;
+    memory.swapped += GIB;
+    swap_guard_update(&guard, &memory, 2 * SECOND);
+    assert_int_equal(guard.withheld, 0);
 }
 
 static void use_all(Cache *cache, FakeModel *model, CacheClient *client, uint32_t group) {
@@ -178,6 +229,8 @@ RUN_TESTS(TEST(it_leaves_no_more_than_the_headroom_and_ignores_jitter),
           TEST(it_keeps_ahead_of_a_fast_program_and_rises_afterwards),
           TEST(it_stops_following_a_program_that_comes_and_goes),
           TEST(mapped_page_cache_and_small_pages_are_not_given_away),
+          TEST(it_gives_way_to_swapping_and_tries_again_ever_more_rarely),
+          TEST(old_swapping_and_that_of_other_limits_cost_nothing),
           TEST(memory_goes_from_wherever_the_unused_model_lies),
           TEST(a_large_arena_grows_without_making_a_client_wait),
           TEST(a_commit_that_is_under_way_does_not_outlast_a_trim))
