@@ -228,6 +228,53 @@ def test_a_repository(daemon, hub, model, models, cleanup):
     assert {authorisation for _, authorisation in hub.storage.requests} == {None}
 
 
+@pytest.mark.parametrize("signs_ranges", [False, True])
+def test_a_redirect_is_used_for_as_long_as_it_serves(daemon, hub, cleanup, signs_ranges):
+    with_long_header(hub.folder / "large.gguf")
+    hub.storage, hub.signs_ranges = cleanup.enter_context(serving(hub.folder)), signs_ranges
+    local = daemon.json("plan", hub.folder / "large.gguf", *MEMORY)
+    assert daemon.json("plan", hub.url + FILES + "large.gguf", *MEMORY) == local
+    assert len(hub.storage.requests) > 3
+    assert len(hub.requests) == (len(hub.storage.requests) - 1 if signs_ranges else 1)
+
+
+@pytest.mark.parametrize("trouble", [(503, {"Retry-After": "1"}), (429, {}), (502, {}), (0, {})], ids=str)
+def test_a_passing_trouble_is_waited_out(daemon, hub, model, cleanup, trouble):
+    hub.storage = cleanup.enter_context(serving(hub.folder))
+    local = daemon.json("plan", shutil.copy(model, hub.folder / "tiny-Q4_K.gguf"), *MEMORY)
+    hub.troubles, hub.storage.troubles = [trouble], [trouble]
+    assert daemon.json("plan", "owner/name:Q4_K", *MEMORY) == local
+    assert hub.troubles == hub.storage.troubles == []
+
+
+def test_retries_come_to_an_end(daemon, hub):
+    hub.refusal = 503, {}
+    one_line(daemon.ctl("plan", "owner/name", status=1), "(HTTP 503); try again later")
+    assert len(hub.requests) == 6
+
+
+@pytest.mark.parametrize(
+    ("variable", "value", "file"),
+    [
+        ("HOME", "", ".cache/huggingface/token"),
+        ("XDG_CACHE_HOME", "cache", "cache/huggingface/token"),
+        ("HF_HOME", "hf", "hf/token"),
+        ("HF_TOKEN_PATH", "mine", "mine"),
+    ],
+)
+def test_the_token_that_a_login_saved_is_used(daemon, hub, model, scratch, variable, value, file):
+    hub.refusal, hub.token = (401, {}), "secret"
+    url = hub.url + FILES + shutil.copy(model, hub.folder / "a.gguf").name
+    (scratch / file).parent.mkdir(parents=True, exist_ok=True)
+    (scratch / file).write_text("secret\r\n")
+    daemon.env |= dict.fromkeys(["XDG_CACHE_HOME", "HF_HOME", "HF_TOKEN_PATH"], "") | {
+        variable: str(scratch / value)
+    }
+    daemon.ctl("plan", url, *MEMORY)
+    for env in {"HF_TOKEN": "another"}, {"HF_HUB_DISABLE_IMPLICIT_TOKEN": "1"}:
+        one_line(daemon.ctl("plan", url, env=env, status=1), "HTTP 401")
+
+
 def test_the_token_goes_only_to_the_hub_and_a_proxy_is_used(daemon, hub, model, cleanup):
     shutil.copy(model, hub.folder)
     other = cleanup.enter_context(serving(hub.folder))
@@ -242,13 +289,13 @@ def test_the_token_goes_only_to_the_hub_and_a_proxy_is_used(daemon, hub, model, 
 @pytest.mark.parametrize(
     ("status", "headers", "cause"),
     [
-        (401, {}, "(HTTP 401): the repository is private or does not exist; check its name, or set HF_TOKEN"),
+        (401, {}, "(HTTP 401): the repository is private or does not exist; check its name, set HF_TOKEN"),
         (401, {"X-Error-Code": "GatedRepo"}, "gated"),
         (403, {"X-Error-Code": "GatedRepo"}, "accept its terms"),
         (404, {}, "not found (HTTP 404)"),
         (429, {"RateLimit": '"api";r=0;t=55'}, "too many requests (HTTP 429); try again in 55 s"),
-        (429, {"Retry-After": "7"}, "in 7 s"),
-        (503, {}, "HTTP 503"),
+        (429, {"Retry-After": "70"}, "in 70 s"),
+        (503, {"Retry-After": "600"}, "(HTTP 503); try again in 600 s"),
         (302, {"Location": FILES + "again"}, "redirects"),
         (302, {"Location": "file:///dev/null"}, "file"),
     ],

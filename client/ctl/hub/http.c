@@ -1,17 +1,25 @@
 #include "client/ctl/hub/http.h"
 
 #include <errno.h>
+#include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 #include "base/array.h"
+#include "base/config.h"
 #include "base/error.h"
+#include "base/file.h"
 #include "base/text.h"
 
 #define DEFAULT_ENDPOINT "https://huggingface.co"
 #define TIMEOUT_SECONDS 20L
 #define MOST_REDIRECTS 10L
-#define LARGEST_PAGE (64 * MIB)
+#define MOST_RETRIES 5
+#define FIRST_PAUSE_MS 125
+/* A longer wait is left to the user, who is told how long it is. */
+#define LONGEST_WAIT_SECONDS 30
+#define LARGEST_PAGE (16 * MIB)
 /* Each range doubles what has been fetched, within these bounds. */
 #define SMALLEST_RANGE (128 * KIB)
 #define LARGEST_RANGE (2 * MIB)
@@ -22,8 +30,12 @@ enum {
     UNAUTHORISED = 401,
     FORBIDDEN = 403,
     NOT_FOUND = 404,
+    REQUEST_TIMEOUT = 408,
     RANGE_PAST_END = 416,
-    TOO_MANY_REQUESTS = 429
+    TOO_MANY_REQUESTS = 429,
+    SERVER_ERROR = 500,
+    BAD_GATEWAY = 502,
+    GATEWAY_TIMEOUT = 504
 };
 
 /* One request, whose body is added to `into` until that has `most` bytes. */
@@ -36,6 +48,7 @@ typedef struct {
 
 void http_close(Http *http) {
     curl_easy_cleanup(http->curl);
+    free(http->token);
 }
 
 bool http_is_url(const char *text) {
@@ -56,6 +69,36 @@ Endpoint http_hub_endpoint(void) {
     given = given ? given : DEFAULT_ENDPOINT;
     snprintf(endpoint.text, sizeof(endpoint.text), "%.1000s%s", given, text_ends_with(given, "/") ? "" : "/");
     return endpoint;
+}
+
+/* It looks where huggingface_hub does, and so finds what `hf auth login` has saved. */
+static char *read_token(void) {
+    char path[PATH_MAX] = "", *text = NULL;
+    bool is_disabled = false;
+    size_t size;
+
+    config_parse_boolean(variable("HF_HUB_DISABLE_IMPLICIT_TOKEN") ? variable("HF_HUB_DISABLE_IMPLICIT_TOKEN")
+                                                                   : "0",
+                         &is_disabled);
+    if (variable("HF_TOKEN_PATH"))
+        snprintf(path, sizeof(path), "%s", variable("HF_TOKEN_PATH"));
+    else if (variable("HF_HOME"))
+        snprintf(path, sizeof(path), "%s/token", variable("HF_HOME"));
+    else
+        path_of_user("XDG_CACHE_HOME", ".cache", "huggingface/token", path);
+
+    int fd = variable("HF_TOKEN") || is_disabled ? -1 : file_open_regular(path, &size);
+    if (fd >= 0) {
+        fd_read_text(fd, path, 4 * KIB, NULL, &text);
+        close(fd);
+    }
+
+    const char *token = variable("HF_TOKEN") ? variable("HF_TOKEN") : text ? text : "";
+    token += strspn(token, " \t\r\n");
+
+    char *word = *token ? strndup(token, strcspn(token, " \t\r\n")) : NULL;
+    free(text);
+    return word;
 }
 
 static long status_of(CURL *curl) {
@@ -100,33 +143,50 @@ static size_t take_body(char *data, size_t one, size_t size, void *context) {
     return known + taken;
 }
 
-static int explain_limit(CURL *curl) {
+/* Returns 0 if the server has not said. */
+static long seconds_to_wait(CURL *curl) {
     const char *reset = strstr(header_of(curl, "RateLimit"), "t=");
     curl_off_t seconds = 0;
 
     curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &seconds);
-    seconds = reset ? strtol(reset + strlen("t="), NULL, 10) : seconds;
-    if (seconds > 0)
-        return fail(EAGAIN, "too many requests (HTTP 429); try again in %ld s", (long)seconds);
-    return fail(EAGAIN, "too many requests (HTTP 429); try again later");
+    /* The Hub reports its limit with every answer. */
+    return reset && status_of(curl) == TOO_MANY_REQUESTS ? strtol(reset + strlen("t="), NULL, 10)
+                                                         : (long)seconds;
 }
 
-static int explain_status(CURL *curl, long status, bool is_hub) {
-    bool has_token = variable("HF_TOKEN");
+static bool is_passing(long status) {
+    return status == REQUEST_TIMEOUT || status == TOO_MANY_REQUESTS || status == SERVER_ERROR ||
+           (status >= BAD_GATEWAY && status <= GATEWAY_TIMEOUT);
+}
+
+static int explain_delay(CURL *curl, long status) {
+    const char *cause = status == TOO_MANY_REQUESTS ? "too many requests" : "the server is in trouble";
+
+    if (seconds_to_wait(curl) > 0)
+        return fail(EAGAIN, "%s (HTTP %ld); try again in %ld s", cause, status, seconds_to_wait(curl));
+    return fail(EAGAIN, "%s (HTTP %ld); try again later", cause, status);
+}
+
+static int explain_status(const Http *http, long status, bool is_hub) {
+    CURL *curl = http->curl;
+    bool has_token = http->token;
 
     if (strcmp(header_of(curl, "X-Error-Code"), "GatedRepo") == 0)
         return fail(EACCES, "the repository is gated (HTTP %ld); accept its terms on its page, and %s",
-                    status, has_token ? "check that HF_TOKEN is that account's" : "set HF_TOKEN");
+                    status,
+                    has_token ? "check that HF_TOKEN, or else `hf auth login`, is for that account"
+                              : "set HF_TOKEN, or run `hf auth login`");
     /* The Hub does not tell strangers whether a private repository exists. */
     if (status == UNAUTHORISED && is_hub)
         return fail(EACCES, "not authorised (HTTP 401): the repository is private or does not exist; %s",
-                    has_token ? "check its name and HF_TOKEN" : "check its name, or set HF_TOKEN");
+                    has_token ? "check its name, and HF_TOKEN or `hf auth login`"
+                              : "check its name, set HF_TOKEN, or run `hf auth login`");
     if (status == UNAUTHORISED || status == FORBIDDEN)
         return fail(EACCES, "not authorised (HTTP %ld)", status);
     if (status == NOT_FOUND)
         return fail(ENOENT, "not found (HTTP 404)");
-    return status == TOO_MANY_REQUESTS ? explain_limit(curl)
-                                       : fail(EIO, "the server answered with HTTP %ld", status);
+    return is_passing(status) ? explain_delay(curl, status)
+                              : fail(EIO, "the server answered with HTTP %ld", status);
 }
 
 static int open_connection(Http *http) {
@@ -134,6 +194,7 @@ static int open_connection(Http *http) {
 
     if (!curl)
         return fail(ENOMEM, "cannot start libcurl");
+    http->token = read_token();
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "expertctl/" EXPERTD_VERSION);
     curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
@@ -146,17 +207,17 @@ static int open_connection(Http *http) {
 }
 
 /* `range` may be NULL. libcurl does not pass the token on when it is redirected to another host. */
-static int perform(Transfer *transfer, const char *range) {
+static int perform_once(Transfer *transfer, const char *url, const char *range) {
     HttpFile *file = transfer->into;
     int r = file->http->curl ? 0 : open_connection(file->http);
     CURL *curl = file->http->curl;
-    bool is_hub = text_starts_with(file->url, http_hub_endpoint().text);
-    const char *token = is_hub ? variable("HF_TOKEN") : NULL;
+    bool is_hub = text_starts_with(url, http_hub_endpoint().text);
+    const char *token = is_hub ? file->http->token : NULL;
     char cause[CURL_ERROR_SIZE] = "";
 
     if (r < 0)
         return r;
-    curl_easy_setopt(curl, CURLOPT_URL, file->url);
+    curl_easy_setopt(curl, CURLOPT_URL, url);
     curl_easy_setopt(curl, CURLOPT_RANGE, range);
     curl_easy_setopt(curl, CURLOPT_HTTPAUTH, token ? CURLAUTH_BEARER : CURLAUTH_BASIC);
     curl_easy_setopt(curl, CURLOPT_XOAUTH2_BEARER, token);
@@ -169,13 +230,30 @@ static int perform(Transfer *transfer, const char *range) {
     if (status == RANGE_PAST_END && range)
         return 0;
     if (status > PARTIAL_CONTENT && (code == CURLE_OK || code == CURLE_WRITE_ERROR))
-        return explain_status(curl, status, is_hub);
+        return explain_status(file->http, status, is_hub);
     if (code == CURLE_OK || transfer->is_cut_short)
         return 0;
     if (code == CURLE_WRITE_ERROR)
         return fail(EPROTO, "the server sent another range than was asked for");
+    /* A connection that breaks off may well work the next time. */
+    if (code == CURLE_PARTIAL_FILE || code == CURLE_RECV_ERROR || code == CURLE_SEND_ERROR ||
+        code == CURLE_GOT_NOTHING)
+        return fail(EAGAIN, "%s", *cause ? cause : curl_easy_strerror(code));
     return fail(ENETUNREACH, "%s%s",
                 status ? "" : "the server cannot be reached: ", *cause ? cause : curl_easy_strerror(code));
+}
+
+/* libcurl leaves retries to its callers. What has arrived is kept, and skipped when it comes again. */
+static int perform(Transfer *transfer, const char *url, const char *range) {
+    for (int n_retries = 0;; n_retries++) {
+        *transfer = (Transfer){transfer->into, transfer->most};
+
+        int r = perform_once(transfer, url, range);
+        long asked = r == -EAGAIN ? seconds_to_wait(transfer->into->http->curl) : 0;
+        if (r != -EAGAIN || n_retries == MOST_RETRIES || asked > LONGEST_WAIT_SECONDS)
+            return r;
+        poll(NULL, 0, asked > 0 ? (int)asked * 1000 : FIRST_PAUSE_MS << n_retries);
+    }
 }
 
 /* The header is like: <URL>; rel="next", <URL>; rel="last" */
@@ -189,7 +267,7 @@ static char *next_page(CURL *curl) {
 int http_get_page(Http *http, const char *url, char **ret_body, char **ret_next) {
     HttpFile page = {http, (char *)url};
     Transfer transfer = {&page, LARGEST_PAGE};
-    int r = perform(&transfer, NULL);
+    int r = perform(&transfer, url, NULL);
 
     if (r == 0 && (transfer.is_cut_short || !page.size))
         r = fail(EPROTO, "the server's answer is empty or too long");
@@ -209,14 +287,20 @@ static int fetch_more(HttpFile *file, size_t wanted) {
 
     snprintf(range, sizeof(range), "%zu-%zu", before, transfer.most - 1);
 
-    int r = perform(&transfer, range);
-    file->has_ended = file->size == before;
-    /* The Hub counts each request that it redirects against the user's limit. */
-    if (r == 0 && curl_easy_getinfo(file->http->curl, CURLINFO_EFFECTIVE_URL, &reached) == CURLE_OK &&
-        (reached = strdup(reached))) {
-        free(file->url);
-        file->url = reached;
+    /* The Hub counts each request that it redirects against the user's limit, so the place that it named is
+     * tried first. That may have expired, or be signed for one range alone. */
+    int r = file->redirect ? perform_once(&transfer, file->redirect, range) : -ENOENT;
+    if (r < 0) {
+        file->has_signed_ranges |= file->redirect && r == -EACCES;
+        free(file->redirect);
+        file->redirect = NULL;
+        r = perform(&transfer, file->url, range);
     }
+    file->has_ended = file->size == before;
+    if (r == 0 && !file->redirect && !file->has_signed_ranges &&
+        curl_easy_getinfo(file->http->curl, CURLINFO_EFFECTIVE_URL, &reached) == CURLE_OK &&
+        strcmp(reached, file->url) != 0)
+        file->redirect = strdup(reached);
     return r;
 }
 
@@ -237,5 +321,6 @@ ssize_t http_file_read(void *source, void *to, size_t size, uint64_t offset) {
 
 void http_file_close(HttpFile *file) {
     free(file->url);
+    free(file->redirect);
     free(file->bytes);
 }

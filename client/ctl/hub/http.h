@@ -10,6 +10,7 @@
 /* One connection that is used again and again. Zero it before the first request. */
 typedef struct {
     CURL *curl;
+    char *token; /* NULL if the user has none. */
 } Http;
 
 void http_close(Http *http);
@@ -20,7 +21,7 @@ typedef struct {
     char text[1024];
 } Endpoint;
 
-/* The Hub's address, which ends with a slash. Only it gets $HF_TOKEN. */
+/* The Hub's address, which ends with a slash. Only it gets the token. */
 Endpoint http_hub_endpoint(void);
 
 /* Gives the whole body, followed by a zero, and the URL of the next page or NULL. The caller frees both. */
@@ -29,7 +30,9 @@ int http_get_page(Http *http, const char *url, char **ret_body, char **ret_next)
 /* The start of a remote file, as far as it has been fetched. */
 typedef struct {
     Http *http;
-    char *url; /* The caller allocates it. It changes to where the server redirects. */
+    char *url;              /* The caller allocates it. */
+    char *redirect;         /* Where the server last sent the request, or NULL. */
+    bool has_signed_ranges; /* Such a place serves only the request that was sent there. */
     char *bytes;
     size_t size, capacity;
     bool has_ended;
