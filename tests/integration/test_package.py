@@ -1,6 +1,5 @@
 """The Debian package, installed in a sandbox: the README's first run and the recipes, as they are typed."""
 
-import fcntl
 import json
 import os
 import re
@@ -25,14 +24,9 @@ def recipe(heading):
 
 
 @pytest.fixture(scope="session")
-def package_file(tmp_path_factory, worker_id):
-    """The workers of one run share one build."""
-    own = tmp_path_factory.getbasetemp()
-    folder = (own if worker_id == "master" else own.parent) / "package"
-    with folder.with_suffix(".lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        if not list(folder.glob("*.deb")):
-            run(TOP / "scripts/build-deb", folder, env={"DEB_BUILD_OPTIONS": "noopt nostrip"})
+def package_file(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("package")
+    run(TOP / "scripts/build-deb", folder, env={"DEB_BUILD_OPTIONS": "noopt nostrip"})
     return next(folder.glob("*.deb"))
 
 
@@ -99,7 +93,7 @@ def systems(package_file, model, scratch, cleanup):
 def test_the_links_in_its_pages_work(package_file, scratch):
     run("dpkg-deb", "--extract", package_file, scratch / "root")
     pages = list((scratch / "root/usr/share/doc/expertd").rglob("*.md"))
-    assert len(pages) == 1 + len(list(TOP.glob("docs/*.md")))
+    assert len(pages) == len([*TOP.glob("*.md"), *TOP.glob("docs/*.md")])
     for page in pages:
         for link, anchor in re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", page.read_text()):
             target = page.parent / link if link else page
