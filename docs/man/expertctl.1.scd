@@ -29,11 +29,14 @@ give that model only by its name or id.
 	passes on its exit status. The command gets each signal once. At the end, *run*
 	prints the hit rate, the speed and a verdict, as *stats* does. A program or model
 	that cannot be paged runs as it would without expertd, with a notice. With
-	*--strict*, it fails instead.
+	*--strict*, it fails instead. The same holds for each program that the command
+	starts.
 
 	If no daemon is running, *run* starts an _automatic_ daemon for this user, which
 	exits after a minute without clients or pins. If another daemon is using the
 	user's state directory, the new one stores no pins or profiles, and *run* says so.
+	It also starts one if a private model keeps this user from sharing the system's
+	daemon. See docs/security.md.
 
 	*--arena* sets the largest size of an automatic daemon's arena, even if that daemon
 	is running already. If the automatic daemon dies, *run* starts it again, after a
@@ -120,7 +123,8 @@ give that model only by its name or id.
 	Copies a model to a directory on another drive, or adopts a copy that is there.
 	Programs that load the model from then on read from both drives. Run it again to
 	resume a copy that was cut short. It never overwrites another file, and
-	*--remove* leaves the copy on the drive. It needs no daemon, but if one is running,
+	*--remove* leaves the copy on the drive. Nobody can read the copy who cannot
+	read the model. It needs no daemon, but if one is running,
 	it waits until that daemon has compared the copy with the model.
 
 	Mirrors are listed in $XDG_CONFIG_HOME/expertd/mirrors, or with *--system* in
@@ -188,7 +192,8 @@ or is itself a trace or a profile respectively. The new file takes the old one's
 place when it is complete, and keeps the old one's mode and, where that is allowed,
 its owner. If the daemon stops during a recording, what was recorded is kept unless
 it would replace an older trace.
-Pipes and devices are written to directly.
+Pipes and devices are written to directly. If the model is private, only you can read a
+new file.
 
 # ENVIRONMENT
 
@@ -196,6 +201,10 @@ HF_TOKEN, HF_ENDPOINT, MODEL_ENDPOINT
 	For *plan*: the token for a gated or private repository, and another address
 	for the Hub. The token goes only to that address. The usual proxy variables,
 	such as https_proxy, apply.
+
+HF_TOKEN_PATH, HF_HOME, HF_HUB_DISABLE_IMPLICIT_TOKEN
+	Without HF_TOKEN, *plan* uses the token that *hf auth login* has saved. These
+	variables move that file or turn it off, as they do for Hugging Face's tools.
 
 EXPERTD_SOCKET
 	The daemon to use. Otherwise the system's is tried, then the user's.

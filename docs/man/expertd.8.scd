@@ -41,7 +41,8 @@ and the log says so. A _SIZE_ is like 512M, 4G, 1.5GiB or 40%, in powers of 1024
 
 *--arena-max* _SIZE_, *ArenaMax=*
 	How far the target can be raised without a restart. By default, this is the
-	target that the daemon started with, or all of the RAM if that was auto.
+	target that the daemon started with, or all of the RAM if that was auto or the
+	daemon is an automatic one.
 
 *--socket* _PATH_, *Socket=*
 	Where the daemon listens. By default, it uses the socket that systemd passes,
