@@ -209,8 +209,10 @@ def test_a_slice_that_the_budget_cannot_hold_is_read_privately_and_blocks_nobody
         clients = [
             daemon.start_verifier(weights[i], "--steps", n, "--top-k", 2) for i, n in ((2, 4), (0, 200))
         ]
-        large, small = (json.loads(finish(client).stdout) for client in clients)
-    assert (large["private_reads"], small["private_reads"]) == (large["accepted"], 0)
+        results = [finish(client) for client in clients]
+    large, small = (json.loads(result.stdout) for result in results)
+    assert large["private_reads"] == large["accepted"]
+    assert small["private_reads"] == 0, results[1].stderr + daemon.log()
     eventually(lambda: daemon.stats()["arena_bytes"] > 100 * MIB)
     assert daemon.verify(weights[2], "--steps", 4, "--top-k", 2)["private_reads"] == 0
 
