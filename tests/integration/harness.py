@@ -272,6 +272,13 @@ def summary(result):
     return Summary(float(match["hit_rate"]), *counts, match["uploaded"], match["isa"], *types)
 
 
+def assert_paged(result):
+    """The run used slices, and the daemon supplied them all."""
+    counts = summary(result)
+    assert counts.decode + counts.prefill > 0 or counts.uploaded
+    assert counts.private == 0, notices(result)
+
+
 def prompt(n_tokens, seed=0):
     """Each character is one token of a generated model."""
     return "".join(chr(97 + (i * i + i // 7 + seed * (i + 1)) % 26) for i in range(n_tokens))
@@ -321,9 +328,7 @@ class Logits:
     def check_started(self, process):
         result = self.finish(process)
         assert same(result.logits, self.stock())
-        counts = summary(result)
-        assert counts.decode + counts.prefill > 0 or counts.uploaded
-        assert counts.private == 0, notices(result)
+        assert_paged(result)
         return result
 
 

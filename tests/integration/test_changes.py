@@ -17,6 +17,7 @@ from harness import (
     LLAMA,
     MIB,
     Server,
+    assert_paged,
     descriptors,
     eventually,
     notices,
@@ -25,7 +26,6 @@ from harness import (
     run,
     same,
     start,
-    summary,
 )
 
 FLAGS = ["-c", 512, "-nr", "-np", 1, "-t", 1]
@@ -87,7 +87,8 @@ def serve(daemon, scratch, path, arena, **options):
 
 def finish_paged(server):
     result = server.stop()
-    assert (notices(result), summary(result).private) == ([], 0)
+    assert notices(result) == []
+    assert_paged(result)
 
 
 def test_a_server_goes_on_after_a_change_that_leaves_the_weights(daemon, path, scratch):
@@ -213,7 +214,9 @@ def test_a_harmless_change_in_the_middle_of_a_token_fails_nothing(daemon, path, 
     expected = stock_answer(scratch, path)
     server = serve(daemon, scratch, path, "1M")
     for each in change, "touch -m":
+        reads = daemon.stats()["reads"]
         assert in_the_middle_of_a_token(daemon, server, partial(HARMLESS[each], path)) == expected
+        assert daemon.stats()["reads"] > reads
     server.stop()
 
 
@@ -241,7 +244,9 @@ def test_new_experts_in_the_middle_of_a_token_give_no_mixture(daemon, path, mode
     except AssertionError as error:
         answer = str(error)
     new = stock_answer(scratch, path)
+    reads = daemon.stats()["reads"]
     assert server.complete(TEXT) == new != old
+    assert daemon.stats()["reads"] > reads
     assert answer == new or "Compute error" in answer
     server.stop()
 
@@ -253,6 +258,7 @@ def change_between_layers(daemon, path, scratch, command, status=0):
         result = daemon.start("64M").run(
             EMBEDDER, "inspect", path, command, env=env, stdout=output, status=status
         )
+    assert daemon.stats()["reads"] > 0
     return (scratch / "logits").read_bytes(), result
 
 

@@ -46,6 +46,7 @@ def checkpoint(package, daemon, folder):
     daemon.start("64M")
     with package.Checkpoint(folder) as opened:
         yield opened
+    assert daemon.stats()["reads"] > 0
 
 
 def test_new_experts_replace_those_in_the_arena(daemon, checkpoint, model, folder, scratch):

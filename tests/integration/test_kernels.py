@@ -7,7 +7,21 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from harness import BUILD, CPU, LLAMA, Logits, form, notices, output_of, prompt, run, same, start, summary
+from harness import (
+    BUILD,
+    CPU,
+    LLAMA,
+    Logits,
+    assert_paged,
+    form,
+    notices,
+    output_of,
+    prompt,
+    run,
+    same,
+    start,
+    summary,
+)
 
 TYPES = (
     ("Q4_K", "Q6_K", "Q5_K"),
@@ -50,7 +64,8 @@ def logits(request, scratch, daemon):
         command = [host, "batches", model, n_tokens, batch]
         stock, _ = output_of(start, scratch, *command, env=env)
         paged, result = output_of(daemon.launch, scratch, *command, env=env)
-        assert (notices(result), summary(result).private) == ([], 0)
+        assert notices(result) == []
+        assert_paged(result)
         assert summary(result).isa == ("AVX2" if build.endswith("avx2") else BEST)
         return np.frombuffer(stock, np.float32), np.frombuffer(paged, np.float32), summary(result)
 

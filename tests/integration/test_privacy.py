@@ -106,7 +106,9 @@ def test_the_second_user_gets_no_arena_while_a_private_model_runs(
         [model.name],
     ]
     assert server.complete(prompt(20)) == expected
-    assert notices(server.stop()) == []
+    result = server.stop()
+    assert notices(result) == []
+    harness.assert_paged(result)
 
 
 @pytest.mark.parametrize("hiding", HIDINGS)

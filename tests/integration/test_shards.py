@@ -4,7 +4,19 @@ import resource
 import struct
 
 import pytest
-from harness import BUILD, LLAMA, Logits, Server, descriptors, notices, one_line, prompt, run, same
+from harness import (
+    BUILD,
+    LLAMA,
+    Logits,
+    Server,
+    assert_paged,
+    descriptors,
+    notices,
+    one_line,
+    prompt,
+    run,
+    same,
+)
 
 from tests.fixtures import moe, mx
 
@@ -52,7 +64,9 @@ def test_a_server_keeps_the_descriptors_that_select_can_take(daemon, split, scra
     numbers = [int(name) for name in run("ls", f"/proc/{client['pid']}/fd").stdout.split()]
     assert len(descriptors(client["pid"])) > 1143
     assert sum(number < 1024 for number in numbers) < 128
-    assert notices(server.stop()) == []
+    result = server.stop()
+    assert notices(result) == []
+    assert_paged(result)
 
 
 def assert_all_refuse(daemon, command, path, *words):

@@ -58,5 +58,5 @@ class User(harness.Daemon):
         result = self.run(*job.command, "-o", output, flags=["--strict"])
         assert same(output.read_bytes(), job.stock())
         assert PAGING.search(result.stderr)
-        assert harness.summary(result).private == 0
+        harness.assert_paged(result)
         return result
