@@ -1,6 +1,8 @@
-"""Paired cold runs of stock llama.cpp, expertd and any peers, under memory limits."""
+"""Paired runs of stock llama.cpp, expertd and any peers. Under a memory limit they start cold, and without
+one the model is in the page cache."""
 
 import argparse
+import json
 import os
 import re
 import shlex
@@ -12,13 +14,13 @@ from pathlib import Path
 
 import numpy as np
 
-from bench import machine, report
-from bench.runs import Contender, RunFailed, Workload, measure
+from bench import comparison, machine, report
+from bench.builds import BUILD, expert_bytes
+from bench.runs import COMPLETION, Contender, RunFailed, Workload, measure
 from tests.fixtures import traces
 from tests.fixtures.devices import Unavailable
 from tests.fixtures.generate import MIXED, Spec, generate, replay_prompt
 
-COMPLETION = str(Path(os.environ.get("LLAMA_BIN", "")) / "llama-completion")
 SPREAD_TOKENS = 1024
 SPREAD_SKEW = 0.35
 LARGEST_EXPERTS = ("Q5_K", "Q5_K", "Q8_0")
@@ -32,7 +34,7 @@ def parse_limit(text: str) -> int | None:
 
 
 def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser("scripts/bench", description=__doc__)
+    parser = comparison.parser("", __doc__, repeats=3)
     add = parser.add_argument
     source = parser.add_mutually_exclusive_group().add_argument
     source("--model", type=Path, help="any GGUF file (default: a generated model that replays a trace)")
@@ -41,14 +43,14 @@ def parse_arguments() -> argparse.Namespace:
     )
     source("--full-size", action="store_true", help="a synthetic trace of 47 layers x 256 experts: 22 GiB")
     add("--layers", type=int, help="generate only this many layers")
+    add("--width", type=int, default=512, help="of a generated expert (default: %(default)s)")
     add("--keep", type=Path, help="keep the generated model as this file, or use it if it is there")
     add("--limits", type=parse_limit, nargs="+", default=[2 << 30], help="like 1G 2G none (default: 2G)")
     add("--prompt", default="The history of computing began", help="for --model")
     add("--prompt-tokens", type=int, default=32, help="if over 64, they are spread over nearly every expert")
-    add("--tokens", type=int, default=64, help="to generate")
+    add("--tokens", type=int, default=256, help="to generate (default: %(default)s)")
     add("--clients", type=int, default=1, help="concurrent processes, each on its own part of the trace")
     add("--threads", type=int, default=os.cpu_count(), help="of each process")
-    add("--repeats", type=int, default=3)
     add("--arena", action="append", default=[], help="add a row with this arena, at the first limit")
     add(
         "--peer", action="append", default=[], metavar="NAME[@LIMIT]=COMMAND", help="another llama-completion"
@@ -59,14 +61,15 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def replay_workload(arguments: argparse.Namespace, folder: Path) -> tuple[Workload, str]:
+def replay_workload(arguments: argparse.Namespace, folder: Path) -> tuple[Workload, str, traces.Trace | None]:
+    """Also returns the routing of a run, if it has one client."""
     shape = (47, 256) if arguments.full_size else (48, 128)
-    trace = traces.read(arguments.trace) if arguments.trace else traces.synthetic(256, *shape, 6)
+    trace = traces.read(arguments.trace) if arguments.trace else traces.synthetic(512, *shape, 6)
     choices = trace.choices[:SPREAD_TOKENS, : arguments.layers]
     length, layers, top_k = choices.shape
     spread = traces.synthetic(SPREAD_TOKENS, layers, trace.n_experts, top_k, SPREAD_SKEW, seed=1)
     types = (LARGEST_EXPERTS, *(MIXED * layers)[1:]) if arguments.full_size else MIXED
-    spec = Spec(layers=layers, experts=trace.n_experts, top_k=top_k, embedding=2048, width=512, types=types)
+    spec = Spec("qwen3moe", layers, trace.n_experts, top_k, embedding=2048, width=arguments.width, types=types)
 
     first, span = (length, SPREAD_TOKENS) if arguments.prompt_tokens > 64 else (0, length)
     each = arguments.prompt_tokens + arguments.tokens
@@ -75,21 +78,34 @@ def replay_workload(arguments: argparse.Namespace, folder: Path) -> tuple[Worklo
     # A replay model's next layer is far easier to guess than a trained model's.
     os.environ["EXPERTD_LOOKAHEAD"] = "0"
     path = arguments.keep or folder / "generated.gguf"
+    whole = replace(trace, choices=np.concatenate([choices, spread.choices]))
     if not path.exists():
         print("Generating the model", file=sys.stderr)
-        generate(path, spec, replace(trace, choices=np.concatenate([choices, spread.choices])))
+        generate(path, spec, whole)
     starts = [first + i * span // arguments.clients for i in range(arguments.clients)]
     prompts = tuple(replay_prompt(start, arguments.prompt_tokens) for start in starts)
     work = Workload(path, prompts, arguments.tokens, -(-each // 256) * 256, arguments.threads)
     size = path.stat().st_size / report.GIB
     layout = f"{layers} layers x {trace.n_experts} experts, top-{top_k}"
-    return work, f"generated, {size:.1f} GiB, {layout}, {trace.name} routing"
+    routing = whole.part(slice(first, first + each - 1)) if arguments.clients == 1 else None
+    return work, f"generated, {size:.1f} GiB, {layout}, {trace.name} routing", routing
+
+
+def simulated_bytes(work: Workload, routing: traces.Trace, arena: float, folder: Path) -> float:
+    """What `expertctl simulate` reads with that arena. The prompt is one batch, as it is for llama.cpp."""
+    n_tokens, layers, _ = routing.choices.shape
+    each = expert_bytes(work.model) / layers / routing.n_experts
+    trace = routing.write(folder / "run.trace", batch=n_tokens - work.n_tokens + 1)
+    command = [BUILD / "client/expertctl", "simulate", trace, "--json", "--slots", str(int(arena / each))]
+    return each * int(json.loads(subprocess.check_output(command))["misses"])
 
 
 def contenders(arguments: argparse.Namespace, limit: int | None) -> list[Contender]:
     plain = (COMPLETION, "--no-repack")
     found = [Contender("stock", plain)] if arguments.stock_at is None or limit in arguments.stock_at else []
     found.append(Contender("expertd", plain, paged=True))
+    if arguments.against:
+        found.append(Contender("other build", plain, paged=True, build=arguments.against))
     if limit == arguments.limits[0]:
         found += [Contender(f"expertd, arena {size}", plain, True, size) for size in arguments.arena]
     for peer in arguments.peer:
@@ -111,7 +127,7 @@ def run_all(arguments: argparse.Namespace, work: Workload) -> list[report.Row]:
         for row, (limit, contender) in list(zip(rows, plan, strict=True))[:: -1 if repeat % 2 else 1]:
             bandwidth = machine.disk_bandwidth(work.model)
             try:
-                outcome = measure(contender, work, limit)
+                outcome = measure(contender, work, limit, cached=limit is None)
             except RunFailed as error:
                 row.error = str(error)
                 print(f"{contender.name} failed: {error}", file=sys.stderr)
@@ -129,13 +145,15 @@ def main() -> None:
         try:
             if arguments.model:
                 prompts = (arguments.prompt,) * arguments.clients
-                work, name = (
-                    Workload(arguments.model, prompts, arguments.tokens, 4096, arguments.threads),
-                    arguments.model.name,
-                )
+                work = Workload(arguments.model, prompts, arguments.tokens, 4096, arguments.threads)
+                name, routing = arguments.model.name, None
             else:
-                work, name = replay_workload(arguments, Path(folder))
+                work, name, routing = replay_workload(arguments, Path(folder))
             rows = run_all(arguments, work)
+            for run in (run for row in rows if row.limit for run in row.runs):
+                if routing and "arena_bytes" in run:
+                    simulated = simulated_bytes(work, routing, run["arena_bytes"], Path(folder))
+                    run["reads_to_simulation"] = run["daemon_bytes_read"] / simulated
         except (OSError, ValueError, Unavailable) as error:
             sys.exit(f"bench: {error}")
     version = subprocess.run([COMPLETION, "--version"], capture_output=True, text=True)

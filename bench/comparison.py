@@ -33,7 +33,7 @@ def _count(text: str) -> int:
 def parser(
     name: str, description: str | None, repeats: int, compares: bool = True
 ) -> argparse.ArgumentParser:
-    result = argparse.ArgumentParser(f"scripts/bench {name}", description=description)
+    result = argparse.ArgumentParser(f"scripts/bench {name}".strip(), description=description)
     add = result.add_argument
     if compares:
         add(
@@ -77,6 +77,11 @@ def ratio(values: Iterable[float], others: Iterable[float]) -> str:
     """Of the two medians."""
     base = statistics.median(others)
     return f"{statistics.median(values) / base:.2f}" if base else "-"
+
+
+def paired(values: Iterable[float], others: Iterable[float]) -> str:
+    """The ratios of runs that were made side by side."""
+    return spread((a / b for a, b in zip(values, others, strict=True)), ".2f")
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:

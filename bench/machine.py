@@ -1,14 +1,18 @@
-"""Cold starts and the disk's speed."""
+"""The state of the machine before a run, and the disk's speed."""
 
 import mmap
 import os
 import random
 import re
+import subprocess
 import time
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from itertools import cycle
 from pathlib import Path
+
+from bench.builds import running
 
 MIB = 1 << 20
 
@@ -23,6 +27,18 @@ def drop_from_page_cache(model: Path) -> None:
         with path.open("rb") as file:
             os.fsync(file.fileno())
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+
+
+def read_into_page_cache(model: Path, wrapper: Sequence[str] = ()) -> None:
+    subprocess.run([*wrapper, "cat", *shards(model)], stdout=subprocess.DEVNULL, check=True)
+
+
+@contextmanager
+def busy_loops(count: int) -> Iterator[None]:
+    with ExitStack() as stack:
+        for _ in range(count):
+            stack.enter_context(running(["sh", "-c", "while :; do :; done"]))
+        yield
 
 
 def disk_bandwidth(

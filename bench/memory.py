@@ -17,7 +17,7 @@ from bench import comparison, machine, serving
 from bench.builds import BUILD, Daemon, running_daemon
 from bench.comparison import spread
 from bench.machine import MIB
-from bench.runs import Contender, Workload, measure
+from bench.runs import COMPLETION, Contender, Workload, measure
 from tests.fixtures import traces
 from tests.fixtures.cgroups import Cgroup, memory_limit, neighbour
 from tests.fixtures.generate import Spec, generate, replay_prompt
@@ -174,7 +174,7 @@ def sharing(model: Path, arguments: argparse.Namespace) -> None:
 
 def start(model: Path, arguments: argparse.Namespace) -> None:
     work = Workload(model, (replay_prompt(0, 32),), 32, 256, os.cpu_count() or 1)
-    contender = Contender("expertd", (str(serving.SERVER.with_name("llama-completion")), "--no-repack"), True)
+    contender = Contender("expertd", (COMPLETION, "--no-repack"), True)
     runs = defaultdict(list)
     for limit in comparison.in_turns((GIB, 8 * GIB), min(arguments.repeats, 7)):
         runs[limit].append(measure(contender, work, limit).figures)

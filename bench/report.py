@@ -59,8 +59,8 @@ def _floor(row: Row, rows: list[Row]) -> str:
 def table(rows: list[Row]) -> str:
     lines = [
         "| Limit | Run | Prompt tok/s | Generation tok/s | First token | Peak GiB | Arena GiB | Hits"
-        " | Read GiB | Stalled | Disk GB/s | Time | Floor |",
-        "|---" * 13 + "|",
+        " | Read GiB | Times simulated | Stalled | Disk GB/s | Time | Floor | Whole run |",
+        "|---" * 15 + "|",
     ]
     for row in rows:
         stocks = [other for other in rows if other.name == "stock"]
@@ -75,10 +75,12 @@ def table(rows: list[Row]) -> str:
             _figure(row, "arena_bytes", 1 / GIB, "{:.2f}"),
             _figure(row, "hit_rate", 100, "{:.0f}%"),
             _figure(row, "bytes_read", 1 / GIB, "{:.1f}"),
+            _figure(row, "reads_to_simulation", 1, "{:.2f}"),
             _figure(row, "stall_seconds", 1, "{:.1f} s"),
             _figure(row, "disk_bandwidth", 1e-9, "{:.1f}"),
             _figure(row, "seconds", 1, "{:.1f} s"),
             _floor(row, rows),
+            _figure(row, "whole_seconds", 1, "{:.1f} s"),
         ]
         lines.append(f"| {' | '.join(cells)} |")
     return "\n".join(lines) + "\n"

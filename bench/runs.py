@@ -1,4 +1,4 @@
-"""One cold run of one contender."""
+"""One run of one contender."""
 
 import json
 import os
@@ -15,10 +15,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from bench.builds import BUILD
-from bench.machine import drop_from_page_cache
+from bench.machine import drop_from_page_cache, read_into_page_cache
 from tests.fixtures.cgroups import Cgroup, memory_limit
 
-EXPERTCTL = BUILD / "client/expertctl"
+COMPLETION = str(Path(os.environ.get("LLAMA_BIN", "")) / "llama-completion")
+# A run that has its model in memory may still read this share of it, for its programs and libraries.
+STRAY_READS = 0.05
 
 Figures = dict[str, float]
 
@@ -28,11 +30,12 @@ class Workload:
     model: Path
     prompts: tuple[str, ...]  # one for each concurrent process
     n_tokens: int
-    context: int
-    threads: int
+    context: int | None = None  # This and the next are llama.cpp's defaults if they are None.
+    threads: int | None = None
 
     def flags(self, prompt: str) -> list[str]:
-        sizes = ["-n", str(self.n_tokens), "-c", str(self.context), "-t", str(self.threads)]
+        given = {"-n": self.n_tokens, "-c": self.context, "-t": self.threads}
+        sizes = [word for flag, size in given.items() if size for word in (flag, str(size))]
         greedy = ["--temp", "0", "--ignore-eos", "-no-cnv", "--no-display-prompt"]
         return ["-m", str(self.model), "-p", prompt, *sizes, *greedy]
 
@@ -43,6 +46,13 @@ class Contender:
     command: tuple[str, ...]
     paged: bool = False
     arena: str | None = None  # of a paged one; None for expertctl's default
+    build: Path = BUILD
+    loaded: bool = False  # The arena is loaded before the run.
+    strict: bool = True
+
+    @property
+    def expertctl(self) -> str:
+        return str(self.build / "client/expertctl")
 
 
 @dataclass(frozen=True)
@@ -74,6 +84,7 @@ def _generate(command: list[str], cgroup: Cgroup, env: dict[str, str]) -> Outcom
         first_token = time.monotonic() - start
         text = (first + process.stdout.read()).decode(errors="replace")
         _, status, usage = os.wait4(process.pid, 0)
+        whole = time.monotonic() - start
         process.returncode = os.waitstatus_to_exitcode(status)
         errors.seek(0)
         log = errors.read()
@@ -85,64 +96,65 @@ def _generate(command: list[str], cgroup: Cgroup, env: dict[str, str]) -> Outcom
         "generation_speed": generation[1],
         "seconds": prompt[0] + generation[0],
         "first_token_seconds": first_token,
+        "whole_seconds": whole,
         "bytes_read": 512.0 * usage.ru_inblock,
     }
     return Outcome(figures, text)
 
 
-def _stats(env: dict[str, str]) -> Figures:
-    stats: Figures = json.loads(subprocess.check_output([EXPERTCTL, "stats", "--json"], env=env))
+def _stats(contender: Contender, env: dict[str, str]) -> Figures:
+    stats: Figures = json.loads(subprocess.check_output([contender.expertctl, "stats", "--json"], env=env))
     return stats
 
 
 @contextmanager
-def _daemon(
-    contender: Contender, work: Workload, cgroup: Cgroup, env: dict[str, str], resident: bool
-) -> Iterator[None]:
-    """Started by expertctl as for a user, with no profile."""
-    arena = ["--arena", contender.arena] if contender.arena else []
-    start = [str(EXPERTCTL), "run", *arena, "--", "true"]
-    started = subprocess.run(cgroup.wrap(start), env=env, capture_output=True, text=True)
-    if started.returncode:
-        raise RunFailed(started.stderr)
-    daemon = os.pidfd_open(int(_stats(env)["pid"]))
+def _stopping_daemon(contender: Contender, env: dict[str, str]) -> Iterator[None]:
+    """Afterwards it ends the daemon that expertctl has started, if there is one."""
     try:
-        if resident:
-            subprocess.run([EXPERTCTL, "load", work.model], env=env, check=True, capture_output=True)
         yield
     finally:
-        signal.pidfd_send_signal(daemon, signal.SIGTERM)
-        select.select([daemon], [], [])
-        os.close(daemon)
+        if Path(env["EXPERTD_SOCKET"]).exists():
+            daemon = os.pidfd_open(int(_stats(contender, env)["pid"]))
+            signal.pidfd_send_signal(daemon, signal.SIGTERM)
+            select.select([daemon], [], [])
+            os.close(daemon)
 
 
 def _daemon_figures(before: Figures, after: Figures) -> Figures:
-    hits, misses = after["hits"] - before["hits"], after["misses"] - before["misses"]
+    hits, misses, read = (after[key] - before.get(key, 0) for key in ("hits", "misses", "bytes_read"))
     return {
         "arena_bytes": after["arena_bytes"],
-        "hit_rate": hits / (hits + misses),
+        "hit_rate": hits / max(hits + misses, 1),
         "stall_seconds": after["stall_ns"] / 1e9,
-        "daemon_bytes_read": after["bytes_read"] - before["bytes_read"],
+        "daemon_bytes_read": read,
     }
 
 
-def measure(contender: Contender, work: Workload, limit: int | None) -> Outcome:
-    """Without a limit, the model is read into memory before the clock of tokens starts."""
+def measure(contender: Contender, work: Workload, limit: int | None, cached: bool = False) -> Outcome:
+    """A paged run starts its own daemon, as a user's does, so it has no profile."""
     drop_from_page_cache(work.model)
     with tempfile.TemporaryDirectory() as folder, memory_limit(limit) as cgroup:
         env = os.environ | {"EXPERTD_SOCKET": f"{folder}/socket", "XDG_STATE_HOME": folder}
-        prefix = [str(EXPERTCTL), "run", "--strict", "--"] if contender.paged else []
+        run = [contender.expertctl, "run", *(["--arena", contender.arena] if contender.arena else [])]
+        prefix = [*run, *(["--strict"] if contender.strict else []), "--"] if contender.paged else []
         commands = [[*prefix, *contender.command, *work.flags(prompt)] for prompt in work.prompts]
-        with _daemon(contender, work, cgroup, env, limit is None) if contender.paged else nullcontext():
-            before = _stats(env) if contender.paged else {}
-            with ThreadPoolExecutor() as pool:
-                outcomes = list(pool.map(lambda command: _generate(command, cgroup, env), commands))
-            figures = _daemon_figures(before, _stats(env)) if contender.paged else {}
+        if cached:
+            read_into_page_cache(work.model, cgroup.wrap())
+        with _stopping_daemon(contender, env), ThreadPoolExecutor() as pool:
+            for command in ([*run, "--", "true"], [contender.expertctl, "load", str(work.model)]):
+                if contender.loaded:
+                    subprocess.run(cgroup.wrap(command), env=env, check=True, capture_output=True)
+            before = _stats(contender, env) if contender.loaded else {}
+            outcomes = list(pool.map(lambda command: _generate(command, cgroup, env), commands))
+            has_daemon = Path(env["EXPERTD_SOCKET"]).exists()
+            figures = _daemon_figures(before, _stats(contender, env)) if has_daemon else {}
         figures["peak_bytes"] = cgroup.peak_bytes()
 
     for key in "prompt_speed", "generation_speed", "bytes_read":
         figures[key] = sum(outcome.figures[key] for outcome in outcomes)
-    for key in "first_token_seconds", "seconds":
+    for key in "first_token_seconds", "seconds", "whole_seconds":
         figures[key] = max(outcome.figures[key] for outcome in outcomes)
     figures["bytes_read"] += figures.get("daemon_bytes_read", 0)
+    if cached and not contender.paged and figures["bytes_read"] > STRAY_READS * work.model.stat().st_size:
+        raise RunFailed("it read its model, so it is no baseline for a model in memory")
     return Outcome(figures, "".join(outcome.text for outcome in outcomes))

@@ -1,0 +1,52 @@
+"""The command as a user types it, with memory to spare: stock, and with `expertctl run` in front."""
+
+import sys
+from collections import defaultdict
+from dataclasses import replace
+from pathlib import Path
+
+from bench import comparison
+from bench.comparison import paired, spread
+from bench.machine import MIB
+from bench.runs import COMPLETION, Contender, Figures, RunFailed, Workload, measure
+
+PROMPT = Path("/usr/share/common-licenses/GPL-3").read_text()[:2400]
+
+
+def main() -> None:
+    parser = comparison.parser("default", __doc__, repeats=5)
+    parser.add_argument("model", type=Path)
+    parser.add_argument("--dense", action="store_true", help="the model has no experts to load")
+    parser.add_argument("--tokens", type=int, default=256, help="to generate (default: %(default)s)")
+    arguments = parser.parse_args()
+    work = Workload(arguments.model, (PROMPT,), arguments.tokens)
+    paged = Contender("expertd", (COMPLETION,), paged=True, strict=not arguments.dense)
+    sides = [Contender("stock", (COMPLETION,)), paged]
+    if arguments.against:
+        sides.append(replace(paged, name="other build", build=arguments.against))
+    cases = [(cached, side) for cached in (True, False) for side in sides]
+    if not arguments.dense:
+        cases.insert(2, (True, replace(paged, name="expertd, arena loaded", loaded=True)))
+
+    runs: dict[tuple[bool, str], list[Figures]] = defaultdict(list)
+    for cached, side in comparison.in_turns(cases, arguments.repeats):
+        try:
+            runs[cached, side.name].append(measure(side, work, None, cached).figures)
+        except RunFailed as error:
+            sys.exit(f"bench: {side.name} failed: {error}")
+
+    def row(cached: bool, name: str) -> list[str]:
+        cells = ["Cached" if cached else "Cold", name]
+        for key in "prompt_speed", "generation_speed", "whole_seconds":
+            own, expertds = ([run[key] for run in runs[cached, each]] for each in (name, "expertd"))
+            cells += [spread(own, ".1f"), "-" if name == "expertd" else paired(expertds, own)]
+        sizes = ([run[key] / MIB for run in runs[cached, name]] for key in ("bytes_read", "peak_bytes"))
+        return cells + [spread(each, ".0f") for each in sizes]
+
+    figures = [cell for name in ("Prompt tok/s", "Generation tok/s", "Whole, s") for cell in (name, "Ratio")]
+    comparison.print_table(["File", "Run", *figures, "Read MiB", "Peak MiB"], (row(*case) for case in runs))
+    print("\nA ratio is of the row expertd to the row that it stands in.")
+
+
+if __name__ == "__main__":
+    main()
