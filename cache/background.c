@@ -186,7 +186,7 @@ bool background_place(Model *model, BackgroundKind kind, Slice *slice) {
 
     if (growing && placement != PLACE_NEVER && (placement != PLACED || pages_are_running_out(cache)))
         cache_need_memory(cache,
-                          asked_for || pages_are_worth_waiting_for(cache) ? MEMORY_AWAITED : MEMORY_WELCOME);
+                          asked_for ? MEMORY_AWAITED : MEMORY_WELCOME);
     if (placement == PLACE_STILL_LOOKING)
         cache->needs.another_turn = true;
     else if (placement == PLACE_NEVER || (placement == PLACE_NO_ROOM && !growing && !asked_for))

@@ -94,8 +94,7 @@ typedef struct {
 
 typedef enum {
     MEMORY_UNWANTED,
-    MEMORY_WELCOME, /* worth a processor that has nothing else to do */
-    MEMORY_MISSED,  /* reading slices again for lack of it has cost more than getting it */
+    MEMORY_WELCOME, /* reads are likely to need it */
     MEMORY_AWAITED, /* a read waits for it, or soon will */
 } MemoryNeed;
 
@@ -134,13 +133,12 @@ typedef struct {
     uint64_t offset, size;
     bool is_sweep;       /* it should have no memory already */
     struct Block *block; /* the cache's own */
-    uint64_t took_ns;    /* Whoever commits it fills this in. */
 } PageRange;
 
 /* Chooses up to `most` bytes to commit. It returns false if the budget has no room for more. */
 bool cache_next_commit(Cache *cache, uint64_t most, PageRange *ret);
 bool cache_next_release(Cache *cache, PageRange *ret);
-/* Ends a commit, which may have been skipped, or a release. */
+/* Ends a commit or a release. */
 void cache_pages_done(Cache *cache, const PageRange *range, bool has_memory);
 /* For an arena whose memory is all there, or is never touched. */
 void cache_commit_all(Cache *cache);
@@ -212,7 +210,6 @@ uint64_t cache_model_evict(Model *model, uint32_t expert);
 typedef struct {
     uint64_t window;    /* the bytes to keep in flight */
     uint64_t piece;     /* the usual size of one read, in whole units */
-    uint64_t bandwidth; /* in bytes a second; 0 until it is known */
 } ReadLimits;
 
 /* One routing decision. */

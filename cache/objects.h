@@ -43,7 +43,6 @@ struct Slice {
     uint8_t expected; /* its chance in a prefetch, as 0 to 255 */
     bool doomed : 1;
     bool failed : 1;  /* a read failed since it was last placed */
-    bool evicted : 1; /* it has been resident before */
     bool shared : 1;  /* it is in its file's tree */
     uint32_t n_leases, n_reservations, n_pins, n_in_flight;
     uint32_t n_abandoned; /* of the pieces in flight */
@@ -258,7 +257,6 @@ typedef struct {
 typedef struct {
     uint64_t size; /* of one */
     Bin to_release, to_sweep;
-    int64_t regret; /* ns spent reading slices again while the budget had room, less those on commits since */
     bool expects_reads; /* there has been a demand read since the last trim */
     bool trims;
     bool is_trimmed; /* no commit has begun since the last trim */

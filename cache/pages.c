@@ -1,20 +1,10 @@
 #include "cache/pages.h"
 
-#include "base/clock.h"
-
-#define MOST_AWAITED (512 * MIB)
 #define MOST_AHEAD GIB
 #define BACKGROUND_AHEAD (32 * MIB)
-#define MOST_REGRET ((int64_t)(50 * MILLISECOND))
-/* A commit takes a processor from a client, whose other threads then wait at a barrier. A read does not. */
-#define COMMIT_WEIGHT 4
-
-bool pages_are_worth_waiting_for(const Cache *cache) {
-    return cache_may_grow(cache) && cache_capacity(cache) < MOST_AWAITED;
-}
 
 uint64_t pages_for_prefetch(const Cache *cache) {
-    return MIN(cache_unpinned(cache), MAX(cache_capacity(cache), MOST_AWAITED)) / 4;
+    return cache_unpinned(cache) / 4;
 }
 
 /* Holes that are too small for some slice do not count. Memory that is on its way does. */
@@ -32,15 +22,6 @@ bool pages_are_running_out(const Cache *cache) {
     return !has_spare(cache, BACKGROUND_AHEAD);
 }
 
-void pages_note_read(Cache *cache, const Slice *slice, const ReadLimits *device) {
-    Pages *pages = &cache->pages;
-
-    pages->expects_reads = true;
-    if (slice->evicted && cache_may_grow(cache) && device->bandwidth)
-        pages->regret =
-            MIN(pages->regret + (int64_t)(slice_block_size(slice) * SECOND / device->bandwidth), MOST_REGRET);
-}
-
 /* Parts that no client has asked for may be on a GPU. */
 static uint64_t bytes_lacking(const Cache *cache) {
     uint64_t lacking = 0;
@@ -55,9 +36,9 @@ static uint64_t bytes_lacking(const Cache *cache) {
 }
 
 MemoryNeed pages_need_ahead(const Cache *cache) {
-    if (!cache->pages.expects_reads || has_spare(cache, MIN(bytes_lacking(cache), MOST_AHEAD)))
-        return MEMORY_UNWANTED;
-    return cache->pages.regret > 0 ? MEMORY_MISSED : MEMORY_WELCOME;
+    return cache->pages.expects_reads && !has_spare(cache, MIN(bytes_lacking(cache), MOST_AHEAD))
+               ? MEMORY_WELCOME
+               : MEMORY_UNWANTED;
 }
 
 static PageRange range_of(Block *block, bool is_sweep) {
@@ -98,7 +79,6 @@ bool cache_next_release(Cache *cache, PageRange *ret) {
 
 void cache_pages_done(Cache *cache, const PageRange *range, bool has_memory) {
     allocator_settle(&cache->allocator, range->block, has_memory ? BLOCK_HOLE : BLOCK_ABSENT);
-    cache->pages.regret -= cache->pages.regret > 0 ? COMMIT_WEIGHT * (int64_t)range->took_ns : 0;
     /* A commit that was under way at a trim must not outlast it. */
     cache->pages.trims |= has_memory && (cache->pages.is_trimmed || cache->pages.is_unused);
 }
@@ -133,7 +113,6 @@ Block *pages_release(Cache *cache, Block *hole, uint64_t start, uint64_t end, ui
 void cache_trim(Cache *cache) {
     cache->pages.trims = cache->pages.is_trimmed = cache->needs.another_turn = true;
     cache->pages.expects_reads = false;
-    cache->pages.regret = 0;
 }
 
 void pages_trim_if_unused(Cache *cache) {

@@ -105,7 +105,7 @@ bool prefetch_place(ReadOwner *owner, const Wish *wish, bool may_evict) {
     item->was_placed = store_place(cache, slice, may_evict ? EVICT_UNWANTED : EVICT_NOTHING,
                                    &(RoomSearch){.price_limit = item->chance}) == PLACED;
     if (item->was_placed)
-        pages_note_read(cache, slice, owner->queue->limits);
+        cache->pages.expects_reads = true;
     else if (may_evict)
         owner->prefetch_cursor = prefetch->n_items;
     return item->was_placed;

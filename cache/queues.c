@@ -165,13 +165,11 @@ static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
     Cache *cache = pick->cache;
     Slice *slice = wish->ref->slice;
     bool growing = cache_may_grow(cache), demand = wish->class == READ_DEMAND;
-    Eviction allowed = pages_are_worth_waiting_for(cache) ? EVICT_NOTHING
-                       : demand && !growing               ? EVICT_RESERVED
-                                                          : EVICT_UNWANTED;
+    Eviction allowed = growing ? EVICT_NOTHING : demand ? EVICT_RESERVED : EVICT_UNWANTED;
     Placement placement = store_place(cache, slice, allowed, &owner->search);
 
     if (placement == PLACED) {
-        pages_note_read(cache, slice, owner->queue->limits);
+        cache->pages.expects_reads = true;
         cache->line_moved_at = owner->lacks_room ? pick->now : cache->line_moved_at;
         owner_leave_line(owner);
         return true;
@@ -197,7 +195,7 @@ static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
 }
 
 static bool place_prefetch(Pick *pick, ReadOwner *owner, const Wish *wish) {
-    bool waits = pages_are_worth_waiting_for(pick->cache);
+    bool waits = cache_may_grow(pick->cache);
 
     if (prefetch_place(owner, wish, !waits))
         return true;

@@ -394,7 +394,6 @@ bool store_replace(Cache *cache, Slice *slice) {
 Block *store_evict(Cache *cache, Slice *slice) {
     assert(slice_is_sane(slice));
     cache->evictions += slice->state == SLICE_RESIDENT;
-    slice->evicted = true;
     return vacate(cache, slice);
 }
 

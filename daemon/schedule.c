@@ -177,8 +177,8 @@ uint64_t schedule_work(Daemon *daemon, uint64_t now) {
 
     bool finished = start_reads(daemon);
     CacheNeeds needs = cache_needs(daemon->cache);
-    uint64_t commit_at = arena_commit(&daemon->arena, needs.memory, now);
+    arena_commit(&daemon->arena, needs.memory);
     if (daemon->arena.committed > daemon->memory.kept)
         memory_watch_rouse(&daemon->memory);
-    return !finished || needs.another_turn ? now : MIN(MIN(needs.again_at, commit_at), next_deadline());
+    return !finished || needs.another_turn ? now : MIN(needs.again_at, next_deadline());
 }

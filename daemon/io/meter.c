@@ -86,8 +86,7 @@ uint64_t meter_finish(Meter *meter, const MeterMark *mark, uint64_t bytes, bool 
             meter->latency += LATENCY_RATE * (latency - meter->latency);
         meter->bytes_read += bytes;
         meter->recent_bytes += (double)bytes;
-        meter->limits.bandwidth = meter_bandwidth(meter);
-        set_window(meter, (uint64_t)((double)meter->limits.bandwidth / SECOND *
+        set_window(meter, (uint64_t)((double)meter_bandwidth(meter) / SECOND *
                                      fmax(WINDOW_TIME, 2 * meter->latency)));
     }
     return (uint64_t)((meter->ns_per_byte - mark->ns_per_byte) * (double)bytes);

@@ -1,23 +1,19 @@
 #include "daemon/memory/arena.h"
 
 #include <errno.h>
-#include <fcntl.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
-#include <sys/sysinfo.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/macros.h"
 #include "base/system.h"
 
-/* In a virtual machine, one core can be slower to get new memory than the drive is to fill it. */
-#define AWAITED_COMMITS 4
+/* One core can be slower to get new memory than the drive is to fill it, above all in a virtual machine. */
+#define MOST_COMMITS 8
 #define AWAITED_COMMIT (4 * HUGE_PAGE)
-#define BUSY_PAUSE (20 * MILLISECOND)
 /* Each takes a few milliseconds at most, so the count of committed bytes keeps up. */
 #define QUICK_RELEASE (16 * HUGE_PAGE)
 #define SLOW_RELEASE (2 * HUGE_PAGE)
@@ -26,29 +22,10 @@ typedef struct Change {
     Job job;
     Arena *arena;
     PageRange range;
-    bool needs_idle_processor;
-    bool has_memory; /* once it has run */
     bool has_ended;
     uint64_t released;
     STAILQ_ENTRY(Change) in_commits;
 } Change;
-
-/* A client's threads all stop at a barrier whenever one of them loses its processor. */
-static bool has_idle_processor(void) {
-    int fd = open("/proc/loadavg", O_RDONLY | O_CLOEXEC);
-    char text[128] = "";
-
-    if (fd < 0)
-        return true;
-
-    char *slash = read(fd, text, sizeof(text) - 1) > 0 ? strchr(text, '/') : NULL;
-    close(fd);
-    if (!slash)
-        return true;
-    *slash = '\0';
-    /* The count of running threads includes this one. */
-    return !strchr(text, ' ') || strtol(strrchr(text, ' '), NULL, 10) <= get_nprocs();
-}
 
 /* MADV_COLLAPSE works even where shmem_enabled is "never", but needs one page of the range to exist. Returns
  * whether the page is huge, which it is if its far end has come with its first byte. */
@@ -75,10 +52,9 @@ static uint64_t end_of_page(uint64_t at, uint64_t end) {
 static void commit(Job *job) {
     Change *change = CONTAINER_OF(job, Change, job);
     Arena *arena = change->arena;
-    uint64_t end = change->range.offset + change->range.size, start = now_ns();
+    uint64_t end = change->range.offset + change->range.size;
 
-    change->has_memory = !change->needs_idle_processor || has_idle_processor();
-    for (uint64_t at = change->range.offset; change->has_memory && at < end; at = end_of_page(at, end)) {
+    for (uint64_t at = change->range.offset; at < end; at = end_of_page(at, end)) {
         uint64_t size = end_of_page(at, end) - at;
         bool is_huge = commit_page(arena->memory.bytes + at, size);
 
@@ -88,7 +64,6 @@ static void commit(Job *job) {
             arena->small_bytes += HUGE_PAGE;
         }
     }
-    change->range.took_ns = now_ns() - start;
 }
 
 /* The cache gets them in order, so that the arena fills from its front, where pins belong. */
@@ -100,19 +75,15 @@ static void commit_done(Job *job) {
     while ((change = STAILQ_FIRST(&arena->commits)) && change->has_ended) {
         STAILQ_REMOVE_HEAD(&arena->commits, in_commits);
         arena->n_commits--;
-        if (!change->has_memory)
-            arena->busy_until = now_ns() + BUSY_PAUSE;
-        cache_pages_done(arena->cache, &change->range, change->has_memory);
+        cache_pages_done(arena->cache, &change->range, true);
         free(change);
     }
 }
 
-uint64_t arena_commit(Arena *arena, MemoryNeed need, uint64_t now) {
+void arena_commit(Arena *arena, MemoryNeed need) {
     bool is_awaited = need == MEMORY_AWAITED;
 
-    if (need == MEMORY_WELCOME && now < arena->busy_until)
-        return arena->busy_until;
-    while (need != MEMORY_UNWANTED && arena->n_commits < (is_awaited ? AWAITED_COMMITS : 1)) {
+    while (need != MEMORY_UNWANTED && arena->n_commits < (is_awaited ? arena->most_commits : 1)) {
         Change *change = malloc(sizeof(*change));
         PageRange range;
 
@@ -120,12 +91,11 @@ uint64_t arena_commit(Arena *arena, MemoryNeed need, uint64_t now) {
             free(change);
             break;
         }
-        *change = (Change){{.run = commit, .done = commit_done}, arena, range, need == MEMORY_WELCOME};
+        *change = (Change){{.run = commit, .done = commit_done}, arena, range};
         arena->n_commits++;
         STAILQ_INSERT_TAIL(&arena->commits, change, in_commits);
         workers_submit(&change->job);
     }
-    return UINT64_MAX;
 }
 
 /* Returns whether the whole range has now been released. */
@@ -217,6 +187,7 @@ void arena_sweep(Arena *arena) {
 
 int arena_init(Arena *arena, uint64_t size) {
     *arena = (Arena){.lock = PTHREAD_MUTEX_INITIALIZER, .work_arrived = PTHREAD_COND_INITIALIZER};
+    arena->most_commits = MIN(2 * processors_available(), MOST_COMMITS);
     STAILQ_INIT(&arena->commits);
     TAILQ_INIT(&arena->quick);
     TAILQ_INIT(&arena->slow);

@@ -20,7 +20,7 @@ typedef struct {
 
     STAILQ_HEAD(, Change) commits; /* in the order of their starts */
     size_t n_commits, n_releases;  /* under way */
-    uint64_t busy_until;           /* every processor had work at the last look */
+    size_t most_commits;
 
     pthread_t releaser;
     pthread_mutex_t lock; /* guards the rest */
@@ -36,9 +36,8 @@ void arena_deinit(Arena *arena);
 
 /* Starts the releases that the cache has chosen. */
 void arena_release(Arena *arena);
-/* Starts as many commits as the need is worth. Returns when to call it again; UINT64_MAX if there is no need.
- */
-uint64_t arena_commit(Arena *arena, MemoryNeed need, uint64_t now);
+/* Starts as many commits as the need is worth. */
+void arena_commit(Arena *arena, MemoryNeed need);
 /* Has absent pages released again, if a client has faulted some back in. */
 void arena_sweep(Arena *arena);
 

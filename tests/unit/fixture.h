@@ -25,7 +25,7 @@ typedef struct {
 #define FIXTURE_SMALL_PAGE (4 * READ_UNIT)
 
 /* A device that takes any slice in one piece. */
-static const ReadLimits fixture_device = {.window = 64 * MIB, .piece = 16 * MIB, .bandwidth = GIB};
+static const ReadLimits fixture_device = {.window = 64 * MIB, .piece = 16 * MIB};
 
 static inline void fixture_free_model(void *model) {
     layout_deinit(&((FakeModel *)model)->layout);

@@ -177,36 +177,38 @@ static void memory_goes_from_wherever_the_unused_model_lies(void **state) {
     cache_free(cache);
 }
 
-static void commit_taking(Cache *cache, uint64_t ns) {
-    PageRange range;
+/* Returns how many commits the request waited for. Memory comes only then. */
+static size_t serve_with_late_memory(Cache *cache, CacheClient *client, const Step *step) {
+    size_t n_commits = 0;
 
-    assert_true(cache_next_commit(cache, HUGE_PAGE, &range));
-    range.took_ns = ns;
-    cache_pages_done(cache, &range, true);
-    cache_tend(cache);
+    cache_client_observe(client, step);
+    assert_true(cache_request_begin(client, step));
+    for (fixture_settle(cache); !cache_request_is_ready(client); fixture_settle(cache), n_commits++) {
+        PageRange range;
+
+        assert_int_equal(cache_needs(cache).memory, MEMORY_AWAITED);
+        assert_true(cache_next_commit(cache, 4 * HUGE_PAGE, &range));
+        cache_pages_done(cache, &range, true);
+    }
+    cache_request_end(client);
+    return n_commits;
 }
 
-static void a_large_arena_grows_without_making_a_client_wait(void **state) {
-    Cache *cache = cache_new(8 * GIB, HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
-    FakeModel *model = fixture_model(cache, 1, (FakeShape){2, 512, 1, 2 * MIB});
+static void nothing_is_evicted_below_the_budget(void **state) {
+    Cache *cache = cache_new(3 * GIB, HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
+    FakeModel *model = fixture_model(cache, 1, (FakeShape){1, 2048, 1, 2 * MIB});
     CacheClient *client = fixture_client(model, &fixture_device);
-    PageRange range;
+    size_t n_commits = 0;
 
-    assert_true(cache_next_commit(cache, 512 * MIB, &range));
-    cache_pages_done(cache, &range, true);
-    use_all(cache, model, client, 0);
-    assert_int_equal(cache_stats(cache).evictions + cache_stats(cache).resident_bytes / (2 * MIB), 512);
-    assert_int_equal(cache_needs(cache).memory, MEMORY_WELCOME);
-    use_all(cache, model, client, 0);
-    assert_int_equal(cache_needs(cache).memory, MEMORY_MISSED);
+    for (uint32_t expert = 0; expert < 2048; expert++) {
+        Step step = fixture_step(model, 0, &expert, 1);
 
-    /* Cheap memory is still missed after a commit. Dear memory is not, until more has been read again. */
-    commit_taking(cache, MILLISECOND);
-    assert_int_equal(cache_needs(cache).memory, MEMORY_MISSED);
-    commit_taking(cache, 25 * MILLISECOND);
-    assert_int_equal(cache_needs(cache).memory, MEMORY_WELCOME);
-    use_all(cache, model, client, 0);
-    assert_int_equal(cache_needs(cache).memory, MEMORY_MISSED);
+        n_commits += serve_with_late_memory(cache, client, &step);
+        assert_true(!cache_stats(cache).evictions || cache_stats(cache).capacity == 3 * GIB);
+    }
+    assert_int_equal(n_commits, 3 * GIB / (4 * HUGE_PAGE));
+    assert_true(cache_stats(cache).evictions > 0);
+    assert_int_equal(cache_needs(cache).memory, MEMORY_UNWANTED);
     cache_client_free(client);
     cache_model_remove(model->cached);
     cache_free(cache);
@@ -232,5 +234,5 @@ RUN_TESTS(TEST(it_leaves_no_more_than_the_headroom_and_ignores_jitter),
           TEST(it_gives_way_to_swapping_and_tries_again_ever_more_rarely),
           TEST(old_swapping_and_that_of_other_limits_cost_nothing),
           TEST(memory_goes_from_wherever_the_unused_model_lies),
-          TEST(a_large_arena_grows_without_making_a_client_wait),
+          TEST(nothing_is_evicted_below_the_budget),
           TEST(a_commit_that_is_under_way_does_not_outlast_a_trim))
