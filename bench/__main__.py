@@ -1,5 +1,5 @@
-"""Paired runs of stock llama.cpp, expertd and any peers. Under a memory limit they start cold, and without
-one the model is in the page cache."""
+"""Paired runs of stock llama.cpp, expertd and any peers. Under a memory limit they start cold. Without one,
+the model is in memory before the clock of tokens starts."""
 
 import argparse
 import json
@@ -69,7 +69,9 @@ def replay_workload(arguments: argparse.Namespace, folder: Path) -> tuple[Worklo
     length, layers, top_k = choices.shape
     spread = traces.synthetic(SPREAD_TOKENS, layers, trace.n_experts, top_k, SPREAD_SKEW, seed=1)
     types = (LARGEST_EXPERTS, *(MIXED * layers)[1:]) if arguments.full_size else MIXED
-    spec = Spec("qwen3moe", layers, trace.n_experts, top_k, embedding=2048, width=arguments.width, types=types)
+    spec = Spec(
+        "qwen3moe", layers, trace.n_experts, top_k, embedding=2048, width=arguments.width, types=types
+    )
 
     first, span = (length, SPREAD_TOKENS) if arguments.prompt_tokens > 64 else (0, length)
     each = arguments.prompt_tokens + arguments.tokens
@@ -94,18 +96,20 @@ def replay_workload(arguments: argparse.Namespace, folder: Path) -> tuple[Worklo
 def simulated_bytes(work: Workload, routing: traces.Trace, arena: float, folder: Path) -> float:
     """What `expertctl simulate` reads with that arena. The prompt is one batch, as it is for llama.cpp."""
     n_tokens, layers, _ = routing.choices.shape
-    each = expert_bytes(work.model) / layers / routing.n_experts
+    each: float = expert_bytes(work.model) / layers / routing.n_experts
     trace = routing.write(folder / "run.trace", batch=n_tokens - work.n_tokens + 1)
-    command = [BUILD / "client/expertctl", "simulate", trace, "--json", "--slots", str(int(arena / each))]
-    return each * int(json.loads(subprocess.check_output(command))["misses"])
+    command = [BUILD / "client/expertctl", "simulate", trace, "--json", "--slots", int(arena / each)]
+    return each * int(json.loads(subprocess.check_output([str(word) for word in command]))["misses"])
 
 
 def contenders(arguments: argparse.Namespace, limit: int | None) -> list[Contender]:
     plain = (COMPLETION, "--no-repack")
-    found = [Contender("stock", plain)] if arguments.stock_at is None or limit in arguments.stock_at else []
-    found.append(Contender("expertd", plain, paged=True))
+    # A mapped model may be dropped from the page cache at any time, and would then be read while it is timed.
+    stock = plain if limit else (*plain, "--load-mode", "none")
+    found = [Contender("stock", stock)] if arguments.stock_at is None or limit in arguments.stock_at else []
+    found.append(Contender("expertd", plain, paged=True, loaded=not limit))
     if arguments.against:
-        found.append(Contender("other build", plain, paged=True, build=arguments.against))
+        found.append(Contender("other build", plain, paged=True, build=arguments.against, loaded=not limit))
     if limit == arguments.limits[0]:
         found += [Contender(f"expertd, arena {size}", plain, True, size) for size in arguments.arena]
     for peer in arguments.peer:
@@ -114,7 +118,7 @@ def contenders(arguments: argparse.Namespace, limit: int | None) -> list[Contend
         if not only or parse_limit(only) == limit:
             found.append(Contender(name, tuple(shlex.split(command))))
     for name, _, command in (each.partition("=") for each in arguments.paged):
-        found.append(Contender(name, tuple(shlex.split(command)), paged=True))
+        found.append(Contender(name, tuple(shlex.split(command)), paged=True, loaded=not limit))
     return found
 
 
@@ -127,7 +131,7 @@ def run_all(arguments: argparse.Namespace, work: Workload) -> list[report.Row]:
         for row, (limit, contender) in list(zip(rows, plan, strict=True))[:: -1 if repeat % 2 else 1]:
             bandwidth = machine.disk_bandwidth(work.model)
             try:
-                outcome = measure(contender, work, limit, cached=limit is None)
+                outcome = measure(contender, work, limit, cached=not limit and not contender.loaded)
             except RunFailed as error:
                 row.error = str(error)
                 print(f"{contender.name} failed: {error}", file=sys.stderr)

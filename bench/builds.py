@@ -5,6 +5,7 @@ import os
 import subprocess
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass
@@ -53,6 +54,13 @@ class Daemon:
 
     def stats(self) -> Any:
         return json.loads(self.ctl("stats", "--json"))
+
+    def processor_time(self) -> Counter[str]:
+        """By the names of the daemon's threads, in nanoseconds."""
+        used: Counter[str] = Counter()
+        for thread in Path(f"/proc/{self.process.pid}/task").iterdir():
+            used[(thread / "comm").read_text().strip()] += int((thread / "schedstat").read_text().split()[0])
+        return used
 
     def client(
         self, *arguments: object, wrapper: Sequence[str] = ()

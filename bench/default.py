@@ -11,6 +11,21 @@ from bench.machine import MIB
 from bench.runs import COMPLETION, Contender, Figures, RunFailed, Workload, measure
 
 PROMPT = Path("/usr/share/common-licenses/GPL-3").read_text()[:2400]
+# A run on a cached file may still read this share of it, for its programs and libraries.
+STRAY_READS = 0.05
+MOST_TRIES = 5
+
+
+def run(side: Contender, work: Workload, cached: bool) -> Figures:
+    """Some machines drop page cache by themselves. A baseline that had to read again is no baseline."""
+    for _ in range(MOST_TRIES):
+        try:
+            figures = measure(side, work, None, cached).figures
+        except RunFailed as error:
+            sys.exit(f"bench: {side.name} failed: {error}")
+        if side.paged or not cached or figures["bytes_read"] < STRAY_READS * work.model.stat().st_size:
+            return figures
+    sys.exit("bench: the model does not stay in the page cache")
 
 
 def main() -> None:
@@ -18,8 +33,9 @@ def main() -> None:
     parser.add_argument("model", type=Path)
     parser.add_argument("--dense", action="store_true", help="the model has no experts to load")
     parser.add_argument("--tokens", type=int, default=256, help="to generate (default: %(default)s)")
+    parser.add_argument("--context", type=int, help="(default: llama.cpp's)")
     arguments = parser.parse_args()
-    work = Workload(arguments.model, (PROMPT,), arguments.tokens)
+    work = Workload(arguments.model, (PROMPT,), arguments.tokens, arguments.context)
     paged = Contender("expertd", (COMPLETION,), paged=True, strict=not arguments.dense)
     sides = [Contender("stock", (COMPLETION,)), paged]
     if arguments.against:
@@ -30,17 +46,14 @@ def main() -> None:
 
     runs: dict[tuple[bool, str], list[Figures]] = defaultdict(list)
     for cached, side in comparison.in_turns(cases, arguments.repeats):
-        try:
-            runs[cached, side.name].append(measure(side, work, None, cached).figures)
-        except RunFailed as error:
-            sys.exit(f"bench: {side.name} failed: {error}")
+        runs[cached, side.name].append(run(side, work, cached))
 
     def row(cached: bool, name: str) -> list[str]:
         cells = ["Cached" if cached else "Cold", name]
         for key in "prompt_speed", "generation_speed", "whole_seconds":
-            own, expertds = ([run[key] for run in runs[cached, each]] for each in (name, "expertd"))
+            own, expertds = ([one[key] for one in runs[cached, each]] for each in (name, "expertd"))
             cells += [spread(own, ".1f"), "-" if name == "expertd" else paired(expertds, own)]
-        sizes = ([run[key] / MIB for run in runs[cached, name]] for key in ("bytes_read", "peak_bytes"))
+        sizes = ([one[key] / MIB for one in runs[cached, name]] for key in ("bytes_read", "peak_bytes"))
         return cells + [spread(each, ".0f") for each in sizes]
 
     figures = [cell for name in ("Prompt tok/s", "Generation tok/s", "Whole, s") for cell in (name, "Ratio")]

@@ -73,7 +73,9 @@ def compare_speed(arguments: argparse.Namespace, model: Path) -> list[report.Row
     for row in comparison.in_turns(rows, arguments.repeats):
         try:
             row.runs.append(
-                measure(Contender(row.name, command, row.name != "stock"), work, row.limit, not row.limit).figures
+                measure(
+                    Contender(row.name, command, row.name != "stock"), work, row.limit, cached=not row.limit
+                ).figures
             )
         except RunFailed as error:
             row.error = str(error)

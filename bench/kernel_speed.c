@@ -117,7 +117,7 @@ static void do_piece(void *userdata, uint32_t piece) {
 }
 
 static void multiply(struct ggml_tensor *node, int thread, int n_threads, void *layer) {
-    rounds_join(&((Layer *)layer)->rounds, &(RoundsWork){plan_round, do_piece}, layer, n_threads);
+    rounds_join(&((Layer *)layer)->rounds, &(RoundsWork){plan_round, do_piece}, layer, thread, n_threads);
 }
 
 /* It reads a word of each cache line, and prefetches, which gives the most that memory can deliver. */
@@ -135,10 +135,11 @@ static void read_weights(struct ggml_tensor *node, int thread, int n_threads, vo
 }
 
 static double time_threads(Layer *layer, ggml_custom_op_t function) {
+    static Lanes lanes;
     uint64_t start = now_ns();
 
     layer->next = 0;
-    layer->rounds = (Rounds){0};
+    layer->rounds = (Rounds){&lanes};
     live_ggml_on_every_thread(&layer->live, function, layer);
     return (double)(now_ns() - start) / SECOND;
 }

@@ -188,12 +188,50 @@ def start(model: Path, arguments: argparse.Namespace) -> None:
     comparison.print_table(headings, ([f"{limit // GIB} GiB", *cells(limit)] for limit in runs))
 
 
-def processor_time(daemon: Daemon) -> Counter[str]:
-    """By the names of the daemon's threads, in nanoseconds."""
-    used: Counter[str] = Counter()
-    for thread in Path(f"/proc/{daemon.process.pid}/task").iterdir():
-        used[(thread / "comm").read_text().strip()] += int((thread / "schedstat").read_text().split()[0])
-    return used
+def squeeze(model: Path, arguments: argparse.Namespace) -> None:
+    """The model fits, until a neighbour leaves it half of its size."""
+    size = model.stat().st_size
+    limit, request = size + GIB, serving.REQUEST | {"n_predict": 96, "n_probs": 5}
+    with comparison.workspace() as folder:
+        with serving.server(folder / "stock.sock", model, None, *SERVER_FLAGS) as address:
+            stock = serving.ask(address, "/completion", request)["completion_probabilities"]
+        machine.drop_from_page_cache(model)
+        with (
+            memory_limit(limit) as cgroup,
+            running_daemon(BUILD, "auto", wrapper=cgroup.wrap()) as daemon,
+            serving.server(
+                folder / "paged.sock", model, daemon, *SERVER_FLAGS, wrapper=cgroup.wrap()
+            ) as address,
+        ):
+
+            def speed() -> float:
+                answer = serving.ask(address, "/completion", request)
+                if answer["completion_probabilities"] != stock:
+                    raise SystemExit("bench: the probabilities are not stock's")
+                return float(answer["timings"]["predicted_per_second"])
+
+            first, squeezed, budgets = [speed() for _ in range(5)], [], []
+            was_mapped, room = daemon.stats()["models"][0]["mapped"], daemon.stats()["arena_bytes"]
+            for _ in range(10):
+                with neighbour(BUILD, cgroup) as greedy:
+                    if greedy.hold(room - size // 2) is None:
+                        raise SystemExit("bench: the neighbour was killed")
+                    squeezed.append(speed())
+                    budgets.append(daemon.stats()["arena_bytes"] / MIB)
+                while daemon.stats()["arena_bytes"] < size:
+                    time.sleep(0.1)
+                speed()
+            last = [speed() for _ in range(5)]
+            cells = [spread(each, ".1f") for each in (first, squeezed, last)]
+            row = [
+                was_mapped,
+                *cells,
+                spread(budgets, ".0f"),
+                comparison.ratio(last, first),
+                cgroup.oom_kills(),
+            ]
+    headings = "First tok/s", "Squeezed", "Last", "Squeezed budget, MiB", "Last, times first", "Kills"
+    comparison.print_table(["Mapped at first", *headings], [row])
 
 
 def cost(model: Path, arguments: argparse.Namespace) -> None:
@@ -202,9 +240,9 @@ def cost(model: Path, arguments: argparse.Namespace) -> None:
             if loaded:
                 daemon.ctl("load", model, "--layers", loaded)
             time.sleep(6)
-            before = processor_time(daemon)
+            before = daemon.processor_time()
             time.sleep(20)
-            used = processor_time(daemon) - before
+            used = daemon.processor_time() - before
         return [name, f"{used['expertd-memory'] / 20e9:.3%}", f"{used.total() / 20e9:.3%}"]
 
     cases = [
@@ -218,7 +256,7 @@ def cost(model: Path, arguments: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    parts = {part.__name__: part for part in (survival, steady, sharing, start, cost)}
+    parts = {part.__name__: part for part in (survival, squeeze, steady, sharing, start, cost)}
     parser = argparse.ArgumentParser("scripts/bench memory", description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--repeats", type=int, default=20, help="(default: %(default)s)")
@@ -226,9 +264,12 @@ def main() -> None:
     parser.add_argument(
         "--keep", type=Path, help="keep the generated model as this file, or use it if it is there"
     )
+    parser.add_argument("--model", type=Path, help="for squeeze, which needs one that is small")
     arguments = parser.parse_args()
     with comparison.workspace() as folder:
-        parts[arguments.part](make_model(arguments.keep or folder / "generated.gguf"), arguments)
+        parts[arguments.part](
+            arguments.model or make_model(arguments.keep or folder / "generated.gguf"), arguments
+        )
 
 
 if __name__ == "__main__":

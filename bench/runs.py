@@ -10,7 +10,7 @@ import tempfile
 import time
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -19,8 +19,6 @@ from bench.machine import drop_from_page_cache, read_into_page_cache
 from tests.fixtures.cgroups import Cgroup, memory_limit
 
 COMPLETION = str(Path(os.environ.get("LLAMA_BIN", "")) / "llama-completion")
-# A run that has its model in memory may still read this share of it, for its programs and libraries.
-STRAY_READS = 0.05
 
 Figures = dict[str, float]
 
@@ -155,6 +153,4 @@ def measure(contender: Contender, work: Workload, limit: int | None, cached: boo
     for key in "first_token_seconds", "seconds", "whole_seconds":
         figures[key] = max(outcome.figures[key] for outcome in outcomes)
     figures["bytes_read"] += figures.get("daemon_bytes_read", 0)
-    if cached and not contender.paged and figures["bytes_read"] > STRAY_READS * work.model.stat().st_size:
-        raise RunFailed("it read its model, so it is no baseline for a model in memory")
     return Outcome(figures, "".join(outcome.text for outcome in outcomes))

@@ -1,14 +1,17 @@
-"""llama-server with an arena of a fifth of the experts: its speed, and whether it answers as stock does."""
+"""llama-server with an arena of a fifth of the experts: its speed, the cost of its misses, and whether it
+answers as stock does."""
 
 import http.client
 import json
 import os
+import signal
 import socket
+import subprocess
 import sys
 import time
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, contextmanager, nullcontext, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -80,6 +83,33 @@ def time_generation(address: Path, daemon: Daemon, prompt: str, n_tokens: int) -
     return Generation(answer["timings"]["predicted_per_second"], counts, answer["completion_probabilities"])
 
 
+@contextmanager
+def counting_calls(pid: int, counts: list[int]) -> Iterator[None]:
+    """Appends the number of system calls that the process makes meanwhile."""
+    command = ["perf", "stat", "-x,", "-e", "raw_syscalls:sys_enter", "-p", pid]
+    with running(command, stderr=subprocess.PIPE) as perf:
+        time.sleep(0.5)
+        yield
+        perf.send_signal(signal.SIGINT)
+        report = perf.communicate()[1]
+    if not report.partition(",")[0].isdecimal():
+        sys.exit(f"bench: perf cannot count system calls:\n{report}")
+    counts.append(int(report.partition(",")[0]))
+
+
+def answer_with_costs(address: Path, daemon: Daemon, request: object, counts_calls: bool) -> Any:
+    """Adds what the daemon and the server spent on each slice that was read."""
+    before, time_before = daemon.stats(), daemon.processor_time().total()
+    calls: list[int] = []
+    with (
+        counting_calls(before["clients"][0]["pid"], calls) if counts_calls else nullcontext(),
+        counting_calls(daemon.process.pid, calls) if counts_calls else nullcontext(),
+    ):
+        answer = ask(address, "/completion", request)
+    spent = [(daemon.processor_time().total() - time_before) / 1000, *calls]
+    return answer | {"costs": [each / (daemon.stats()["reads"] - before["reads"]) for each in spent]}
+
+
 def speeds(answers: list[Any], other: list[Any] | None) -> Iterator[str]:
     """Each ratio is of two requests that ran one after the other."""
     for key in "prompt_per_second", "predicted_per_second":
@@ -89,9 +119,10 @@ def speeds(answers: list[Any], other: list[Any] | None) -> Iterator[str]:
 
 
 def main() -> None:
-    parser = comparison.parser("serving", __doc__, repeats=20)
+    parser = comparison.parser("serving", __doc__, repeats=7)
     parser.add_argument("model", type=Path)
-    parser.add_argument("--tokens", type=int, default=32, help="to generate (default: %(default)s)")
+    parser.add_argument("--tokens", type=int, default=256, help="to generate (default: %(default)s)")
+    parser.add_argument("--calls", action="store_true", help="count system calls too; needs root and perf")
     arguments = parser.parse_args()
     builds, answers, request = (
         comparison.builds(arguments),
@@ -111,17 +142,19 @@ def main() -> None:
                 server(folder / f"{turn}.sock", arguments.model, daemon) as address,
             ):
                 ask(address, "/completion", request | {"n_predict": 2})
-                answers[name].append(ask(address, "/completion", request))
+                answers[name].append(answer_with_costs(address, daemon, request, arguments.calls))
                 stats[name].update({key: daemon.stats()[key] for key in ("bytes_read", "private_reads")})
 
     same = {name: all(each["completion_probabilities"] == stock for each in answers[name]) for name in builds}
     headings = "Prompt tok/s", "Times other", "Generation tok/s", "Times other"
+    costs = ["Daemon's us a read", *(["Its calls", "The server's"] if arguments.calls else [])]
     comparison.print_table(
-        ["Build", *headings, "Read GiB", "Private reads", "Stock's probabilities"],
+        ["Build", *headings, *costs, "Read GiB", "Private reads", "Stock's probabilities"],
         (
             [
                 name,
                 *speeds(runs, answers["other"] if name == "this" and arguments.against else None),
+                *(spread((run["costs"][i] for run in runs), ".2f") for i in range(len(costs))),
                 f"{stats[name]['bytes_read'] / 2**30:.1f}",
                 stats[name]["private_reads"],
                 "yes" if same[name] else "NO",

@@ -106,7 +106,7 @@ def main() -> None:
     headings = ["Tok/s", "Beside", *(side.name for side in sides), "Half, times best", "All, times stock"]
     comparison.print_table(headings, (row(condition, phase) for phase in (1, 0) for condition in CONDITIONS))
     for side, ratios in recoveries.items():
-        print(f"{side.name}: {spread(ratios, '.2f')} of its idle speed, {RECOVERY_TOKENS} tokens after the loops")
+        print(f"{side.name}: {spread(ratios, '.2f')} of its idle speed, {RECOVERY_TOKENS} tokens later")
 
 
 if __name__ == "__main__":
