@@ -1,4 +1,5 @@
-/* The memory that this process can have: the host's, and that of every limited cgroup above it, v1 or v2. */
+/* The memory that this process can have: the host's, that of its NUMA nodes if it may not use them all, and
+ * that of every limited cgroup above it, v1 or v2. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,15 +7,20 @@
 #include <stdint.h>
 #include <sys/types.h>
 
+#include "base/nodes.h"
+
 #define MOST_MEMORY_LIMITS 8
 #define MEMORY_NAME_BYTES 256
 
-/* The host or a cgroup. Its files stay open, so that it is cheap to read often. */
+/* The host, some of its nodes, or a cgroup. Its files stay open, so that it is cheap to read often. */
 typedef struct {
-    char name[MEMORY_NAME_BYTES]; /* "the host" or "cgroup PATH" */
+    char name[MEMORY_NAME_BYTES]; /* "the host", "its NUMA nodes" or "cgroup PATH" */
     const struct Hierarchy *hierarchy;
     bool is_host;
     int limit, soft_limit, usage, stat, swap;
+    int zfs_cache;
+    const char *root; /* NULL unless it stands for `nodes` */
+    Nodes nodes;
 } MemoryLimit;
 
 typedef struct {
@@ -34,8 +40,8 @@ typedef struct {
     uint64_t swapped;
 } Memory;
 
-/* Here and below, `root` is put before /proc and /sys: "" for the running system. A limit that is set after
- * the gauge has been opened is not seen. */
+/* Here and below, `root` is put before /proc and /sys: "" for the running system. It must outlast the gauge.
+ * A limit that is set after the gauge has been opened is not seen. */
 void memory_gauge_open(MemoryGauge *gauge, const char *root);
 void memory_gauge_close(MemoryGauge *gauge);
 Memory memory_limit_read(const MemoryLimit *limit);

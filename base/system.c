@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <linux/futex.h>
 #include <sched.h>
 #include <signal.h>
 #include <stdbool.h>
@@ -68,21 +69,14 @@ void *map_huge_aligned(int fd, size_t size, int protection) {
     return space + head;
 }
 
-unsigned processors_available(void) {
-    cpu_set_t processors;
+void futex_wait(const _Atomic uint32_t *word, uint32_t seen, uint64_t timeout) {
+    struct timespec span = timespec_of(timeout);
 
-    /* The call fails only on a machine that has more than a set can hold. */
-    return sched_getaffinity(0, sizeof(processors), &processors) == 0 ? (unsigned)CPU_COUNT(&processors)
-                                                                      : CPU_SETSIZE;
+    syscall(SYS_futex, word, FUTEX_WAIT, seen, timeout ? &span : NULL);
 }
 
-unsigned cores_available(void) {
-    FILE *active = fopen("/sys/devices/system/cpu/smt/active", "re");
-    bool has_siblings = active && fgetc(active) == '1';
-
-    if (active)
-        fclose(active);
-    return MAX(processors_available() / (has_siblings ? 2 : 1), 1);
+void futex_wake_all(_Atomic uint32_t *word) {
+    syscall(SYS_futex, word, FUTEX_WAKE, INT_MAX);
 }
 
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument) {

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <pthread.h>
 #include <stddef.h>
+#include <stdint.h>
 #include <sys/mman.h>
 
 #ifndef MADV_COLLAPSE
@@ -23,10 +24,18 @@ int fd_reopen_read_only(int fd);
 /* A shared mapping at a 2 MiB boundary, without which the kernel maps no huge pages. NULL with errno set. */
 void *map_huge_aligned(int fd, size_t size, int protection);
 
-/* How many processors this thread may run on. */
-unsigned processors_available(void);
-/* The same without the siblings of a core, on which llama.cpp runs no thread. */
-unsigned cores_available(void);
+/* These work between processes too. The wait may end early, and a `timeout` of 0 is none. */
+void futex_wait(const _Atomic uint32_t *word, uint32_t seen, uint64_t timeout);
+void futex_wake_all(_Atomic uint32_t *word);
+
+/* One turn of a loop that spins. */
+static inline void processor_relax(void) {
+#if defined(__x86_64__)
+    __builtin_ia32_pause();
+#elif defined(__aarch64__)
+    __asm__ volatile("yield");
+#endif
+}
 
 /* Starts a thread that takes none of the process's signals. Returns a negative errno. */
 int thread_start(pthread_t *thread, const char *name, void *(*run)(void *), void *argument);

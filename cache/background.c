@@ -44,7 +44,8 @@ void background_fetch_pins(Model *model) {
 void background_preload_from(Model *model, uint32_t expert) {
     Background *job = &model->background[BACKGROUND_PRELOAD];
 
-    if (!model->cache->preload || (background_is_pending(job) && job->next.index < expert))
+    if (!model->cache->preload || model->is_mapped ||
+        (background_is_pending(job) && job->next.index < expert))
         return;
     background_begin(model, BACKGROUND_PRELOAD, NULL, model->layout->n_experts, 0);
     job->next = job->settled = (ListPosition){expert};
@@ -185,8 +186,7 @@ bool background_place(Model *model, BackgroundKind kind, Slice *slice) {
                               : PLACE_NEVER;
 
     if (growing && placement != PLACE_NEVER && (placement != PLACED || pages_are_running_out(cache)))
-        cache_need_memory(cache,
-                          asked_for ? MEMORY_AWAITED : MEMORY_WELCOME);
+        cache_need_memory(cache, asked_for ? MEMORY_AWAITED : MEMORY_WELCOME);
     if (placement == PLACE_STILL_LOOKING)
         cache->needs.another_turn = true;
     else if (placement == PLACE_NEVER || (placement == PLACE_NO_ROOM && !growing && !asked_for))

@@ -157,6 +157,7 @@ typedef struct {
     uint64_t resident_bytes;
     uint64_t pinned_bytes;  /* of slices that are in the arena */
     uint64_t pending_bytes; /* pinned or asked for, and still to be read */
+    bool is_mapped;
 } CacheModelStats;
 
 typedef struct {
@@ -186,6 +187,9 @@ bool cache_model_note_version(Model *model, size_t file, uint64_t version);
 /* Whether its directory may still show such bytes. A new client must not see it until this is false. */
 bool cache_model_is_stale(const Model *model);
 
+/* While its clients compute from mappings of their own, none of its slices is missed or preloaded. */
+void cache_model_set_mapped(Model *model, bool is_mapped);
+
 CacheModelStats cache_model_stats(const Model *model);
 ExpertUsage cache_model_usage(Model *model, uint32_t expert);
 
@@ -208,8 +212,8 @@ uint64_t cache_model_evict(Model *model, uint32_t expert);
 
 /* How much one device should be given to do. Its address stands for the device. */
 typedef struct {
-    uint64_t window;    /* the bytes to keep in flight */
-    uint64_t piece;     /* the usual size of one read, in whole units */
+    uint64_t window; /* the bytes to keep in flight */
+    uint64_t piece;  /* the usual size of one read, in whole units */
 } ReadLimits;
 
 /* One routing decision. */
@@ -243,6 +247,13 @@ GuessCounts cache_client_take_guesses(CacheClient *client);
 
 /* Replaces the client's request. It returns false when out of memory. */
 bool cache_request_begin(CacheClient *client, const Step *step);
+/* Leases all stages of a new request at once, so that its client need not advance. Holding more than one
+ * stage could deadlock, so the request is broken up into stages again by a lack of room, the loss of a held
+ * slice, an error, or any other call that changes it. One that would read too much ahead stays in stages. */
+void cache_request_lease_whole(CacheClient *client);
+/* How many slices of a whole request are not in the directory, which never rises. It is -1 once the request
+ * has been broken up, and the client must then advance it. */
+int cache_request_awaited(const CacheClient *client);
 /* Moves on to `stage`, releases those experts of it, and takes revoked holds again. It returns -ERANGE if
  * the stage is past or does not exist, and -EINVAL for an expert that is not in the request. */
 int cache_request_advance(CacheClient *client, size_t stage, const uint32_t *released, size_t n_released);
@@ -279,7 +290,6 @@ typedef struct {
     uint64_t needed;                            /* the file may end after this many of the bytes */
     ReadClass class;
     bool starts_slice;
-    uint64_t depth; /* unless 0, it should wait until the device is reading fewer bytes than this */
 
     /* These are the cache's own. */
     struct Slice *slice;

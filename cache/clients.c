@@ -117,7 +117,7 @@ uint32_t cache_client_misses(const CacheClient *client, const Step *step, size_t
     uint32_t expert = model->layout->groups[step->group].first_expert + step->experts[index], misses = 0;
     unsigned present = model->resident_parts[expert] | model->layout->experts[expert].parts_in_memory;
 
-    for (size_t i = 0; i < step->n_parts; i++)
+    for (size_t i = 0; i < step->n_parts && !model->is_mapped; i++)
         misses += !(present >> step->parts[i] & 1);
     return misses;
 }

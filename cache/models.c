@@ -327,6 +327,14 @@ uint64_t cache_model_evict(Model *model, uint32_t expert) {
     return bytes;
 }
 
+void cache_model_set_mapped(Model *model, bool is_mapped) {
+    model->is_mapped = is_mapped;
+    if (is_mapped)
+        background_cancel(model, BACKGROUND_PRELOAD);
+    else if (!TAILQ_EMPTY(&model->clients))
+        background_preload_from(model, 0);
+}
+
 CacheModelStats cache_model_stats(const Model *model) {
     bool fetching = model->pins_lost || background_is_pending(&model->background[BACKGROUND_PINS]);
     uint64_t absent = model->pinned_bytes - MIN(model->pinned_bytes, model->pinned_resident_bytes);
@@ -335,6 +343,7 @@ CacheModelStats cache_model_stats(const Model *model) {
         .resident_bytes = model->resident_bytes,
         .pinned_bytes = model->pinned_resident_bytes,
         .pending_bytes = (fetching ? absent : 0) + model->background[BACKGROUND_LOAD].pending_bytes,
+        .is_mapped = model->is_mapped,
     };
 }
 

@@ -42,8 +42,8 @@ struct Slice {
     uint8_t state, n_refs;
     uint8_t expected; /* its chance in a prefetch, as 0 to 255 */
     bool doomed : 1;
-    bool failed : 1;  /* a read failed since it was last placed */
-    bool shared : 1;  /* it is in its file's tree */
+    bool failed : 1; /* a read failed since it was last placed */
+    bool shared : 1; /* it is in its file's tree */
     uint32_t n_leases, n_reservations, n_pins, n_in_flight;
     uint32_t n_abandoned; /* of the pieces in flight */
     uint32_t issued;      /* the bytes of its block that pieces have covered or are covering */
@@ -136,6 +136,7 @@ struct Model {
     uint16_t *parts_in_use; /* by group: bits for the parts asked for since it last had no client */
     uint64_t bytes_in_use;  /* of those parts */
     Background background[N_BACKGROUND_KINDS];
+    bool is_mapped;
     bool is_busy; /* it is in the cache's `busy` */
     TAILQ_ENTRY(Model) in_busy;
 };
@@ -164,6 +165,7 @@ typedef struct {
     uint64_t stage_bytes, later_bytes; /* charged and not yet released */
     uint64_t epoch;                    /* the cache's, when the holds were last worked out */
     bool revoked;
+    bool is_whole; /* later stages are leased too */
     int error;
 } CacheRequest;
 
@@ -290,7 +292,7 @@ struct Cache {
     uint64_t line_moved_at, line_open_until;
     TAILQ_HEAD(, CacheClient) prefetching; /* the oldest prefetch first */
     uint64_t last_request_id;
-    uint64_t epoch; /* grows whenever a held slice leaves the arena */
+    uint64_t epoch; /* grows whenever a held slice leaves the directories */
 
     uint32_t price_round; /* grows with each turn and each decision */
     double tokens;        /* the policies' time */

@@ -30,7 +30,9 @@ static uint64_t bytes_lacking(const Cache *cache) {
     TAILQ_FOREACH (model, &cache->models, link) {
         uint64_t in_use = MIN(model->bytes_in_use, model->layout->bytes);
 
-        lacking += TAILQ_EMPTY(&model->clients) ? 0 : in_use - MIN(in_use, model->resident_bytes);
+        lacking += TAILQ_EMPTY(&model->clients) || model->is_mapped
+                       ? 0
+                       : in_use - MIN(in_use, model->resident_bytes);
     }
     return lacking;
 }

@@ -108,7 +108,6 @@ static void issue(Pick *pick, ReadOwner *owner, const SliceRef *ref, ReadClass c
         .needed = MIN(length, slice->offset % READ_UNIT + slice->length - slice->issued),
         .class = class,
         .starts_slice = !slice->issued,
-        .depth = class == READ_AHEAD ? queue->limits->window / SHALLOW_SHARE : 0,
         .slice = slice,
         .queue = queue,
     };
@@ -174,6 +173,8 @@ static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
         owner_leave_line(owner);
         return true;
     }
+    if (placement != PLACE_STILL_LOOKING && !growing && requests_break_up(cache))
+        return false;
     if (placement == PLACE_NEVER && !wish->item->later) {
         reclaim_note_misfit(cache);
         request_fail(owner->client, EFBIG);
@@ -216,15 +217,12 @@ static Outcome pick_for_client(Pick *pick, ReadQueue *queue) {
     uint64_t laggard = UINT64_MAX;
     ReadOwner *owner, *best = NULL;
     Wish wanted = {0};
-    size_t n_active = 0;
 
     TAILQ_FOREACH (owner, &queue->owners, in_queue) {
         Wish wish = wish_of(pick, owner);
 
-        if (is_active(pick, owner)) {
+        if (is_active(pick, owner))
             laggard = MIN(laggard, turn_of(owner));
-            n_active++;
-        }
         if (wish.ref && (!best || wish.class < wanted.class ||
                          (wish.class == wanted.class && turn_of(owner) < turn_of(best)))) {
             best = owner;
@@ -237,9 +235,7 @@ static Outcome pick_for_client(Pick *pick, ReadQueue *queue) {
     /* A decoding client asks for little at a time, and would get little if it found the window full. */
     bool is_ahead =
         laggard != UINT64_MAX && turn_of(best) > laggard + queue->limits->piece && !best->lacks_room;
-    /* A client's own next demand is for what it reads ahead, so that can delay only others. */
-    bool is_alone = n_active == is_active(pick, best);
-    bool may_fill = wanted.class == READ_DEMAND ? !is_ahead : wanted.class == READ_AHEAD && is_alone;
+    bool may_fill = wanted.class == READ_DEMAND && !is_ahead;
     if ((!may_fill && !is_shallow(queue)) || (wanted.class == READ_GUESS && has_certain_reads(queue)))
         return HELD_BACK;
     if (!wanted.ref->slice->block &&

@@ -4,7 +4,6 @@
  * 2. The classes go in order: demand, read-ahead, guesses, background. A piece has the class of whoever wants
  *    it most when it is issued, so a demand for a slice promotes the rest of it.
  * 3. The lower classes fill only part of the window, so that a demand read finds little in front of it.
- *    While no other client is active, more read-ahead is issued, for the device's thread to feed in.
  * 4. Within a class, the client that has been served the fewest bytes goes first.
  * 5. Demand reads that find no room in the arena form one line, whatever their devices. Nobody may pass it,
  *    or small slices could starve a large one. A line that does not move is opened for a while. */

@@ -47,7 +47,7 @@ static Hold hold_wanted(const CacheClient *client, size_t number) {
     if (!request->id || request->revoked || request->error || number < request->stage * request->stage_size)
         return HOLD_NONE;
     if (number >= stage_end(request))
-        return client->yielding ? HOLD_NONE : HOLD_RESERVATION;
+        return request->is_whole ? HOLD_LEASE : client->yielding ? HOLD_NONE : HOLD_RESERVATION;
     if (bitmap_has(request->released, number - request->stage * request->stage_size))
         return HOLD_NONE;
     return client->yielding ? HOLD_RESERVATION : HOLD_LEASE;
@@ -80,6 +80,7 @@ static void item_update(CacheClient *client, size_t number) {
 static void request_settle(CacheClient *client) {
     CacheRequest *request = &client->request;
 
+    request->is_whole = false;
     for (size_t number = request->first; number < request->end; number++)
         item_update(client, number);
     for (size_t i = 0; i < client->n_owners; i++)
@@ -145,6 +146,48 @@ bool cache_request_begin(CacheClient *client, const Step *step) {
     return true;
 }
 
+static bool is_awaited(const RequestItem *item) {
+    return item->ref && item->ref->slice->state != SLICE_RESIDENT;
+}
+
+void cache_request_lease_whole(CacheClient *client) {
+    CacheRequest *request = &client->request;
+    uint64_t to_read = 0;
+
+    if (request->end < request->n_items || request->error || client->yielding)
+        return;
+    for (const RequestItem *item = request->window; item < request->window + request->n_items; item++)
+        to_read += is_awaited(item) ? item->ref->slice->length : 0;
+    request->is_whole = to_read < READ_AHEAD_BYTES;
+    for (size_t number = request->stage_size; number < request->n_items; number++)
+        item_update(client, number);
+}
+
+int cache_request_awaited(const CacheClient *client) {
+    const CacheRequest *request = &client->request;
+    int n = 0;
+
+    if (!request->is_whole || request->epoch != client->model->cache->epoch)
+        return -1;
+    for (const RequestItem *item = request->window; item < request->window + request->n_items; item++)
+        n += is_awaited(item);
+    return n;
+}
+
+bool requests_break_up(Cache *cache) {
+    bool found = false;
+    const ReadQueue *queue;
+    const ReadOwner *owner;
+
+    TAILQ_FOREACH (queue, &cache->queues, link)
+        TAILQ_FOREACH (owner, &queue->owners, in_queue)
+            if (owner->client->request.is_whole) {
+                request_settle(owner->client);
+                found = true;
+            }
+    return found;
+}
+
 int cache_request_advance(CacheClient *client, size_t stage, const uint32_t *released, size_t n_released) {
     CacheRequest *request = &client->request;
 
@@ -156,7 +199,7 @@ int cache_request_advance(CacheClient *client, size_t stage, const uint32_t *rel
 
     if (stage > request->stage)
         memset(request->released, 0, bitmap_words(request->stage_size) * sizeof(uint64_t));
-    if (stage > request->stage || request->revoked) {
+    if (stage > request->stage || request->revoked || request->is_whole) {
         request->stage = stage;
         request->revoked = false;
         request_settle(client);
@@ -257,6 +300,18 @@ static uint64_t read_ahead_limit(const CacheClient *client) {
     return streams ? MAX(limit, pages_for_prefetch(client->model->cache)) : limit;
 }
 
+/* Reads that are in flight together share the device, and may end together. So a stage of a whole request
+ * begins once the earlier ones have only enough left to keep the device busy. */
+static bool is_due(const ReadOwner *owner) {
+    const CacheRequest *request = &owner->client->request;
+    uint64_t left = 0;
+
+    for (size_t number = 0; request->is_whole && number < owner->cursor - owner->cursor % request->stage_size;
+         number++)
+        left += is_awaited(item_at(request, number)) ? item_at(request, number)->ref->slice->length : 0;
+    return left <= owner->queue->limits->piece;
+}
+
 Wish request_next_wish(ReadOwner *owner) {
     CacheClient *client = owner->client;
     CacheRequest *request = &client->request;
@@ -270,6 +325,9 @@ Wish request_next_wish(ReadOwner *owner) {
 
         if (item->hold == HOLD_NONE || !slice_needs_read(item->ref->slice) || !owner_reads(owner, item->ref))
             continue;
+
+        if (!is_due(owner))
+            break;
 
         uint64_t ahead = request->stage_bytes + (item->later ? request->later_bytes : 0);
         return ahead < read_ahead_limit(client) || item->ref->slice->block ? wish_for(item)

@@ -19,6 +19,8 @@ Wish request_partial_wish(ReadOwner *owner);
 /* Notes that a piece of the item has been issued. */
 void request_note_issued(CacheClient *client, RequestItem *item);
 void request_fail(CacheClient *client, int error);
+/* Breaks every whole request up into stages. Returns whether there was one. */
+bool requests_break_up(Cache *cache);
 
 /* Whether the slice lies on the owner's device. */
 bool owner_reads(const ReadOwner *owner, const SliceRef *ref);

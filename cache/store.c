@@ -105,10 +105,14 @@ static void set_state(Cache *cache, Slice *slice, SliceState state) {
     }
 }
 
+static void note_withdrawal(Cache *cache, const Slice *slice) {
+    cache->epoch += slice->n_leases || slice->n_reservations;
+}
+
 /* Those who count on the slice will have it read again. */
 static void note_loss(Cache *cache, const Slice *slice) {
     cache->pinned_placed -= slice->n_pins ? slice_block_size(slice) : 0;
-    cache->epoch += slice->n_leases || slice->n_reservations;
+    note_withdrawal(cache, slice);
     /* A pin whose read failed is not tried again at once, or a bad sector would be read for ever. One that
      * gave way waits for a higher budget. */
     bool is_missed = slice->n_pins && !slice->failed && !cache->pins_give_way;
@@ -409,6 +413,7 @@ bool store_drop(Cache *cache, Slice *slice) {
 void store_begin_move(Slice *slice) {
     assert(slice->state == SLICE_RESIDENT);
     slice->n_in_flight = 1;
+    note_withdrawal(slice->refs->model->cache, slice);
     set_state(slice->refs->model->cache, slice, SLICE_MOVING);
     assert(slice_is_sane(slice));
 }

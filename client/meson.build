@@ -7,8 +7,9 @@ descriptors = declare_dependency(
 client = declare_dependency(
   link_whole: static_library(
     'client',
-    'lib/catalog.c', 'lib/client.c', 'lib/connection.c', 'lib/digest.c', 'lib/ledger.c', 'lib/mappings.c',
-    'lib/mirrors.c', 'lib/prefetch.c', 'lib/request.c', 'lib/timing.c', 'lib/watch.c',
+    'lib/catalog.c', 'lib/client.c', 'lib/connection.c', 'lib/digest.c', 'lib/file_view.c', 'lib/helpers.c',
+    'lib/ledger.c', 'lib/mappings.c',
+    'lib/mirrors.c', 'lib/prefetch.c', 'lib/request.c', 'lib/spinner.c', 'lib/timing.c', 'lib/watch.c',
     'files/kept_file.c', 'files/mirror_list.c',
     'formats/gguf.c', 'formats/gguf_model.c', 'formats/model_stores.c',
     dependencies: [proto, xxhash_inline],
@@ -58,6 +59,7 @@ libexpertd_llama = shared_library(
   'llama/load/registry.c', 'llama/load/token.c',
   'llama/compute/direct.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/gathered.c',
   'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c', 'llama/compute/dense_matmul.c',
+  'llama/compute/runner.c', 'llama/compute/thread_count.c', 'llama/compute/threads.c',
   'llama/prefetch/lookahead.c', 'llama/prefetch/router.c', 'llama/prefetch/streaming.c',
   'llama/upload/staging.c', 'llama/upload/uploads.c',
   dependencies: [client, flags, kernels, scores, dependency('dl'), xxhash_inline],

@@ -1,17 +1,20 @@
-/* Everything that the event loop owns. Only the loop's thread touches it.
+/* The daemon's state. The event loop owns it, except that a device's thread may borrow it while the loop
+ * waits for events (server.c).
  *
  * A miss, from end to end:
  *
  * 1. The client looks its slices up in the model's directory and finds one absent (client/lib/request.c). It
- *    sends a Step, and once it has computed all that it can, a Progress that asks to wait.
- * 2. receive.c unpacks them, and dispatch.c makes the Step a request of the cache, which leases its slices.
+ *    sends a Step, computes all that it can, and then watches the directory.
+ * 2. receive.c unpacks the Step, and dispatch.c makes it a request of the cache, which leases its slices.
  * 3. After every event, schedule.c asks the cache what to read. The cache picks a client for each device that
  *    has room (cache/queues.c), evicts the cheapest slices to make a block (cache/store.c), and returns a
- * piece.
- * 4. The device's thread reads the piece straight into the arena, and posts it back (io/device.c).
- * 5. schedule.c reports it to the cache, which publishes the slice in the directory after its last piece.
- * 6. leases.c sees that the waiting client has a slice, and sends Ready.
- * 7. The client computes with the slice, checks that its generation has not changed, and releases it.
+ *    piece.
+ * 4. The device's thread reads the piece straight into the arena (io/device.c).
+ * 5. That thread reports it to the cache, which publishes the slice in the directory after its last piece.
+ *    watchers.c wakes the client, in case it sleeps.
+ * 6. The client computes with the slice, and checks that its generation has not changed.
+ *
+ * A client that is not watching sends a Progress when it waits, and leases.c answers with a Ready.
  *
  * Handlers only change state. The reads and answers that become possible are started after them, in one
  * place. A turn of the loop is short: whatever may stall or is long goes to a worker, or is done in steps. */
@@ -45,8 +48,9 @@ typedef struct {
     Models models;
 
     PeerList peers;
-    PeerList backlog; /* those with work left over from an earlier turn */
-    PeerList waiting; /* those that are owed a Ready */
+    PeerList backlog;  /* those with work left over from an earlier turn */
+    PeerList waiting;  /* those that are owed a Ready */
+    PeerList watching; /* those that watch a directory instead */
     PeerList subscribers;
     uint64_t last_peer_id;
 

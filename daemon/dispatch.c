@@ -6,12 +6,15 @@
 #include "daemon/admin.h"
 #include "daemon/greeting.h"
 #include "daemon/leases.h"
+#include "daemon/mapped.h"
 #include "daemon/opening.h"
 #include "daemon/stats.h"
 #include "daemon/subscribers.h"
 #include "daemon/usage.h"
+#include "daemon/watchers.h"
 
 static void end_request(Peer *peer) {
+    watchers_remove(peer);
     if (peer->busy)
         cache_request_end(peer->busy->client);
     peer->busy = NULL;
@@ -103,6 +106,8 @@ static int on_step(Peer *peer, const Wire__Step *message) {
     if (r < 0)
         return r;
     peer->latest = handle;
+    if (message->request)
+        mapped_note_request(handle->model);
     if (!message->repeated)
         count_step(peer, handle, &step, message->request);
     if (!message->request)
@@ -112,12 +117,15 @@ static int on_step(Peer *peer, const Wire__Step *message) {
     if (!cache_request_begin(handle->client, &step))
         return fail_no_memory();
     peer->busy = handle;
+    if (message->watched)
+        watchers_add(peer, message->watched);
     return 0;
 }
 
 static int on_progress(Peer *peer, const Wire__Progress *progress) {
     int r = 0;
 
+    watchers_remove(peer);
     if (peer->busy) {
         leases_apply_yielding(peer, peer->busy);
         r = cache_request_advance(peer->busy->client, progress->stage, progress->released,

@@ -49,10 +49,23 @@ void leases_apply_yielding(const Peer *peer, const Handle *handle) {
     cache_client_set_yielding(handle->client, peer->active_at < peer->yields_until);
 }
 
+static bool is_ready(const Peer *peer) {
+    return !peer->busy || cache_request_is_ready(peer->busy->client);
+}
+
+bool leases_owe_answer(const Daemon *daemon) {
+    const Peer *peer;
+
+    TAILQ_FOREACH (peer, &daemon->waiting, waiting_link)
+        if (is_ready(peer))
+            return true;
+    return false;
+}
+
 void leases_answer_waiting(Daemon *daemon) {
     for (Peer *peer = TAILQ_FIRST(&daemon->waiting), *next; peer; peer = next) {
         next = TAILQ_NEXT(peer, waiting_link);
-        if (!peer->busy || cache_request_is_ready(peer->busy->client))
+        if (is_ready(peer))
             peer_conclude(peer, send_ready(peer, false));
     }
 }

@@ -20,5 +20,7 @@ void leases_apply_yielding(const Peer *peer, const Handle *handle);
 
 /* Sends Ready to those that have something to do. */
 void leases_answer_waiting(Daemon *daemon);
+/* Whether that would send anything. */
+bool leases_owe_answer(const Daemon *daemon);
 /* Revokes leases, and tells slow devices' clients to wait on. Returns when it is next due. */
 uint64_t leases_check(Daemon *daemon, uint64_t now);

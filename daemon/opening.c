@@ -5,6 +5,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "daemon/mapped.h"
 #include "daemon/mirroring.h"
 #include "daemon/model/loading.h"
 #include "daemon/model/pin_matching.h"
@@ -15,8 +16,8 @@
 
 typedef struct {
     uint32_t handle;
-    bool warms, is_partial;
-    uint64_t probe_deadline;
+    bool runs, is_partial;
+    uint64_t mapped_bytes, probe_deadline;
     Loading *warming;
 } Opening;
 
@@ -88,17 +89,17 @@ static int await_model(Peer *peer, int result) {
 
     if (cache_model_is_stale(model->cached) || (model->n_probes && now_ns() < opening->probe_deadline))
         return peer_defer(peer, NULL, await_model);
-    if (opening->warms && !model->warmed) {
-        model->warmed = true;
+    if (opening->runs && !mapped_admit(peer->daemon, model, opening->mapped_bytes) && !model->has_run)
         opening->warming = loading_begin(model);
-    }
+    model->has_run |= opening->runs;
     return opening->warming ? peer_defer(peer, plan_warming, answer) : answer(peer, 0);
 }
 
 static int open_handle(Peer *peer, Opening *opening) {
     int r = job_result_take(&peer->upload->outcome);
 
-    *opening = (Opening){.warms = !peer->upload->passive,
+    *opening = (Opening){.runs = !peer->upload->passive,
+                         .mapped_bytes = peer->upload->mapped_bytes,
                          .is_partial = peer->upload->partial,
                          .probe_deadline = now_ns() + PROBE_TIMEOUT};
     while (opening->handle < MAX_MODELS_PER_CLIENT && peer->handles[opening->handle])

@@ -69,6 +69,8 @@ static void peer_free(Peer *peer) {
 
     if (peer->waiting)
         TAILQ_REMOVE(&daemon->waiting, peer, waiting_link);
+    if (peer->watching)
+        TAILQ_REMOVE(&daemon->watching, peer, watching_link);
     if (peer->subscription.amount)
         TAILQ_REMOVE(&daemon->subscribers, peer, subscriber_link);
     peer_set_backlog(peer, false);

@@ -47,10 +47,11 @@ struct Peer {
     bool failed; /* it is to be freed once its task has ended */
     Wire__Counters counters;
     uint64_t n_reports;
+    uint64_t read_at_report; /* its count of bytes read, at the last Report */
     struct {
         Wire__Pace newer, all; /* `all` also has the span before `newer` */
     } lately[N_PHASES];
-    uint32_t n_threads;
+    uint32_t n_threads, most_threads;
     char notice[1024]; /* for its next Ready */
 
     Wire__ToDaemon *message; /* the one that is being handled */
@@ -63,6 +64,10 @@ struct Peer {
     Handle *handles[MAX_MODELS_PER_CLIENT];
     Handle *latest; /* named by the last Step; Reports count toward it */
     Handle *busy;   /* has the connection's request */
+
+    bool watching;
+    TAILQ_ENTRY(Peer) watching_link;
+    uint32_t n_awaited; /* the slices that it is waiting for, as far as it has been told */
 
     bool waiting;
     TAILQ_ENTRY(Peer) waiting_link;

@@ -51,7 +51,7 @@ static void send_piece(Piece *piece, bool may_use_mirror, uint64_t now) {
     char *to = piece->daemon->arena.memory.bytes + order->arena_offset;
     FileRead *read = &piece->read.file_read;
 
-    piece->read = (DeviceRead){.ended = piece->read.ended, .depth = order->depth};
+    piece->read = (DeviceRead){.ended = piece->read.ended};
     *read = (FileRead){
         .file = file,
         .to = to,

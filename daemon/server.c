@@ -21,13 +21,16 @@
 #include "daemon/base/log.h"
 #include "daemon/budget.h"
 #include "daemon/configure.h"
+#include "daemon/io/mirror.h"
 #include "daemon/leases.h"
+#include "daemon/mapped.h"
 #include "daemon/mirroring.h"
 #include "daemon/model/state_directory.h"
 #include "daemon/model/state_files.h"
 #include "daemon/receive.h"
 #include "daemon/schedule.h"
 #include "daemon/subscribers.h"
+#include "daemon/watchers.h"
 
 #define ACCEPT_RETRY (100 * MILLISECOND)
 #define WARNING_INTERVAL (60 * SECOND)
@@ -133,7 +136,9 @@ static void after_event(Server *server) {
     server->has_work = false;
     /* A client whose slice has come computes while room is found for the next reads. */
     leases_answer_waiting(daemon);
+    mapped_tend(daemon);
     wake_by(server, schedule_work(daemon, now), now);
+    watchers_tell(daemon);
     leases_answer_waiting(daemon);
     subscribers_feed(daemon);
     wake_by(server, mirroring_tend(now), now);
@@ -152,9 +157,47 @@ static void time_turn(Server *server) {
     server->processor_ns = ns;
 }
 
-int server_turn(Server *server, uint64_t timeout_microseconds) {
-    int r = sd_event_run(server->daemon.loop, server->has_work ? 0 : timeout_microseconds);
+static bool try_borrow(void *userdata) {
+    Server *server = userdata;
 
+    return server->is_waiting && pthread_mutex_trylock(&server->state_lock) == 0;
+}
+
+/* The borrower starts the next reads itself. Whatever needs a socket or a timer is left to the loop. */
+static void give_back(void *userdata) {
+    Server *server = userdata;
+    Daemon *daemon = &server->daemon;
+
+    watchers_tell(daemon);
+
+    bool needs_loop = schedule_work(daemon, now_ns()) < server->alarm_at || daemon->stopping ||
+                      cache_needs(daemon->cache).room || leases_owe_answer(daemon) ||
+                      !TAILQ_EMPTY(mirrors_in_use());
+    watchers_tell(daemon);
+    pthread_mutex_unlock(&server->state_lock);
+    if (needs_loop)
+        workers_wake_loop();
+}
+
+/* Returns 1 if there is an event to dispatch. */
+static int await_event(Server *server, uint64_t timeout_microseconds) {
+    int r = sd_event_prepare(server->daemon.loop);
+
+    if (r != 0)
+        return r;
+    server->is_waiting = true;
+    pthread_mutex_unlock(&server->state_lock);
+    r = sd_event_wait(server->daemon.loop, timeout_microseconds);
+    server->is_waiting = false;
+    pthread_mutex_lock(&server->state_lock);
+    return r;
+}
+
+int server_turn(Server *server, uint64_t timeout_microseconds) {
+    int r = await_event(server, server->has_work ? 0 : timeout_microseconds);
+
+    if (r > 0)
+        r = sd_event_dispatch(server->daemon.loop);
     after_event(server);
     time_turn(server);
     return r < 0 ? fail(-r, "the event loop failed: %s", strerror(-r)) : r;
@@ -249,10 +292,13 @@ int server_start(Server *server, const Origin *origin) {
     Daemon *daemon = &server->daemon;
     const Settings *settings = &daemon->settings;
 
+    pthread_mutex_init(&server->state_lock, NULL);
+    pthread_mutex_lock(&server->state_lock);
     daemon->origin = origin;
     TAILQ_INIT(&daemon->peers);
     TAILQ_INIT(&daemon->backlog);
     TAILQ_INIT(&daemon->waiting);
+    TAILQ_INIT(&daemon->watching);
     TAILQ_INIT(&daemon->subscribers);
     wire__counters__init(&daemon->counters);
     daemon->started_at = daemon->last_departure = now_ns();
@@ -288,7 +334,7 @@ int server_start(Server *server, const Origin *origin) {
 
     volunteer_for_oom_killer();
     state_files_scan();
-    devices_init();
+    devices_init((LoopLoan){try_borrow, give_back, server});
     log_line(LOG_INFO, "listening on %s with an arena of %s%s", server->listener.path.text,
              daemon->target == ARENA_AUTO ? "up to " : "",
              size_format(cache_stats(daemon->cache).target).text);

@@ -6,6 +6,8 @@
 
 typedef struct {
     Daemon daemon;
+    pthread_mutex_t state_lock; /* The loop holds it, except while it waits for events. */
+    atomic_bool is_waiting;     /* It is cleared before the loop locks, so that no borrower can starve it. */
     Listener listener;
     sd_event_source *accepting, *alarm;
     uint64_t alarm_at, accept_at, save_at, inspect_at; /* NEVER when not due */

@@ -75,11 +75,13 @@ void stats_take_report(Peer *peer, const Wire__Report *report) {
     static const Wire__Pace none;
     const Wire__Pace *generation = report->generation ? report->generation : &none;
     const Wire__Pace *prompt = report->prompt ? report->prompt : &none;
-    uint64_t reading_ns =
-        (generation->bytes_read ? generation->time_ns : 0) + (prompt->bytes_read ? prompt->time_ns : 0);
+    bool has_read = peer->counters.bytes_read != peer->read_at_report;
+    uint64_t reading_ns = has_read ? generation->time_ns + prompt->time_ns : 0;
 
+    peer->read_at_report = peer->counters.bytes_read;
     peer->n_reports++;
     peer->n_threads = report->threads;
+    peer->most_threads = report->most_threads;
     note_pace(peer, PHASE_GENERATION, generation);
     note_pace(peer, PHASE_PROMPT, prompt);
     stats_count(peer->daemon, peer, peer->latest,
@@ -141,6 +143,7 @@ static void describe_client(Entries *list, Peer *peer, const Peer *asker) {
     client->generation = describe_pace(peer, PHASE_GENERATION);
     client->prompt = describe_pace(peer, PHASE_PROMPT);
     client->threads = peer->n_threads;
+    client->most_threads = peer->most_threads;
     client->model = peer->latest ? peer->latest->model->id : 0;
     client->models = (char **)(client + 1);
     for (size_t i = 0; i < MAX_MODELS_PER_CLIENT; i++)
@@ -160,6 +163,7 @@ static uint64_t describe_model(Entries *list, ModelRecord *model, const Peer *as
     entry->slices = model->layout->n_slices;
     entry->expert_bytes = model->layout->bytes;
     entry->resident_bytes = cached.resident_bytes;
+    entry->mapped = cached.is_mapped;
     entry->clients = (uint32_t)model->n_handles;
     entry->counters = &model->counters;
     entry->id = model->id;

@@ -5,11 +5,12 @@
  * 3. So a reader that finds the generation unchanged after its last read has read the right bytes. Until
  *    then it must treat what it read, and all that it computed from it, as possibly garbage.
  *
- * Zeroed memory is a valid directory in which nothing is resident. */
+ * DirectoryNews follows the entries. Zeroed memory is a valid directory in which nothing is resident. */
 #pragma once
 
 #include <stdatomic.h>
 #include <stdbool.h>
+#include <stddef.h>
 #include <stdint.h>
 
 typedef struct {
@@ -17,7 +18,24 @@ typedef struct {
     _Atomic uint64_t offset;
 } DirectoryEntry;
 
-_Static_assert(sizeof(DirectoryEntry) == 16, "the layout is part of the protocol");
+/* What the daemon tells all of a model's clients without a message. Its counts wrap around. */
+typedef struct {
+    _Atomic uint32_t changes;   /* A futex. It rises after a watched slice has come, and after a setback. */
+    _Atomic uint32_t setbacks;  /* It rises when a watched request needs a Progress to go on. */
+    _Atomic uint32_t is_mapped; /* Clients that have offered to may compute from their own mappings. */
+    uint32_t unused;
+} DirectoryNews;
+
+_Static_assert(sizeof(DirectoryEntry) == 16 && sizeof(DirectoryNews) == 16,
+               "the layout is part of the protocol");
+
+static inline size_t directory_size(size_t n_slices) {
+    return n_slices * sizeof(DirectoryEntry) + sizeof(DirectoryNews);
+}
+
+static inline DirectoryNews *directory_news(void *directory, size_t n_slices) {
+    return (DirectoryNews *)((DirectoryEntry *)directory + n_slices);
+}
 
 static inline void directory_publish(DirectoryEntry *entry, uint64_t offset) {
     atomic_store_explicit(&entry->offset, offset, memory_order_release);

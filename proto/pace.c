@@ -16,6 +16,7 @@ void pace_add(Wire__Pace *sum, const Wire__Pace *increase) {
     ADD(missing_requests);
     ADD(bytes_used);
     ADD(bytes_read);
+    ADD(held_ns);
 }
 
 double pace_speed(const Wire__Pace *pace) {

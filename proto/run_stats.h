@@ -72,7 +72,7 @@ typedef struct {
     _Atomic uint64_t counters[N_RUN_COUNTERS];
     Wire__Pace paces[N_PHASES];
     _Atomic uint64_t model; /* the id of the last one that was used, and the threads that computed it */
-    _Atomic uint32_t n_threads;
+    _Atomic uint32_t n_threads, most_threads;
     atomic_bool started;   /* one of llama.cpp's own programs began */
     atomic_bool reached;   /* ggml opened a GGUF file */
     atomic_bool mapped;    /* a model with experts was set up for paging */

@@ -9,6 +9,7 @@ executable('test_cache_random', 'unit/test_cache_random.c', dependencies: [cache
 executable('test_queues', 'unit/test_queues.c', '../daemon/io/meter.c', dependencies: [cache, cmocka])
 executable('test_router', 'unit/test_router.c', '../client/llama/prefetch/router.c', dependencies: [base, cmocka, scores])
 executable('test_rounds', 'unit/test_rounds.c', '../client/llama/compute/rounds.c', dependencies: [base, cmocka])
+executable('test_thread_count', 'unit/test_thread_count.c', '../client/llama/compute/thread_count.c', dependencies: [base, cmocka])
 executable('test_staging', 'unit/test_staging.c', '../client/llama/upload/staging.c', dependencies: [base, cmocka])
 executable('neighbour', 'hosts/neighbour.c', dependencies: base, override_options: ['b_sanitize=none'])
 executable('launcher', 'hosts/launcher.c', override_options: ['b_sanitize=none'])

@@ -27,6 +27,7 @@ int expertd_catalog_new(const char *name, expertd_catalog **ret) {
 void expertd_catalog_unref(expertd_catalog *catalog) {
     if (!catalog || atomic_fetch_sub(&catalog->n_refs, 1) > 1)
         return;
+    file_view_deinit(&catalog->view);
     for (size_t f = 0; f < catalog->n_files; f++)
         kept_file_close(&catalog->files[f]);
     for (size_t g = 0; g < catalog->n_groups; g++)
@@ -50,8 +51,8 @@ int expertd_catalog_add_file(expertd_catalog *catalog, int fd) {
 
     if (r < 0)
         return r;
-    if (catalog->watch.files)
-        return fail(EBUSY, "the files of %s are being watched", catalog->name);
+    if (catalog->watch.files || catalog->view.files)
+        return fail(EBUSY, "the files of %s are being watched or mapped", catalog->name);
     if (catalog->n_files == MAX_FILES)
         return fail(E2BIG, "%s has more than %d files", catalog->name, MAX_FILES);
     if (!RESERVE(catalog->files, catalog->files_capacity, catalog->n_files + 1))
@@ -201,6 +202,21 @@ Readers catalog_readers(const expertd_catalog *catalog) {
         readers_narrow(&readers, fd_path(kept_file_fd(file), path), file->descriptor.device,
                        file->descriptor.inode);
     return has_hosts_ids() ? readers : (Readers){readers.everyone, NO_USER, NO_GROUP};
+}
+
+int expertd_catalog_allow_mapping(expertd_catalog *catalog, const expertd_extent *experts, size_t n_ranges,
+                                  uint64_t other_bytes) {
+    int r = check_editable(catalog);
+
+    if (r < 0 || (n_ranges && !experts))
+        return r < 0 ? r : fail_null_argument();
+    for (const expertd_extent *range = experts; range < experts + n_ranges; range++)
+        if (range->file >= catalog->n_files || range->offset > catalog->files[range->file].size ||
+            range->length > catalog->files[range->file].size - range->offset)
+            return fail(EINVAL, "a range of experts lies outside the files of %s", catalog->name);
+    file_view_deinit(&catalog->view);
+    file_view_init(&catalog->view, catalog->files, catalog->n_files, experts, n_ranges, other_bytes);
+    return 0;
 }
 
 int expertd_catalog_watch(expertd_catalog *catalog, const uint64_t *layouts,

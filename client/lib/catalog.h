@@ -5,6 +5,7 @@
 #include <stdbool.h>
 
 #include "base/readers.h"
+#include "client/lib/file_view.h"
 #include "client/lib/watch.h"
 #include "proto/bounds.h"
 
@@ -22,6 +23,7 @@ struct expertd_catalog {
     char name[MAX_NAME_BYTES];
     KeptFile *files;
     Watch watch;
+    FileView view;
     CatalogGroup *groups;
     expertd_extent *extents;
     size_t n_files, n_groups, n_extents;

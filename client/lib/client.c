@@ -8,6 +8,7 @@
 
 /* The daemon reads a little of a model before it answers a catalog, and the disk may be busy or asleep. */
 #define OPEN_TIMEOUT (10 * SECOND)
+#define MOST_HELD_CORES 65536
 
 _Static_assert(N_RUN_COUNTERS == N_COUNTERS, "both list the same counters");
 
@@ -83,7 +84,23 @@ int model_register(expertd_model *model, uint64_t timeout) {
     return connection_register(connection, model->catalog, &model->registration, model->version, timeout);
 }
 
-bool model_prepare(expertd_model *model) {
+/* The daemon says whether the model is mapped. Without one, that stays as it is. */
+static void choose_place(expertd_model *model) {
+    FileView *view = &model->catalog->view;
+    const DirectoryNews *news = model_news(model);
+    bool was_mapped = model->is_mapped;
+
+    if (!was_mapped && (!news || !view->bytes || view->is_left))
+        return;
+    if (!was_mapped && news->is_mapped)
+        model->client->counters[EXPERTD_BYTES_READ] += file_view_fill(view, &news->is_mapped);
+    model->is_mapped =
+        (!news || news->is_mapped || model->client->connection.mappings.blanked) && file_view_is_usable(view);
+    if (!model->is_mapped)
+        file_view_leave(view);
+}
+
+static bool reach_daemon(expertd_model *model) {
     Connection *connection = &model->client->connection;
     Registration *registration = &model->registration;
 
@@ -97,9 +114,16 @@ bool model_prepare(expertd_model *model) {
         return false;
 
     int r = model_register(model, ANSWER_TIMEOUT);
-    if (r < 0 && catalog_bytes(model->catalog))
+    if (r < 0 && catalog_bytes(model->catalog) && !model->is_mapped)
         client_warn(model->client, error_text());
     return r == 0;
+}
+
+bool model_prepare(expertd_model *model) {
+    bool is_served = reach_daemon(model);
+
+    choose_place(model);
+    return is_served;
 }
 
 int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model **ret) {
@@ -127,6 +151,7 @@ int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model
     }
     if (r < 0 && catalog_bytes(catalog))
         client_warn(client, error_text());
+    choose_place(model);
     *ret = model;
     return 0;
 }
@@ -161,6 +186,18 @@ void expertd_cancel(expertd_model *model) {
         client_end_request(model->client);
 }
 
+static void add_pace(expertd_client *client, Phase phase, const Wire__Pace *increase) {
+    pace_add(&client->unreported[phase], increase);
+    pace_add(&client->run_stats->paces[phase], increase);
+}
+
+static void add_late_reads(expertd_client *client) {
+    Wire__Pace late;
+    uint64_t bytes_read = expertd_get_counter(client, EXPERTD_BYTES_READ);
+
+    add_pace(client, timing_take_late_reads(&client->timing, bytes_read, &late), &late);
+}
+
 void expertd_close(expertd_model *model) {
     if (!model)
         return;
@@ -168,6 +205,7 @@ void expertd_close(expertd_model *model) {
     expertd_cancel(model);
     expertd_flush(model->client);
     connection_unregister(&model->client->connection, &model->registration, !model->client->request.model);
+    add_late_reads(model->client);
     publish_counters(model->client);
     LIST_REMOVE(model, in_list);
     expertd_catalog_unref(model->catalog);
@@ -176,6 +214,10 @@ void expertd_close(expertd_model *model) {
 
 uint64_t expertd_model_id(const expertd_model *model) {
     return model && model->registration.directory.bytes ? model->registration.id : 0;
+}
+
+int expertd_is_mapped(const expertd_model *model) {
+    return model && model->is_mapped;
 }
 
 uint64_t expertd_arena_bytes(const expertd_client *client) {
@@ -191,6 +233,7 @@ void client_time_request(expertd_client *client, uint64_t bytes, bool has_misses
     const ActiveRequest *request = &client->request;
 
     if (!timing_is_in_batch(&client->timing)) {
+        add_late_reads(client);
         timing_begin_batch(&client->timing, mark_of(client), request->n_tokens);
         client->run_stats->model = expertd_model_id(request->model);
     }
@@ -201,16 +244,17 @@ static void end_batch(expertd_client *client) {
     Wire__Pace batch;
     Phase phase = timing_end_batch(&client->timing, mark_of(client), &batch);
 
-    pace_add(&client->unreported[phase], &batch);
-    pace_add(&client->run_stats->paces[phase], &batch);
+    batch.held_ns = (uint64_t)(client->held_cores * (double)batch.time_ns);
+    add_pace(client, phase, &batch);
     client->run_stats->n_threads = client->n_threads;
+    client->run_stats->most_threads = client->most_threads;
 }
 
 /* Returns NULL if there is nothing to report. */
 static Wire__Pace *take_pace(expertd_client *client, Phase phase, Wire__Pace *room) {
     *room = client->unreported[phase];
     wire__pace__init(&client->unreported[phase]);
-    return room->tokens ? room : NULL;
+    return room->tokens || room->bytes_read ? room : NULL;
 }
 
 static uint64_t take_increase(expertd_client *client, expertd_counter counter) {
@@ -229,6 +273,10 @@ void expertd_flush(expertd_client *client) {
     if (!client->request.model && timing_is_in_batch(&client->timing))
         end_batch(client);
     request_queue_progress(&client->request);
+    if (client->lacks_news && !client->request.model) {
+        connection_ask_for_news(&client->connection);
+        client->lacks_news = false;
+    }
     if (connection_takes_news(&client->connection) &&
         memcmp(client->counters, client->reported, sizeof(client->counters)) != 0) {
         report.stall_ns = take_increase(client, EXPERTD_STALL_NS);
@@ -240,6 +288,7 @@ void expertd_flush(expertd_client *client) {
         report.generation = take_pace(client, PHASE_GENERATION, &generation);
         report.prompt = take_pace(client, PHASE_PROMPT, &prompt);
         report.threads = client->n_threads;
+        report.most_threads = client->most_threads;
         memcpy(client->reported, client->counters, sizeof(client->counters));
         connection_queue(&client->connection, TO_DAEMON(REPORT, report, &report));
     }
@@ -265,6 +314,13 @@ void expertd_count_op(expertd_client *client, expertd_counter path) {
 void expertd_set_threads(expertd_client *client, uint32_t n_threads) {
     if (client)
         client->n_threads = n_threads;
+}
+
+void expertd_set_cores(expertd_client *client, uint32_t most_threads, double held_cores) {
+    if (!client)
+        return;
+    client->most_threads = most_threads;
+    client->held_cores = held_cores > 0 ? MIN(held_cores, MOST_HELD_CORES) : 0;
 }
 
 void expertd_count_upload(expertd_client *client, uint64_t bytes) {

@@ -34,6 +34,8 @@ typedef struct {
     bool sent;             /* The daemon has the request. */
     bool large;            /* It takes enough room that the daemon should hear of releases without delay. */
     bool leased;           /* The daemon has confirmed this stage's leases. */
+    bool watches;          /* The daemon needs to hear nothing more of it, while there is no setback. */
+    uint32_t setbacks;     /* The directory's count, from before the request was sent. */
     bool unserved;         /* The daemon cannot help, so missing slices are read from the file. */
 
     uint32_t *numbers; /* The memory behind `experts`, `uses` and `released`. */
@@ -47,6 +49,8 @@ struct expertd_model {
     expertd_catalog *catalog;
     Registration registration;
     uint64_t version; /* The files' when the last request began. Older slices must not be used. */
+
+    bool is_mapped; /* Its slices come from the catalog's view. */
 
     bool has_prefetch; /* The daemon may still be reading ahead for the group that it numbers so. */
     uint32_t prefetch_group;
@@ -64,14 +68,31 @@ struct expertd_client {
 
     Timing timing;
     Wire__Pace unreported[N_PHASES];
-    uint32_t n_threads;
+    uint32_t n_threads, most_threads;
+    double held_cores;
 
+    bool lacks_news; /* The daemon may have read for it since the last Ready that it asked for. */
     bool warned;
 };
 
 /* NULL unless the daemon has the model's files as they are now. */
 static inline const DirectoryEntry *model_directory(const expertd_model *model) {
     return model->registration.version == model->version ? model->registration.directory.bytes : NULL;
+}
+
+static inline const DirectoryNews *model_news(const expertd_model *model) {
+    void *directory = model->registration.directory.bytes;
+
+    return directory ? directory_news(directory, model->catalog->n_extents) : NULL;
+}
+
+/* The slice's bytes if they need no place in the arena, or NULL. */
+static inline const char *model_in_place(const expertd_model *model, const expertd_extent *extent) {
+    const expertd_catalog *catalog = model->catalog;
+    const char *memory =
+        model->is_mapped ? catalog->view.files[extent->file] : catalog->files[extent->file].memory;
+
+    return memory ? memory + extent->offset : NULL;
 }
 
 /* Opens the model in the daemon, or in the user's own if that one turns it away. No slice may be held. */

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <poll.h>
-#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
@@ -21,9 +20,6 @@
 #define FIRST_PAUSE (2 * ANSWER_TIMEOUT)
 #define LONGEST_PAUSE (64 * SECOND)
 #define EXTENTS_PER_PIECE 1024
-/* A fast drive answers within this time, and waking a core that has gone idle would add a tenth. */
-#define SPIN MILLISECOND
-#define SPIN_PAUSE (200 * MILLISECOND)
 
 static int degrade(Connection *connection, ConnectionState state, int result) {
     connection->state = state;
@@ -87,7 +83,7 @@ static void drop(Connection *connection) {
     channel_deinit(&connection->channel);
     connection->bytes_read_before += connection->bytes_read;
     connection->bytes_read = 0;
-    connection->awaits_ready = connection->awaits_model = false;
+    connection->awaits_ready = connection->awaits_model = 0;
     connection->opening = NULL;
     connection->state = CONNECTION_DOWN;
 }
@@ -98,6 +94,7 @@ int connection_init(Connection *connection, const char *socket_path, unsigned fl
                                .needs_arena = !(flags & EXPERTD_PASSIVE),
                                .socket = NO_DESCRIPTOR};
     channel_init(&connection->channel, -1);
+    spinner_init(&connection->spinner);
     return socket_path && !connection->socket_path ? fail_no_memory() : 0;
 }
 
@@ -211,7 +208,7 @@ static int take_model(Connection *connection, const Wire__ModelOpened *opened) {
     registration->id = opened->model;
     registration->n_directories++;
     return mappings_add(&connection->mappings, &registration->directory, fd,
-                        connection->opening_slices * sizeof(DirectoryEntry));
+                        directory_size(connection->opening_slices));
 }
 
 /* A Ready's outcome goes to `ret_ready`, as connection_await_ready() returns it. */
@@ -222,7 +219,7 @@ static int take_answer(Connection *connection, const Wire__ToClient *answer, int
     if (connection->awaits_ready && answer->body_case == WIRE__TO_CLIENT__BODY_READY) {
         const Wire__Ready *ready = answer->ready;
 
-        connection->awaits_ready = false;
+        connection->awaits_ready--;
         connection->bytes_read = ready->bytes_read;
         if (*ready->notice)
             connection_notify(connection, ready->notice);
@@ -239,16 +236,16 @@ static int take_answer(Connection *connection, const Wire__ToClient *answer, int
     r = refused ? 0 : take_model(connection, answer->model_opened);
     if (connection->replaces_handle)
         queue_close(connection, connection->old_handle);
-    connection->awaits_model = false;
+    connection->awaits_model = 0;
     connection->opening = NULL;
     if (refused && answer->refusal->code == EPERM)
         move_to_own_daemon(connection);
     return connection->is_moving ? -EPERM : r;
 }
 
-/* Takes answers until `*awaited`, one of the connection's two flags, is clear. Any failure but a timeout
+/* Takes answers until `*awaited`, one of the connection's two counts, is 0. Any failure but a timeout
  * breaks the connection. */
-static int receive(Connection *connection, const bool *awaited, uint64_t deadline, int *ret_ready) {
+static int receive(Connection *connection, const unsigned *awaited, uint64_t deadline, int *ret_ready) {
     while (*awaited) {
         ProtobufCMessage *answer = NULL;
         int r = channel_await(&connection->channel, deadline, &wire__to_client__descriptor, &answer);
@@ -311,23 +308,20 @@ void connection_flush(Connection *connection) {
         degrade(connection, CONNECTION_BROKEN, r);
 }
 
-/* It yields, because the daemon may need this very core. A busy program would keep the core for a whole time
- * slice, where a thread that sleeps gets it back on waking. */
-static void spin_for_answer(Connection *connection) {
-    struct pollfd watch = {connection->channel.fd, POLLIN, 0};
-    uint64_t now = now_ns(), deadline = now + SPIN;
+static bool has_answer(const void *connection) {
+    struct pollfd watch = {((const Connection *)connection)->channel.fd, POLLIN, 0};
 
-    /* channel_await() meets any failure again. */
-    if (now < connection->spins_from || channel_flush(&connection->channel) < 0)
+    return poll(&watch, 1, 0) != 0;
+}
+
+void connection_ask_for_news(Connection *connection) {
+    Wire__Progress progress = WIRE__PROGRESS__INIT;
+
+    if (connection->state != CONNECTION_UP || connection->awaits_ready)
         return;
-    while (now < deadline && poll(&watch, 1, 0) == 0) {
-        uint64_t yielded_at = now;
-
-        sched_yield();
-        now = now_ns();
-        if (now > yielded_at + SPIN)
-            connection->spins_from = now + SPIN_PAUSE;
-    }
+    progress.wait = true;
+    connection_queue(connection, TO_DAEMON(PROGRESS, progress, &progress));
+    connection->awaits_ready++;
 }
 
 int connection_await_ready(Connection *connection) {
@@ -336,8 +330,10 @@ int connection_await_ready(Connection *connection) {
     connection_check_socket(connection);
     if (connection->state != CONNECTION_UP)
         return connection_failure(connection);
-    connection->awaits_ready = true;
-    spin_for_answer(connection);
+    connection->awaits_ready++;
+    /* channel_await() meets any failure again. */
+    if (channel_flush(&connection->channel) == 0)
+        spinner_await(&connection->spinner, has_answer, connection);
 
     int r = receive(connection, &connection->awaits_ready, now_ns() + ANSWER_TIMEOUT, &ready);
     if (r < 0 && connection->state == CONNECTION_UP) {
@@ -441,6 +437,7 @@ static int send_catalog(Connection *connection, const expertd_catalog *catalog) 
     declared.group = readers.group + 1;
     last.readers = &declared;
     last.last = true;
+    last.mapped_bytes = catalog->view.is_left ? 0 : catalog->view.bytes;
     last.passive = (connection->flags & EXPERTD_PASSIVE) != 0;
     last.partial = (connection->flags & EXPERTD_PARTIAL) != 0;
     last.name = (char *)catalog->name;
@@ -482,7 +479,7 @@ int connection_register(Connection *connection, const expertd_catalog *catalog, 
     connection->old_handle = registration->handle;
     mappings_remove(&registration->directory);
     registration->version = version;
-    connection->awaits_model = true;
+    connection->awaits_model = 1;
     connection->opening = registration;
     connection->opening_slices = catalog->n_extents;
     r = await_model(connection, catalog, deadline);

@@ -5,13 +5,14 @@
  * A failure in any state leads to BROKEN. Only connection_maintain() goes on from there to DOWN, because that
  * unmaps the arena, which must wait until no slice is held.
  *
- * At most two answers are outstanding: a Ready, and the answer to a catalog. One that comes after its timeout
- * is still taken, so a slow daemon is never a reason to connect again. */
+ * The answers that may be outstanding are Readies, and the answer to a catalog. One that comes after its
+ * timeout is still taken, so a slow daemon is never a reason to connect again. */
 #pragma once
 
 #include "base/clock.h"
 #include "client/lib/catalog.h"
 #include "client/lib/mappings.h"
+#include "client/lib/spinner.h"
 #include "proto/channel.h"
 #include "proto/messages.h"
 
@@ -53,7 +54,7 @@ typedef struct {
     char news[640];  /* A notice that waits until the client has had the chance to set its handler. */
     unsigned serial; /* It counts the attempts to connect. */
 
-    bool awaits_ready, awaits_model;
+    unsigned awaits_ready, awaits_model; /* so many of them */
     Registration *opening; /* The awaited model, or NULL if it was closed before the answer came. */
     size_t opening_slices;
     bool replaces_handle; /* The answer is then the time to close `old_handle`. */
@@ -61,7 +62,7 @@ typedef struct {
 
     uint64_t retry_at, retry_interval; /* These pace the attempts to connect. */
     uint64_t paused_until, pause;      /* These keep the client from asking a daemon that often stalls. */
-    uint64_t spins_from;               /* Until then the client sleeps as soon as it has to wait. */
+    Spinner spinner;
 
     uint64_t bytes_read, bytes_read_before; /* By the daemon, on this connection and on earlier ones. */
 
@@ -110,3 +111,6 @@ void connection_flush(Connection *connection);
 /* Sends the queue, which ends with a waiting Progress, and waits for the Ready. Returns 1 if the daemon has
  * leased a slice, or 0 if it is still reading and should be asked again. */
 int connection_await_ready(Connection *connection);
+/* Only a Ready tells how much was read, and brings notices. This asks for one, unless one is on its way. The
+ * client must have no request. */
+void connection_ask_for_news(Connection *connection);

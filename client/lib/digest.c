@@ -10,10 +10,7 @@
 #include <xxhash.h>
 
 #include "base/error.h"
-#include "base/system.h"
-
-/* So many keep a drive busy, and hash about as fast as memory delivers. */
-#define MOST_THREADS 8
+#include "client/lib/helpers.h"
 
 /* It is a sum over chunks, so that a file's bytes need not be in memory all at once. */
 uint64_t digest_of(const void *bytes, const expertd_extent *extent) {
@@ -70,13 +67,7 @@ static void *take_some(void *argument) {
 
 int digests_take(Digest *digests, size_t n, bool forgets) {
     Work work = {digests, n, forgets};
-    pthread_t helpers[MOST_THREADS - 1];
-    size_t n_helpers = 0, most = MIN(MIN(n, MOST_THREADS), 2 * processors_available());
 
-    while (n_helpers + 1 < most && thread_start(&helpers[n_helpers], "expertd-hash", take_some, &work) == 0)
-        n_helpers++;
-    take_some(&work);
-    while (n_helpers)
-        pthread_join(helpers[--n_helpers], NULL);
+    helpers_run("expertd-hash", n, take_some, &work);
     return work.result < 0 ? fail(-work.result, "%s", work.cause) : 0;
 }

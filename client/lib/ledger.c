@@ -33,9 +33,9 @@ bool ledger_hold(Ledger *ledger, const expertd_slice *slice) {
     Entry *entry = &ledger->entries[number];
 
     /* A write moves the file's times before its bytes, so a look after a read shows if that got any of them.
-     */
+     * A mapped slice is read later than any look, so the token's end must show that. */
     bool is_known = entry->version == ledger->version &&
-                    ((filling && filling == entry->filling) ||
+                    ((filling && filling == entry->filling) || ledger->model->is_mapped ||
                      watch_is_at(&catalog->watch, catalog->extents[number].file, ledger->version));
     entry->state = is_known ? HASH_KNOWN : HASH_NEEDED;
     return !is_known;
@@ -52,11 +52,8 @@ void ledger_hash(Ledger *ledger, const expertd_slice *slice) {
 int ledger_release(Ledger *ledger, const expertd_slice *slice, bool is_copied) {
     Entry *entry = &ledger->entries[number_of(ledger, slice)];
     uint64_t filling = request_filling(ledger->model, slice);
-
-    if (entry->state == HASH_NEEDED)
-        ledger_hash(ledger, slice);
-
     int r = expertd_release(ledger->model, slice);
+
     if (r < 0)
         return r;
     if (entry->state == HASH_TAKEN) {
@@ -68,7 +65,7 @@ int ledger_release(Ledger *ledger, const expertd_slice *slice, bool is_copied) {
         entry->hash = entry->fresh_hash;
         entry->version = ledger->version;
     }
-    /* A file in RAM can change while its slice is being used. */
+    /* A mapped file can change while its slice is being used. */
     ledger->is_old &= entry->state == HASH_KNOWN && filling;
     entry->filling = filling;
     entry->token = ledger->token;

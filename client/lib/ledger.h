@@ -30,11 +30,11 @@ void ledger_deinit(Ledger *ledger);
 int ledger_begin_token(Ledger *ledger, expertd_model *model);
 int ledger_end_token(Ledger *ledger);
 
-/* A slice that is held goes through these three in order, and the second can be left out. */
+/* A slice that is held goes through these three in order, unless the first says that it needs no hash. */
 
 /* Returns whether the slice needs a hash. */
 bool ledger_hold(Ledger *ledger, const expertd_slice *slice);
-/* Takes that hash. Several threads may do so at once, for different slices. */
+/* Takes that hash, before the slice is used. Several threads may do so at once, for different slices. */
 void ledger_hash(Ledger *ledger, const expertd_slice *slice);
 /* Calls expertd_release(). `is_copied` says that a copy of the slice outlasts the token, as in VRAM. The
  * model is lost if such a slice changes. */

@@ -15,7 +15,7 @@ int expertd_is_resident(const expertd_model *model, uint32_t group, uint32_t par
 
     const DirectoryEntry *directory = model_directory(model);
     uint32_t slice = catalog_slice(&catalog->groups[group], part, expert);
-    return catalog->files[catalog->extents[slice].file].memory ||
+    return model_in_place(model, &catalog->extents[slice]) ||
            (directory && directory_look_up(&directory[slice], &generation, &offset));
 }
 

@@ -1,5 +1,8 @@
 /* A client's one request, a stage (one part of every expert) at a time.
  *
+ * A request with misses takes one message, and the client then watches the directory. Only after a setback,
+ * or a long wait, does it tell the daemon how far it has come and wait for an answer.
+ *
  * A slice is first tried straight from the directory, with no lease. If it is found overwritten, it is tried
  * again only once the daemon has confirmed the lease. If leases keep failing, it is read from the file. */
 #include <errno.h>
@@ -7,6 +10,7 @@
 
 #include "base/array.h"
 #include "base/error.h"
+#include "base/system.h"
 #include "client/lib/client.h"
 #include "proto/directory.h"
 
@@ -18,6 +22,8 @@
 #define PRIVATE_ALIGNMENT 4096
 #define LARGE_REQUEST (32 * MIB)
 #define BYTES_PER_PROGRESS (4 * MIB)
+/* Only an answer can tell a slow device from a daemon that has stopped. */
+#define LONGEST_WATCH (100 * MILLISECOND)
 #define UNSENT_USAGE (64 * KIB)
 
 static uint32_t slice_number(const ActiveRequest *request, uint32_t stage, uint32_t index) {
@@ -29,12 +35,8 @@ static const expertd_extent *slice_extent(const ActiveRequest *request, uint32_t
     return &request->model->catalog->extents[slice_number(request, stage, index)];
 }
 
-/* The slice's bytes in the mapping of a file that lives in RAM, or NULL. */
 static const char *in_ram(const ActiveRequest *request, uint32_t stage, uint32_t index) {
-    const expertd_extent *extent = slice_extent(request, stage, index);
-    const char *memory = request->model->catalog->files[extent->file].memory;
-
-    return memory ? memory + extent->offset : NULL;
+    return model_in_place(request->model, slice_extent(request, stage, index));
 }
 
 /* Reading a mapping past the end of its file would kill the process. */
@@ -48,7 +50,7 @@ static int check_mapped_slices(const ActiveRequest *request) {
             const expertd_extent *extent = slice_extent(request, stage, i);
             KeptFile *file = &catalog->files[extent->file];
 
-            if (!file->memory)
+            if (!model_in_place(request->model, extent))
                 continue;
 
             int r = extent->file == inspected ? 0 : kept_file_stat(file, &status);
@@ -76,7 +78,8 @@ static const char *look_up(const ActiveRequest *request, uint32_t stage, uint32_
     return (const char *)arena->bytes + offset;
 }
 
-static void queue_step(ActiveRequest *request, bool is_request, bool repeated) {
+/* A step is a request if it has misses, or is repeated to have its hits leased. */
+static void queue_step(ActiveRequest *request, uint32_t n_misses, bool repeated) {
     Wire__Step step = WIRE__STEP__INIT;
 
     step.handle = request->model->registration.handle;
@@ -88,8 +91,13 @@ static void queue_step(ActiveRequest *request, bool is_request, bool repeated) {
     step.n_tokens = request->n_tokens;
     step.n_uses = request->uses ? request->n_experts : 0;
     step.uses = request->uses;
-    step.request = request->sent = is_request;
+    step.request = request->sent = n_misses || repeated;
     step.repeated = repeated;
+    step.watched = n_misses;
+    request->watches = n_misses;
+    if (n_misses)
+        request->setbacks = model_news(request->model)->setbacks;
+    request->model->client->lacks_news |= request->sent;
     connection_queue(&request->model->client->connection, TO_DAEMON(STEP, step, &step));
 }
 
@@ -103,11 +111,12 @@ static void queue_progress(ActiveRequest *request, bool wait) {
     connection_queue(&request->model->client->connection, TO_DAEMON(PROGRESS, progress, &progress));
     request->n_released = 0;
     request->untold_bytes = 0;
+    request->watches = false;
 }
 
 void request_queue_leases(ActiveRequest *request) {
     if (request->model && !request->sent && !request->unserved)
-        queue_step(request, true, true);
+        queue_step(request, 0, true);
 }
 
 void request_queue_progress(ActiveRequest *request) {
@@ -156,7 +165,7 @@ static int request_fill(ActiveRequest *request, expertd_model *model, const expe
     request->uses = asked->uses ? memcpy(request->numbers + n, asked->uses, n * sizeof(uint32_t)) : NULL;
     request->released = request->numbers + 2 * n;
     request->n_parts = (uint32_t)n_parts;
-    request->sent = false;
+    request->sent = request->watches = false;
     request->n_reopenings = 0;
     request->untold_bytes = 0;
     begin_stage(request, 0);
@@ -181,7 +190,8 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
     if (r < 0)
         return r;
 
-    uint64_t bytes = 0, misses = 0, generation;
+    uint64_t bytes = 0, generation;
+    uint32_t misses = 0;
     for (uint32_t stage = 0; stage < request->n_parts; stage++)
         for (uint32_t i = 0; i < request->n_experts; i++) {
             bytes += slice_extent(request, stage, i)->length;
@@ -284,6 +294,34 @@ static void await_daemon(ActiveRequest *request) {
     client->counters[EXPERTD_STALL_NS] += now_ns() - start;
 }
 
+static bool is_watching(ActiveRequest *request) {
+    request->watches = request->watches && model_news(request->model)->setbacks == request->setbacks;
+    return request->watches;
+}
+
+typedef struct {
+    const _Atomic uint32_t *changes;
+    uint32_t seen;
+} NewsMark;
+
+static bool has_news(const void *userdata) {
+    const NewsMark *mark = userdata;
+
+    return *mark->changes != mark->seen;
+}
+
+/* Waits for news since `mark`. The watch ends at the deadline, and if the daemon has not got the request. */
+static void watch_directory(ActiveRequest *request, const NewsMark *mark, uint64_t deadline) {
+    Connection *connection = &request->model->client->connection;
+    uint64_t start = now_ns();
+
+    request->watches = start < deadline && connection->state == CONNECTION_UP &&
+                       !connection->mappings.blanked && !channel_unsent(&connection->channel);
+    if (request->watches && !spinner_await(&connection->spinner, has_news, mark))
+        futex_wait(mark->changes, mark->seen, deadline - start);
+    request->model->client->counters[EXPERTD_STALL_NS] += now_ns() - start;
+}
+
 /* Returns 1 with a resident slice. Otherwise `ret_stuck` names one that only the file can supply, if any. */
 static int take_resident(ActiveRequest *request, expertd_slice *ret, uint32_t *ret_stuck) {
     *ret_stuck = UINT32_MAX;
@@ -320,14 +358,18 @@ int expertd_wait(expertd_model *model, expertd_slice *ret) {
             client_end_request(model->client);
         return 0;
     }
-    if (request->sent && request->large && !request->unserved &&
+    if (request->sent && request->large && !request->unserved && !is_watching(request) &&
         request->untold_bytes >= BYTES_PER_PROGRESS) {
         queue_progress(request, false);
         connection_flush(&model->client->connection);
     }
 
+    uint64_t deadline = 0;
     /* An answer that only reports progress confirms no lease, and does not count. */
     for (unsigned answers = 0;; answers += request->leased) {
+        const _Atomic uint32_t *changes = request->watches ? &model_news(model)->changes : NULL;
+        /* It is taken before the look at the entries, so that nothing can come unnoticed in between. */
+        NewsMark mark = {changes, changes ? *changes : 0};
         uint32_t stuck;
 
         request->unserved |= answers > FRUITLESS_ANSWERS;
@@ -337,7 +379,11 @@ int expertd_wait(expertd_model *model, expertd_slice *ret) {
             return -EAGAIN;
         if (stuck != UINT32_MAX)
             return read_privately(request, stuck, ret);
-        await_daemon(request);
+        deadline = deadline ? deadline : now_ns() + LONGEST_WATCH;
+        if (changes && is_watching(request))
+            watch_directory(request, &mark, deadline);
+        else
+            await_daemon(request);
     }
 }
 
@@ -378,6 +424,7 @@ int expertd_release(expertd_model *model, const expertd_slice *slice) {
     if (r < 0) {
         wanted->state = WANTED_PENDING;
         wanted->was_stale = true;
+        request->watches = false;
         wanted->leased_failures += wanted->under_lease;
         request->leased = false;
         model->client->counters[EXPERTD_RETRIES]++;

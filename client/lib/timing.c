@@ -35,5 +35,14 @@ Phase timing_end_batch(Timing *timing, TimingMark now, Wire__Pace *ret) {
     timing->batch.tokens = 0;
     timing->generated_at = is_generation ? now.at : 0;
     timing->generation_ns = is_generation ? now.at - timing->start.at : 0;
-    return is_generation ? PHASE_GENERATION : PHASE_PROMPT;
+    timing->read_at_end = now.bytes_read;
+    timing->most_read_late = ret->bytes_used - ret->bytes_read;
+    timing->phase = is_generation ? PHASE_GENERATION : PHASE_PROMPT;
+    return timing->phase;
+}
+
+Phase timing_take_late_reads(Timing *timing, uint64_t bytes_read, Wire__Pace *ret) {
+    *ret = (Wire__Pace){.bytes_read = MIN(bytes_read - timing->read_at_end, timing->most_read_late)};
+    timing->most_read_late = 0;
+    return timing->phase;
 }

@@ -15,6 +15,10 @@ typedef struct {
     bool is_uneven;   /* Its requests were for different numbers of tokens. */
     TimingMark start;
     uint64_t generated_at, generation_ns; /* the end and length of the last batch, if it was generation */
+
+    /* The last batch's phase, the total that had been read at its end, and what more it may have read. */
+    Phase phase;
+    uint64_t read_at_end, most_read_late;
 } Timing;
 
 static inline bool timing_is_in_batch(const Timing *timing) {
@@ -24,3 +28,5 @@ static inline bool timing_is_in_batch(const Timing *timing) {
 void timing_begin_batch(Timing *timing, TimingMark now, uint32_t n_tokens);
 void timing_count_request(Timing *timing, uint32_t n_tokens, uint64_t bytes, bool has_misses);
 Phase timing_end_batch(Timing *timing, TimingMark now, Wire__Pace *ret);
+/* The daemon's count of a batch's reads may come only after its end. This gives them, between two batches. */
+Phase timing_take_late_reads(Timing *timing, uint64_t bytes_read, Wire__Pace *ret);

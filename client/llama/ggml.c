@@ -14,6 +14,7 @@ typedef struct {
     Tensor *(*get_rows)(void *context, Tensor *, Tensor *);
     Tensor *(*mul_mat)(void *context, Tensor *, Tensor *);
     Tensor *(*mul_mat_id)(void *context, Tensor *, Tensor *, Tensor *);
+    Tensor *(*attention)(void *context, Tensor *, Tensor *, Tensor *, Tensor *mask, float, float, float);
     Tensor *(*custom)(void *context, int type, int64_t, int64_t, int64_t, int64_t, Tensor **, int,
                       CustomFunction, int n_tasks, void *userdata);
     Graph *(*new_graph)(void *context, size_t size, bool gradients);
@@ -48,6 +49,7 @@ static const char *learn_layout(Ggml *ggml, const Builders *build, void *context
     ggml->op_get_rows = build->get_rows(context, input, ids)->op;
     ggml->op_mul_mat = build->mul_mat(context, weights, weights)->op;
     ggml->op_mul_mat_id = node->op;
+    ggml->op_attention = build->attention(context, input, input, input, NULL, 1, 0, 0)->op;
     ggml->op_custom = custom->op;
     ggml->compute_flag = node->flags;
     return NULL;
@@ -105,6 +107,7 @@ static int resolve(Ggml *ggml, Builders *build, const Library *library) {
         {"ggml_get_rows", &build->get_rows},
         {"ggml_mul_mat", &build->mul_mat},
         {"ggml_mul_mat_id", &build->mul_mat_id},
+        {"ggml_flash_attn_ext", &build->attention},
         {"ggml_custom_4d", &build->custom},
         {"ggml_new_graph_custom", &build->new_graph},
         {"ggml_build_forward_expand", &build->expand},
@@ -139,9 +142,38 @@ int ggml_learn(Ggml *ggml, const Library *library) {
     if (mismatch)
         return fail(ENOTSUP, "its %s is not what expertd knows", mismatch);
     resolve_all(&(Function){"ggml_op_desc", &ggml->op_description}, 1, library);
+    resolve_all((Function[]){{"ggml_backend_dev_backend_reg", &ggml->device_registry},
+                             {"ggml_backend_reg_get_proc_address", &ggml->registry_function}},
+                2, library);
     ggml->can_upload =
         resolve_transfer(&ggml->transfer, library) == 0 && slots_learn_uploads(&ggml->slots, library) == 0;
     return slots_learn(&ggml->slots, library);
+}
+
+/* A backend ends with its device and its context. The setter shows whether the context starts with the
+ * number of threads. */
+void ggml_learn_threads(Ggml *ggml, void *device, void *backend) {
+    const int most_words = 64;
+    void (*set)(void *backend, int n_threads) =
+        ggml->registry_function
+            ? ggml->registry_function(ggml->device_registry(device), "ggml_backend_set_n_threads")
+            : NULL;
+    void **words = backend;
+    int at = ggml->slots.words[SLOT_GRAPH_COMPUTE];
+
+    while (set && at < most_words && words[at] != device)
+        at++;
+
+    const int *setting = set && at < most_words ? words[at + 1] : NULL;
+    if (!setting || *setting < 1 || *setting > UINT8_MAX)
+        return;
+
+    int usual = *setting;
+    set(backend, usual + 1);
+    if (*setting != usual + 1)
+        return;
+    set(backend, usual);
+    ggml->context_at = at + 1;
 }
 
 SavedOp ggml_make_custom(const Ggml *ggml, Tensor *node, CustomFunction function, void *userdata) {

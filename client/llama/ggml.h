@@ -32,9 +32,11 @@ typedef struct {
     bool (*buffer_is_host)(void *buffer);
     const char *(*op_name)(int op);
     const char *(*op_description)(const Tensor *node); /* It names unary ops too, and may be NULL. */
+    void *(*device_registry)(void *device);            /* This and the next may be NULL. */
+    void *(*registry_function)(void *registry, const char *name);
     size_t (*row_size)(int type, int64_t n);
     size_t (*type_size)(int type);
-    int op_get_rows, op_mul_mat, op_mul_mat_id, op_custom;
+    int op_get_rows, op_mul_mat, op_mul_mat_id, op_attention, op_custom;
     int32_t compute_flag; /* 0 in builds that compute every node */
     bool can_upload;      /* `transfer` and the slots of GPUs' backends are known. */
     TransferFunctions transfer;
@@ -43,11 +45,20 @@ typedef struct {
     size_t mmap_support_at; /* in a device's properties; 0 in builds that have no such flag */
     int (*compute)(void *backend, Graph *graph); /* ggml's own, which does not page */
     TraitsOf traits_of;                          /* NULL if the build hides its traits */
+    int context_at; /* The word of a backend that points at its number of threads; 0 if that is not known. */
 } Ggml;
 
 /* Finds ggml's functions, and checks that its structures are what ggml_abi.h says. It changes nothing in
  * ggml. Returns -ENOENT if a function is missing, and -ENOTSUP if something differs. */
 int ggml_learn(Ggml *ggml, const Library *library);
+
+/* Learns `context_at` from a new backend of a CPU device. */
+void ggml_learn_threads(Ggml *ggml, void *device, void *backend);
+
+/* A CPU backend's number of threads, or NULL. ggml has a function to set it, but none to read it. */
+static inline int *ggml_thread_setting(const Ggml *ggml, void *backend) {
+    return ggml->context_at ? ((int **)backend)[ggml->context_at] : NULL;
+}
 
 /* Whether `node` is such an op, and is to be computed. */
 static inline bool ggml_computes(const Ggml *ggml, const Tensor *node, int op) {

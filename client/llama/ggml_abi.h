@@ -14,6 +14,7 @@ enum { FLAG_OUTPUT = 2 };
 enum { BUFFER_USAGE_COMPUTE = 2 };
 enum { SKIPPED_EXPERT = -1 };
 enum { N_OP_PARAMS = 16 };
+enum { MOST_OPS = 256 };
 
 typedef struct Tensor Tensor;
 struct Tensor {

@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/processors.h"
 #include "base/system.h"
 
 #define MOST_THREADS 1024

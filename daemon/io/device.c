@@ -23,17 +23,21 @@ struct RingThread {
     int wake_fd;
     struct io_uring ring;
     bool has_ring;
-    JobList waiting;   /* reads enter the ring in order, so those that are held back cannot starve */
-    size_t n_pressing; /* of those, the ones without a depth */
-    uint64_t bytes_in_ring;
+    bool awaits_wake; /* the ring has a read of `wake_fd` */
+    eventfd_t n_wakes;
 };
 
 static DeviceList devices;
 static bool has_io_uring;
+static LoopLoan loop_loan;
+static _Thread_local const RingThread *this_thread;
 
 static int open_ring(struct io_uring *ring) {
-    int r = io_uring_queue_init(RING_ENTRIES, ring, 0);
+    /* With these flags of Linux 6.1, a read's end does not interrupt the thread. */
+    int r = io_uring_queue_init(RING_ENTRIES, ring, IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN);
 
+    if (r == -EINVAL)
+        r = io_uring_queue_init(RING_ENTRIES, ring, 0);
     /* The feature bit arrived in Linux 5.6 with IORING_OP_READ. */
     if (r < 0 || (ring->features & IORING_FEAT_RW_CUR_POS))
         return r;
@@ -41,10 +45,11 @@ static int open_ring(struct io_uring *ring) {
     return -EOPNOTSUPP;
 }
 
-void devices_init(void) {
+void devices_init(LoopLoan loan) {
     struct io_uring ring;
     int r = open_ring(&ring);
 
+    loop_loan = loan;
     has_io_uring = r == 0;
     if (has_io_uring)
         io_uring_queue_exit(&ring);
@@ -79,53 +84,47 @@ static void prepare(RingThread *thread, DeviceRead *read) {
     io_uring_prep_read(entry, part->file->fd, part->to + part->done, (unsigned)(part->length - part->done),
                        part->offset + part->done);
     io_uring_sqe_set_data(entry, read);
-    thread->bytes_in_ring += part->length;
 }
 
 /* It returns false once the device has gone. */
 static bool take_inbox(RingThread *thread) {
     JobList reads = TAILQ_HEAD_INITIALIZER(reads);
-    eventfd_t count;
 
-    eventfd_read(thread->wake_fd, &count);
     pthread_mutex_lock(&thread->lock);
     TAILQ_CONCAT(&reads, &thread->inbox, link);
     bool stopping = thread->stopping;
     pthread_mutex_unlock(&thread->lock);
     for (Job *job = TAILQ_FIRST(&reads), *next; job; job = next) {
         next = TAILQ_NEXT(job, link);
-        TAILQ_INSERT_TAIL(&thread->waiting, job, link);
-        thread->n_pressing += !CONTAINER_OF(job, DeviceRead, job)->depth;
+        prepare(thread, CONTAINER_OF(job, DeviceRead, job));
     }
     return !stopping;
 }
 
-/* Reads that are fed in here follow one another without a round trip through the event loop. */
-static void submit(RingThread *thread) {
-    for (Job *job; (job = TAILQ_FIRST(&thread->waiting));) {
-        DeviceRead *read = CONTAINER_OF(job, DeviceRead, job);
-
-        if (!thread->n_pressing && thread->bytes_in_ring >= read->depth)
-            break;
-        thread->n_pressing -= !read->depth;
-        TAILQ_REMOVE(&thread->waiting, job, link);
-        prepare(thread, read);
+static void end_reads(JobList *ended) {
+    if (TAILQ_EMPTY(ended) || !loop_loan.try_borrow(loop_loan.userdata)) {
+        workers_post(ended);
+        return;
     }
-    if (thread->has_ring && io_uring_sq_ready(&thread->ring))
-        io_uring_submit(&thread->ring);
+    for (Job *job = TAILQ_FIRST(ended), *next; job; job = next) {
+        next = TAILQ_NEXT(job, link);
+        job->done(job);
+    }
+    loop_loan.give_back(loop_loan.userdata);
 }
 
 static void reap(RingThread *thread) {
     JobList ended = TAILQ_HEAD_INITIALIZER(ended);
     struct io_uring_cqe *completion;
 
-    while (io_uring_peek_cqe(&thread->ring, &completion) == 0) {
+    while (io_uring_cq_ready(&thread->ring) && io_uring_peek_cqe(&thread->ring, &completion) == 0) {
         DeviceRead *read = io_uring_cqe_get_data(completion);
         int result = completion->res;
 
         io_uring_cqe_seen(&thread->ring, completion);
-        thread->bytes_in_ring -= read->file_read.length;
-        if (file_read_advance(&read->file_read, result))
+        if (!read)
+            thread->awaits_wake = false;
+        else if (file_read_advance(&read->file_read, result))
             TAILQ_INSERT_TAIL(&ended, &read->job, link);
         else if (result < 0)
             /* The kernel put the read off. A worker can wait for it, where the ring might only spin. */
@@ -133,27 +132,35 @@ static void reap(RingThread *thread) {
         else
             prepare(thread, read);
     }
-    workers_post(&ended);
+    end_reads(&ended);
+}
+
+/* One system call submits the reads, and waits for the end of one or for more of them. */
+static void turn_ring(RingThread *thread) {
+    struct io_uring_sqe *entry = thread->awaits_wake ? NULL : io_uring_get_sqe(&thread->ring);
+
+    if (entry) {
+        io_uring_prep_read(entry, thread->wake_fd, &thread->n_wakes, sizeof(thread->n_wakes), 0);
+        io_uring_sqe_set_data(entry, NULL);
+        thread->awaits_wake = true;
+    }
+    /* Entries that the kernel could not take are offered again soon. */
+    if (io_uring_submit_and_wait(&thread->ring, thread->awaits_wake) < 0)
+        poll(NULL, 0, 1);
+    reap(thread);
 }
 
 static void *run_ring(void *argument) {
     RingThread *thread = argument;
 
+    this_thread = thread;
     thread->has_ring = open_ring(&thread->ring) == 0;
-
-    struct pollfd watched[] = {{thread->wake_fd, POLLIN},
-                               {thread->has_ring ? thread->ring.ring_fd : -1, POLLIN}};
-    for (;;) {
-        /* Entries that the kernel could not take are offered again soon. */
-        bool unsubmitted = thread->has_ring && io_uring_sq_ready(&thread->ring);
-
-        poll(watched, N_ELEMENTS(watched), unsubmitted ? 1 : -1);
-        if (watched[0].revents && !take_inbox(thread))
-            break;
+    /* The kernel must be done with `n_wakes` before that is freed. */
+    while (take_inbox(thread) || thread->awaits_wake)
         if (thread->has_ring)
-            reap(thread);
-        submit(thread);
-    }
+            turn_ring(thread);
+        else
+            eventfd_read(thread->wake_fd, &thread->n_wakes);
     if (thread->has_ring)
         io_uring_queue_exit(&thread->ring);
     close(thread->wake_fd);
@@ -168,10 +175,8 @@ static RingThread *ring_thread_start(void) {
 
     if (!thread)
         return NULL;
-    *thread =
-        (RingThread){.lock = PTHREAD_MUTEX_INITIALIZER, .wake_fd = eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK)};
+    *thread = (RingThread){.lock = PTHREAD_MUTEX_INITIALIZER, .wake_fd = eventfd(0, EFD_CLOEXEC)};
     TAILQ_INIT(&thread->inbox);
-    TAILQ_INIT(&thread->waiting);
     if (thread->wake_fd >= 0 && thread_start(&id, "expertd-device", run_ring, thread) == 0) {
         pthread_detach(id);
         return thread;
@@ -247,6 +252,7 @@ void devices_submit(void) {
         pthread_mutex_lock(&device->thread->lock);
         TAILQ_CONCAT(&device->thread->inbox, &device->unsent, link);
         pthread_mutex_unlock(&device->thread->lock);
-        eventfd_write(device->thread->wake_fd, 1);
+        if (device->thread != this_thread)
+            eventfd_write(device->thread->wake_fd, 1);
     }
 }

@@ -2,7 +2,10 @@
  *
  * io_uring runs some reads inside io_uring_submit(), as on FUSE, and any file system may stall there. So each
  * device has a thread and a ring of its own, and the event loop only hands reads over. Where io_uring is
- * denied or O_DIRECT is refused, the workers call pread() instead. */
+ * denied or O_DIRECT is refused, the workers call pread() instead.
+ *
+ * While the event loop is waiting, a device's thread ends its own reads, in the loop's place. That saves
+ * waking the loop between a read's end and the client's hearing of it. */
 #pragma once
 
 #include "daemon/io/meter.h"
@@ -32,8 +35,7 @@ typedef LIST_HEAD(, Device) DeviceList;
 typedef struct DeviceRead DeviceRead;
 struct DeviceRead {
     FileRead file_read;
-    void (*ended)(DeviceRead *read); /* on the event loop */
-    uint64_t depth; /* unless 0, it is held back until the device is reading fewer bytes than this */
+    void (*ended)(DeviceRead *read); /* on the event loop, or in its place */
 
     bool by_worker;            /* rather than by io_uring */
     uint64_t read_ns, disk_ns; /* its latency, and its share of the device's busy time */
@@ -43,8 +45,15 @@ struct DeviceRead {
     Job job;
 };
 
+/* How a device's thread borrows what the event loop owns. */
+typedef struct {
+    bool (*try_borrow)(void *userdata); /* It never blocks. */
+    void (*give_back)(void *userdata);
+    void *userdata;
+} LoopLoan;
+
 /* Finds out whether io_uring can be used, and logs it if not. */
-void devices_init(void);
+void devices_init(LoopLoan loan);
 bool devices_have_io_uring(void);
 const DeviceList *devices_in_use(void);
 

@@ -176,6 +176,11 @@ void workers_post(JobList *finished) {
     signal_finished();
 }
 
+void workers_wake_loop(void) {
+    pthread_mutex_lock(&pool.lock);
+    signal_finished();
+}
+
 /* A call that nobody waits for. Without a function, it closes `fd`. */
 typedef struct {
     Job job;

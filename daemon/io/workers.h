@@ -37,6 +37,9 @@ void workers_stop(void);
 void workers_submit(Job *job);
 void workers_post(JobList *finished);
 
+/* Brings on a turn of the event loop, from any thread. */
+void workers_wake_loop(void);
+
 /* Calls `function` on a worker, or at once when out of memory. */
 void workers_defer(void (*function)(void *), void *argument);
 /* It is free(), for memory that may be large. */

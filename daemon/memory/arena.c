@@ -9,6 +9,8 @@
 
 #include "base/error.h"
 #include "base/macros.h"
+#include "base/nodes.h"
+#include "base/processors.h"
 #include "base/system.h"
 
 /* One core can be slower to get new memory than the drive is to fill it, above all in a virtual machine. */
@@ -27,14 +29,23 @@ typedef struct Change {
     STAILQ_ENTRY(Change) in_commits;
 } Change;
 
+/* A collapsed page goes to the node of its first small page, and interleaving gives small pages to the nodes
+ * in turn. Returns the offset of one whose turn it is at this huge page. */
+static size_t first_touch(const Arena *arena, uint64_t offset) {
+    uint64_t small_page = (uint64_t)getpagesize(), n = arena->n_nodes;
+
+    return (offset / HUGE_PAGE % n + n - offset / small_page % n) % n * small_page % HUGE_PAGE;
+}
+
 /* MADV_COLLAPSE works even where shmem_enabled is "never", but needs one page of the range to exist. Returns
- * whether the page is huge, which it is if its far end has come with its first byte. */
-static bool commit_page(char *page, size_t size) {
+ * whether the page is huge, which it is if its far end has come with that one. */
+static bool commit_page(const Arena *arena, uint64_t offset, size_t size) {
+    char *page = arena->memory.bytes + offset;
     size_t small_page = (size_t)getpagesize();
     unsigned char is_huge = 0;
 
-    *(volatile char *)page = 0;
     if (size == HUGE_PAGE) {
+        ((volatile char *)page)[first_touch(arena, offset)] = 0;
         madvise(page, size, MADV_COLLAPSE);
         mincore(page + size - small_page, small_page, &is_huge);
     }
@@ -56,7 +67,7 @@ static void commit(Job *job) {
 
     for (uint64_t at = change->range.offset; at < end; at = end_of_page(at, end)) {
         uint64_t size = end_of_page(at, end) - at;
-        bool is_huge = commit_page(arena->memory.bytes + at, size);
+        bool is_huge = commit_page(arena, at, size);
 
         arena->committed += size;
         if (!is_huge && size == HUGE_PAGE) {
@@ -196,6 +207,8 @@ int arena_init(Arena *arena, uint64_t size) {
     int r = arena->is_small ? sealed_memfd_init(&arena->memory, "expertd-arena", size) : fail_no_memory();
     if (r < 0)
         return r;
+    /* Any thread of a client may need any slice, so each node should serve its share. */
+    arena->n_nodes = nodes_interleave(arena->memory.bytes, size);
     madvise(arena->memory.bytes, size, MADV_HUGEPAGE);
     /* A core dump would fill every hole. */
     madvise(arena->memory.bytes, size, MADV_DONTDUMP);

@@ -15,7 +15,8 @@
 typedef struct {
     SealedMemfd memory;
     Cache *cache;
-    bool *is_small; /* by page: it is made of small pages, which are sixty times slower to release */
+    unsigned n_nodes; /* over which it is interleaved */
+    bool *is_small;   /* by page: it is made of small pages, which are sixty times slower to release */
     _Atomic uint64_t committed, small_bytes;
 
     STAILQ_HEAD(, Change) commits; /* in the order of their starts */

@@ -29,6 +29,7 @@ static MemorySample sample(MemoryWatch *watch, MemoryVerdict *ret) {
             Memory memory = memory_limit_read(&watch->gauge.limits[i]);
             SwapGuard *guard = &watch->swap_guards[i];
 
+            memory.mapped -= MIN(memory.mapped, watch->mapped);
             swap_guard_update(guard, &memory, now_ns());
 
             MemorySample each = memory_sample(&memory, committed, watch->arena->small_bytes, guard->withheld);

@@ -16,7 +16,8 @@ typedef struct {
 
 typedef struct {
     const Arena *arena;
-    _Atomic uint64_t kept; /* the arena keeps this much in any case */
+    _Atomic uint64_t kept;   /* the arena keeps this much in any case */
+    _Atomic uint64_t mapped; /* so much of what clients have mapped counts as free */
     atomic_bool is_dozing;
     void (*changed)(void *userdata);
     void *userdata;

@@ -106,6 +106,7 @@ int upload_add_piece(CatalogUpload *upload, const Wire__CatalogPiece *piece, int
     text_copy_plain(upload->name, sizeof(upload->name), piece->name);
     upload->passive = piece->passive;
     upload->partial = piece->partial;
+    upload->mapped_bytes = piece->mapped_bytes;
     upload->readers = piece->readers ? (Readers){piece->readers->everyone, piece->readers->user - 1,
                                                  piece->readers->group - 1}
                                      : NO_READERS;

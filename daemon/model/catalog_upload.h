@@ -16,6 +16,7 @@ typedef struct {
     size_t n_files, n_mirrors, files_capacity, groups_capacity, extents_capacity;
     char name[MAX_NAME_BYTES];
     bool passive, partial;
+    uint64_t mapped_bytes;
     Readers readers; /* as the sender declares them */
 
     /* The check sets these. Whoever takes a pointer leaves NULL. */

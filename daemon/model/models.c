@@ -116,7 +116,9 @@ void models_tidy(Models *models) {
         next = TAILQ_NEXT(model, link);
         if (model_is_needed(model))
             continue;
-        if (model->superseded || !cache_model_stats(model->cached).resident_bytes ||
+
+        CacheModelStats cached = cache_model_stats(model->cached);
+        if (model->superseded || !(cached.resident_bytes || cached.is_mapped) ||
             n_kept == UNUSED_MODELS_KEPT || bytes_kept + cost_of(model->layout) > UNUSED_BYTES_KEPT) {
             model_remove(model);
         } else {
@@ -162,8 +164,8 @@ static int model_add(Models *models, CatalogUpload *upload, ModelRecord **ret) {
     for (size_t i = 0; model->file_ids && i < upload->n_files; i++)
         model->file_ids[i] = upload->files[i]->known->id;
 
-    int r = sealed_memfd_init(&model->directory, "expertd-directory",
-                              model->layout->n_slices * sizeof(DirectoryEntry));
+    int r =
+        sealed_memfd_init(&model->directory, "expertd-directory", directory_size(model->layout->n_slices));
     if (r == 0 && model->file_ids && (model->state = adopt_state(upload)))
         model->cached = cache_model_new(models->cache, model->layout, model->file_ids,
                                         (DirectoryEntry *)model->directory.bytes, model);
@@ -271,7 +273,8 @@ void model_close(ModelRecord *model, User *user) {
     model_recharge(model);
     if (--model->n_handles)
         return;
-    model->warmed = false;
+    model->has_run = false;
+    model->mapped_bytes = 0;
     model_state_save(model->state);
     TAILQ_REMOVE(&model->models->list, model, link);
     TAILQ_INSERT_HEAD(&model->models->list, model, link);

@@ -1,7 +1,8 @@
 /* The daemon's side of the cache's models: their names, directories, counters and costs.
  *
  * A model is one layout of one list of files. It stays the same model when a file's times change; only its
- * cached bytes are dropped. It outlives its clients for as long as some of it is resident or pinned. */
+ * cached bytes are dropped. It outlives its clients for as long as some of it is resident or pinned, or if it
+ * was mapped. */
 #pragma once
 
 #include "daemon/memory/sealed_memfd.h"
@@ -39,13 +40,18 @@ struct ModelRecord {
     SealedMemfd directory;
     LIST_HEAD(, ModelUser) users;
     size_t n_handles;
-    size_t n_tasks;  /* messages that are still being handled, and need it to stay */
-    size_t n_probes; /* pins that may be its own, and are being looked into */
-    bool warmed;     /* since it last had no handle */
-    bool superseded; /* its file has been rewritten or moved, so its bytes will not be asked for */
+    size_t n_tasks;        /* messages that are still being handled, and need it to stay */
+    size_t n_probes;       /* pins that may be its own, and are being looked into */
+    uint64_t mapped_bytes; /* of the page cache, that its clients may have mapped */
+    bool has_run;          /* since it last had no handle, a client has opened it to run it */
+    bool superseded;       /* its file has been rewritten or moved, so its bytes will not be asked for */
     Wire__Counters counters;
     uint64_t failed_reads;
 };
+
+static inline DirectoryNews *model_news(const ModelRecord *model) {
+    return directory_news(model->directory.bytes, model->layout->n_slices);
+}
 
 /* The cache must be made with these. */
 extern const CacheHooks models_cache_hooks;

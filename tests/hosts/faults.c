@@ -158,13 +158,6 @@ static void spoil_reads(struct io_uring *ring) {
     }
 }
 
-int io_uring_submit(struct io_uring *ring) {
-    __typeof__(io_uring_submit) *next = dlsym(RTLD_NEXT, "io_uring_submit");
-
-    spoil_reads(ring);
-    return next(ring);
-}
-
 int io_uring_submit_and_wait(struct io_uring *ring, unsigned n_awaited) {
     __typeof__(io_uring_submit_and_wait) *next = dlsym(RTLD_NEXT, "io_uring_submit_and_wait");
 

@@ -233,6 +233,5 @@ RUN_TESTS(TEST(it_leaves_no_more_than_the_headroom_and_ignores_jitter),
           TEST(mapped_page_cache_and_small_pages_are_not_given_away),
           TEST(it_gives_way_to_swapping_and_tries_again_ever_more_rarely),
           TEST(old_swapping_and_that_of_other_limits_cost_nothing),
-          TEST(memory_goes_from_wherever_the_unused_model_lies),
-          TEST(nothing_is_evicted_below_the_budget),
+          TEST(memory_goes_from_wherever_the_unused_model_lies), TEST(nothing_is_evicted_below_the_budget),
           TEST(a_commit_that_is_under_way_does_not_outlast_a_trim))

@@ -24,6 +24,7 @@ typedef struct {
     FakeModel *model;
     bool has_request, released[EXPERTS];
     uint32_t experts[EXPERTS], stage;
+    int awaited; /* by the cache's last count; negative unless it watches the directory, and says nothing */
     Step step;
 } Client;
 
@@ -51,6 +52,7 @@ typedef struct {
     bool has_memory[CEILING / READ_UNIT];
     bool bars_first_model;
     uint64_t n_squeezes, n_finished, n_checked, n_shrinks, n_pieces[READ_BACKGROUND + 1], n_later_pieces;
+    uint64_t n_watched, n_broken_up;
     uint64_t arena[CEILING / sizeof(uint64_t)];
 } World;
 
@@ -135,12 +137,39 @@ static void finish_read(World *w, bool may_fail) {
     cache_read_done(w->cache, &read.order, fails && read.order.queue ? EIO : 0, w->now);
 }
 
+/* A client that watches is woken only when the count changes. So the count must be the directory's, and must
+ * never rise. It returns whether the client did anything. */
+static bool watch(World *w, Client *client) {
+    const Group *group = &client->model->layout.groups[client->step.group];
+    int awaited = cache_request_awaited(client->cached), absent = 0;
+
+    assert_true(awaited <= client->awaited);
+    client->awaited = awaited;
+    w->n_broken_up += awaited < 0;
+    if (awaited < 0)
+        return true;
+    assert_int_equal(cache_request_error(client->cached), 0);
+    for (uint32_t part = 0; part < client->step.n_parts; part++)
+        for (uint32_t i = 0; i < client->step.n_experts; i++)
+            absent +=
+                !check_slice(w, client->model, group->first_slice + part * EXPERTS + client->experts[i]);
+    assert_int_equal(absent, awaited);
+    if (absent)
+        return false;
+    w->n_watched++;
+    client->has_request = false;
+    cache_request_end(client->cached);
+    return true;
+}
+
 /* Uses one slice, if one is there. Returns whether the client did anything. */
 static bool advance(World *w, Client *client) {
     bool stage_done = true;
 
     if (!client->has_request)
         return false;
+    if (client->awaited >= 0)
+        return watch(w, client);
 
     const Group *group = &client->model->layout.groups[client->step.group];
     assert_int_equal(cache_request_advance(client->cached, client->stage, NULL, 0), 0);
@@ -186,6 +215,9 @@ static void begin(World *w, Client *client) {
     cache_client_observe(client->cached, &client->step);
     cache_client_set_yielding(client->cached, pick(w, 20) == 0);
     assert_true(cache_request_begin(client->cached, &client->step));
+    if (pick(w, 2))
+        cache_request_lease_whole(client->cached);
+    client->awaited = cache_request_awaited(client->cached);
     for (size_t i = 0; i < guess.n_experts; i++)
         chances[i] = (float)(1 + pick(w, 10)) / 10;
     if (pick(w, 4) == 0)
@@ -197,7 +229,7 @@ static void finish_change(World *w) {
         return;
 
     Change *chosen = &w->changes[pick(w, w->n_changes)], change = *chosen;
-    bool has_memory = change.commits && pick(w, 8);
+    bool has_memory = change.commits;
     *chosen = w->changes[--w->n_changes];
     for (uint64_t at = change.range.offset; at < change.range.offset + change.range.size; at += READ_UNIT) {
         assert_int_equal(w->has_memory[at / READ_UNIT], !change.commits && !change.range.is_sweep);
@@ -383,7 +415,7 @@ static void invariants_hold_through_a_million_operations(void **state) {
     assert_int_equal(end.resident_bytes + end.pinned_blocks, 0);
     assert_true(w->n_finished > 3000 && w->n_checked > 100000 && end.evictions > 10000);
     assert_true(end.compacted_bytes > 1000 * READ_UNIT && w->n_shrinks > 100 && w->n_later_pieces > 10000);
-    assert_true(w->n_squeezes > 50);
+    assert_true(w->n_squeezes > 50 && w->n_watched > 500 && w->n_broken_up > 500);
     for (ReadClass class = 0; class <= READ_BACKGROUND; class ++)
         assert_true(w->n_pieces[class] > 1000);
     cache_free(w->cache);

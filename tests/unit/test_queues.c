@@ -186,18 +186,33 @@ static void guesses_wait_until_the_certain_reads_have_ended(void **state) {
     bench_free(b);
 }
 
-static void read_ahead_fills_the_window_unless_another_client_is_active(void **state) {
+static void a_whole_request_is_read_a_stage_at_a_time_with_no_word_from_its_client(void **state) {
     Bench *b = bench_new(GIB);
+    size_t c = add_client(b, &disk, 3, BYTES_OF(1));
+
+    ask(b, c, 1, 0, 3);
+    cache_request_lease_whole(b->clients[c]);
+    for (int n = 9; n > 0; n--) {
+        assert_int_equal(start(b), n == 9 || n == 7 || n == 4 ? 3 : 0);
+        assert_int_equal(cache_request_awaited(b->clients[c]), n);
+        assert_int_equal(finish(b, 0).class, READ_DEMAND);
+    }
+    assert_int_equal(cache_request_awaited(b->clients[c]), 0);
+    bench_free(b);
+}
+
+static void a_whole_request_is_broken_up_when_anyone_lacks_room(void **state) {
+    Bench *b = bench_new(6 * block_size_of(BYTES_OF(1)));
     size_t c = add_client(b, &disk, 3, BYTES_OF(1)), other = add_client(b, &disk, 1, BYTES_OF(1));
 
-    ask(b, c, 0, 0, 3);
-    assert_int_equal(start(b), 9);
-    finish_all(b);
-    ask(b, other, 0, 0, 8);
-    start(b);
-    finish_all(b);
-    ask(b, c, 1, 0, 3);
-    assert_int_equal(start(b), 4);
+    ask(b, c, 0, 0, 2);
+    cache_request_lease_whole(b->clients[c]);
+    fixture_settle(b->cache);
+    assert_int_equal(cache_request_awaited(b->clients[c]), 0);
+    ask(b, other, 0, 0, 1);
+    fixture_settle(b->cache);
+    assert_int_equal(cache_request_awaited(b->clients[c]), -1);
+    assert_int_equal(usage_of(b, other, 0, 0).n_resident, 1);
     bench_free(b);
 }
 
@@ -290,8 +305,8 @@ static void a_streamed_layer_is_read_in_order_of_use_into_a_quarter_of_the_arena
     size_t c = add_client(b, &disk, 3, BYTES_OF(1));
 
     prefetch(b, c, 1, 0, EXPERTS, 0);
-    assert_int_equal(start(b), 16);
-    assert_int_equal(b->reads[15].class, READ_AHEAD);
+    assert_int_equal(start(b), 4);
+    assert_int_equal(b->reads[3].class, READ_AHEAD);
     finish_all(b);
     fixture_settle(b->cache);
     for (uint32_t expert = 0; expert < EXPERTS; expert++)
@@ -450,7 +465,8 @@ static void the_window_follows_the_device(void **state) {
 
 RUN_TESTS(TEST(a_large_slice_fills_the_window_in_pieces_and_is_published_whole),
           TEST(the_classes_go_in_order), TEST(reads_that_can_wait_leave_most_of_the_window_for_demand),
-          TEST(read_ahead_fills_the_window_unless_another_client_is_active),
+          TEST(a_whole_request_is_read_a_stage_at_a_time_with_no_word_from_its_client),
+          TEST(a_whole_request_is_broken_up_when_anyone_lacks_room),
           TEST(a_demand_promotes_the_rest_of_a_guess_and_drops_the_other_guesses),
           TEST(guesses_wait_until_the_certain_reads_have_ended), TEST(a_guess_evicts_nothing_that_is_held),
           TEST(guesses_are_counted_and_teach_the_policy_nothing),

@@ -5,14 +5,15 @@
 #include "client/llama/compute/rounds.h"
 #include "tests/unit/unit.h"
 
-#define ROUNDS 400
-#define MOST_PIECES 80
+#define ROUNDS 200
+#define MOST_PIECES 150
 
 /* Plain memory, so that ThreadSanitizer sees any missing order between rounds. */
 typedef struct {
     Rounds rounds;
     uint64_t seed;
     int n_threads;
+    atomic_int n_joined;
     uint32_t n_rounds, n_pieces, n_faults;
     uint32_t times_done[MOST_PIECES];
 } Exercise;
@@ -35,21 +36,25 @@ static void do_piece(void *job, uint32_t piece) {
     ((Exercise *)job)->times_done[piece]++;
 }
 
-static void *join(void *job) {
-    rounds_join(&((Exercise *)job)->rounds, &(RoundsWork){plan_round, do_piece}, job,
-                ((Exercise *)job)->n_threads);
+static void *join(void *userdata) {
+    Exercise *job = userdata;
+
+    rounds_join(&job->rounds, &(RoundsWork){plan_round, do_piece}, job, job->n_joined++, job->n_threads);
     return NULL;
 }
 
+/* The jobs share their lanes, and in some of them not every thread arrives. */
 static void each_piece_is_done_once_before_the_next_round(void **state) {
-    pthread_t threads[8];
+    static const int arriving[] = {1, 8, 2, 70, 3, 1, 64}, expected[] = {1, 8, 2, 70, 64, 3, 64};
+    static Lanes lanes;
+    pthread_t threads[70];
 
-    for (size_t n_threads = 1; n_threads <= N_ELEMENTS(threads); n_threads *= 2) {
-        Exercise job = {.seed = n_threads, .n_threads = (int)n_threads};
+    for (size_t j = 0; j < N_ELEMENTS(arriving); j++) {
+        Exercise job = {{&lanes}, .seed = j + 1, .n_threads = expected[j]};
 
-        for (size_t i = 0; i < n_threads; i++)
+        for (int i = 0; i < arriving[j]; i++)
             assert_int_equal(pthread_create(&threads[i], NULL, join, &job), 0);
-        for (size_t i = 0; i < n_threads; i++)
+        for (int i = 0; i < arriving[j]; i++)
             pthread_join(threads[i], NULL);
         assert_int_equal(job.n_rounds, ROUNDS + 1);
         assert_int_equal(job.n_faults, 0);

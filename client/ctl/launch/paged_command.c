@@ -197,6 +197,7 @@ SpeedVerdict paged_command_verdict(const PagedCommand *paged, pid_t pid, Phase p
                                 .generation = &run_stats->paces[PHASE_GENERATION],
                                 .prompt = &run_stats->paces[PHASE_PROMPT],
                                 .threads = run_stats->n_threads,
+                                .most_threads = run_stats->most_threads,
                                 .model = run_stats->model};
     Wire__ToClient *answer = NULL;
     SpeedVerdict verdict = {0};

@@ -93,7 +93,7 @@ int overview_models(FILE *to, const Wire__Stats *stats) {
         table_add(&table, "%" PRIu64, model->id);
         table_add(&table, "%s", model->name);
         table_add(&table, "%s", size_format(model->expert_bytes).text);
-        table_add(&table, "%s", size_format(model->resident_bytes).text);
+        table_add(&table, "%s", model->mapped ? "mapped" : size_format(model->resident_bytes).text);
         table_add(&table, "%s", size_format(model->pinned_bytes).text);
         table_add(&table, "%u", model->clients);
         add_counters(&table, model->counters);

@@ -7,6 +7,7 @@
 
 #include "base/clock.h"
 #include "base/macros.h"
+#include "base/processors.h"
 #include "base/size.h"
 #include "base/system.h"
 #include "base/text.h"
@@ -24,7 +25,8 @@ typedef struct {
     const Wire__ModelStats *model;
     const Wire__Pace *pace;
     bool is_prompt;
-    uint64_t other_threads; /* of other processes */
+    uint64_t other_threads; /* of other clients */
+    uint64_t held_cores;    /* by any process but the client and the daemon */
 
     /* The first three are in seconds, and add up to the client's time. */
     double waiting, computing;
@@ -103,13 +105,19 @@ static double seconds_of_its_reads(const Evidence *seen, uint64_t ns) {
 
 /* If llama.cpp has a thread on every processor, all of them wait for the one that the daemon interrupts. */
 static bool leaves_no_processor(const Evidence *seen, uint64_t n_threads) {
-    return n_threads + seen->other_threads >= processors_available();
+    return n_threads + MAX(seen->other_threads, seen->held_cores) >= processors_available();
 }
 
 static Remedy more_threads(const Evidence *seen) {
     uint64_t n_cores = cores_available(), now = seen->client->threads;
-    uint64_t then = MIN(2 * now, n_cores - MIN(seen->other_threads, n_cores));
-    double shortened = SERIAL_SHARE + (1 - SERIAL_SHARE) * (then > now ? (double)now / (double)then : 0.5);
+    uint64_t taken = MAX(seen->other_threads, seen->held_cores);
+    /* A client that leaves some of its threads idle has found that they do not help. */
+    uint64_t then = now < seen->client->most_threads ? now : MIN(2 * now, n_cores - MIN(taken, n_cores));
+    bool frees_cores = then <= now && seen->held_cores;
+    double share = then > now    ? (double)now / (double)then
+                   : frees_cores ? fmax(1 - (double)seen->held_cores / processors_allowed(), 0.5)
+                                 : 0.5;
+    double shortened = SERIAL_SHARE + (1 - SERIAL_SHARE) * share;
     double displaced = then > now && leaves_no_processor(seen, then) ? seen->serving : seen->displaced;
     /* Reads that are now hidden behind the computing would no longer all be. */
     double reading = fmin(seconds_of_its_reads(seen, seen->model->counters->disk_ns),
@@ -120,7 +128,8 @@ static Remedy more_threads(const Evidence *seen) {
     if (then > now)
         snprintf(remedy.change, sizeof(remedy.change), "more threads (-t %" PRIu64 ")", then);
     else
-        snprintf(remedy.change, sizeof(remedy.change), "twice the cores");
+        snprintf(remedy.change, sizeof(remedy.change),
+                 frees_cores ? "freeing those cores" : "twice the cores");
     return remedy;
 }
 
@@ -129,9 +138,12 @@ static void divide_time(Evidence *seen, double seconds) {
         if (seen->stats->clients[i]->pid != seen->client->pid)
             seen->other_threads += seen->stats->clients[i]->threads;
     seen->waiting = fmin((double)seen->pace->stall_ns / SECOND, seconds);
+
+    double serving = fmin(seconds_of_its_reads(seen, seen->model->counters->serving_ns), seconds);
+    double held = ((double)seen->pace->held_ns / SECOND - serving) / seconds;
+    seen->held_cores = (uint64_t)fmin(fmax(held + 0.5, 0), processors_allowed());
     /* The daemon does some of its work while the client waits anyway. */
-    seen->serving = fmin(seconds_of_its_reads(seen, seen->model->counters->serving_ns), seconds) *
-                    (1 - seen->waiting / seconds);
+    seen->serving = serving * (1 - seen->waiting / seconds);
     seen->displaced = leaves_no_processor(seen, seen->client->threads) ? seen->serving : 0;
     seen->computing = seconds - seen->waiting - seen->displaced;
 }
@@ -153,9 +165,13 @@ SpeedVerdict verdict_on_phase(const Wire__ClientStats *client, const Wire__Stats
 
     /* A client may report that it did nothing but wait. */
     SpeedVerdict verdict = {best->limit, seconds / fmax(best->seconds, seconds / 1000)};
+    char crowd[80] = "";
+    if (seen.held_cores)
+        snprintf(crowd, sizeof(crowd), ", while other programs hold %" PRIu64 " of the %u cores",
+                 seen.held_cores, processors_allowed());
     /* The memory's bandwidth is not known here, and may keep more threads from helping. */
-    snprintf(verdict.text, sizeof(verdict.text), "%s limited by %s; %s would make %s %s %.1fx as fast",
-             is_prompt ? "prompts are" : "generation is", best->cause, best->change,
+    snprintf(verdict.text, sizeof(verdict.text), "%s limited by %s%s; %s would make %s %s %.1fx as fast",
+             is_prompt ? "prompts are" : "generation is", best->cause, crowd, best->change,
              is_prompt ? "them" : "it", best == remedies ? "up to" : "about", verdict.gain);
     return verdict;
 }

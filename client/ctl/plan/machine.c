@@ -12,6 +12,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/memory.h"
+#include "base/processors.h"
 #include "base/system.h"
 #include "client/kernels/formats.h"
 #include "client/kernels/kernels.h"

@@ -170,9 +170,12 @@ static void draw(FILE *to, const Top *top, const Screen *screen) {
         print_field(to, "Model", "none");
         return;
     }
-    print_field(to, "Model", "%s, %s of %s resident", model->name,
-                figure_share((double)model->resident_bytes, (double)model->expert_bytes).text,
-                size_format(model->expert_bytes).text);
+    if (model->mapped)
+        print_field(to, "Model", "%s, %s mapped", model->name, size_format(model->expert_bytes).text);
+    else
+        print_field(to, "Model", "%s, %s of %s resident", model->name,
+                    figure_share((double)model->resident_bytes, (double)model->expert_bytes).text,
+                    size_format(model->expert_bytes).text);
     fputc('\n', to);
     heatmap_draw(to, top->usage->usage, screen->width, screen->height - MIN(used, screen->height));
 }

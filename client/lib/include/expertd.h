@@ -97,6 +97,13 @@ int expertd_catalog_watch(expertd_catalog *catalog, const uint64_t *layouts,
  *   -ESTALE  from then on, once something that is watched has changed. */
 int expertd_catalog_settle(expertd_catalog *catalog, uint64_t *ret_version);
 
+/* Lets a model that fits in memory be computed from a mapping of its files, with no copy in the arena. It
+ * moves to the arena, between two requests, once it no longer fits. `experts` are the ranges that requests
+ * will use, and expertd_open() reads them into the page cache. `other_bytes` is what else of the files the
+ * engine keeps in memory. As with any mapping, a file must not be truncated during a request. */
+int expertd_catalog_allow_mapping(expertd_catalog *catalog, const expertd_extent *experts, size_t n_ranges,
+                                  uint64_t other_bytes);
+
 /* These return 0 or NULL for a group or part that does not exist. */
 uint32_t expertd_catalog_n_groups(const expertd_catalog *catalog);
 uint32_t expertd_catalog_layer(const expertd_catalog *catalog, uint32_t group);
@@ -139,6 +146,8 @@ void expertd_close(expertd_model *model);
 
 /* The id that `expertctl models` shows, or 0 while no daemon has the model. */
 uint64_t expertd_model_id(const expertd_model *model);
+/* Whether its slices come from a mapping now. They count as hits. */
+int expertd_is_mapped(const expertd_model *model);
 /* What the arena was allowed to hold when this client last connected, or 0 if it never has. */
 uint64_t expertd_arena_bytes(const expertd_client *client);
 
@@ -220,6 +229,9 @@ uint64_t expertd_get_counter(const expertd_client *client, expertd_counter count
 void expertd_count_op(expertd_client *client, expertd_counter path);
 /* Says how many threads compute experts, so that `expertctl stats` can tell whether more would help. */
 void expertd_set_threads(expertd_client *client, uint32_t n_threads);
+/* For an engine that chooses that number itself: the most that its user allows, and how many of its
+ * processors other processes are using. */
+void expertd_set_cores(expertd_client *client, uint32_t most_threads, double held_cores);
 /* Counts bytes of slices that were sent to a GPU. */
 void expertd_count_upload(expertd_client *client, uint64_t bytes);
 

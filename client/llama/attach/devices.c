@@ -154,6 +154,7 @@ static void *init_cpu_backend(void *device, const char *parameters) {
         if (!record->guid) {
             record->ggml.compute = *slot;
             record->free_backend = *free_slot;
+            ggml_learn_threads(&record->ggml, device, backend);
             record->guid = *(void **)backend;
         }
         pthread_mutex_unlock(&lock);

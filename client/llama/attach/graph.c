@@ -2,6 +2,7 @@
 
 #include <errno.h>
 
+#include "base/clock.h"
 #include "base/error.h"
 #include "client/llama/attach/routers.h"
 #include "client/llama/compute/dense_matmul.h"
@@ -11,6 +12,10 @@
 #include "client/llama/load/loading.h"
 #include "client/llama/load/token.h"
 #include "client/llama/notice.h"
+
+/* With a thread too many, a graph can take a hundred times as long. So it is run in parts, and only one of
+ * them is lost when another program starts. */
+#define GRAPH_PARTS 8
 
 static bool multiplies_experts(const Ggml *ggml, const Tensor *node) {
     return ggml_computes(ggml, node, ggml->op_mul_mat_id) && node->ne[0] && node->ne[1] && node->ne[2];
@@ -100,17 +105,23 @@ static bool run_until(GraphCursor *cursor, int position) {
     return cursor->status == STATUS_SUCCESS && !run->failed;
 }
 
-/* The graph is cut only before a matmul that takes the gathered path, and
- * before one whose path cannot be chosen until the router has run. */
+/* The graph is cut before a matmul that takes the gathered path, before one whose path cannot be chosen until
+ * the router has run, and where the number of threads may change. */
 static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls) {
     const Routing *routing = &run->session->routing;
     GraphCursor cursor = {.run = run};
+    size_t per_part = run->session->threads.suits_graph ? n_matmuls / GRAPH_PARTS + 1 : n_matmuls;
     bool routed = false;
 
     for (PagedMatmul *matmul = matmuls; matmul < matmuls + n_matmuls; matmul++) {
         const Tensor *ids = matmul->node->src[2];
         uint32_t limit = kernel_most_piece_rows(&matmul->kernel);
 
+        if ((size_t)(matmul - matmuls) % per_part == per_part - 1 && matmul + 1 < matmuls + n_matmuls) {
+            if (!run_until(&cursor, matmul->position))
+                break;
+            threads_review(&run->session->threads, &run->runner);
+        }
         routed &= !matmul->n_opens;
         if (!routed && most_rows_possible(run->runner.ggml, ids) > limit) {
             if (!run_until(&cursor, matmul->position) || !matmul_request(matmul))
@@ -136,8 +147,26 @@ static bool is_in_file(const Tensor *weights) {
     return registry_find(weights->data);
 }
 
-static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_matmuls) {
-    PagedModel *model = first->model;
+static int compute_with_session(GraphRun *run, PagedModel *model, size_t most_matmuls) {
+    PagedMatmul *matmuls = scratch_reserve(&run->session->nodes, most_matmuls * sizeof(PagedMatmul));
+
+    if (!matmuls) {
+        error_describe("out of memory");
+        graph_run_fail(run);
+        return STATUS_FAILED;
+    }
+
+    size_t n_matmuls = list_matmuls(run, model, matmuls);
+    /* This comes first, since a router may be among the nodes that are about to be replaced. */
+    routers_learn(model, matmuls, n_matmuls);
+
+    size_t n_dense = dense_matmuls_attach(run->session, &run->runner, is_in_file);
+    int status = compute_matmuls(run, matmuls, n_matmuls);
+    dense_matmuls_detach(run->session, n_dense);
+    return status;
+}
+
+static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_matmuls, uint32_t n_tokens) {
     int r = token_session(first, &run->session);
 
     if (r == -EBADF) {
@@ -149,30 +178,23 @@ static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_m
         return STATUS_FAILED;
     }
 
-    PagedMatmul *matmuls = scratch_reserve(&run->session->nodes, most_matmuls * sizeof(PagedMatmul));
-    int status = STATUS_FAILED;
-    if (matmuls) {
-        size_t n_matmuls = list_matmuls(run, model, matmuls);
+    Session *session = run->session;
+    uint64_t start = now_ns();
+    threads_begin_graph(&session->threads, &run->runner, session->ledger.token, n_tokens);
 
-        /* This comes first, since a router may be among the nodes that are about to be replaced. */
-        routers_learn(model, matmuls, n_matmuls);
-
-        size_t n_dense = dense_matmuls_attach(run->session, &run->runner, is_in_file);
-        status = compute_matmuls(run, matmuls, n_matmuls);
-        dense_matmuls_detach(run->session, n_dense);
-    } else {
-        error_describe("out of memory");
-        graph_run_fail(run);
-    }
+    int status = compute_with_session(run, first->model, most_matmuls);
+    threads_end_graph(&session->threads, now_ns() - start);
     if (run->n_threads)
-        expertd_set_threads(run->session->client, (uint32_t)run->n_threads);
-    session_end_request(run->session);
+        expertd_set_threads(session->client, (uint32_t)run->n_threads);
+    expertd_set_cores(session->client, (uint32_t)session->threads.most, session->threads.held_cores);
+    session_end_request(session);
     return status;
 }
 
 int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
     const MappedTensor *first = NULL;
     size_t most_matmuls = 0;
+    int64_t n_tokens = 0;
 
     dense_unmap_unused(ggml, graph);
     for (int i = 0; i < graph->n_nodes; i++)
@@ -181,12 +203,14 @@ int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
             if (!first && !admit_if_copied(graph->nodes[i]->src[0]))
                 return STATUS_FAILED;
             most_matmuls++;
+            n_tokens = MAX(n_tokens, graph->nodes[i]->ne[2]);
         }
     if (!first)
         return ggml->compute(backend, graph);
 
-    GraphRun run = {.runner = {ggml, backend, graph}};
-    int status = compute_paged(&run, first, most_matmuls);
+    Lanes lanes = {0};
+    GraphRun run = {.runner = {ggml, backend, graph, &lanes}};
+    int status = compute_paged(&run, first, most_matmuls, (uint32_t)n_tokens);
     if (!run.failed)
         return status;
     notice_trouble("%s", run.cause);

@@ -1,7 +1,5 @@
 #include "client/llama/compute/dense_matmul.h"
 
-#include "client/llama/compute/rounds.h"
-
 /* Each thread quantises the row for itself, on its stack, which is quicker than waiting for another. */
 #define MOST_INPUT_BYTES (64 * KIB)
 /* With so many pieces each, threads finish at about the same time. */
@@ -70,7 +68,7 @@ static void on_every_thread(Tensor *node, int index, int n_threads, void *matmul
     /* ggml's form of a row is smaller than ours. */
     if (!thread.uses_plan)
         thread.matmul->kernel.convert(node->src[1]->data, thread.input, node->src[1]->ne[0]);
-    rounds_join(&thread.matmul->rounds, &work, &thread, n_threads);
+    rounds_join(&thread.matmul->rounds, &work, &thread, index, n_threads);
 }
 
 static bool multiplies_one_row(const Ggml *ggml, const Tensor *node) {
@@ -103,7 +101,7 @@ size_t dense_matmuls_attach(Session *session, const Runner *runner, bool (*is_in
         Kernel kernel = kernels_get(&session->kernels, runner, node);
         if (!kernel.plan.few || kernel_input_size(&kernel.plan) > MOST_INPUT_BYTES)
             continue;
-        matmuls[n] = (DenseMatmul){.node = node, .kernel = kernel};
+        matmuls[n] = (DenseMatmul){{runner->lanes}, .node = node, .kernel = kernel};
         matmuls[n].saved = ggml_make_custom(runner->ggml, node, on_every_thread, &matmuls[n]);
         n++;
         kernel_note_use(&kernel.plan, USE_OWN_DENSE);

@@ -50,39 +50,40 @@ static uint32_t plan_round(void *job) {
     matmul->n_score_pieces = 0;
     if (atomic_exchange(&run->refused_row, false))
         return convert_for_ggml(matmul);
-    matmul->state = MATMUL_MULTIPLYING;
-    if (matmul_next_wave(matmul, is_prompt ? WAVE_BYTES : SIZE_MAX, UINT32_MAX))
-        return run->n_unhashed + run->n_held * matmul->pieces_per_slice;
-    return run->failed ? give_up(matmul) : 0;
+    if (matmul->state != MATMUL_HASHING &&
+        !matmul_next_wave(matmul, is_prompt ? WAVE_BYTES : SIZE_MAX, UINT32_MAX))
+        return run->failed ? give_up(matmul) : 0;
+    matmul->state = run->n_unhashed && matmul->state != MATMUL_HASHING ? MATMUL_HASHING : MATMUL_MULTIPLYING;
+    return matmul->state == MATMUL_HASHING ? run->n_unhashed : run->n_held * matmul->pieces_per_slice;
 }
 
 static void do_piece(void *job, uint32_t piece) {
     const PagedMatmul *matmul = job;
     const GraphRun *run = matmul->run;
-    uint32_t n_products = run->n_held * matmul->pieces_per_slice;
 
     if (matmul->state == MATMUL_CONVERTING && piece < matmul->n_score_pieces)
-        lookahead_score(&matmul->run->session->lookahead, piece);
+        lookahead_score(&run->session->lookahead, piece);
     else if (matmul->state == MATMUL_CONVERTING)
         matmul_convert(matmul, piece - matmul->n_score_pieces);
-    else if (piece < n_products)
+    else if (matmul->state == MATMUL_HASHING)
+        ledger_hash(&run->session->ledger, run->unhashed[piece]);
+    else
         matmul_multiply(matmul, &run->held[piece / matmul->pieces_per_slice],
                         piece % matmul->pieces_per_slice);
-    else
-        ledger_hash(&run->session->ledger, run->unhashed[piece - n_products]);
 }
 
 static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) {
     static const RoundsWork work = {plan_round, do_piece};
     PagedMatmul *matmul = job;
 
-    if (thread == 0)
+    if (matmul->run->n_threads != n_threads)
         matmul->run->n_threads = n_threads;
-    rounds_join(&matmul->rounds, &work, job, n_threads);
+    rounds_join(&matmul->rounds, &work, job, thread, n_threads);
 }
 
 void direct_attach(PagedMatmul *matmul) {
     matmul->state = MATMUL_ATTACHED;
+    matmul->rounds.lanes = matmul->run->runner.lanes;
     matmul->uses_plan = matmul->kernel.plan.few;
     matmul->saved = ggml_make_custom(matmul->run->runner.ggml, matmul->node, on_every_thread, matmul);
 }

@@ -19,9 +19,9 @@ typedef struct {
 
 struct Wave {
     PagedMatmul *matmul;
-    Tensor *nodes[WAVE_SLICES + 2];
+    Tensor *nodes[WAVE_SLICES + 3];
     int n_nodes;
-    Loop before, after;
+    Loop hashes, before, after;
     OneExpert ops[WAVE_SLICES];
 
     /* Experts with so few rows that dot products give the same bits, with no copies and no barriers. */
@@ -60,6 +60,12 @@ static int run_wave(Wave *wave) {
 
 static void convert(const Wave *wave, uint32_t piece) {
     matmul_convert(wave->matmul, piece);
+}
+
+static void hash(const Wave *wave, uint32_t piece) {
+    const GraphRun *run = wave->matmul->run;
+
+    ledger_hash(&run->session->ledger, run->unhashed[piece]);
 }
 
 static uint32_t count_row_pieces(const Wave *wave) {
@@ -110,6 +116,7 @@ static void plan(Wave *wave) {
         for (uint32_t i = 0; i < n_rows; i++)
             wave->rows[wave->n_rows++] = routing->first_row[slice->index] + i;
     }
+    add_loop(wave, &wave->hashes, hash, run->n_unhashed);
     add_loop(wave, &wave->before, gather, count_row_pieces(wave));
     for (uint32_t i = 0; i < n_ops; i++)
         wave->nodes[wave->n_nodes++] = &wave->ops[i].node;

@@ -104,7 +104,9 @@ int matmul_begin(PagedMatmul *matmul) {
 
     if (!matmul_request(matmul))
         return -1;
-    matmul->piece_outputs = (uint32_t)kernel_piece_outputs(weights->nb[1], SIZE_MAX);
+    /* A slice that arrives alone should have a piece for every thread. */
+    matmul->piece_outputs = (uint32_t)kernel_piece_outputs(
+        weights->nb[1], (size_t)weights->ne[1] / (size_t)MAX(run->n_threads, 1));
     matmul->pieces_per_slice = ((uint32_t)weights->ne[1] + matmul->piece_outputs - 1) / matmul->piece_outputs;
     matmul->inputs_per_piece = (uint32_t)MAX(PIECE_BYTES / sizeof(float) / (size_t)input->ne[0], 1);
     matmul->input_size = matmul->uses_plan ? kernel_input_size(&kernel->plan)

@@ -2,7 +2,6 @@
  * Every piece writes only its own outputs and reads none, so it can be done again after a stale slice. */
 #pragma once
 
-#include "client/llama/compute/rounds.h"
 #include "client/llama/compute/session.h"
 
 #define WAVE_SLICES 32
@@ -15,7 +14,7 @@ typedef struct PagedMatmul PagedMatmul;
 typedef struct {
     Runner runner;
     Session *session;
-    int n_threads; /* 0 until the direct path has run */
+    _Atomic int n_threads; /* 0 until the direct path has run */
     bool failed;
     char cause[512];
 
@@ -26,7 +25,7 @@ typedef struct {
     /* The wave: slices that are held now. */
     expertd_slice held[WAVE_SLICES];
     uint32_t n_held;
-    const expertd_slice *unhashed[WAVE_SLICES]; /* The ledger wants these hashed, which any thread may do. */
+    const expertd_slice *unhashed[WAVE_SLICES]; /* Any thread may hash these, before any uses them. */
     uint32_t n_unhashed;
 } GraphRun;
 
@@ -51,7 +50,7 @@ struct PagedMatmul {
     SavedOp saved;
     bool looks_ahead;        /* It is the first of its layer. */
     uint32_t n_score_pieces; /* They go before the conversions, in the same round. */
-    enum { MATMUL_IDLE, MATMUL_ATTACHED, MATMUL_CONVERTING, MATMUL_MULTIPLYING } state;
+    enum { MATMUL_IDLE, MATMUL_ATTACHED, MATMUL_CONVERTING, MATMUL_HASHING, MATMUL_MULTIPLYING } state;
 };
 
 /* Records the first failure of the run, from any thread's error_text(). Returns false. */

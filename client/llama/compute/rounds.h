@@ -1,18 +1,34 @@
 /* Rounds of work for threads that have no barrier: those inside one of ggml's custom ops.
  *
- * Pieces are dealt through a counter. Whoever finishes a round's last piece plans the next, alone, and may
- * block while doing so. Nobody waits for a thread that has not arrived, so any number of them will do. */
+ * A round's pieces are divided among lanes, one for each thread and each on a cache line of its own. A thread
+ * empties its own lane, and then helps with the others. Whoever finishes a round's last piece plans the next,
+ * alone, and may block while doing so. Nobody waits for a thread that has not arrived. */
 #pragma once
 
 #include <stdatomic.h>
 #include <stdint.h>
 
-/* It must be zeroed before use. The counts are not reset between rounds. */
+#include "base/macros.h"
+
+#define MOST_LANES 64
+
+/* It starts zeroed, and serves one job after another. Pieces are numbered through all their rounds, up to
+ * 2^31, so no lane has to be reset. */
 typedef struct {
-    _Alignas(64) _Atomic uint32_t published; /* a futex; its top bit ends the work */
-    _Atomic uint32_t claimed, done, n_sleepers;
-    uint32_t round_start;
+    struct {
+        _Alignas(CACHE_LINE) _Atomic uint32_t next;
+    } lanes[MOST_LANES];
+    _Alignas(CACHE_LINE) uint32_t n_planned;
+} Lanes;
+
+/* One job. All but `lanes` starts zeroed. */
+typedef struct {
+    Lanes *lanes;
+    _Atomic uint32_t start;
+    _Atomic uint32_t end; /* a futex; its top bit ends the work */
     atomic_bool started;
+    _Alignas(CACHE_LINE) _Atomic uint32_t done;
+    _Atomic uint32_t n_sleepers;
 } Rounds;
 
 typedef struct {
@@ -20,5 +36,5 @@ typedef struct {
     void (*do_piece)(void *job, uint32_t piece);
 } RoundsWork;
 
-/* Returns when all the work is done. `n_threads` guides the shares and the waits, and may be wrong. */
-void rounds_join(Rounds *rounds, const RoundsWork *work, void *job, int n_threads);
+/* Returns when all the work is done. A job's threads must all give the same `n_threads`. */
+void rounds_join(Rounds *rounds, const RoundsWork *work, void *job, int thread, int n_threads);

@@ -1,4 +1,4 @@
-/* Runs any list of nodes on the caller's backend, with the caller's threads.
+/* Runs any list of nodes on the caller's backend, with all or some of the caller's threads.
  *
  * It lends the nodes to the caller's own graph for one call. That graph knows how often each tensor is used,
  * which ggml needs in order to fuse ops as it would have done. */
@@ -6,30 +6,19 @@
 
 #include <string.h>
 
+#include "client/llama/compute/rounds.h"
 #include "client/llama/ggml.h"
 
 typedef struct {
     const Ggml *ggml;
     void *backend;
     Graph *graph;
+    Lanes *lanes;  /* for the custom ops among the nodes */
+    int n_threads; /* unless 0, fewer than the caller has set */
 } Runner;
 
 /* Returns ggml's status. */
-static inline int runner_run(const Runner *runner, Tensor **nodes, int n_nodes) {
-    Graph *graph = runner->graph;
-    Tensor **own_nodes = graph->nodes;
-    int n_own = graph->n_nodes;
-
-    if (!n_nodes)
-        return STATUS_SUCCESS;
-    graph->nodes = nodes;
-    graph->n_nodes = n_nodes;
-
-    int status = runner->ggml->compute(runner->backend, graph);
-    graph->nodes = own_nodes;
-    graph->n_nodes = n_own;
-    return status;
-}
+int runner_run(const Runner *runner, Tensor **nodes, int n_nodes);
 
 /* ggml's MUL_MAT_ID for one expert. */
 typedef struct {

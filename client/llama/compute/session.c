@@ -8,6 +8,8 @@
 #include "base/text.h"
 #include "client/llama/notice.h"
 
+enum { PLACE_UNKNOWN, PLACE_MAPPING, PLACE_ARENA };
+
 static atomic_bool has_gpu;
 
 void sessions_expect_gpu(void) {
@@ -49,10 +51,19 @@ static void pass_on_notice(const char *text, void *userdata) {
         TROUBLE_ONCE("%s", text);
 }
 
-/* It waits until a daemon has the model, so that the line is true. */
+/* It waits until a daemon has the model, so that the line is true. A model that moves gets a second one. */
 static void announce(SessionPool *pool, const Session *session) {
-    if (!pool->is_announced && expertd_model_id(session->model) &&
-        !atomic_exchange(&pool->is_announced, true))
+    int place = expertd_is_mapped(session->model) ? PLACE_MAPPING : PLACE_ARENA, told = pool->announced;
+
+    if (told >= place || !expertd_model_id(session->model) ||
+        !atomic_compare_exchange_strong(&pool->announced, &told, place))
+        return;
+    if (place == PLACE_MAPPING)
+        notice("mapping %s: %s of experts, which fit in memory", pool->name,
+               size_format(pool->expert_bytes).text);
+    else if (told == PLACE_MAPPING)
+        notice("paging %s through the arena from now on", pool->name);
+    else
         notice("paging %s: %s of experts, through an arena of %s", pool->name,
                size_format(pool->expert_bytes).text, size_format(expertd_arena_bytes(session->client)).text);
 }

@@ -11,6 +11,7 @@
 #include "client/lib/ledger.h"
 #include "client/llama/compute/kernel.h"
 #include "client/llama/compute/routing.h"
+#include "client/llama/compute/threads.h"
 #include "client/llama/prefetch/lookahead.h"
 #include "client/llama/prefetch/streaming.h"
 #include "proto/bounds.h"
@@ -35,6 +36,7 @@ struct Session {
     _Atomic uint64_t loan;         /* It is 0 unless the session is borrowed, and never repeats. */
 
     Kernels kernels;
+    Threads threads;
     Routing routing;
     UploadRequest upload;
     Layers layers;
@@ -47,7 +49,7 @@ struct SessionPool {
     expertd_catalog *catalog;
     char name[MODEL_NAME_BYTES];
     uint64_t expert_bytes;
-    atomic_bool is_announced;
+    atomic_int announced;   /* where the user was last told that its experts come from */
     _Atomic(Session *) all; /* The list only grows, so it needs no lock, which a fork could leave held. */
 };
 

@@ -4,6 +4,7 @@
 
 #include "client/formats/gguf_model.h"
 
-/* Has the model's catalog watch them. Experts count among them if `is_uploaded` says so of their name. */
+/* Has the model's catalog watch them, and lets it map the rest. Experts count among them if `is_uploaded`
+ * says so of their name. */
 int fixed_parts_watch(const GgufModel *model, expertd_catalog *catalog,
                       bool (*is_uploaded)(const char *name));

@@ -55,6 +55,7 @@ static void note_shard(const GgufFile *shard, const char *path) {
         gguf_model_name(path, load.name, sizeof(load.name));
         /* The loader is about to open them all. A failure is told when the first is mapped. */
         gguf_check_shard_count(shard);
+        threads_note_loading();
     }
     if (shard->values[GGUF_SPLIT_NUMBER] != load.n_shards)
         return;

@@ -212,7 +212,8 @@ static int upload_slice(Uploads *uploads, Session *session, const expertd_slice 
     size_t size = 0;
     int r = 0;
 
-    ledger_hold(&session->ledger, slice);
+    if (ledger_hold(&session->ledger, slice))
+        ledger_hash(&session->ledger, slice);
     /* Every expert of the request has a copy, so this one's come no earlier. */
     for (const Copy *copy = stage.begin + slice->index;
          r == 0 && copy < stage.end && copy->expert <= slice->expert; copy++)

@@ -1,0 +1,130 @@
+#include "client/lib/file_view.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdlib.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
+#include <unistd.h>
+
+#include "base/clock.h"
+#include "base/macros.h"
+#include "base/memory.h"
+#include "client/lib/helpers.h"
+
+#define LOOK_INTERVAL (250 * MILLISECOND)
+#define FILL_CHUNK (32 * MIB)
+
+/* The mapping is private so that the preload library does not take it for a loader's. With huge pages, a
+ * fault reads 2 MiB at a time, and on some file systems maps them as one. */
+static bool map_file(FileView *view, uint32_t number) {
+    KeptFile *file = &view->kept[number];
+    char *memory =
+        file->memory ? MAP_FAILED
+                     : mmap(NULL, file->size, PROT_READ, MAP_PRIVATE | MAP_NORESERVE, kept_file_fd(file), 0);
+
+    if (memory == MAP_FAILED)
+        return false;
+    madvise(memory, file->size, MADV_HUGEPAGE);
+    madvise(memory, file->size, MADV_DONTDUMP);
+    view->files[number] = memory;
+    return true;
+}
+
+void file_view_init(FileView *view, KeptFile *kept, size_t n_files, const expertd_extent *ranges,
+                    size_t n_ranges, uint64_t other_bytes) {
+    struct rlimit addresses = {0};
+    size_t n_chunks = 0;
+
+    *view = (FileView){kept, calloc(n_files, sizeof(char *)), n_files, .bytes = other_bytes};
+    for (size_t i = 0; i < n_ranges; i++) {
+        n_chunks += ranges[i].length / FILL_CHUNK + 1;
+        view->bytes += ranges[i].length;
+    }
+    view->ranges = calloc(n_chunks + 1, sizeof(*ranges));
+
+    /* The view must not take addresses that the program would need. */
+    getrlimit(RLIMIT_AS, &addresses);
+    bool is_whole = view->files && view->ranges && n_ranges && addresses.rlim_cur == RLIM_INFINITY &&
+                    file_view_is_usable(view);
+    for (const expertd_extent *range = ranges; is_whole && range < ranges + n_ranges; range++) {
+        is_whole = view->files[range->file] || map_file(view, range->file);
+        for (uint64_t at = 0; at < range->length; at += FILL_CHUNK)
+            view->ranges[view->n_ranges++] =
+                (expertd_extent){range->offset + at, MIN(FILL_CHUNK, range->length - at), range->file};
+    }
+    if (!is_whole)
+        file_view_deinit(view);
+}
+
+void file_view_deinit(FileView *view) {
+    for (size_t i = 0; view->files && i < view->n_files; i++)
+        if (view->files[i])
+            munmap(view->files[i], view->kept[i].size);
+    free(view->files);
+    free(view->ranges);
+    *view = (FileView){0};
+}
+
+bool file_view_is_usable(FileView *view) {
+    if (!view->files || view->is_left)
+        return false;
+    if (now_ns() < view->fits_until)
+        return true;
+    if (memory_read("").available < view->bytes)
+        return false;
+    view->fits_until = now_ns() + LOOK_INTERVAL;
+    return true;
+}
+
+static int advise(const FileView *view, const expertd_extent *range, int advice) {
+    uint64_t start = align_down(range->offset, (uint64_t)getpagesize());
+
+    return madvise(view->files[range->file] + start, range->offset + range->length - start, advice);
+}
+
+typedef struct {
+    FileView *view;
+    const _Atomic uint32_t *go_on;
+    _Atomic size_t next;
+    _Atomic uint64_t bytes_read;
+} Filling;
+
+static uint64_t bytes_read_by_thread(void) {
+    struct rusage usage = {0};
+
+    getrusage(RUSAGE_THREAD, &usage);
+    return (uint64_t)usage.ru_inblock * 512;
+}
+
+static void *fill_some(void *argument) {
+    Filling *filling = argument;
+    FileView *view = filling->view;
+    uint64_t before = bytes_read_by_thread();
+
+    /* A page that cannot be read would kill the process later, where the arena gives an error. Before Linux
+     * 5.14 the advice is unknown, and faults do the reading. */
+    for (size_t i; *filling->go_on && file_view_is_usable(view) && (i = filling->next++) < view->n_ranges;)
+        if (advise(view, &view->ranges[i], MADV_POPULATE_READ) < 0 && errno != EINVAL)
+            view->is_left = true;
+    filling->bytes_read += bytes_read_by_thread() - before;
+    return NULL;
+}
+
+uint64_t file_view_fill(FileView *view, const _Atomic uint32_t *go_on) {
+    Filling filling = {view, go_on};
+
+    if (!atomic_exchange(&view->is_filled, true))
+        helpers_run("expertd-fill", view->n_ranges, fill_some, &filling);
+    return filling.bytes_read;
+}
+
+void file_view_leave(FileView *view) {
+    view->is_left = true;
+    for (const expertd_extent *range = view->ranges; view->is_filled && range < view->ranges + view->n_ranges;
+         range++) {
+        advise(view, range, MADV_DONTNEED);
+        posix_fadvise(kept_file_fd(&view->kept[range->file]), (off_t)range->offset, (off_t)range->length,
+                      POSIX_FADV_DONTNEED);
+    }
+}

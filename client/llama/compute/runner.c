@@ -1,0 +1,44 @@
+#include "client/llama/compute/runner.h"
+
+/* From so many positions on, ggml divides one token's attention into a part for each thread. */
+#define SPLIT_POSITIONS 512
+enum { QUERIES, KEYS, KEY_ROWS = 5 };
+
+static int run_on(const Runner *runner, Tensor **nodes, int n_nodes, int n_threads) {
+    int *setting = n_threads ? ggml_thread_setting(runner->ggml, runner->backend) : &(int){0};
+    Graph *graph = runner->graph;
+    Tensor **own_nodes = graph->nodes;
+    int n_own = graph->n_nodes, own_threads = *setting;
+
+    if (!n_nodes)
+        return STATUS_SUCCESS;
+    graph->nodes = nodes;
+    graph->n_nodes = n_nodes;
+    *setting = n_threads;
+
+    int status = runner->ggml->compute(runner->backend, graph);
+    *setting = own_threads;
+    graph->nodes = own_nodes;
+    graph->n_nodes = n_own;
+    return status;
+}
+
+/* The parts' sums are rounded apart, so the bits depend on their number. */
+static bool needs_all_threads(const Ggml *ggml, const Tensor *node) {
+    return node->op == ggml->op_attention && node->src[QUERIES]->ne[1] == 1 &&
+           node->src[QUERIES]->ne[3] == 1 && node->src[KEYS]->ne[1] >= SPLIT_POSITIONS &&
+           !node->src[KEY_ROWS];
+}
+
+int runner_run(const Runner *runner, Tensor **nodes, int n_nodes) {
+    int status = STATUS_SUCCESS, first = 0;
+
+    for (int i = 0; runner->n_threads && status == STATUS_SUCCESS && i < n_nodes; i++)
+        if (needs_all_threads(runner->ggml, nodes[i])) {
+            status = run_on(runner, nodes + first, i - first, runner->n_threads);
+            status = status == STATUS_SUCCESS ? run_on(runner, nodes + i, 1, 0) : status;
+            first = i + 1;
+        }
+    return status == STATUS_SUCCESS ? run_on(runner, nodes + first, n_nodes - first, runner->n_threads)
+                                    : status;
+}
