@@ -3,6 +3,7 @@
  *     host reload MODEL...   load, run and free each in turn; fails if descriptors or mappings are left
  *     host together MODEL... have them all loaded, and run them in turn
  *     host batches MODEL N BATCH  write the logits of each of N tokens, computed BATCH at a time
+ *     host long MODEL THREADS...  with each number of threads, run batches of many sizes past 512 positions
  *     host threads MODEL     two contexts of one model, on two threads
  *     host fork MODEL        go on with one context on both sides of a fork
  *     host copy MODEL        load without mmap
@@ -184,6 +185,28 @@ static void in_batches(struct llama_model *model, int n_tokens, int batch_size) 
     llama_model_free(model);
 }
 
+static void past_512_positions(struct llama_model *model, char **thread_counts) {
+    static const int sizes[] = {250, 1, 1, 5, 1, 1, 1, 1, 250, 1, 1, 1, 1, 2, 7, 1, 1, 40, 1, 1, 1, 1};
+    struct llama_context_params params = llama_context_default_params();
+    llama_token tokens[250];
+
+    params.n_ctx = 1024;
+    for (; *thread_counts; thread_counts++) {
+        params.n_threads = params.n_threads_batch = (int)strtol(*thread_counts, NULL, 10);
+
+        struct llama_context *context = llama_init_from_model(model, params);
+        for (int step = 0; step < (int)(sizeof(sizes) / sizeof(*sizes)); step++) {
+            for (int i = 0; i < sizes[step]; i++)
+                tokens[i] = 6 + (step * 7 + i * i) % 90;
+            if (!context || llama_decode(context, llama_batch_get_one(tokens, sizes[step])) != 0)
+                die("llama_decode failed");
+            fwrite(llama_get_logits_ith(context, -1), sizeof(float), VOCABULARY, stdout);
+        }
+        llama_free(context);
+    }
+    llama_model_free(model);
+}
+
 static void on_two_threads(struct llama_model *model) {
     Stream *streams[] = {stream_new(model, 0, 1), stream_new(model, 1, 1)};
     pthread_t other;
@@ -270,6 +293,8 @@ int main(int argc, char **argv) {
         on_two_threads(load(argv[2], true));
     else if (strcmp(argv[1], "batches") == 0 && argc == 5)
         in_batches(load(argv[2], true), (int)strtol(argv[3], NULL, 10), (int)strtol(argv[4], NULL, 10));
+    else if (strcmp(argv[1], "long") == 0)
+        past_512_positions(load(argv[2], true), argv + 3);
     else if (strcmp(argv[1], "fork") == 0)
         across_a_fork(load(argv[2], true));
     else if (strncmp(argv[1], "close", strlen("close")) == 0)

@@ -48,6 +48,8 @@ PAGING = re.compile(
     re.MULTILINE,
 )
 
+MAPPING = re.compile(r"^expertd: mapping .+: .+ of experts, which fit in memory$", re.MULTILINE)
+
 BATCH_ADVICE = re.compile(r"^expertd: prompts are limited by the disk: .* -ub (?P<batch>\d+) ", re.MULTILINE)
 
 VERDICT = re.compile(r"^expertctl: (generation is|prompts are) limited by .*x as fast$", re.MULTILINE)
@@ -109,7 +111,7 @@ def notices(result):
     return [
         line
         for line in lines
-        if not any(usual.match(line) for usual in (SUMMARY, PAGING, BATCH_ADVICE, VERDICT))
+        if not any(usual.match(line) for usual in (SUMMARY, PAGING, MAPPING, BATCH_ADVICE, VERDICT))
     ]
 
 

@@ -9,7 +9,7 @@ import subprocess
 import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from google.protobuf import descriptor_pb2, descriptor_pool, message_factory  # type: ignore[import-untyped]
 
@@ -17,6 +17,13 @@ PROTO = Path(__file__).resolve().parents[2] / "proto"
 MOST_EXPERTS = 65536
 MOST_SLICES = 1 << 21
 PUBLIC_END = {"last": True, "readers": {"everyone": True}}
+NEWS = struct.Struct("=III4x")
+
+
+class News(NamedTuple):
+    changes: int
+    setbacks: int
+    is_mapped: int
 
 
 class Listening(Protocol):
@@ -150,7 +157,13 @@ class Connection:
                 return stats
             time.sleep(0.005)
 
+    def _directory_bytes(self) -> bytes:
+        descriptor = self.descriptors[-1]
+        return os.pread(descriptor, os.fstat(descriptor).st_size, 0)
+
     def directory(self) -> list[tuple[int, int]]:
         """The generation and the offset of each slice of the model that was opened last."""
-        descriptor = self.descriptors[-1]
-        return list(struct.iter_unpack("=QQ", os.pread(descriptor, os.fstat(descriptor).st_size, 0)))
+        return list(struct.iter_unpack("=QQ", self._directory_bytes()[: -NEWS.size]))
+
+    def news(self) -> News:
+        return News(*NEWS.unpack(self._directory_bytes()[-NEWS.size :]))

@@ -1,28 +1,40 @@
 """Every architecture that llama.cpp's own generator writes. They test attachment, not eviction."""
 
+import tempfile
+from pathlib import Path
+
 import gguf
+import numpy as np
 import pytest
-from harness import LLAMA, Logits, notices, run, same, summary
+from harness import EMBEDDER, LLAMA, Logits, assert_paged, notices, output_of, run, same, start, summary
 
 SHORT = "hi"
 LONG = "the quick brown fox jumps over the lazy dog, again and again and again and again"
+THREADS = 1, 2, 3, 8
+NOT_PAGED = ["expertctl: nothing was paged: no expert was computed on the CPU"]
+
+pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(900)]
 
 
 def has_experts(path):
     return any(tensor.name.endswith("exps.weight") for tensor in gguf.GGUFReader(path).tensors)
 
 
-@pytest.mark.plain_build
-@pytest.mark.timeout(900)
-def test_every_architecture_gives_stocks_logits(daemon, scratch):
-    run(LLAMA / "test-llama-archs", "-s", 1, "-o", scratch, status=None)
+@pytest.fixture(scope="module")
+def paths(disk):
+    with tempfile.TemporaryDirectory(dir=disk) as folder:
+        run(LLAMA / "test-llama-archs", "-s", 1, "-o", folder, status=None)
+        yield sorted(filter(has_experts, Path(folder).glob("*-moe.gguf")))
+
+
+def test_every_architecture_gives_stocks_logits(daemon, paths):
     daemon.start("4M")
     paged, idle, without_routers = [], [], []
-    for path in sorted(filter(has_experts, scratch.glob("*-moe.gguf"))):
+    for path in paths:
         short, long = (Logits(path, text).paged(daemon) for text in (SHORT, LONG))
         assert same(short.logits, Logits(path, SHORT).stock()), path.name
         assert same(long.logits, Logits(path, LONG).stock()), path.name
-        if notices(long) == ["expertctl: nothing was paged: no expert was computed on the CPU"]:
+        if notices(long) == NOT_PAGED:
             idle.append(path.name)
             continue
         assert notices(short) == notices(long) == [], path.name
@@ -38,3 +50,24 @@ def test_every_architecture_gives_stocks_logits(daemon, scratch):
     print("Routers were not found in", without_routers)
     assert len(without_routers) <= 4
     assert daemon.stats()["private_reads"] == 0
+
+
+def test_every_architecture_gives_stocks_logits_while_its_threads_change(daemon, paths, scratch):
+    """In this mode, a graph that keeps all of its threads says so."""
+    env = {"LLAMA_BIN": str(LLAMA), "EXPERTD_THREADS": "random"}
+    daemon.start("4M")
+    n_paged = n_sensitive = 0
+    for path in paths:
+        command = [EMBEDDER, "long", path, *THREADS]
+        stock, _ = output_of(start, scratch, *command, env=env)
+        logits, result = output_of(daemon.launch, scratch, *command, env=env)
+        assert same(logits, stock), path.name
+        if notices(result) != NOT_PAGED:
+            assert notices(result) == [], path.name
+            assert_paged(result)
+            n_paged += 1
+            by_count = np.frombuffer(stock, np.uint32).reshape(len(THREADS), -1)
+            n_sensitive += bool((by_count != by_count[-1]).any())
+    print(f"Stock's logits depend on the number of threads in {n_sensitive} of {n_paged}")
+    assert n_paged >= 54
+    assert n_sensitive > n_paged / 2

@@ -30,6 +30,8 @@ from harness import (
 
 FLAGS = ["-c", 512, "-nr", "-np", 1, "-t", 1]
 TEXT = prompt(20)
+# The whole model is resident or mapped, so that no miss can reveal a change.
+WHOLE = ["64M", "auto"]
 
 
 def append(path):
@@ -132,7 +134,7 @@ def test_a_server_goes_on_when_its_file_is_touched_while_it_starts(daemon, model
     finish_paged(server)
 
 
-@pytest.mark.parametrize("arena", ["1M", "64M"])
+@pytest.mark.parametrize("arena", ["1M", "64M", "auto"])
 def test_a_server_goes_on_while_its_file_is_touched_again_and_again(daemon, path, scratch, arena):
     server = serve(daemon, scratch, path, arena)
     expected = server.complete(TEXT, 64)
@@ -143,10 +145,10 @@ def test_a_server_goes_on_while_its_file_is_touched_again_and_again(daemon, path
     finish_paged(server)
 
 
+@pytest.mark.parametrize("arena", WHOLE)
 @pytest.mark.parametrize("times", ["moved", "restored"])
-def test_rewritten_experts_are_followed_from_the_next_token(daemon, path, models, scratch, times):
-    """The arena holds the whole model, so that no miss can reveal the change."""
-    server = serve(daemon, scratch, path, "64M")
+def test_rewritten_experts_are_followed_from_the_next_token(daemon, path, models, scratch, times, arena):
+    server = serve(daemon, scratch, path, arena)
     old, before = server.complete(TEXT), path.stat()
     rewrite(path, models(seed=1))
     if times == "restored":
@@ -185,9 +187,10 @@ def assert_ends(server, ask):
     assert "generated.gguf was" in notice
 
 
+@pytest.mark.parametrize("arena", ["1M", "auto"])
 @pytest.mark.parametrize("loss", ["a dense weight", "truncation", "another layout"])
-def test_a_server_ends_when_its_model_is_lost(daemon, path, models, scratch, loss):
-    server = serve(daemon, scratch, path, "1M")
+def test_a_server_ends_when_its_model_is_lost(daemon, path, models, scratch, loss, arena):
+    server = serve(daemon, scratch, path, arena)
     server.complete(TEXT)
     lose(path, models, loss)
     assert_ends(server, partial(server.complete, TEXT))
@@ -251,31 +254,33 @@ def test_new_experts_in_the_middle_of_a_token_give_no_mixture(daemon, path, mode
     server.stop()
 
 
-def change_between_layers(daemon, path, scratch, command, status=0):
+def change_between_layers(daemon, arena, path, scratch, command, status=0):
     """The command runs after the first layer of the first batch."""
     env = {"LLAMA_BIN": str(LLAMA)}
     with (scratch / "logits").open("wb") as output:
-        result = daemon.start("64M").run(
+        result = daemon.start(arena).run(
             EMBEDDER, "inspect", path, command, env=env, stdout=output, status=status
         )
-    assert daemon.stats()["reads"] > 0
+    assert (daemon.stats()["reads"] > 0) == (arena != "auto")
     return (scratch / "logits").read_bytes(), result
 
 
-def test_a_token_that_used_old_and_new_experts_fails(daemon, path, model, models, scratch):
+@pytest.mark.parametrize("arena", WHOLE)
+def test_a_token_that_used_old_and_new_experts_fails(daemon, path, model, models, scratch, arena):
     other = Path(shutil.copy(model, scratch / "other.gguf"))
     rewrite(other, models(seed=1))
-    logits, result = change_between_layers(daemon, path, scratch, f"cp {other} {path}", status=1)
+    logits, result = change_between_layers(daemon, arena, path, scratch, f"cp {other} {path}", status=1)
     assert logits == b""
     assert "in the middle of a token" in result.stderr
 
 
-def test_a_token_stands_if_only_the_experts_ahead_of_it_have_changed(daemon, path, model, scratch):
+@pytest.mark.parametrize("arena", WHOLE)
+def test_a_token_stands_if_only_the_experts_ahead_of_it_have_changed(daemon, path, model, scratch, arena):
     other = Path(shutil.copy(model, scratch / "other.gguf"))
     last = gguf.GGUFReader(other, "r+").tensors[-1]
     last.data[:] = last.data[::-1].copy()
     last.data.flush()
-    logits, _ = change_between_layers(daemon, path, scratch, f"cp {other} {path}")
+    logits, _ = change_between_layers(daemon, arena, path, scratch, f"cp {other} {path}")
     new, old = (
         output_of(start, scratch, EMBEDDER, "inspect", each, "true", env={"LLAMA_BIN": str(LLAMA)})[0]
         for each in (other, model)

@@ -1,4 +1,4 @@
-"""Builds of their own: libFuzzer on each parser, and ThreadSanitizer on the client.
+"""Builds of their own: libFuzzer on each parser, and ThreadSanitizer on the client and the daemon.
 $FUZZ_SECONDS makes the fuzzing longer."""
 
 import json
@@ -7,14 +7,17 @@ import re
 import struct
 import subprocess
 
+import harness
 import numpy as np
 import pytest
-from harness import BUILD, TOP, eventually, finish, run, start
+from harness import BUILD, SANITIZER_REPORT, TOP, eventually, finish, run, start
 from protocol import catalog, frame
+from test_soak import Soak
 
 from tests.fixtures import mx, traces
 
 SECONDS = int(os.environ.get("FUZZ_SECONDS", "5"))
+UNRANDOMISED = ["setarch", "-R"]
 
 pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(SECONDS + 300)]
 
@@ -55,6 +58,7 @@ def seeds(target, model, daemon, scratch):
     step = frame(step={"experts": [0, 3], "parts": [0], "request": True}) + frame(
         progress={"wait": True, "released": [1]}
     )
+    step += frame(step={"experts": [1, 2], "parts": [0], "request": True, "watched": 2})
     profile = {"groups": [{"hits": [1] * 4, "misses": [1] * 4}]}
     orders = {
         "pin": {"experts": [1]},
@@ -96,20 +100,30 @@ def test_fuzzing(daemon, daemons, model, scratch, target):
     assert int(coverage) > (80 if target == "elf" else 150)
 
 
-def test_the_clients_threads_under_thread_sanitizer(daemon, model):
-    folder = build(
-        "threads",
-        ["tests/test_rounds", "tests/test_mx", "tests/test_catalog", "tests/verifier"],
-        "-Db_sanitize=thread",
-        env={"CC": "clang"},
-    )
-    unrandomised = ["setarch", "-R"]
+@pytest.fixture
+def folder():
+    """A build with ThreadSanitizer."""
+    targets = ["tests/test_rounds", "tests/test_mx", "tests/test_catalog", "tests/verifier", "daemon/expertd"]
+    return build("threads", targets, "-Db_sanitize=thread", env={"CC": "clang"})
+
+
+def test_the_clients_threads_under_thread_sanitizer(daemon, model, folder):
     for name in "test_rounds", "test_mx", "test_catalog":
-        run(*unrandomised, folder / "tests" / name)
+        run(*UNRANDOMISED, folder / "tests" / name)
 
     env = daemon.start("1M").env
-    client = start(*unrandomised, folder / "tests/verifier", model, "--seconds", 3, env=env)
+    client = start(*UNRANDOMISED, folder / "tests/verifier", model, "--seconds", 3, env=env)
     eventually(lambda: daemon.stats()["reads"] > 100)
     daemon.kill()
     daemon.start("1M")
     assert json.loads(finish(client).stdout)["accepted"] > 100
+
+
+def test_a_soak_of_the_daemon_under_thread_sanitizer(daemon, model, models, folder, monkeypatch):
+    monkeypatch.setattr(harness, "EXPERTD", folder / "daemon/expertd")
+    daemon.wrapper = UNRANDOMISED
+    soak = Soak(daemon, [model, models(seed=1)])
+    soak.run(10)
+    assert daemon.stats()["reads"] > 1000
+    daemon.stop()
+    assert not SANITIZER_REPORT.search(daemon.log()), daemon.log()

@@ -14,7 +14,7 @@ import pytest
 from harness import BUILD, GIB, MIB, eventually, finish, one_line, run
 from protocol import Connection
 
-from bench.machine import drop_from_page_cache
+from bench.machine import busy_loops, drop_from_page_cache
 from bench.replay import write_experts
 from tests.fixtures.cgroups import memory_limit, neighbour
 from tests.fixtures.devices import write_random
@@ -234,6 +234,19 @@ def test_an_idle_daemon_keeps_its_slices_and_no_spare_memory(daemon, weights):
         lambda: (stats := daemon.stats())["committed_bytes"] < 1.05 * stats["resident_bytes"] + 4 * MIB
     )
     assert daemon.verify(weights[0], "--steps", 24)["misses"] == 0
+
+
+@pytest.mark.parametrize("arena", ["auto", "2G"])
+def test_below_its_budget_the_arena_reads_nothing_twice(daemon, weights, arena):
+    """Busy loops leave no processor idle for getting memory."""
+    daemon.start(arena, "--preload", "no")
+    with busy_loops(os.cpu_count()):
+        for is_first in True, False:
+            misses = [daemon.verify(path, "--steps", 240, "--unchecked")["misses"] for path in weights[:2]]
+            assert all(misses) == any(misses) == is_first
+    stats = daemon.stats()
+    assert stats["evictions"] == 0
+    assert 1.05 * stats["resident_bytes"] > stats["bytes_read"] > 640 * MIB
 
 
 @pytest.mark.parametrize("second", ["another model", "other layers"])

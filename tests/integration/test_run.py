@@ -12,6 +12,7 @@ from harness import (
     EXPERTD,
     HOST,
     LLAMA,
+    MAPPING,
     MIB,
     PAGING,
     PRELOAD,
@@ -162,7 +163,7 @@ def test_a_command_runs_when_its_daemons_socket_was_deleted(daemon, model):
     logits = Logits(model, prompt(10))
     result = logits.paged(daemon)
     assert same(result.logits, logits.stock())
-    assert PAGING.search(result.stderr) or "runs untouched" in result.stderr
+    assert MAPPING.search(result.stderr) or "runs untouched" in result.stderr
     daemon.stop()
 
 

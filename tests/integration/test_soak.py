@@ -118,7 +118,7 @@ def test_the_soak_fails_without_the_generation_check(daemon, paths, scratch):
     sources = [*(TOP / "client/lib").glob("*.c"), *(TOP / "client/files").glob("*.c")]
     sources += (TOP / "client/formats").glob("gguf*.c")
     sources.append(TOP / "client/formats/model_stores.c")
-    libraries = [BUILD / "proto/libproto.a", BUILD / "base/libbase.a", "-lprotobuf-c"]
+    libraries = [BUILD / "proto/libproto.a", BUILD / "base/libbase.a", "-lprotobuf-c", "-lm"]
     flags = ["-D_GNU_SOURCE", "-shared", "-fPIC", f"-I{scratch}", f"-I{TOP}", f"-I{BUILD}"]
     flags.append(f'-DEXPERTD_CONFDIR="{scratch}"')
     run("cc", *flags, *sources, *libraries, "-o", scratch / "libexpertd.so.0")

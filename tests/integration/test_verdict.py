@@ -86,6 +86,20 @@ def test_more_threads_are_advised_only_for_cores_that_are_free(daemon, client, m
     assert "twice the cores" in daemon.json("clients")[0]["verdict"]["text"]
 
 
+def test_threads_are_not_advised_for_cores_that_other_programs_hold(daemon, client):
+    n_cores = len(os.sched_getaffinity(0))
+    if n_cores < 2:
+        pytest.skip("this machine has one core")
+    crowded = pace(0, 0, held_ns=(n_cores - 1) * 4 * SECOND)
+    text = client("200M", 1)(generation=crowded, threads=1)["verdict"]["text"]
+    assert f"while other programs hold {n_cores - 1} of the {n_cores} cores; freeing those cores" in text
+
+
+def test_threads_that_a_client_leaves_idle_are_not_advised(daemon, client):
+    text = client("200M", 1)(generation=pace(0, 0), threads=1, most_threads=2)["verdict"]["text"]
+    assert "twice the cores" in text
+
+
 @pytest.mark.parametrize(("threads", "limit"), [(4096, "memory"), (0, "compute")])
 def test_a_core_that_the_daemon_takes_is_a_cost_of_reading(daemon, client, threads, limit):
     """The batch is shorter than the daemon has worked on its reads."""
@@ -129,6 +143,8 @@ def test_llamas_tokens_are_counted_by_kind(daemon, model, scratch):
     counts = [one[key] - before[key] for key in ("prompt_tokens", "generated_tokens")]
     assert (counts, one["threads"]) == ([10, 20], 1)
     assert one["generation"]["bytes_used"] >= 20 * token_bytes >= one["generation"]["bytes_read"] / 2 > 0
+    read = one["prompt"]["bytes_read"] + one["generation"]["bytes_read"]
+    assert read == pytest.approx(one["bytes_read"], rel=0.2)
     assert 0 < one["generation"]["stall_ns"] < one["generation"]["time_ns"]
 
     server.complete([[3 + i] * 50 for i in range(4)], 11)

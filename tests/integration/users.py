@@ -5,7 +5,7 @@ import shlex
 import stat
 
 import harness
-from harness import BUILD, LLAMA, PAGING, Logits, Server, prompt, run, same
+from harness import BUILD, LLAMA, MAPPING, PAGING, Logits, Server, prompt, run, same
 
 SOCKET_GROUP, ALICE, BOB = 64000, 64001, 64002
 
@@ -57,6 +57,6 @@ class User(harness.Daemon):
         job, output = Logits(path, prompt(20), "-t", 1), self.folder / "logits"
         result = self.run(*job.command, "-o", output, flags=["--strict"])
         assert same(output.read_bytes(), job.stock())
-        assert PAGING.search(result.stderr)
+        assert PAGING.search(result.stderr) or MAPPING.search(result.stderr)
         harness.assert_paged(result)
         return result
