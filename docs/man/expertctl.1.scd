@@ -218,6 +218,10 @@ EXPERTD_LOOKAHEAD
 	*0* turns off lookahead, which guesses the next layer's experts and reads them
 	early. The logits are the same either way.
 
+EXPERTD_THREADS
+	By default, llama.cpp's *-t* is the most threads that run, and fewer do while
+	that is faster. *fixed* always runs them all. The logits are the same either way.
+
 XDG_CONFIG_HOME
 	A daemon that *expertctl* starts reads $XDG_CONFIG_HOME/expertd/expertd.conf,
 	or else ~/.config/expertd/expertd.conf.

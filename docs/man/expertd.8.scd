@@ -33,7 +33,8 @@ and the log says so. A _SIZE_ is like 512M, 4G, 1.5GiB or 40%, in powers of 1024
 *--arena* _SIZE_|_auto_, *Arena=*
 	The target: the most memory that the experts take. By default auto, which is
 	all that is free on the host and in the daemon's cgroups, less a headroom.
-	Either way, the arena gives memory back when other programs need it.
+	Either way, the arena gives memory back when other programs need it. With auto,
+	llama.cpp computes a model that fits from the page cache, and not from the arena.
 
 *--arena-min* _SIZE_, *ArenaMin=*
 	The size below which the arena does not shrink, even if other programs need

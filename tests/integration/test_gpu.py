@@ -36,6 +36,7 @@ ONE_SLICE = 64 * KIB  # It is also the smallest arena.
 EXPERTS_ON_CPU = ["-ngl", 99, "--cpu-moe"]
 # The kernel reads ahead from the weights on either side of the experts.
 MOST_CACHED = 0.25
+LOOK_AT_PROCESSORS = re.compile(r".*(/proc/stat|/cgroup|getpriority|CLOCK_PROCESS_CPUTIME_ID).*")
 TWO_DEVICES = {"GGML_VK_VISIBLE_DEVICES": "0,0"}
 
 
@@ -250,9 +251,12 @@ def test_a_layer_that_only_hits_makes_no_system_call(daemon, models, gpu, scratc
         daemon.ctl("load", model)
         # A thread would yield whenever another was kept off its core.
         job = Logits(model, prompt(32), "-t", 1, *flags, *EXPERTS_ON_CPU, programs=gpu)
-        job.command = ["strace", "-o", scratch / "calls", "-E", f"LD_PRELOAD={PRELOAD}", *job.command]
+        job.command = ["strace", "-y", "-o", scratch / "calls", "-E", f"LD_PRELOAD={PRELOAD}", *job.command]
         assert summary(job.finish(job.start(env=daemon.env))).hit_rate == 100
         calls = (scratch / "calls").read_text().partition("expertd: paging")[2]
+        # The slower the tokens are, the more of them look at the processors, but none does so twice.
+        assert calls.count('"/proc/stat"') <= 32 + 2
+        calls = LOOK_AT_PROCESSORS.sub("", calls)
         counts.append(collections.Counter(re.findall(r"^(\w+)\(", calls, re.MULTILINE)))
     # Until the GPU's cache has filled, a token of the smaller model may need nothing from the arena.
     _, small, large = counts

@@ -33,10 +33,11 @@ class Engine:
 
 
 @pytest.mark.parametrize(
-    ("overwrites", "private_reads"), [(3, 0), pytest.param(8, 1, marks=pytest.mark.plain_build)]
+    ("overwrites", "private_reads"), [(3, 0), pytest.param(9, 1, marks=pytest.mark.plain_build)]
 )
 def test_an_overwritten_slice_is_asked_for_again(daemon, model, scratch, overwrites, private_reads):
-    """A client that is always too slow must still finish, so in the end it reads the slice itself."""
+    """A client that is always too slow must still finish, so in the end it reads the slice itself. Its
+    first try is under no confirmed lease, and eight more are."""
     (scratch / "script").write_text("1 0 0\n")
     layout = ["--layout", "1,64,1,40000"]
     daemon.start("64K")

@@ -92,6 +92,8 @@ def test_more_servers_and_another_program_find_room(daemon, large, limited, scra
     servers = [Server(scratch, daemon, *flags)]
     expected = servers[0].complete(prompt(64), 2)
     fill(daemon, large)
+    # The first server lets go of its mapping at its next token.
+    assert servers[0].complete(prompt(64), 2) == expected
     servers += [Server(scratch, daemon, *flags) for _ in range(2)]
     with neighbour(BUILD, cgroup) as greedy:
         greedy.creep_to(300 * MIB)
@@ -148,7 +150,7 @@ def test_an_automatic_daemon_comes_back(daemon, model, scratch, ending):
 
 
 def test_stop_ends_an_automatic_daemon_for_good(daemon, model, scratch):
-    server = Server(scratch, daemon, "-m", model, "-c", 512)
+    server = Server(scratch, daemon, "-m", model, "-c", 512, flags=["--arena", "64M"])
     expected, pid = server.complete(prompt(8), 4), daemon_pid(daemon)
     daemon.ctl("pin", model, "--layers", 0)
     assert daemon.ctl("stop").stdout == "Stopped the daemon.\n"

@@ -76,9 +76,13 @@ class System:
 
 @pytest.fixture
 def systems(package_file, model, scratch, cleanup):
-    def make(model=model, installed=True, binds=None):
+    def make(model=model, installed=True, binds=None, fits=False):
+        """Unless the model `fits`, an automatic daemon has too little room for it."""
         for name in "home/build", "sandbox":
             (scratch / name).mkdir(parents=True)
+        if not fits:
+            (scratch / "home/.config/expertd").mkdir(parents=True)
+            (scratch / "home/.config/expertd/expertd.conf").write_text("ArenaMax=20M\n")
         shutil.copy(model, scratch / "home/model.gguf")
         shutil.copy(package_file, scratch / "home/build")
         binds = {DEPS: DEPS, "/srv/models": scratch / "home"} | (binds or {})
@@ -124,7 +128,7 @@ def test_every_recipe_has_a_test():
 
 
 def test_a_laptop(systems):
-    system = systems()
+    system = systems(fits=True)
     system.serve(recipe("A laptop"))
     assert not system.paged()["auto_size"]
     assert "Fits: Yes" in system.log.read_text()
@@ -172,7 +176,7 @@ def test_ollama(systems, models):
 def test_a_containers_command(systems):
     """Docker's part is played by namespaces, in which the model has another path."""
     system, command = systems(), recipe("A container").partition("--entrypoint")[2].replace(" IMAGE", "")
-    system.start("mkdir /models /run/expertd; expertd --socket /run/expertd/expertd.sock")
+    system.start("mkdir /models /run/expertd; expertd --socket /run/expertd/expertd.sock --arena 20M")
     eventually(lambda: not system.run("expertctl stats", None).returncode)
     hide = "mount --bind -o ro /srv/models /models; cd /; mount -t tmpfs tmpfs /srv"
     system.serve(f"unshare --mount --pid --fork --mount-proc bash -ec '{hide}; {command}'")

@@ -107,10 +107,6 @@ static int choose(Threads *threads) {
     return 1 + (int)((threads->random >> 33) % (uint64_t)threads->most);
 }
 
-static void apply(const Threads *threads, Runner *runner) {
-    runner->n_threads = threads->suits_graph && threads->n_threads < threads->most ? threads->n_threads : 0;
-}
-
 void threads_begin_graph(Threads *threads, Runner *runner, uint64_t batch, uint32_t n_tokens) {
     const int *setting = ggml_thread_setting(runner->ggml, runner->backend);
 
@@ -130,13 +126,13 @@ void threads_begin_graph(Threads *threads, Runner *runner, uint64_t batch, uint3
 }
 
 void threads_review(Threads *threads, Runner *runner) {
-    if (look_at_processors(threads) || mode == THREADS_RANDOM) {
+    if (threads->n_threads && (look_at_processors(threads) || mode == THREADS_RANDOM)) {
         int n_threads = choose(threads);
 
         threads->is_uniform &= n_threads == threads->n_threads;
         threads->n_threads = n_threads;
     }
-    apply(threads, runner);
+    runner->n_threads = threads->suits_graph && threads->n_threads < threads->most ? threads->n_threads : 0;
 }
 
 void threads_end_graph(Threads *threads, uint64_t ns) {
