@@ -1,6 +1,10 @@
 #include "cache/pages.h"
 
+#include "base/clock.h"
+
 #define MOST_AHEAD GIB
+/* Clients that have read nothing for so long are taken to be idle. */
+#define REST (500 * MILLISECOND)
 #define BACKGROUND_AHEAD (32 * MIB)
 
 uint64_t pages_for_prefetch(const Cache *cache) {
@@ -37,10 +41,18 @@ static uint64_t bytes_lacking(const Cache *cache) {
     return lacking;
 }
 
+void pages_note_time(Cache *cache, uint64_t now) {
+    Pages *pages = &cache->pages;
+
+    pages->is_resting = now >= pages->read_at + REST;
+    if (!pages->is_resting && pages->expects_reads && cache_may_grow(cache))
+        cache->needs.again_at = MIN(cache->needs.again_at, pages->read_at + REST);
+}
+
 MemoryNeed pages_need_ahead(const Cache *cache) {
-    return cache->pages.expects_reads && !has_spare(cache, MIN(bytes_lacking(cache), MOST_AHEAD))
-               ? MEMORY_WELCOME
-               : MEMORY_UNWANTED;
+    uint64_t wanted = MIN(bytes_lacking(cache), cache->pages.is_resting ? UINT64_MAX : MOST_AHEAD);
+
+    return cache->pages.expects_reads && !has_spare(cache, wanted) ? MEMORY_WELCOME : MEMORY_UNWANTED;
 }
 
 static PageRange range_of(Block *block, bool is_sweep) {

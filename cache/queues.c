@@ -118,6 +118,8 @@ static void issue(Pick *pick, ReadOwner *owner, const SliceRef *ref, ReadClass c
     queue->background_bytes += class == READ_BACKGROUND ? length : 0;
     queue->guess_bytes += class == READ_GUESS ? length : 0;
     *(class == READ_BACKGROUND ? &queue->background_at : &queue->demand_at) = pick->now;
+    if (class != READ_BACKGROUND)
+        pick->cache->pages.read_at = pick->now;
 }
 
 /* A client that was idle may catch up by a window, but cannot save up its share. */
@@ -331,6 +333,7 @@ bool cache_next_read(Cache *cache, uint64_t now, CacheRead *ret) {
             TAILQ_INSERT_TAIL(&cache->queues, queue, link);
             return true;
         }
+    pages_note_time(cache, now);
     /* The owner that barred the others may have left the line without placing anything. */
     cache->needs.another_turn |= pick.first_in_line && !pick.first_in_line->lacks_room;
     return false;

@@ -98,8 +98,10 @@ def test_more_servers_and_another_program_find_room(daemon, large, limited, scra
     with neighbour(BUILD, cgroup) as greedy:
         greedy.creep_to(300 * MIB)
         assert [server.complete(prompt(64), 2) for server in servers] == [expected] * 3
-    for server in servers:
+    assert notices(servers[0].stop()) == ["expertd: paging generated.gguf through the arena from now on"]
+    for server in servers[1:]:
         stop_cleanly(server)
+    assert daemon.stats()["private_reads"] == 0
 
 
 def test_run_resizes_an_automatic_daemon_or_says_why_not(daemon, large, limited):

@@ -214,6 +214,33 @@ static void nothing_is_evicted_below_the_budget(void **state) {
     cache_free(cache);
 }
 
+/* Returns the capacity once no more memory is welcome. */
+static uint64_t grow_at(Cache *cache, uint64_t now) {
+    PageRange range;
+
+    assert_false(cache_next_read(cache, now, &(CacheRead){0}));
+    while (cache_needs(cache).memory && cache_next_commit(cache, HUGE_PAGE, &range))
+        cache_pages_done(cache, &range, true);
+    return cache_stats(cache).capacity;
+}
+
+static void a_resting_client_gets_the_memory_that_its_model_lacks(void **state) {
+    Cache *cache = cache_new(8 * GIB, HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
+    FakeModel *model = fixture_model(cache, 1, (FakeShape){1, 2048, 1, 2 * MIB});
+    CacheClient *client = fixture_client(model, &fixture_device);
+    Step step = fixture_step(model, 0, &(uint32_t){0}, 1);
+
+    assert_int_equal(grow_at(cache, SECOND), 0);
+    cache_client_observe(client, &step);
+    serve_with_late_memory(cache, client, &step);
+    assert_in_range(grow_at(cache, MILLISECOND), GIB, GIB + 16 * MIB);
+    assert_in_range(cache_needs(cache).again_at, 100 * MILLISECOND, SECOND);
+    assert_in_range(grow_at(cache, cache_needs(cache).again_at), 4 * GIB, 4 * GIB + 16 * MIB);
+    cache_client_free(client);
+    cache_model_remove(model->cached);
+    cache_free(cache);
+}
+
 static void a_commit_that_is_under_way_does_not_outlast_a_trim(void **state) {
     Cache *cache = cache_new(GIB, HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
     PageRange range;
@@ -234,4 +261,5 @@ RUN_TESTS(TEST(it_leaves_no_more_than_the_headroom_and_ignores_jitter),
           TEST(it_gives_way_to_swapping_and_tries_again_ever_more_rarely),
           TEST(old_swapping_and_that_of_other_limits_cost_nothing),
           TEST(memory_goes_from_wherever_the_unused_model_lies), TEST(nothing_is_evicted_below_the_budget),
+          TEST(a_resting_client_gets_the_memory_that_its_model_lacks),
           TEST(a_commit_that_is_under_way_does_not_outlast_a_trim))
