@@ -17,7 +17,7 @@ CONDITIONS = {"Idle": 0, "One busy loop": 1, "Two busy loops": 2, "A quota of on
 # The speed after the loops have ended is taken from this token on.
 RECOVERY_TOKENS = 50
 # A side that has stalled has shown that long before its last token.
-LONGEST_MS = 8000
+LONGEST_MS = 6000
 
 
 @dataclass(frozen=True)
@@ -44,12 +44,12 @@ def serve(side: Side, model: Path, folder: Path, wrapper: Sequence[str]) -> Iter
 def speeds(address: Path, n_tokens: int) -> tuple[float, float]:
     """Of the prompt and of generation. llama-server keeps its time limit at the end of a line, so the tokens
     come in several requests."""
-    request = serving.REQUEST | {"n_probs": 0, "n_predict": 8}
+    request = serving.REQUEST | {"n_probs": 0, "n_predict": 1}
     answer = serving.ask(address, "/completion", request)
     prompt_speed, done, ms = answer["timings"]["prompt_per_second"], 0, 0.0
     while done < n_tokens and ms < LONGEST_MS:
         request |= {"prompt": request["prompt"] + answer["content"], "cache_prompt": True}
-        request["n_predict"] = min(max(2 * done, 8), n_tokens - done)
+        request["n_predict"] = min(max(2 * done, 4), n_tokens - done)
         answer = serving.ask(address, "/completion", request)
         done += answer["timings"]["predicted_n"]
         ms += 1000 * answer["timings"]["predicted_n"] / answer["timings"]["predicted_per_second"]
