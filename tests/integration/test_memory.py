@@ -236,7 +236,7 @@ def test_an_idle_daemon_keeps_its_slices_and_no_spare_memory(daemon, weights):
     assert daemon.verify(weights[0], "--steps", 24)["misses"] == 0
 
 
-@pytest.mark.parametrize("arena", ["auto", "2G"])
+@pytest.mark.parametrize("arena", ["auto", "1G"])
 def test_below_its_budget_the_arena_reads_nothing_twice(daemon, weights, arena):
     """Busy loops leave no processor idle for getting memory."""
     daemon.start(arena, "--preload", "no")
