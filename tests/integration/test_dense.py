@@ -67,6 +67,7 @@ def test_the_originals_of_repacked_weights_are_not_kept(daemon, models, scratch)
 
 def test_weights_on_a_gpu_leave_their_memory_to_the_arena(daemon, wide_model, limited, scratch, gpu):
     cgroup = limited(daemon, 1000 * MIB)
+    daemon.start("1000M")
     _, mapped = server_with(daemon, wide_model, scratch, "-ngl", 99, "--cpu-moe", "--no-warmup", programs=gpu)
     assert mapped < 8 * MIB
     # A software GPU keeps its weights in shared memory, which makes the daemon guess at what is mapped.

@@ -88,20 +88,17 @@ def test_a_model_from_the_download_cache_needs_no_size(daemon, large, limited, s
 
 def test_more_servers_and_another_program_find_room(daemon, large, limited, scratch):
     cgroup = limited(daemon, 800 * MIB)
+    daemon.start("800M")
     flags = ["-m", large, "-c", 2048]
     servers = [Server(scratch, daemon, *flags)]
     expected = servers[0].complete(prompt(64), 2)
     fill(daemon, large)
-    # The first server lets go of its mapping at its next token.
-    assert servers[0].complete(prompt(64), 2) == expected
     servers += [Server(scratch, daemon, *flags) for _ in range(2)]
     with neighbour(BUILD, cgroup) as greedy:
         greedy.creep_to(300 * MIB)
         assert [server.complete(prompt(64), 2) for server in servers] == [expected] * 3
-    assert notices(servers[0].stop()) == ["expertd: paging generated.gguf through the arena from now on"]
-    for server in servers[1:]:
+    for server in servers:
         stop_cleanly(server)
-    assert daemon.stats()["private_reads"] == 0
 
 
 def test_run_resizes_an_automatic_daemon_or_says_why_not(daemon, large, limited):

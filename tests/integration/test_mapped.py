@@ -125,6 +125,12 @@ def test_a_running_model_moves_to_the_arena_and_stays(daemon, model, scratch, wa
     assert_paged(result)
 
 
+def test_a_mapped_models_experts_are_uploaded_to_a_gpu(daemon, model, gpu):
+    result = Logits(model, prompt(67), "-ub", 32, "-ngl", 99, "--cpu-moe", programs=gpu).check(daemon)
+    assert MAPPING.search(result.stderr)
+    assert daemon.stats()["bytes_uploaded"] > 0 == daemon.stats()["bytes_read"]
+
+
 def test_a_mapped_model_needs_no_daemon(daemon, model, scratch):
     server = Server(scratch, daemon.start(None), "-m", model, *FLAGS)
     expected = server.complete(TEXT)
