@@ -390,3 +390,11 @@ class Server:
         log = self.log.read_text(errors="replace")
         assert not SANITIZER_REPORT.search(log), log
         return subprocess.CompletedProcess(self.process.args, self.process.returncode, "", log)
+
+
+def stock_completion(folder, arguments, *request):
+    """What a llama-server without expertd answers."""
+    server = Server(folder, None, *arguments)
+    answer = server.complete(*request)
+    server.stop()
+    return answer

@@ -26,6 +26,7 @@ from harness import (
     run,
     same,
     start,
+    stock_completion,
 )
 
 FLAGS = ["-c", 512, "-nr", "-np", 1, "-t", 1]
@@ -75,10 +76,7 @@ def rewrite(path, source, experts=True):
 
 
 def stock_answer(scratch, path):
-    server = Server(scratch, None, "-m", path, *FLAGS)
-    answer = server.complete(TEXT)
-    server.stop()
-    return answer
+    return stock_completion(scratch, ["-m", path, *FLAGS], TEXT)
 
 
 def serve(daemon, scratch, path, arena, **options):

@@ -18,6 +18,7 @@ from harness import (
     notices,
     prompt,
     same,
+    stock_completion,
 )
 from page_cache import cached_share, expert_ranges
 from protocol import Connection, frame, request
@@ -36,13 +37,6 @@ def bytes_read_by_children():
 
 def mapped(daemon):
     return [model["mapped"] for model in daemon.stats()["models"]]
-
-
-def stock_answer(scratch, path):
-    server = Server(scratch, None, "-m", path, *FLAGS)
-    answer = server.complete(TEXT, 4)
-    server.stop()
-    return answer
 
 
 def share_read(daemon, job, model):
@@ -181,7 +175,8 @@ def test_a_client_under_a_limit_of_its_own_uses_the_arena(daemon, oversized_mode
 @pytest.mark.plain_build
 def test_a_server_whose_model_fits_outlasts_squeezes(daemon, oversized_model, limited, scratch):
     """The budget is ever slower to rise again, so `scripts/bench memory squeeze` has more of them."""
-    expected, size = stock_answer(scratch, oversized_model), oversized_model.stat().st_size
+    expected = stock_completion(scratch, ["-m", oversized_model, *FLAGS], TEXT, 4)
+    size = oversized_model.stat().st_size
     drop_from_page_cache(oversized_model)
     cgroup = limited(daemon, GIB)
     server = Server(scratch, daemon.start(None), "-m", oversized_model, *FLAGS)
