@@ -259,8 +259,7 @@ typedef struct {
 typedef struct {
     uint64_t size; /* of one */
     Bin to_release, to_sweep;
-    uint64_t read_at;   /* when a piece was last issued for a client */
-    bool is_resting;    /* that was a while ago */
+    bool is_resting;    /* no device has read for a client for a while */
     bool expects_reads; /* there has been a demand read since the last trim */
     bool trims;
     bool is_trimmed; /* no commit has begun since the last trim */

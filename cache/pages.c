@@ -43,10 +43,14 @@ static uint64_t bytes_lacking(const Cache *cache) {
 
 void pages_note_time(Cache *cache, uint64_t now) {
     Pages *pages = &cache->pages;
+    uint64_t rests_at = 0;
+    const ReadQueue *queue;
 
-    pages->is_resting = now >= pages->read_at + REST;
+    TAILQ_FOREACH (queue, &cache->queues, link)
+        rests_at = MAX(rests_at, queue->demand_at + REST);
+    pages->is_resting = now >= rests_at;
     if (!pages->is_resting && pages->expects_reads && cache_may_grow(cache))
-        cache->needs.again_at = MIN(cache->needs.again_at, pages->read_at + REST);
+        cache->needs.again_at = MIN(cache->needs.again_at, rests_at);
 }
 
 MemoryNeed pages_need_ahead(const Cache *cache) {

@@ -118,8 +118,6 @@ static void issue(Pick *pick, ReadOwner *owner, const SliceRef *ref, ReadClass c
     queue->background_bytes += class == READ_BACKGROUND ? length : 0;
     queue->guess_bytes += class == READ_GUESS ? length : 0;
     *(class == READ_BACKGROUND ? &queue->background_at : &queue->demand_at) = pick->now;
-    if (class != READ_BACKGROUND)
-        pick->cache->pages.read_at = pick->now;
 }
 
 /* A client that was idle may catch up by a window, but cannot save up its share. */
