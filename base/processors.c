@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 #include <sys/resource.h>
 #include <unistd.h>
 
@@ -15,12 +16,29 @@
 /* The columns of a processor's line in /proc/stat. Later ones are counted in these as well. */
 enum { USER, NICE, SYSTEM, IDLE, IO_WAIT, IRQ, SOFT_IRQ, STOLEN, N_COLUMNS };
 
-unsigned processors_allowed(void) {
+static cpu_set_t at_start;
+
+/* The call fails only on a machine that has more than a set can hold. */
+static cpu_set_t read_affinity(void) {
     cpu_set_t processors;
 
-    /* The call fails only on a machine that has more than a set can hold. */
-    return sched_getaffinity(0, sizeof(processors), &processors) == 0 ? (unsigned)CPU_COUNT(&processors)
-                                                                      : CPU_SETSIZE;
+    if (sched_getaffinity(0, sizeof(processors), &processors) < 0)
+        memset(&processors, 0xff, sizeof(processors));
+    return processors;
+}
+
+__attribute__((constructor)) static void note_start(void) {
+    at_start = read_affinity();
+}
+
+const cpu_set_t *processors_at_start(void) {
+    return &at_start;
+}
+
+unsigned processors_allowed(void) {
+    cpu_set_t processors = read_affinity();
+
+    return (unsigned)CPU_COUNT(&processors);
 }
 
 /* Without a quota, the file starts with "max" or with -1. */

@@ -4,6 +4,8 @@
 #include <sched.h>
 #include <stdint.h>
 
+/* Those that the process could run on when it started, before llama.cpp bound any thread to a core. */
+const cpu_set_t *processors_at_start(void);
 /* How many processors this thread may run on. */
 unsigned processors_allowed(void);
 /* The least quota of any cgroup above this process, in processors, or infinity. `root` is put before /proc

@@ -19,21 +19,15 @@
  * gave way, the kernel would put both on one core, where each barrier of ggml's then costs a time slice. */
 #define SPIN_FOR_PIECES (10 * MILLISECOND)
 
-static int n_cores;
-
-/* This runs before llama.cpp binds any thread to a core. */
-__attribute__((constructor)) static void count_cores(void) {
-    n_cores = (int)processors_allowed();
-}
-
 static void await_round(Rounds *rounds, uint32_t seen, int n_threads) {
     uint64_t start = now_ns(), yields_at = SPIN;
+    /* With more threads than cores, the one that is awaited may need this very core. */
+    bool has_own_core = n_threads <= CPU_COUNT(processors_at_start());
 
     while (atomic_load_explicit(&rounds->end, memory_order_relaxed) == seen) {
         uint64_t waited = now_ns() - start;
 
-        /* With more threads than cores, the one that is awaited may need this very core. */
-        if (waited < yields_at || (waited < SPIN_FOR_PIECES && n_threads <= n_cores && rounds->done < seen)) {
+        if (waited < yields_at || (waited < SPIN_FOR_PIECES && has_own_core && rounds->done < seen)) {
             processor_relax();
         } else if (waited < YIELD) {
             sched_yield();

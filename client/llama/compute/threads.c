@@ -23,13 +23,7 @@ static const char free_ops[] =
     " LIGHTNING_INDEXER DSV4_HC_PRE DSV4_HC_COMB DSV4_HC_POST ROPE_BACK ";
 
 static enum { THREADS_AUTO, THREADS_FIXED, THREADS_RANDOM } mode;
-static cpu_set_t processors;
 static _Thread_local ProcessorUse use_at_loading;
-
-/* This runs before llama.cpp binds any thread to a core. */
-__attribute__((constructor)) static void note_processors(void) {
-    sched_getaffinity(0, sizeof(processors), &processors);
-}
 
 static void read_mode(void) {
     const char *setting = getenv("EXPERTD_THREADS");
@@ -45,21 +39,21 @@ void threads_note_loading(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
     pthread_once(&once, read_mode);
-    use_at_loading = processors_read_use("", &processors);
+    use_at_loading = processors_read_use("", processors_at_start());
 }
 
 /* Returns whether it was time for a look. */
 static bool look_at_processors(Threads *threads) {
-    double n_processors = CPU_COUNT(&processors) ? CPU_COUNT(&processors) : CPU_SETSIZE;
+    double n_processors = CPU_COUNT(processors_at_start());
 
     if (!threads->use.at) {
-        threads->use = use_at_loading.at ? use_at_loading : processors_read_use("", &processors);
+        threads->use = use_at_loading.at ? use_at_loading : processors_read_use("", processors_at_start());
         threads->cores = fmin(n_processors, processors_quota(""));
     }
     if ((double)(now_ns() - threads->use.at) < SHORTEST_LOOK * sqrt(n_processors))
         return false;
 
-    ProcessorUse use = processors_read_use("", &processors);
+    ProcessorUse use = processors_read_use("", processors_at_start());
     threads->held_cores = processors_held(&threads->use, &use);
     threads->cores = fmin(n_processors - threads->held_cores, processors_quota(""));
     threads->use = use;
