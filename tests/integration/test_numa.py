@@ -1,6 +1,7 @@
 """The arena on a machine with two NUMA nodes, which scripts/test-vm makes."""
 
 import re
+import shutil
 from pathlib import Path
 
 import pytest
@@ -10,7 +11,10 @@ from bench.replay import write_experts
 
 NODES = sorted(Path("/sys/devices/system/node").glob("node[0-9]*"))
 
-pytestmark = pytest.mark.skipif(len(NODES) != 2, reason="only scripts/test-vm has two NUMA nodes")
+pytestmark = pytest.mark.skipif(
+    len(NODES) != 2 or not shutil.which("numactl"),
+    reason="only scripts/test-vm has two NUMA nodes and numactl",
+)
 
 
 @pytest.fixture(scope="module")
