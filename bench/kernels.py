@@ -27,6 +27,7 @@ def link_with(form: str, folder: Path) -> Path:
     sources = [TOP / name for name in SOURCES]
     flags = ["-O2", "-D_GNU_SOURCE", f"-I{TOP}", f"-I{FORMS}/source/vendor/llama.cpp/ggml/include"]
     flags += ["-Wl,--start-group", *map(str, (BUILD / "client/kernels").glob("*.a")), "-Wl,--end-group"]
+    flags += map(str, (BUILD / "base").glob("*.a"))
     flags += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lggml", "-lggml-base", "-lm"]
     subprocess.run(["cc", *sources, *flags, "-o", folder / form], check=True)
     return folder / form

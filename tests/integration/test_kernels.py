@@ -23,6 +23,8 @@ from harness import (
     summary,
 )
 
+from bench import kernels as kernel_bench
+
 TYPES = (
     ("Q4_K", "Q6_K", "Q5_K"),
     ("Q8_0", "MXFP4", "Q4_0"),
@@ -153,3 +155,11 @@ def test_repacked_dense_weights_are_left_to_ggml(daemon, models):
     model = models(types=(("Q3_K",) * 3,), attention_types=("Q4_0", "Q3_K"), layers=2, experts=8)
     counts = summary(Logits(model, prompt(9), "-ub", 1, repack=True).check(daemon.start("1M")))
     assert counts.dense_types == {"Q3_K"}
+
+
+@pytest.mark.plain_build
+def test_the_benchmark_links_with_another_build_of_ggml(scratch):
+    """Meson does not link that program, so nothing else would notice a missing source."""
+    form("ggml-native")
+    turns = kernel_bench.measure(kernel_bench.command_for("native", scratch), 1, [16], ["Q4_K"])
+    assert {kind: list(by_rows) for kind, by_rows in turns.items()} == {"Q4_K": [16]}
