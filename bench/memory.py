@@ -2,7 +2,6 @@
 
 import argparse
 import itertools
-import os
 import random
 import signal
 import threading
@@ -17,7 +16,6 @@ from bench import comparison, machine, serving
 from bench.builds import BUILD, Daemon, running_daemon
 from bench.comparison import spread
 from bench.machine import MIB
-from bench.runs import COMPLETION, Contender, Workload, measure
 from tests.fixtures import traces
 from tests.fixtures.cgroups import Cgroup, memory_limit, neighbour
 from tests.fixtures.generate import Spec, generate, replay_prompt
@@ -172,20 +170,31 @@ def sharing(model: Path, arguments: argparse.Namespace) -> None:
     comparison.print_table(["Daemons", "Servers", "Arenas in MiB", "Kills"], [row(2, 2), row(1, 3)])
 
 
+def first_request(model: Path, rests: bool) -> list[float]:
+    """Returns the seconds of rest, the arena's GiB after it, and the speeds of prompt and generation."""
+    request = serving.REQUEST | {"prompt": replay_prompt(0, 32), "n_predict": 128, "n_probs": 0}
+    machine.drop_from_page_cache(model)
+    with memory_limit(8 * GIB) as cgroup, running_daemon(BUILD, "auto", wrapper=cgroup.wrap()) as daemon:
+        address = daemon.socket.with_name("server.sock")
+        with serving.server(address, model, daemon, *SERVER_FLAGS, wrapper=cgroup.wrap()):
+            began, committed = time.monotonic(), None
+            while rests and committed != (committed := daemon.stats()["committed_bytes"]):
+                time.sleep(1)
+            rest = [time.monotonic() - began, daemon.stats()["committed_bytes"] / GIB]
+            timings = serving.ask(address, "/completion", request)["timings"]
+    return [*rest, timings["prompt_per_second"], timings["predicted_per_second"]]
+
+
 def start(model: Path, arguments: argparse.Namespace) -> None:
-    work = Workload(model, (replay_prompt(0, 32),), 32, 256, os.cpu_count() or 1)
-    contender = Contender("expertd", (COMPLETION, "--no-repack"), True)
+    """A new server's first request comes at once, or when the arena has stopped growing."""
     runs = defaultdict(list)
-    for limit in comparison.in_turns((GIB, 8 * GIB), min(arguments.repeats, 7)):
-        runs[limit].append(measure(contender, work, limit).figures)
-
-    def cells(limit: int) -> Iterator[str]:
-        for key in "prompt_speed", "generation_speed":
-            yield spread((run[key] for run in runs[limit]), ".2f")
-            yield spread((a[key] / b[key] for a, b in zip(runs[limit], runs[GIB], strict=True)), ".2f")
-
-    headings = ["Limit", "Prompt tok/s", "Times 1 GiB", "Generation tok/s", "Times 1 GiB"]
-    comparison.print_table(headings, ([f"{limit // GIB} GiB", *cells(limit)] for limit in runs))
+    for rests in comparison.in_turns((False, True), arguments.repeats):
+        time.sleep(arguments.pause)
+        runs[rests].append(first_request(model, rests))
+    comparison.print_table(
+        ["Rest, s", "Arena then, GiB", "Prompt tok/s", "Generation tok/s"],
+        ([spread(figures, ".1f") for figures in zip(*each, strict=True)] for each in runs.values()),
+    )
 
 
 def squeeze(model: Path, arguments: argparse.Namespace) -> None:
@@ -263,6 +272,9 @@ def main() -> None:
     parser.add_argument("--case", help="for survival: only the cases with this in their names")
     parser.add_argument(
         "--keep", type=Path, help="keep the generated model as this file, or use it if it is there"
+    )
+    parser.add_argument(
+        "--pause", type=float, default=0, help="for start: seconds in which a host can take freed memory back"
     )
     parser.add_argument("--model", type=Path, help="for squeeze, which needs one that is small")
     arguments = parser.parse_args()

@@ -41,10 +41,10 @@ def serve(side: Side, model: Path, folder: Path, wrapper: Sequence[str]) -> Iter
         yield stack.enter_context(serving.server(address, model, daemon, *flags, wrapper=[*wrapper, *fixed]))
 
 
-def speeds(address: Path, n_tokens: int) -> tuple[float, float]:
+def speeds(address: Path, prompt: str, n_tokens: int) -> tuple[float, float]:
     """Of the prompt and of generation. llama-server keeps its time limit at the end of a line, so the tokens
     come in several requests."""
-    request = serving.REQUEST | {"n_probs": 0, "n_predict": 1}
+    request = serving.REQUEST | {"prompt": prompt, "n_probs": 0, "n_predict": 1}
     answer = serving.ask(address, "/completion", request)
     prompt_speed, done, ms = answer["timings"]["prompt_per_second"], 0, 0.0
     while done < n_tokens and ms < LONGEST_MS:
@@ -75,6 +75,7 @@ def main() -> None:
     parser = comparison.parser("threads", __doc__, repeats=3, compares=False)
     parser.add_argument("model", type=Path)
     parser.add_argument("--tokens", type=int, default=160, help="to generate (default: %(default)s)")
+    parser.add_argument("--prompt", default=serving.PROMPT, help="(default: a short one)")
     arguments = parser.parse_args()
     n_cores = len(os.sched_getaffinity(0))
     counts = sorted({1, max(n_cores // 2, 1), max(n_cores - 2, 1), max(n_cores - 1, 1), n_cores})
@@ -92,7 +93,7 @@ def main() -> None:
                 for condition, n_loops in CONDITIONS.items():
                     cgroup.set_cores(1 if "quota" in condition else None)
                     with machine.busy_loops(n_loops):
-                        runs[condition, side].append(speeds(address, arguments.tokens))
+                        runs[condition, side].append(speeds(address, arguments.prompt, arguments.tokens))
                 cgroup.set_cores(None)
                 if side in (half, whole):
                     recoveries[side].append(recovery(address))
