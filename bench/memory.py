@@ -83,7 +83,9 @@ def survive(model: Path, limit: int, huge: bool, frozen: bool, repeats: int) -> 
                 counts["neighbour"] += seconds is None
                 counts["server"] += 1
                 with suppress(OSError):
-                    counts["server"] -= (answer.result() if answer else ask(0, 16, 2)) == expected
+                    # That prompt may have ended before a kill, so the server is asked again in any case.
+                    was_right = not answer or answer.result() == expected
+                    counts["server"] -= was_right and ask(0, 16, 2) == expected
                 counts["daemon"] += daemon.process.poll() is not None
     survivals = (f"{repeats - counts[each]} of {repeats}" for each in ("neighbour", "server", "daemon"))
     return [spread(rates or [0], ".1f"), *survivals, f"{counts['full']} of {repeats}"]
@@ -94,7 +96,7 @@ def survival(model: Path, arguments: argparse.Namespace) -> None:
         "3 GiB, ordinary pages": (3 * GIB, False, False, arguments.repeats),
         "12 GiB, huge pages": (12 * GIB, True, False, arguments.repeats),
         "3 GiB, huge pages": (3 * GIB, True, False, arguments.repeats),
-        "3 GiB, ordinary pages, daemon frozen": (3 * GIB, False, True, min(arguments.repeats, 5)),
+        "3 GiB, ordinary pages, daemon frozen": (3 * GIB, False, True, arguments.repeats),
     }
     comparison.print_table(
         [
