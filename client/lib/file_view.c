@@ -15,8 +15,7 @@
 #define LOOK_INTERVAL (250 * MILLISECOND)
 #define FILL_CHUNK (32 * MIB)
 
-/* The mapping is private so that the preload library does not take it for a loader's. With huge pages, a
- * fault reads 2 MiB at a time, and on some file systems maps them as one. */
+/* The mapping is private so that the preload library does not take it for a loader's. */
 static bool map_file(FileView *view, uint32_t number) {
     KeptFile *file = &view->kept[number];
     char *memory =
@@ -25,7 +24,6 @@ static bool map_file(FileView *view, uint32_t number) {
 
     if (memory == MAP_FAILED)
         return false;
-    madvise(memory, file->size, MADV_HUGEPAGE);
     madvise(memory, file->size, MADV_DONTDUMP);
     view->files[number] = memory;
     return true;
@@ -111,20 +109,40 @@ static void *fill_some(void *argument) {
     return NULL;
 }
 
+/* With huge pages, a fault reads 2 MiB at a time, and on some file systems maps them as one. Only a view in
+ * use may ask for them, since khugepaged then reads the 2 MiB around every cached page of the file. */
+static void want_huge_pages(const FileView *view, bool wanted) {
+    for (size_t i = 0; i < view->n_files; i++)
+        if (view->files[i])
+            madvise(view->files[i], view->kept[i].size, wanted ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+}
+
 uint64_t file_view_fill(FileView *view, const _Atomic uint32_t *go_on) {
     Filling filling = {view, go_on};
 
-    if (!atomic_exchange(&view->is_filled, true))
+    if (!atomic_exchange(&view->is_filled, true)) {
+        want_huge_pages(view, true);
         helpers_run("expertd-fill", view->n_ranges, fill_some, &filling);
+    }
     return filling.bytes_read;
 }
 
+/* The kernel drops a huge page only if nothing maps it and the advice covers it whole. The dense weights that
+ * are in use are mapped, so they stay. */
 void file_view_leave(FileView *view) {
     view->is_left = true;
-    for (const expertd_extent *range = view->ranges; view->is_filled && range < view->ranges + view->n_ranges;
-         range++) {
+    if (!view->is_filled)
+        return;
+
+    const expertd_extent *end = view->ranges + view->n_ranges;
+    want_huge_pages(view, false);
+    for (const expertd_extent *range = view->ranges; range < end; range++)
         advise(view, range, MADV_DONTNEED);
-        posix_fadvise(kept_file_fd(&view->kept[range->file]), (off_t)range->offset, (off_t)range->length,
+    for (const expertd_extent *range = view->ranges; range < end; range++) {
+        uint64_t start = align_down(range->offset, HUGE_PAGE);
+
+        posix_fadvise(kept_file_fd(&view->kept[range->file]), (off_t)start,
+                      (off_t)(align_up(range->offset + range->length, HUGE_PAGE) - start),
                       POSIX_FADV_DONTNEED);
     }
 }

@@ -1,5 +1,6 @@
 """Models that fit in memory, and so are computed from the page cache."""
 
+import re
 import resource
 import shutil
 from pathlib import Path
@@ -92,6 +93,21 @@ def test_a_size_a_load_or_a_pin_means_the_arena(daemon, model, way):
     assert daemon.stats()["resident_bytes"] > 0
 
 
+@pytest.mark.parametrize("arena", [None, "4M"])
+def test_only_a_mapped_model_asks_for_huge_pages(daemon, model, scratch, arena):
+    """khugepaged would otherwise read the experts on either side of each dense weight."""
+    server = Server(scratch, daemon.start(arena), "-m", model, *FLAGS)
+
+    def asks():
+        server.complete(TEXT)
+        maps = Path(f"/proc/{daemon.stats()['clients'][0]['pid']}/smaps").read_text()
+        return any("hg" in flags.split() for flags in re.findall(r"(?s)\.gguf\n.*?VmFlags:([^\n]*)", maps))
+
+    assert asks() == (arena is None)
+    daemon.ctl("resize", "4M")
+    assert not asks()
+
+
 @pytest.mark.parametrize("way", ["size", "load", "pin", "another engine"])
 def test_a_running_model_moves_to_the_arena_and_stays(daemon, model, scratch, way):
     path = Path(shutil.copy(model, scratch))
@@ -106,7 +122,7 @@ def test_a_running_model_moves_to_the_arena_and_stays(daemon, model, scratch, wa
     else:
         daemon.ctl(way, path, "--layers", 0)
     assert server.complete(TEXT) == expected
-    assert cached_share(path, expert_ranges(path)) < 0.5
+    assert cached_share(path, expert_ranges(path)) < 0.3
 
     daemon.ctl("resize", "auto")
     daemon.ctl("unpin", path, status=None)
