@@ -106,6 +106,7 @@ def test_only_a_mapped_model_asks_for_huge_pages(daemon, model, scratch, arena):
     assert asks() == (arena is None)
     daemon.ctl("resize", "4M")
     assert not asks()
+    assert_paged(server.stop())
 
 
 @pytest.mark.parametrize("way", ["size", "load", "pin", "another engine"])
