@@ -1,8 +1,8 @@
 base = declare_dependency(
   link_with: static_library(
     'base',
-    'array.c', 'error.c', 'file.c', 'kernel_files.c', 'memory.c', 'nodes.c', 'options.c', 'processors.c',
-    'readers.c', 'size.c', 'system.c', 'text.c',
+    'array.c', 'error.c', 'file.c', 'kernel_files.c', 'memory.c', 'nodes.c', 'options.c', 'pool.c',
+    'processors.c', 'readers.c', 'size.c', 'system.c', 'text.c',
     include_directories: top,
     gnu_symbol_visibility: 'hidden',
   ),

@@ -67,7 +67,7 @@ typedef struct {
 
 static void run(PieceFunction function, const BatchStep *job, size_t n_pieces) {
     if (!job->team->alone)
-        engine_share(job->team->engine, function, job, n_pieces);
+        pool_share(job->team->engine->pool, function, job, n_pieces);
     for (size_t piece = 0; job->team->alone && piece < n_pieces; piece++)
         function(job, piece, job->team->thread);
 }

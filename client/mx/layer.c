@@ -226,7 +226,7 @@ static int run_groups(const Layer *layer, const expertd_mx_routing *routing) {
 
         if (r < 0)
             return r;
-        engine_share(layer->engine, mix_token, &(Mixture){routing, hidden, rows, sums}, call->n_tokens);
+        pool_share(layer->engine->pool, mix_token, &(Mixture){routing, hidden, rows, sums}, call->n_tokens);
         output.addend = shared ? sums : NULL;
         output.addend_type = EXPERTD_MX_F32;
     }

@@ -143,6 +143,6 @@ int expertd_mx_mlp(expertd_mx_engine *engine, const expertd_mx_weights *weights,
     }
     for (size_t m = 0; m < N_MATRICES; m++)
         matrix_hoist(&plan.team, &plan.matrices[m], plan.decoded + m * hoisted_floats(hidden, intermediate));
-    engine_share(engine, run_tile, &plan, plan.n_tiles);
+    pool_share(engine->pool, run_tile, &plan, plan.n_tiles);
     return 0;
 }

@@ -135,8 +135,8 @@ static void project_piece(const void *argument, size_t piece, unsigned thread) {
 }
 
 static void project(expertd_mx_engine *engine, Projection job) {
-    engine_share(engine, project_piece, &job,
-                 count_row_pieces(&job) * align_up(job.n_tokens, PIECE_TOKENS) / PIECE_TOKENS);
+    pool_share(engine->pool, project_piece, &job,
+               count_row_pieces(&job) * align_up(job.n_tokens, PIECE_TOKENS) / PIECE_TOKENS);
 }
 
 static int fail_for_scores(size_t token) {

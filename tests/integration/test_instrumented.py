@@ -103,12 +103,19 @@ def test_fuzzing(daemon, daemons, model, scratch, target):
 @pytest.fixture
 def folder():
     """A build with ThreadSanitizer."""
-    targets = ["tests/test_rounds", "tests/test_mx", "tests/test_catalog", "tests/verifier", "daemon/expertd"]
+    targets = [
+        "tests/test_pool",
+        "tests/test_rounds",
+        "tests/test_mx",
+        "tests/test_catalog",
+        "tests/verifier",
+        "daemon/expertd",
+    ]
     return build("threads", targets, "-Db_sanitize=thread", env={"CC": "clang"})
 
 
 def test_the_clients_threads_under_thread_sanitizer(daemon, model, folder):
-    for name in "test_rounds", "test_mx", "test_catalog":
+    for name in "test_pool", "test_rounds", "test_mx", "test_catalog":
         run(*UNRANDOMISED, folder / "tests" / name)
 
     env = daemon.start("1M").env

@@ -1,0 +1,118 @@
+#include "base/pool.h"
+
+#include <errno.h>
+#include <sched.h>
+#include <stdatomic.h>
+#include <stdbool.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "base/macros.h"
+#include "base/system.h"
+
+/* Threads spin first, because jobs follow each other sooner than a sleeper would wake. */
+#define SPIN (200 * MICROSECOND)
+
+/* A count that threads may sleep on. */
+typedef struct {
+    _Atomic uint32_t count, n_sleepers;
+} Signal;
+
+struct Pool {
+    /* Pieces are numbered through all jobs, so a helper that comes late cannot take one twice. A job stays as
+     * it is while any of its pieces is unfinished. */
+    _Atomic uint64_t next, end, done;
+    uint64_t first;
+    PieceFunction function;
+    const void *job;
+
+    Signal begun, finished;
+    atomic_bool is_stopping;
+    atomic_uint n_named;
+    unsigned n_helpers;
+    pthread_t helpers[];
+};
+
+static void signal_raise(Signal *signal) {
+    signal->count++;
+    if (signal->n_sleepers)
+        futex_wake_all(&signal->count);
+}
+
+static void signal_await(Signal *signal, uint32_t seen, void (*pause)(void)) {
+    for (uint64_t end = now_ns() + SPIN; signal->count == seen && now_ns() < end;)
+        pause();
+    while (signal->count == seen) {
+        signal->n_sleepers++;
+        futex_wait(&signal->count, seen, 0);
+        signal->n_sleepers--;
+    }
+}
+
+static void take_pieces(Pool *pool, unsigned thread) {
+    for (uint64_t piece, end; piece = pool->next, end = pool->end, piece < end;)
+        if (atomic_compare_exchange_weak(&pool->next, &piece, piece + 1)) {
+            pool->function(pool->job, piece - pool->first, thread);
+            if (++pool->done == end)
+                signal_raise(&pool->finished);
+        }
+}
+
+/* The next job may be waiting for a program that needs this very core, such as the daemon. */
+static void give_way(void) {
+    sched_yield();
+}
+
+static void *help(void *argument) {
+    Pool *pool = argument;
+    unsigned thread = ++pool->n_named;
+
+    for (uint32_t seen; seen = pool->begun.count, !pool->is_stopping;) {
+        take_pieces(pool, thread);
+        signal_await(&pool->begun, seen, give_way);
+    }
+    return NULL;
+}
+
+void pool_share(Pool *pool, PieceFunction function, const void *job, size_t n_pieces) {
+    uint32_t seen = pool->finished.count;
+
+    if (!n_pieces)
+        return;
+    pool->function = function;
+    pool->job = job;
+    pool->first = pool->end;
+    pool->end += n_pieces;
+    if (n_pieces > 1)
+        signal_raise(&pool->begun);
+    take_pieces(pool, 0);
+    signal_await(&pool->finished, seen, processor_relax);
+}
+
+int pool_new(const char *name, unsigned n_threads, Pool **ret) {
+    Pool *pool = calloc(1, sizeof(*pool) + n_threads * sizeof(pthread_t));
+
+    if (!pool)
+        return fail_no_memory();
+    for (; pool->n_helpers + 1 < n_threads; pool->n_helpers++) {
+        int r = thread_start(&pool->helpers[pool->n_helpers], name, help, pool);
+
+        if (r < 0) {
+            pool_free(pool);
+            return r;
+        }
+    }
+    *ret = pool;
+    return 0;
+}
+
+void pool_free(Pool *pool) {
+    if (!pool)
+        return;
+    pool->is_stopping = true;
+    signal_raise(&pool->begun);
+    while (pool->n_helpers)
+        pthread_join(pool->helpers[--pool->n_helpers], NULL);
+    free(pool);
+}
