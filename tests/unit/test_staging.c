@@ -7,7 +7,8 @@
 #include "client/llama/upload/staging.h"
 #include "tests/unit/unit.h"
 
-#define TENSOR_BYTES (48 * MIB)
+#define TENSOR_BYTES (80 * MIB)
+#define UNTOUCHED 0x55
 #define MOST_TRANSFERS 1024
 
 static struct {
@@ -75,26 +76,39 @@ static const Ggml ggml = {
                  .event_free = free},
 };
 
-/* Leaves gaps, and discards some of what it stages, as for a slice that went stale. */
+/* A byte of 0 stands for a slice that went stale. */
+static bool is_intact(const void *userdata, const void *owner) {
+    return *(const char *)owner;
+}
+
+/* Some transfers are tiny, so that the list of chunks fills before the segment does. */
 static void check_uploads(Gpu gpu, bool has_events) {
-    Tensor tensor = {.data = calloc(1, TENSOR_BYTES)};
-    char *expected = calloc(1, TENSOR_BYTES);
-    Staging staging = {.gpu = gpu};
+    static const char stale = 0, whole = 1;
+    Tensor tensor = {.data = malloc(TENSOR_BYTES)};
+    char *source = malloc(TENSOR_BYTES), *expected = malloc(TENSOR_BYTES);
+    Staging staging = {gpu, is_intact, NULL, 3};
     uint64_t seed = 1;
 
     memset(&device, 0, sizeof(device));
     device.has_events = has_events;
-    for (size_t at = 0, size; at < TENSOR_BYTES; at += size) {
-        int byte = 1 + (int)random_below(&seed, 255);
+    memset(tensor.data, UNTOUCHED, TENSOR_BYTES);
+    memset(expected, UNTOUCHED, TENSOR_BYTES);
+    for (size_t at = 0; at < TENSOR_BYTES; at++)
+        source[at] = (char)(at + at / 251 + at / MIB);
+    assert_int_equal(staging_prepare(&staging), 0);
+    for (size_t at = 0, size, n = 0; at < TENSOR_BYTES; at += size, n++) {
+        uint32_t kind = random_below(&seed, 5);
 
-        size = 1 + random_below(&seed, MIB);
+        size = 1 + random_below(&seed, n < 2 * MOST_CHUNKS ? KIB : 3 * MIB);
         size = MIN(size, TENSOR_BYTES - at);
-
-        char *room = staging_reserve(&staging, &size);
-        memset(room, byte, size);
-        if (random_below(&seed, 5)) {
-            staging_commit(&staging, &tensor, at, size);
-            memset(expected + at, byte, size);
+        if (kind == 0) {
+            staging_add(&staging, (Transfer){source + at, &tensor, at, size, &stale});
+        } else if (kind == 1) {
+            staging_add(&staging, (Transfer){NULL, &tensor, at, size});
+            memset(expected + at, 0, size);
+        } else {
+            staging_add(&staging, (Transfer){source + at, &tensor, at, size, &whole});
+            memcpy(expected + at, source + at, size);
         }
     }
     staging_send(&staging);
@@ -102,6 +116,7 @@ static void check_uploads(Gpu gpu, bool has_events) {
     assert_int_equal(memcmp(tensor.data, expected, TENSOR_BYTES), 0);
     assert_in_range(device.staging_bytes, 1, TENSOR_BYTES / 2);
     free(tensor.data);
+    free(source);
     free(expected);
 }
 

@@ -108,7 +108,7 @@ void gpu_attach(const Ggml *ggml, void *device, void *backend) {
     /* Other backends take an empty slot to mean that this one never works in the background. */
     if (*slot_in(&ggml->slots, backend, SLOT_SYNCHRONIZE))
         gpu.synchronize = exchange(ggml, backend, SLOT_SYNCHRONIZE, synchronize);
-    record->uploads = (Uploads){.staging.gpu = gpu};
+    uploads_init(&record->uploads, gpu);
     record->copy_async = exchange(ggml, backend, SLOT_COPY_ASYNC, copy_async);
     record->compute = exchange(ggml, backend, SLOT_GRAPH_COMPUTE, compute);
     record->free = exchange(ggml, backend, SLOT_FREE, free_backend);

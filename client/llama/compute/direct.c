@@ -51,10 +51,12 @@ static uint32_t plan_round(void *job) {
     if (atomic_exchange(&run->refused_row, false))
         return convert_for_ggml(matmul);
     if (matmul->state != MATMUL_HASHING &&
-        !matmul_next_wave(matmul, is_prompt ? WAVE_BYTES : SIZE_MAX, UINT32_MAX))
+        !matmul_next_wave(matmul, is_prompt ? PROMPT_HELD_BYTES : SIZE_MAX, UINT32_MAX))
         return run->failed ? give_up(matmul) : 0;
-    matmul->state = run->n_unhashed && matmul->state != MATMUL_HASHING ? MATMUL_HASHING : MATMUL_MULTIPLYING;
-    return matmul->state == MATMUL_HASHING ? run->n_unhashed : run->n_held * matmul->pieces_per_slice;
+    matmul->state =
+        run->held.n_unhashed && matmul->state != MATMUL_HASHING ? MATMUL_HASHING : MATMUL_MULTIPLYING;
+    return matmul->state == MATMUL_HASHING ? run->held.n_unhashed
+                                           : run->held.n_slices * matmul->pieces_per_slice;
 }
 
 static void do_piece(void *job, uint32_t piece) {
@@ -66,9 +68,9 @@ static void do_piece(void *job, uint32_t piece) {
     else if (matmul->state == MATMUL_CONVERTING)
         matmul_convert(matmul, piece - matmul->n_score_pieces);
     else if (matmul->state == MATMUL_HASHING)
-        ledger_hash(&run->session->ledger, run->unhashed[piece]);
+        ledger_hash(&run->session->ledger, run->held.unhashed[piece]);
     else
-        matmul_multiply(matmul, &run->held[piece / matmul->pieces_per_slice],
+        matmul_multiply(matmul, &run->held.slices[piece / matmul->pieces_per_slice],
                         piece % matmul->pieces_per_slice);
 }
 

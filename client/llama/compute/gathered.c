@@ -19,13 +19,13 @@ typedef struct {
 
 struct Wave {
     PagedMatmul *matmul;
-    Tensor *nodes[WAVE_SLICES + 3];
+    Tensor *nodes[MOST_HELD_SLICES + 3];
     int n_nodes;
     Loop hashes, before, after;
-    OneExpert ops[WAVE_SLICES];
+    OneExpert ops[MOST_HELD_SLICES];
 
     /* Experts with so few rows that dot products give the same bits, with no copies and no barriers. */
-    const expertd_slice *light[WAVE_SLICES];
+    const expertd_slice *light[MOST_HELD_SLICES];
     uint32_t n_light;
 
     char *gathered;
@@ -65,7 +65,7 @@ static void convert(const Wave *wave, uint32_t piece) {
 static void hash(const Wave *wave, uint32_t piece) {
     const GraphRun *run = wave->matmul->run;
 
-    ledger_hash(&run->session->ledger, run->unhashed[piece]);
+    ledger_hash(&run->session->ledger, run->held.unhashed[piece]);
 }
 
 static uint32_t count_row_pieces(const Wave *wave) {
@@ -103,7 +103,8 @@ static void plan(Wave *wave) {
     uint32_t n_ops = 0;
 
     wave->n_light = wave->n_rows = 0;
-    for (const expertd_slice *slice = run->held; slice < run->held + run->n_held; slice++) {
+    for (const expertd_slice *slice = run->held.slices; slice < run->held.slices + run->held.n_slices;
+         slice++) {
         uint32_t n_rows = routing->n_rows[slice->index];
 
         if (n_rows <= matmul->kernel.most_dot_rows) {
@@ -116,7 +117,7 @@ static void plan(Wave *wave) {
         for (uint32_t i = 0; i < n_rows; i++)
             wave->rows[wave->n_rows++] = routing->first_row[slice->index] + i;
     }
-    add_loop(wave, &wave->hashes, hash, run->n_unhashed);
+    add_loop(wave, &wave->hashes, hash, run->held.n_unhashed);
     add_loop(wave, &wave->before, gather, count_row_pieces(wave));
     for (uint32_t i = 0; i < n_ops; i++)
         wave->nodes[wave->n_nodes++] = &wave->ops[i].node;
@@ -156,7 +157,7 @@ int gathered_compute(PagedMatmul *matmul) {
     add_loop(wave, &wave->before, convert, (uint32_t)n_conversions);
 
     int status = run_wave(wave);
-    while (status == STATUS_SUCCESS && matmul_next_wave(matmul, WAVE_BYTES, WAVE_ROWS)) {
+    while (status == STATUS_SUCCESS && matmul_next_wave(matmul, PROMPT_HELD_BYTES, WAVE_ROWS)) {
         plan(wave);
         status = run_wave(wave);
     }

@@ -1,7 +1,5 @@
 #include "client/llama/compute/matmul.h"
 
-#include <errno.h>
-
 #include "base/error.h"
 #include "base/text.h"
 #include "proto/bounds.h"
@@ -143,28 +141,15 @@ void matmul_convert(const PagedMatmul *matmul, uint32_t piece) {
 bool matmul_next_wave(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows) {
     GraphRun *run = matmul->run;
     Session *session = run->session;
-    size_t bytes = 0, rows = 0;
 
     /* A stale slice comes again by itself. */
-    while (run->n_held)
-        ledger_release(&session->ledger, &run->held[--run->n_held], false);
-    run->n_unhashed = 0;
-    while (session->routing.n_experts && run->n_held < WAVE_SLICES && bytes < most_bytes &&
-           rows < most_rows) {
-        expertd_slice *slice = &run->held[run->n_held];
-        int r = expertd_wait(session->model, slice);
+    while (run->held.n_slices)
+        ledger_release(&session->ledger, &run->held.slices[--run->held.n_slices], false);
+    if (!session->routing.n_experts)
+        return false;
 
-        if (r == 0 || r == -EAGAIN)
-            break;
-        if (r < 0)
-            return graph_run_fail(run);
-        run->n_held++;
-        if (ledger_hold(&session->ledger, slice))
-            run->unhashed[run->n_unhashed++] = slice;
-        bytes += slice->size;
-        rows += session->routing.n_rows[slice->index];
-    }
-    return run->n_held;
+    int r = held_take(&run->held, &session->ledger, most_bytes, session->routing.n_rows, most_rows);
+    return r < 0 ? graph_run_fail(run) : r > 0;
 }
 
 static void prefetch(const expertd_slice *slice, size_t offset, size_t size) {

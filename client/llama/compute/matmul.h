@@ -2,11 +2,8 @@
  * Every piece writes only its own outputs and reads none, so it can be done again after a stale slice. */
 #pragma once
 
+#include "client/llama/compute/held.h"
 #include "client/llama/compute/session.h"
-
-#define WAVE_SLICES 32
-/* A prompt's waves are small, so that their slots go back to the daemon soon. */
-#define WAVE_BYTES (8 * MIB)
 
 typedef struct PagedMatmul PagedMatmul;
 
@@ -22,11 +19,7 @@ typedef struct {
     const PagedMatmul *converter;
     atomic_bool refused_row; /* expertd's own kernels do not take one of its rows. */
 
-    /* The wave: slices that are held now. */
-    expertd_slice held[WAVE_SLICES];
-    uint32_t n_held;
-    const expertd_slice *unhashed[WAVE_SLICES]; /* Any thread may hash these, before any uses them. */
-    uint32_t n_unhashed;
+    HeldSlices held; /* the wave */
 } GraphRun;
 
 struct PagedMatmul {

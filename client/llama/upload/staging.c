@@ -1,26 +1,37 @@
 #include "client/llama/upload/staging.h"
 
+#include <errno.h>
+#include <string.h>
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
+#include "base/error.h"
 #include "base/macros.h"
 
 /* A PCIe link needs over 100 microseconds for this, which is far more than a transfer takes to start. */
-#define SEGMENT_BYTES (4 * MIB)
+#define SEGMENT_BYTES (8 * MIB)
+/* A slice that arrives alone still has a chunk for each thread. */
+#define CHUNK_BYTES (128 * KIB)
+/* The processor's own prefetching stops at every 4 KiB. */
+#define PREFETCH_DISTANCE (2 * KIB)
 
-static bool allocate(Staging *staging) {
+int staging_prepare(Staging *staging) {
     const Gpu *gpu = &staging->gpu;
     const TransferFunctions *ggml = &gpu->ggml->transfer;
-    void *type = gpu->ggml->device_host_buffer_type(gpu->device);
+    int r = staging->pool ? 0 : pool_new("expertd-upload", staging->n_threads, &staging->pool);
 
+    if (r < 0 || staging->buffer)
+        return r;
+
+    void *type = gpu->ggml->device_host_buffer_type(gpu->device);
     staging->buffer = ggml->buffer_new(type ? type : ggml->cpu_buffer_type(), N_SEGMENTS * SEGMENT_BYTES);
     if (!staging->buffer)
-        return false;
+        return fail_no_memory();
     staging->memory = ggml->buffer_base(staging->buffer);
     for (size_t i = 0; gpu->set_async && i < N_SEGMENTS; i++)
         staging->events[i] = ggml->event_new(gpu->device);
-    return true;
-}
-
-static char *next_byte(const Staging *staging) {
-    return staging->memory + staging->segment * SEGMENT_BYTES + staging->filled;
+    return 0;
 }
 
 static void begin_next_segment(Staging *staging) {
@@ -43,37 +54,81 @@ static void begin_next_segment(Staging *staging) {
     staging->filled = 0;
 }
 
-char *staging_reserve(Staging *staging, size_t *size) {
-    if (!staging->memory && !allocate(staging))
-        return NULL;
-    if (staging->filled == SEGMENT_BYTES)
-        begin_next_segment(staging);
-    *size = MIN(*size, SEGMENT_BYTES - staging->filled);
-    return next_byte(staging);
+void staging_add(Staging *staging, Transfer transfer) {
+    while (transfer.size) {
+        if (staging->filled == SEGMENT_BYTES)
+            begin_next_segment(staging);
+        else if (staging->n_chunks == MOST_CHUNKS)
+            staging_send(staging);
+
+        struct Chunk *chunk = &staging->chunks[staging->n_chunks++];
+        size_t size = MIN(MIN(transfer.size, CHUNK_BYTES), SEGMENT_BYTES - staging->filled);
+        *chunk =
+            (struct Chunk){transfer, staging->memory + staging->segment * SEGMENT_BYTES + staging->filled};
+        chunk->transfer.size = size;
+        staging->filled += size;
+        transfer.from = transfer.from ? transfer.from + size : NULL;
+        transfer.offset += size;
+        transfer.size -= size;
+    }
 }
 
-void staging_commit(Staging *staging, Tensor *to, size_t offset, size_t size) {
-    if (to != staging->unsent.to || offset != staging->unsent.offset + staging->unsent.size) {
-        staging_send(staging);
-        staging->unsent.to = to;
-        staging->unsent.offset = offset;
+/* Only the GPU reads the ring. An ordinary store would first fetch the line that it is about to replace, and
+ * libc avoids that only for far larger copies. */
+static void copy_past_caches(char *to, const char *from, size_t size) {
+    size_t done = 0;
+
+#ifdef __SSE2__
+    done = MIN(size, -(uintptr_t)to % CACHE_LINE);
+    memcpy(to, from, done);
+    while (size - done >= CACHE_LINE) {
+        __builtin_prefetch(from + done + PREFETCH_DISTANCE, 0, 2);
+        for (size_t i = 0; i < CACHE_LINE / sizeof(__m128i); i++, done += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(to + done), _mm_loadu_si128((const __m128i *)(from + done)));
     }
-    staging->unsent.size += size;
-    staging->filled += size;
+    _mm_sfence();
+#endif
+    memcpy(to + done, from + done, size - done);
+}
+
+static void copy_chunk(const void *chunks, size_t index, unsigned thread) {
+    const struct Chunk *chunk = (const struct Chunk *)chunks + index;
+
+    if (chunk->transfer.from)
+        copy_past_caches(chunk->room, chunk->transfer.from, chunk->transfer.size);
+    else
+        memset(chunk->room, 0, chunk->transfer.size);
+}
+
+static bool is_sound(const Staging *staging, const struct Chunk *chunk) {
+    return !chunk->transfer.owner || staging->is_intact(staging->userdata, chunk->transfer.owner);
 }
 
 void staging_send(Staging *staging) {
-    size_t size = staging->unsent.size;
+    const struct Chunk *chunk = staging->chunks, *end = chunk + staging->n_chunks;
 
-    if (size)
-        gpu_set(&staging->gpu, staging->unsent.to, next_byte(staging) - size, staging->unsent.offset, size);
-    staging->unsent.to = NULL;
-    staging->unsent.size = 0;
+    if (chunk < end)
+        pool_share(staging->pool, copy_chunk, chunk, staging->n_chunks);
+    staging->n_chunks = 0;
+    /* Chunks that continue each other are one transfer. */
+    while (chunk < end) {
+        const struct Chunk *first = chunk;
+        size_t size = 0;
+
+        while (chunk < end && chunk->transfer.to == first->transfer.to &&
+               chunk->transfer.offset == first->transfer.offset + size && is_sound(staging, chunk))
+            size += chunk++->transfer.size;
+        if (size)
+            gpu_set(&staging->gpu, first->transfer.to, first->room, first->transfer.offset, size);
+        else
+            chunk++;
+    }
 }
 
 void staging_deinit(Staging *staging) {
     const TransferFunctions *ggml = &staging->gpu.ggml->transfer;
 
+    pool_free(staging->pool);
     if (!staging->buffer)
         return;
     gpu_synchronize(&staging->gpu);

@@ -2,34 +2,51 @@
  * arena from shrinking, and because a slice may be replaced while the GPU is still to read it.
  *
  * The ring has a few segments. One is filled while the GPU takes the others, and an event marks the end of
- * each.
+ * each. One core copies far more slowly than a GPU's link, so several share the filling.
  */
 #pragma once
 
+#include "base/pool.h"
 #include "client/llama/upload/gpu.h"
 
 #define N_SEGMENTS 4
+#define MOST_CHUNKS 256
 
-/* It must be zeroed, and `gpu` set. Its memory is allocated at the first use. */
+/* Bytes on their way to a GPU. */
+typedef struct {
+    const char *from; /* NULL for zeros */
+    Tensor *to;
+    size_t offset, size;
+    const void *owner; /* of the bytes at `from`, or NULL if they cannot change */
+} Transfer;
+
+/* It must be zeroed, and its first four fields set. The rest is made at the first use. */
 typedef struct {
     Gpu gpu;
+    /* It is asked after an owner's bytes have been copied. If they may have changed, they are not sent. */
+    bool (*is_intact)(const void *userdata, const void *owner);
+    const void *userdata;
+    unsigned n_threads;
+
+    Pool *pool;
     void *buffer;
     char *memory;
     void *events[N_SEGMENTS]; /* NULL if the device has none */
     bool is_in_flight[N_SEGMENTS];
     size_t segment, filled;
 
-    /* The segment's last `size` bytes are not sent yet, since the next ones may continue them. */
-    struct {
-        Tensor *to;
-        size_t offset, size;
-    } unsent;
+    /* These have room in the segment, but are not copied yet. */
+    struct Chunk {
+        Transfer transfer;
+        char *room;
+    } chunks[MOST_CHUNKS];
+    size_t n_chunks;
 } Staging;
 
-/* Returns room for `*size` bytes or fewer, and sets `*size` to that number. NULL when out of memory. */
-char *staging_reserve(Staging *staging, size_t *size);
-/* The reserved bytes are right, and belong at `offset` of `to`. Without this call they are discarded. */
-void staging_commit(Staging *staging, Tensor *to, size_t offset, size_t size);
-/* Hands all committed bytes to the backend. */
+/* Returns a negative errno. After a success, further calls do nothing. */
+int staging_prepare(Staging *staging);
+/* The source must stay readable until staging_send(). */
+void staging_add(Staging *staging, Transfer transfer);
+/* Copies all that was added, and hands it to the backend. */
 void staging_send(Staging *staging);
 void staging_deinit(Staging *staging);

@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "base/error.h"
+#include "base/processors.h"
 #include "base/text.h"
 #include "client/llama/load/token.h"
 #include "client/llama/notice.h"
@@ -12,6 +13,8 @@
 /* The scheduler sends so much of an unused expert after each run. CUDA's kernels multiply it by zero, so it
  * only must not be NaN, and zeros save reading that expert. */
 #define PADDING_BYTES 512
+/* A server's cores copy a few GB/s each, and so many come near to filling the fastest link. */
+#define MOST_THREADS 16
 
 /* Some or all of one slice. */
 typedef struct Copy {
@@ -26,6 +29,14 @@ typedef struct Copy {
 typedef struct {
     const Copy *begin, *end;
 } Stage;
+
+static bool is_intact(const void *uploads, const void *slice) {
+    return expertd_verify(((const Uploads *)uploads)->ledger->model, slice) == 0;
+}
+
+void uploads_init(Uploads *uploads, Gpu gpu) {
+    *uploads = (Uploads){.staging = {gpu, is_intact, uploads, MIN(cores_available(), MOST_THREADS)}};
+}
 
 void uploads_expect(const MappedTensor *weights, uint32_t n_tokens) {
     static _Atomic uint64_t n_decisions;
@@ -51,19 +62,6 @@ static void note_failure(Uploads *uploads, const Tensor *to) {
     uploads->is_cache_spoilt |= is_cache(uploads, to);
 }
 
-static int stage_zeros(Staging *staging, Tensor *to, size_t offset, size_t size) {
-    for (size_t done = 0, n; done < size; done += n) {
-        n = size - done;
-
-        char *room = staging_reserve(staging, &n);
-        if (!room)
-            return fail_no_memory();
-        memset(room, 0, n);
-        staging_commit(staging, to, offset + done, n);
-    }
-    return 0;
-}
-
 bool uploads_record(Uploads *uploads, Tensor *to, const void *data, size_t offset, size_t size) {
     const MappedTensor *weights = registry_find_around(data);
     size_t at = weights ? (size_t)((const char *)data - weights->start) : 0;
@@ -72,10 +70,10 @@ bool uploads_record(Uploads *uploads, Tensor *to, const void *data, size_t offse
         return false;
 
     size_t slice_size = slice_size_of(weights), end = at + size;
-    int r = 0;
-    if (at == offset && at % slice_size == 0 && size % slice_size == PADDING_BYTES) {
+    int r = staging_prepare(&uploads->staging);
+    if (r == 0 && at == offset && at % slice_size == 0 && size % slice_size == PADDING_BYTES) {
         end -= PADDING_BYTES;
-        r = stage_zeros(&uploads->staging, to, end, PADDING_BYTES);
+        staging_add(&uploads->staging, (Transfer){NULL, to, end, PADDING_BYTES});
     }
     if (r == 0 && !RESERVE(uploads->copies, uploads->capacity, uploads->n_copies + size / slice_size + 2))
         r = fail_no_memory();
@@ -190,52 +188,49 @@ static int begin_request(Uploads *uploads, Session *session, Stage stage) {
     return r;
 }
 
-/* Bytes leave for the GPU only once the slice is known to have been whole while they were copied. */
-static int stage_copy(Staging *staging, Session *session, const expertd_slice *slice, const Copy *copy) {
-    for (size_t done = 0, n; done < copy->size; done += n) {
-        n = copy->size - done;
+static void hash_slice(const void *job, size_t index, unsigned thread) {
+    const Uploads *uploads = job;
 
-        char *room = staging_reserve(staging, &n);
-        if (!room)
-            return fail_no_memory();
-        memcpy(room, (const char *)slice->data + copy->start + done, n);
-
-        int r = expertd_verify(session->model, slice);
-        if (r < 0)
-            return r;
-        staging_commit(staging, copy->to, copy->offset + done, n);
-    }
-    return 0;
+    ledger_hash(uploads->ledger, uploads->held.unhashed[index]);
 }
 
-static int upload_slice(Uploads *uploads, Session *session, const expertd_slice *slice, Stage stage) {
+/* Returns the number of bytes. */
+static size_t stage_slice(Staging *staging, const expertd_slice *slice, Stage stage) {
     size_t size = 0;
-    int r = 0;
 
-    if (ledger_hold(&session->ledger, slice))
-        ledger_hash(&session->ledger, slice);
     /* Every expert of the request has a copy, so this one's come no earlier. */
-    for (const Copy *copy = stage.begin + slice->index;
-         r == 0 && copy < stage.end && copy->expert <= slice->expert; copy++)
+    for (const Copy *copy = stage.begin + slice->index; copy < stage.end && copy->expert <= slice->expert;
+         copy++)
         if (copy->expert == slice->expert) {
-            r = stage_copy(&uploads->staging, session, slice, copy);
+            const char *from = (const char *)slice->data + copy->start;
+
+            staging_add(staging, (Transfer){from, copy->to, copy->offset, copy->size, slice});
             size += copy->size;
         }
-    if (r == 0 || r == -ESTALE)
-        r = ledger_release(&session->ledger, slice, is_cache(uploads, stage.begin->to));
-    if (r == 0)
-        expertd_count_upload(session->client, size);
+    return size;
+}
+
+static void upload_held(Uploads *uploads, expertd_client *client, Stage stage) {
+    const HeldSlices *held = &uploads->held;
+    size_t sizes[MOST_HELD_SLICES], n = held->n_slices;
+
+    pool_share(uploads->staging.pool, hash_slice, uploads, held->n_unhashed);
+    for (size_t i = 0; i < n; i++)
+        sizes[i] = stage_slice(&uploads->staging, &held->slices[i], stage);
+    staging_send(&uploads->staging);
     /* A stale slice comes again by itself. */
-    return r == -ESTALE ? 0 : r;
+    for (size_t i = 0; i < n; i++)
+        if (ledger_release(uploads->ledger, &held->slices[i], is_cache(uploads, stage.begin->to)) == 0)
+            expertd_count_upload(client, sizes[i]);
 }
 
 static int upload_stage(Uploads *uploads, Session *session, Stage stage) {
     UploadRequest *request = &session->upload;
-    expertd_slice slice;
     int r = continues_request(request, stage) ? 0 : begin_request(uploads, session, stage);
 
-    while (r == 0 && (r = expertd_wait(session->model, &slice)) > 0)
-        r = upload_slice(uploads, session, &slice, stage);
+    uploads->ledger = &session->ledger;
+    while (r >= 0 && (r = held_take(&uploads->held, uploads->ledger, PROMPT_HELD_BYTES, NULL, 0)) > 0)
+        upload_held(uploads, session->client, stage);
     if (r < 0)
         return r;
     /* The daemon can use this stage's room for the next, while the GPU computes. */

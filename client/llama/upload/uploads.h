@@ -5,19 +5,23 @@
  * backend next computes or synchronises. */
 #pragma once
 
+#include "client/llama/compute/held.h"
 #include "client/llama/load/registry.h"
 #include "client/llama/upload/staging.h"
 
-/* It must be zeroed, and `staging.gpu` set. */
 typedef struct {
     Staging staging;
     struct Copy *copies;
     size_t n_copies, capacity;
+    HeldSlices held;
+    Ledger *ledger; /* of the held slices */
 
     bool has_failed;
     bool is_cache_spoilt; /* llama.cpp believes that its cache in VRAM has experts which never got there. */
     char cause[512];
 } Uploads;
+
+void uploads_init(Uploads *uploads, Gpu gpu);
 
 /* Records the scheduler's decision to compute this matrix of a batch on a GPU. */
 void uploads_expect(const MappedTensor *weights, uint32_t n_tokens);
