@@ -2,10 +2,15 @@
 
 import ctypes
 import mmap
+import os
 import re
 
 import gguf
 import numpy as np
+
+from bench.machine import drop_from_page_cache
+
+STDIO_BUFFER = 64 << 10
 
 
 def cached_share(path, ranges):
@@ -30,3 +35,13 @@ def ranges_of(path, pattern):
 
 def expert_ranges(path):
     return ranges_of(path, "_exps")
+
+
+def cache_only_header(path):
+    """A program that read the header from the disk would set off read-ahead, which on some disks covers a third
+    of a small model."""
+    length = gguf.GGUFReader(path).data_offset + STDIO_BUFFER
+    drop_from_page_cache(path)
+    with path.open("rb", buffering=0) as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_RANDOM)
+        file.read(length)

@@ -12,6 +12,7 @@ from harness import (
     KIB,
     MIB,
     PRELOAD,
+    VERDICT,
     Logits,
     Server,
     eventually,
@@ -24,19 +25,19 @@ from harness import (
     start,
     summary,
 )
-from page_cache import cached_share, expert_ranges, ranges_of
+from page_cache import cache_only_header, cached_share, expert_ranges, ranges_of
 from protocol import Connection, frame
 
-from bench.machine import drop_from_page_cache
 from tests.fixtures.generate import MIXED
 from tests.fixtures.gpu import uploader
 
 TENTH = "2M"
 ONE_SLICE = 64 * KIB  # It is also the smallest arena.
 EXPERTS_ON_CPU = ["-ngl", 99, "--cpu-moe"]
-# The kernel reads ahead from the weights on either side of the experts.
-MOST_CACHED = 0.25
+# The header and the dense weights end in pages that they share with experts.
+MOST_CACHED = 0.05
 LOOK_AT_PROCESSORS = re.compile(r".*(/proc/stat|/cgroup|getpriority|CLOCK_PROCESS_CPUTIME_ID).*")
+WAIT_FOR_DEVICE = re.compile(r"^poll\((?!.*socket:).*", re.MULTILINE)
 TWO_DEVICES = {"GGML_VK_VISIBLE_DEVICES": "0,0"}
 
 
@@ -55,7 +56,7 @@ JOBS = {"prompt": lambda model, gpu: prompt_job(model, gpu, *EXPERTS_ON_CPU), "c
 def check(daemon, model, job, paged="_exps", env=None):
     """`paged` matches the names of the tensors that stay off the GPU. Returns the daemon's counts."""
     expected = job.finish(job.start(env=env)).logits
-    drop_from_page_cache(model)
+    cache_only_header(model)
     result = job.paged(daemon, env=env)
     assert same(result.logits, expected)
     assert notices(result) == []
@@ -79,6 +80,14 @@ def test_a_prompt_is_computed_on_the_gpu(daemon, model, gpu, flags, paged):
     stats = check(daemon.start(TENTH), model, prompt_job(model, gpu, *flags), paged)
     assert stats["prefill_ops"] == 0
     assert min(stats["decode_ops"], stats["evictions"], stats["bytes_uploaded"]) > 0
+
+
+@pytest.mark.plain_build
+def test_a_prompt_on_the_gpu_is_not_said_to_need_cores(daemon, model, gpu):
+    """With all experts loaded, no wait for the disk can be the limit."""
+    daemon.start("64M").ctl("load", model)
+    result = Logits(model, prompt(128), "-ub", 64, *EXPERTS_ON_CPU, programs=gpu).paged(daemon)
+    assert "prompts are limited by the GPU" in VERDICT.search(result.stderr)[0]
 
 
 @pytest.mark.plain_build
@@ -199,7 +208,7 @@ def start_uploaders(daemon, mode, model):
     stock = start(*command, stdin=subprocess.PIPE)
     expected = next_pass(stock)
     finish(stock)
-    drop_from_page_cache(model)
+    cache_only_header(model)
     return daemon.launch(*command, stdin=subprocess.PIPE), expected
 
 
@@ -242,8 +251,8 @@ def test_a_slice_that_is_lost_while_it_is_staged_is_staged_again(daemon, wide_mo
 @pytest.mark.plain_build
 @pytest.mark.parametrize("flags", [["-ub", 1], ["-ub", 32], ["-ub", 1, "--moe-cache-mib", 3]])
 def test_a_layer_that_only_hits_makes_no_system_call(daemon, models, gpu, scratch, flags):
-    """The driver waits with futex(), and allocates, by itself. Compiling a shader makes other calls than
-    loading it does, so both models need the same shaders, and a first run leaves those in Mesa's cache."""
+    """The driver waits and allocates by itself. Compiling a shader makes other calls than loading it does,
+    so both models need the same shaders, and a first run leaves those in the driver's cache."""
     daemon.start("64M")
     counts = []
     for layers in 2, 2, 6:
@@ -256,7 +265,7 @@ def test_a_layer_that_only_hits_makes_no_system_call(daemon, models, gpu, scratc
         calls = (scratch / "calls").read_text().partition("expertd: paging")[2]
         # The slower the tokens are, the more of them look at the processors, but none does so twice.
         assert calls.count('"/proc/stat"') <= 32 + 2
-        calls = LOOK_AT_PROCESSORS.sub("", calls)
+        calls = WAIT_FOR_DEVICE.sub("", LOOK_AT_PROCESSORS.sub("", calls))
         counts.append(collections.Counter(re.findall(r"^(\w+)\(", calls, re.MULTILINE)))
     # Until the GPU's cache has filled, a token of the smaller model may need nothing from the arena.
     _, small, large = counts

@@ -9,6 +9,7 @@ from protocol import Connection, frame, request, sparse_file
 
 SECOND = 10**9
 EXPERTS, SIZE = 400, 252 * KIB  # Each takes 256 KiB of the arena.
+UPLOADS = {"bytes_uploaded": SIZE}
 
 
 def pace(stalled, missed=0.5, tokens=100, seconds=4, **fields):
@@ -56,6 +57,10 @@ def client(daemon, scratch, cleanup):
         ("60M", 400, {"generation": pace(0.5, 0.1)}, "memory", 2, "an arena of 110M"),
         ("5M", 400, {"generation": pace(0.1, 0.9), "threads": 4096}, "compute", 1.46, "twice the cores"),
         ("200M", 400, {"generation": pace(0, 0)}, "compute", 1 / 0.65, "twice the cores"),
+        ("200M", 400, {"prompt": pace(0, 0, 1024, batches=2), **UPLOADS}, "compute", 2, "-b 1024 -ub 1024"),
+        ("200M", 400, {"prompt": pace(0, 0, 8192, batches=2), **UPLOADS}, "compute", 2, "(--n-cpu-moe)"),
+        ("5M", 400, {"prompt": pace(0.8, 0.9, 8192, batches=2), **UPLOADS}, "disk", 1 / 0.6, "second drive"),
+        ("200M", 400, {"generation": pace(0, 0), **UPLOADS}, "compute", 1 / 0.65, "twice the cores"),
     ],
 )
 def test_the_change_that_saves_most_names_the_limit(

@@ -193,7 +193,9 @@ void paged_command_wait(PagedCommand *paged) {
  * command is not asked, since it may not answer. */
 SpeedVerdict paged_command_verdict(const PagedCommand *paged, pid_t pid, Phase phase) {
     RunStats *run_stats = paged->run_stats;
+    Wire__Counters counters = {.bytes_uploaded = run_stats->counters[RUN_BYTES_UPLOADED]};
     Wire__ClientStats client = {.pid = (uint32_t)pid,
+                                .counters = &counters,
                                 .generation = &run_stats->paces[PHASE_GENERATION],
                                 .prompt = &run_stats->paces[PHASE_PROMPT],
                                 .threads = run_stats->n_threads,

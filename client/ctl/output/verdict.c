@@ -47,19 +47,26 @@ static bool has_mirror(const Evidence *seen) {
     return false;
 }
 
+/* Returns false, and writes nothing, unless the client's prompts would fill batches of twice the size. */
+static bool advise_larger_batches(const Evidence *seen, Remedy *remedy) {
+    uint64_t batch = seen->pace->tokens / MAX(seen->pace->batches, 1), larger = FULL_BATCH;
+
+    while (larger < 2 * batch && larger <= LARGEST_BATCH)
+        larger *= 2;
+    if (!seen->is_prompt || batch < FULL_BATCH || larger > LARGEST_BATCH)
+        return false;
+    snprintf(remedy->change, sizeof(remedy->change), "larger batches (-b %" PRIu64 " -ub %" PRIu64 ")",
+             larger, larger);
+    return true;
+}
+
 /* Every batch of a prompt reads the model once, so twice the batch does what twice the drives do. */
 static Remedy faster_reads(const Evidence *seen) {
     double latency = fmin((double)seen->pace->missing_requests * MISS_LATENCY, seen->waiting);
     Remedy remedy = {"disk", "the disk",
                      seen->computing + seen->displaced + latency + (seen->waiting - latency) / 2};
-    uint64_t batch = seen->pace->tokens / MAX(seen->pace->batches, 1), larger = FULL_BATCH;
 
-    while (larger < 2 * batch && larger <= LARGEST_BATCH)
-        larger *= 2;
-    if (seen->is_prompt && batch >= FULL_BATCH && larger <= LARGEST_BATCH)
-        snprintf(remedy.change, sizeof(remedy.change), "larger batches (-b %" PRIu64 " -ub %" PRIu64 ")",
-                 larger, larger);
-    else
+    if (!advise_larger_batches(seen, &remedy))
         snprintf(remedy.change, sizeof(remedy.change), "%s (expertctl mirror)",
                  has_mirror(seen) ? "twice as many drives" : "a copy on a second drive");
     return remedy;
@@ -133,6 +140,17 @@ static Remedy more_threads(const Evidence *seen) {
     return remedy;
 }
 
+/* Cores do not help a prompt that a GPU computes. Each batch uploads the experts again, and at best that is
+ * all of its time. */
+static Remedy fewer_uploads(const Evidence *seen) {
+    Remedy remedy = {"compute", "the GPU and its uploads",
+                     seen->waiting + seen->displaced + seen->computing / 2,
+                     "half as many experts on the CPU (--n-cpu-moe)"};
+
+    advise_larger_batches(seen, &remedy);
+    return remedy;
+}
+
 static void divide_time(Evidence *seen, double seconds) {
     for (size_t i = 0; i < seen->stats->n_clients; i++)
         if (seen->stats->clients[i]->pid != seen->client->pid)
@@ -159,7 +177,10 @@ SpeedVerdict verdict_on_phase(const Wire__ClientStats *client, const Wire__Stats
     double seconds = (double)seen.pace->time_ns / SECOND;
     divide_time(&seen, seconds);
 
-    Remedy remedies[] = {more_threads(&seen), faster_reads(&seen), fewer_reads(&seen)}, *best = remedies;
+    bool uses_gpu = is_prompt && client->counters->bytes_uploaded;
+    Remedy remedies[] = {uses_gpu ? fewer_uploads(&seen) : more_threads(&seen), faster_reads(&seen),
+                         fewer_reads(&seen)},
+           *best = remedies;
     for (Remedy *remedy = remedies; remedy < remedies + N_ELEMENTS(remedies); remedy++)
         best = remedy->seconds < best->seconds ? remedy : best;
 
