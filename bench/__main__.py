@@ -22,7 +22,6 @@ from tests.fixtures.devices import Unavailable
 from tests.fixtures.generate import MIXED, Spec, generate, replay_prompt
 
 SPREAD_TOKENS = 1024
-SPREAD_SKEW = 0.35
 LARGEST_EXPERTS = ("Q5_K", "Q5_K", "Q8_0")
 
 
@@ -67,7 +66,7 @@ def replay_workload(arguments: argparse.Namespace, folder: Path) -> tuple[Worklo
     trace = traces.read(arguments.trace) if arguments.trace else traces.synthetic(512, *shape, 6)
     choices = trace.choices[:SPREAD_TOKENS, : arguments.layers]
     length, layers, top_k = choices.shape
-    spread = traces.synthetic(SPREAD_TOKENS, layers, trace.n_experts, top_k, SPREAD_SKEW, seed=1)
+    spread = traces.spread(SPREAD_TOKENS, layers, trace.n_experts, top_k)
     types = (LARGEST_EXPERTS, *(MIXED * layers)[1:]) if arguments.full_size else MIXED
     spec = Spec(
         "qwen3moe", layers, trace.n_experts, top_k, embedding=2048, width=arguments.width, types=types

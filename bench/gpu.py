@@ -1,28 +1,46 @@
-"""Stock llama.cpp against expertd on a GPU: first the logits, and then the speed of a long prompt."""
+"""Stock llama.cpp against expertd on a GPU: first the logits, and then the speed."""
 
 import argparse
 import filecmp
-import os
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
 
-from bench import comparison, report
+import numpy as np
+
+from bench import comparison, machine, report
 from bench.builds import BUILD, running_daemon
 from bench.runs import Contender, RunFailed, Workload, measure
-from tests.fixtures.generate import Spec, generate
+from bench.scaling import SPEC
+from tests.fixtures import traces
+from tests.fixtures.generate import generate, replay_prompt
 
 FLAGS = ("--no-repack", "-ngl", "99", "--cpu-moe")
+BATCH = 2048
+TOKENS = 128
+# Under a limit, stock may take a second for each.
+STARVED_TOKENS = 8
+SPREAD_TOKENS = 1024
 
 
 def parse_arguments() -> argparse.Namespace:
     parser = comparison.parser("gpu", __doc__, repeats=3, compares=False)
     add = parser.add_argument
     add("programs", type=Path, help="the folder with a GPU build's llama-results and llama-completion")
-    add("--model", type=Path, help="any MoE model in one file (default: a generated one of 11 GiB)")
-    add("--prompt-tokens", type=int, default=2048, help="about so many (default: %(default)s)")
-    add("--limit-mib", type=int, help="the memory limit (default: a fifth of the model)")
+    add("--model", type=Path, help="any MoE model in one file (default: a generated one of 4 GiB)")
+    add("--prompt-tokens", type=int, default=3 * BATCH, help="about so many (default: %(default)s)")
+    add("--limit-mib", type=int, help="the memory limit (default: a third of the model)")
     return parser.parse_args()
+
+
+def generate_replay(path: Path, n_tokens: int) -> tuple[Path, str]:
+    """Also returns a prompt that uses nearly every expert, as a long one does. Generation is more skewed."""
+    shape = SPEC.layers, SPEC.experts, SPEC.top_k
+    trace, spread = traces.synthetic(TOKENS, *shape), traces.spread(SPREAD_TOKENS, *shape)
+    whole = replace(trace, choices=np.concatenate([trace.choices, spread.choices]))
+    prompt = "".join(replay_prompt(TOKENS + i % SPREAD_TOKENS, 1) for i in range(n_tokens - 1))
+    return generate(path, replace(SPEC, head_type="F32"), whole), prompt + replay_prompt(0, 1)
 
 
 def make_prompt(n_tokens: int) -> str:
@@ -57,41 +75,38 @@ def compare_logits(programs: Path, model: Path, folder: Path) -> bool:
     return all(results)
 
 
-def compare_speed(arguments: argparse.Namespace, model: Path) -> list[report.Row]:
-    n_tokens = arguments.prompt_tokens
-    work = Workload(model, (make_prompt(n_tokens),), 16, 2 * n_tokens + 256, os.cpu_count() or 1)
-    command = (
-        str(arguments.programs / "llama-completion"),
-        *FLAGS,
-        "-ub",
-        str(n_tokens),
-        "-b",
-        str(n_tokens),
-    )
-    limit = arguments.limit_mib << 20 if arguments.limit_mib else model.stat().st_size // 5
-    rows = [report.Row(each, name) for each in (None, limit) for name in ("stock", "expertd")]
-    for row in comparison.in_turns(rows, arguments.repeats):
+def compare_speed(arguments: argparse.Namespace, model: Path, prompt: str) -> list[report.Row]:
+    """Without mmap, stock keeps the experts in memory that the GPU reads by itself, which is its fastest."""
+    work = Workload(model, (prompt,), TOKENS, arguments.prompt_tokens + BATCH)
+    command = (str(arguments.programs / "llama-completion"), *FLAGS, "-ub", str(BATCH), "-b", str(BATCH))
+    limit = arguments.limit_mib << 20 if arguments.limit_mib else model.stat().st_size // 3
+    stock, paged = Contender("stock", command), Contender("expertd", command, paged=True)
+    pinned = Contender("stock, --load-mode none", (*command, "--load-mode", "none"))
+    plan = [
+        *((report.Row(None, each.name), each, work) for each in (stock, pinned, paged)),
+        (report.Row(limit, stock.name), stock, replace(work, n_tokens=STARVED_TOKENS)),
+        (report.Row(limit, paged.name), paged, work),
+    ]
+    for row, contender, own_work in comparison.in_turns(plan, arguments.repeats):
         try:
-            row.runs.append(
-                measure(
-                    Contender(row.name, command, row.name != "stock"), work, row.limit, cached=not row.limit
-                ).figures
-            )
+            row.runs.append(measure(contender, own_work, row.limit, cached=not row.limit).figures)
+            print(report.table([replace(row, runs=row.runs[-1:])]).splitlines()[-1], file=sys.stderr)
         except RunFailed as error:
             row.error = str(error)
             print(f"{row.name} failed: {error}", file=sys.stderr)
-    return rows
+    return [row for row, _, _ in plan]
 
 
 def main() -> None:
     arguments = parse_arguments()
     with comparison.workspace() as folder:
-        spec = Spec(layers=48, experts=128, top_k=8, embedding=2048, width=512, context=65536)
-        model = arguments.model or generate(folder / "generated.gguf", spec)
+        model, prompt = arguments.model, make_prompt(arguments.prompt_tokens)
+        if not model:
+            model, prompt = generate_replay(folder / "generated.gguf", arguments.prompt_tokens)
         is_identical = compare_logits(arguments.programs, model, folder)
-        rows = compare_speed(arguments, model)
-    print(f"\n{model.name}\n\n{report.table(rows)}")
-    if not is_identical or any(row.error for row in rows if row.name != "stock"):
+        rows = compare_speed(arguments, model, prompt)
+    print(f"\n{model.name}; {machine.describe()}\n\n{report.table(rows)}")
+    if not is_identical or any(row.error for row in rows if row.name == "expertd"):
         sys.exit("bench: expertd failed, or its logits were not stock's")
 
 
