@@ -30,7 +30,7 @@ def parse_arguments() -> argparse.Namespace:
     add("programs", type=Path, help="the folder with a GPU build's llama-results and llama-completion")
     add("--model", type=Path, help="any MoE model in one file (default: a generated one of 4 GiB)")
     add("--prompt-tokens", type=int, default=3 * BATCH, help="about so many (default: %(default)s)")
-    add("--limit-mib", type=int, help="the memory limit (default: a third of the model)")
+    add("--limit-mib", type=int, help="the memory limit (default: a third of the model; 0 for no such runs)")
     return parser.parse_args()
 
 
@@ -79,14 +79,13 @@ def compare_speed(arguments: argparse.Namespace, model: Path, prompt: str) -> li
     """Without mmap, stock keeps the experts in memory that the GPU reads by itself, which is its fastest."""
     work = Workload(model, (prompt,), TOKENS, arguments.prompt_tokens + BATCH)
     command = (str(arguments.programs / "llama-completion"), *FLAGS, "-ub", str(BATCH), "-b", str(BATCH))
-    limit = arguments.limit_mib << 20 if arguments.limit_mib else model.stat().st_size // 3
+    limit = model.stat().st_size // 3 if arguments.limit_mib is None else arguments.limit_mib << 20
     stock, paged = Contender("stock", command), Contender("expertd", command, paged=True)
     pinned = Contender("stock, --load-mode none", (*command, "--load-mode", "none"))
-    plan = [
-        *((report.Row(None, each.name), each, work) for each in (stock, pinned, paged)),
-        (report.Row(limit, stock.name), stock, replace(work, n_tokens=STARVED_TOKENS)),
-        (report.Row(limit, paged.name), paged, work),
-    ]
+    plan = [(report.Row(None, each.name), each, work) for each in (stock, pinned, paged)]
+    if limit:
+        plan.append((report.Row(limit, stock.name), stock, replace(work, n_tokens=STARVED_TOKENS)))
+        plan.append((report.Row(limit, paged.name), paged, work))
     for row, contender, own_work in comparison.in_turns(plan, arguments.repeats):
         try:
             row.runs.append(measure(contender, own_work, row.limit, cached=not row.limit).figures)

@@ -37,7 +37,8 @@ def _speed(row: Row, stock: Row, key: str) -> str:
     if median is None:
         return "-"
     ratio = f" **{median / base:.2f}x**" if base and row is not stock else ""
-    return f"{median:.3g} ({min(row.values(key)):.3g}-{max(row.values(key)):.3g}){ratio}"
+    form = ".3g" if max(row.values(key)) < 999 else ".0f"
+    return f"{median:{form}} ({min(row.values(key)):{form}}-{max(row.values(key)):{form}}){ratio}"
 
 
 def _figure(row: Row, key: str, scale: float, form: str) -> str:

@@ -38,8 +38,8 @@ def expert_ranges(path):
 
 
 def cache_only_header(path):
-    """A program that read the header from the disk would set off read-ahead, which on some disks covers a third
-    of a small model."""
+    """A program that read the header from the disk would set off read-ahead, which on some disks covers a
+    third of a small model."""
     length = gguf.GGUFReader(path).data_offset + STDIO_BUFFER
     drop_from_page_cache(path)
     with path.open("rb", buffering=0) as file:
