@@ -146,14 +146,15 @@ PRINTF_LIKE(2, 3) static void append(RunStatsText *summary, const char *format, 
     va_end(arguments);
 }
 
-static void append_kernels(RunStatsText *summary, const RunStats *stats, KernelUse how, const char *whose) {
+static void append_kernels(RunStatsText *summary, const RunStats *stats, KernelUse how, const char *whose,
+                           const char *what) {
     bool is_first = true;
 
     for (const TypeUse *type = stats->types; type < stats->types + N_ELEMENTS(stats->types); type++) {
         if (!type->seen[how])
             continue;
         if (is_first)
-            append(summary, "; %.7s kernels for", whose);
+            append(summary, "; %.7s %s for", whose, what);
         append(summary, " %.7s", type->name);
         is_first = false;
     }
@@ -183,8 +184,10 @@ RunStatsText run_stats_summary(const RunStats *stats) {
                    speed_format(pace_speed(&stats->paces[phase])).text);
     if (stats->n_layers)
         append(&summary, "; %u of %u routers found", stats->n_routers, stats->n_layers);
-    append_kernels(&summary, stats, USE_OWN, stats->instructions);
-    append_kernels(&summary, stats, USE_GGML, "ggml's");
-    append_kernels(&summary, stats, USE_OWN_DENSE, "dense");
+    append_kernels(&summary, stats, USE_OWN, stats->instructions, "kernels");
+    append_kernels(&summary, stats, USE_GGML, "ggml's", "kernels");
+    append_kernels(&summary, stats, USE_OWN_DENSE, "dense", "kernels");
+    append_kernels(&summary, stats, USE_OWN_ATTENTION, "own", "attention");
+    append_kernels(&summary, stats, USE_GGML_ATTENTION, "ggml's", "attention");
     return summary;
 }

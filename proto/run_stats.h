@@ -38,9 +38,11 @@ typedef struct {
 } BuildReport;
 
 typedef enum {
-    USE_OWN,       /* expertd's kernels multiplied experts. */
-    USE_GGML,      /* ggml's did. */
-    USE_OWN_DENSE, /* expertd's multiplied dense weights. */
+    USE_OWN,           /* expertd's kernels multiplied experts. */
+    USE_GGML,          /* ggml's did. */
+    USE_OWN_DENSE,     /* expertd's multiplied dense weights. */
+    USE_OWN_ATTENTION, /* The type is that of the cache's keys, in this and the next. */
+    USE_GGML_ATTENTION,
     N_KERNEL_USES
 } KernelUse;
 

@@ -1,10 +1,13 @@
 kernel_flags = {}
 if host_machine.cpu_family() == 'x86_64'
   avx2 = ['-mavx2', '-mfma', '-mf16c']
+  avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni']
   kernel_flags = {
     'quantise_x86': avx2,
     'path_avx2': avx2,
-    'path_avx512': avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni'],
+    'path_avx512': avx512,
+    'attention/path_avx2': avx2,
+    'attention/path_avx512': avx512,
   }
 endif
 
@@ -13,7 +16,7 @@ endif
 kernel_paths = []
 foreach name, isa_flags : kernel_flags
   kernel_paths += static_library(
-    name,
+    name.underscorify(),
     name + '.c',
     c_args: isa_flags + ['-ffp-contract=off', '-fno-strict-aliasing', '-g1', '-fno-sanitize=all'],
     include_directories: top,
@@ -25,7 +28,7 @@ endforeach
 kernels = declare_dependency(
   link_with: static_library(
     'kernels',
-    'codebook.c', 'kernels.c', 'trial.c',
+    'codebook.c', 'kernels.c', 'trial.c', 'attention/attention.c', 'attention/trial.c',
     dependencies: [base, libm],
     link_with: kernel_paths,
     gnu_symbol_visibility: 'hidden',

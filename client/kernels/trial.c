@@ -6,6 +6,7 @@
 #include "base/macros.h"
 #include "client/kernels/codebook.h"
 #include "client/kernels/formats.h"
+#include "client/kernels/random.h"
 
 /* Every count of rows compares at least so many results. Even the closest two chains differ in one of ten. */
 #define LEAST_RESULTS 512
@@ -28,15 +29,10 @@ typedef struct {
     float expected[MOST_RESULTS], got[MOST_RESULTS];
 } Trial;
 
-static uint32_t next_random(Trial *trial) {
-    trial->random = trial->random * 6364136223846793005 + 1442695040888963407;
-    return (uint32_t)(trial->random >> 32);
-}
-
 /* Blocks have scales of like size, so that the rounding of each shows in the sum. */
 static void fill_weights(Trial *trial, Format format, size_t size) {
     for (size_t at = 0; at < size; at += sizeof(uint32_t)) {
-        uint32_t bytes = next_random(trial);
+        uint32_t bytes = trial_random(&trial->random);
 
         memcpy(trial->weights + at, &bytes, sizeof(bytes));
     }
@@ -54,15 +50,15 @@ static void fill_weights(Trial *trial, Format format, size_t size) {
 static void fill_inputs(Trial *trial, size_t block) {
     for (float *to = trial->inputs; to < trial->inputs + trial->most_rows * trial->plan.n_inputs;
          to += block) {
-        float most = 1 + (float)next_random(trial) * 0x1p-32F, step = most / 127;
+        float most = 1 + (float)trial_random(&trial->random) * 0x1p-32F, step = most / 127;
 
         for (size_t i = 0; i < block; i += 4) {
-            uint32_t bytes = next_random(trial);
+            uint32_t bytes = trial_random(&trial->random);
 
             for (size_t k = 0; k < 4; k++)
                 to[i + k] = ((float)((bytes >> 8 * k & 255) * 254 >> 8) - 126.5F) * step;
         }
-        to[next_random(trial) % block] = next_random(trial) % 2 ? most : -most;
+        to[trial_random(&trial->random) % block] = trial_random(&trial->random) % 2 ? most : -most;
     }
 }
 

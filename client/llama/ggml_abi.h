@@ -13,6 +13,14 @@ enum { DEVICE_CPU = 0 };
 enum { FLAG_OUTPUT = 2 };
 enum { BUFFER_USAGE_COMPUTE = 2 };
 enum { SKIPPED_EXPERT = -1 };
+enum {
+    ATTENTION_QUERIES,
+    ATTENTION_KEYS,
+    ATTENTION_VALUES,
+    ATTENTION_MASK,
+    ATTENTION_SINKS,
+    ATTENTION_CELLS
+};
 enum { N_OP_PARAMS = 16 };
 enum { MOST_OPS = 256 };
 

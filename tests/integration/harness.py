@@ -39,7 +39,8 @@ SUMMARY = re.compile(
     r"(; generation at (?P<generation>[\d.]+) tokens/s)?(; prompts at [\d.]+ tokens/s)?"
     r"(; (?P<routers>\d+) of (?P<layers>\d+) routers found)?"
     r"(; (?P<isa>AVX2|AVX-512) kernels for (?P<own>[\w ]+))?(; ggml's kernels for (?P<ggmls>[\w ]+))?"
-    r"(; dense kernels for (?P<dense>[\w ]+))?$",
+    r"(; dense kernels for (?P<dense>[\w ]+))?"
+    r"(; own attention for (?P<attention>[\w ]+))?(; ggml's attention for (?P<ggmls_attention>[\w ]+))?$",
     re.MULTILINE,
 )
 
@@ -265,12 +266,14 @@ class Summary:
     own_types: set[str]
     ggmls_types: set[str]
     dense_types: set[str]
+    attention_types: set[str]
+    ggmls_attention_types: set[str]
 
 
 def summary(result):
     [match] = SUMMARY.finditer(result.stderr)
     counts = (int(match[key] or 0) for key in ("decode", "prefill", "private", "routers", "layers"))
-    types = (set((match[key] or "").split()) for key in ("own", "ggmls", "dense"))
+    types = (set((match[key] or "").split()) for key in ("own", "ggmls", "dense", "attention", "ggmls_attention"))
     return Summary(float(match["hit_rate"]), *counts, match["uploaded"], match["isa"], *types)
 
 

@@ -1,6 +1,8 @@
 #include "tests/unit/live_ggml.h"
 
+#include <dlfcn.h>
 #include <err.h>
+#include <ggml-cpu.h>
 #include <stdlib.h>
 
 #include "base/macros.h"
@@ -16,7 +18,12 @@ LiveGgml live_ggml_open(const char *library, int n_threads) {
         (ggml_backend_set_n_threads_t)ggml_backend_reg_get_proc_address(registry,
                                                                         "ggml_backend_set_n_threads");
     set_threads(backend, n_threads);
-    return (LiveGgml){backend};
+
+    __typeof__(ggml_get_type_traits_cpu) *traits_of =
+        dlsym(dlopen(library, RTLD_NOW), "ggml_get_type_traits_cpu");
+    return (LiveGgml){backend, .set_threads = set_threads,
+                      .quantise_query = traits_of(GGML_TYPE_Q8_0)->from_float,
+                      .takes_cells = dlsym(RTLD_DEFAULT, "ggml_flash_attn_ext_rows")};
 }
 
 static struct ggml_context *new_context(void) {
@@ -62,6 +69,43 @@ static bool multiply_one_expert(void *live, const Product *product) {
 
 Reference live_ggml_reference(LiveGgml *live) {
     return (Reference){multiply_one_expert, live};
+}
+
+static struct ggml_tensor *viewing(struct ggml_tensor *tensor, View view) {
+    tensor->nb[1] = view.row;
+    tensor->nb[2] = view.head;
+    tensor->nb[3] = view.sequence;
+    return over(tensor, view.data);
+}
+
+bool live_ggml_attend(void *userdata, const Attention *problem) {
+    const LiveGgml *live = userdata;
+    struct ggml_context *context = new_context();
+    int64_t n_groups = problem->n_heads / problem->group, n_sequences = problem->n_sequences;
+    struct ggml_tensor *node = ggml_flash_attn_ext(
+        context,
+        ggml_new_tensor_4d(context, GGML_TYPE_F32, problem->key_size, problem->n_tokens, problem->n_heads,
+                           n_sequences),
+        ggml_new_tensor_4d(context, problem->key_type, problem->key_size, problem->n_cells, n_groups,
+                           n_sequences),
+        ggml_new_tensor_4d(context, problem->value_type, problem->value_size, problem->n_cells, n_groups,
+                           n_sequences),
+        ggml_new_tensor_4d(context, GGML_TYPE_F16, problem->n_positions, problem->n_tokens, 1, n_sequences),
+        problem->scale, 0, problem->soft_cap);
+    const View views[] = {problem->queries, problem->keys, problem->values, problem->mask};
+
+    for (size_t i = 0; i < N_ELEMENTS(views); i++)
+        viewing(node->src[i], views[i]);
+    if (problem->sinks)
+        ggml_flash_attn_ext_add_sinks(
+            node, over(ggml_new_tensor_1d(context, GGML_TYPE_F32, problem->n_heads), problem->sinks));
+    /* Only newer headers have a function for this. */
+    if (problem->cells.data)
+        node->src[5] = viewing(ggml_new_tensor_2d(context, GGML_TYPE_I32, problem->n_positions, n_sequences),
+                               (View){problem->cells.data, problem->cells.sequence});
+    live->set_threads(live->backend, (int)problem->user_threads);
+    compute_and_free(live, context, over(node, problem->outputs));
+    return true;
 }
 
 void live_ggml_on_every_thread(const LiveGgml *live, ggml_custom_op_t function, void *userdata) {

@@ -3,45 +3,16 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <sys/mman.h>
 
 #include "base/macros.h"
 #include "client/kernels/formats.h"
 #include "client/kernels/trial.h"
-#include "tests/unit/live_ggml.h"
-#include "tests/unit/unit.h"
+#include "tests/unit/kernel_testing.h"
 
-#define PAGE (4 * KIB)
 #define MOST_ROWS 260
 
 #define LIST_TYPE(name, ...) name,
 static const WeightType types[] = {EACH_FORMAT(LIST_TYPE)};
-
-static LiveGgml open_backend(void) {
-    if (!kernel_isa())
-        skip();
-    assert_non_null(getenv("GGML_CPU"));
-    return live_ggml_open(getenv("GGML_CPU"), 1);
-}
-
-/* Memory that ends at a page which faults, since the kernels are not built with the sanitizers. */
-typedef struct {
-    uint8_t *mapping;
-    size_t length;
-    void *bytes;
-} Guarded;
-
-static Guarded guarded_new(size_t size) {
-    size_t length = align_up(size, PAGE) + 2 * PAGE;
-    uint8_t *mapping = mmap(NULL, length, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-
-    assert_int_equal(mprotect(mapping + PAGE, length - 2 * PAGE, PROT_READ | PROT_WRITE), 0);
-    return (Guarded){mapping, length, mapping + length - PAGE - size};
-}
-
-static void guarded_free(Guarded guarded) {
-    munmap(guarded.mapping, guarded.length);
-}
 
 /* Returns whether the kernels took every row. */
 static bool multiply(const KernelPlan *plan, const Product *product) {
@@ -67,8 +38,6 @@ static bool multiply(const KernelPlan *plan, const Product *product) {
     guarded_free(quantised);
     return is_taken;
 }
-
-#define PICK(random, choices) (choices)[random_below(random, N_ELEMENTS(choices))]
 
 static void fill_block(uint64_t *random, Format format, bool is_extreme, uint8_t *block) {
     static const uint8_t fillers[] = {0, 0xFF, 0x80, 0x7F, 0x88, 0x77},

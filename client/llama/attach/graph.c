@@ -5,6 +5,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "client/llama/attach/routers.h"
+#include "client/llama/compute/attention_nodes.h"
 #include "client/llama/compute/dense_matmul.h"
 #include "client/llama/compute/direct.h"
 #include "client/llama/compute/gathered.h"
@@ -161,7 +162,9 @@ static int compute_with_session(GraphRun *run, PagedModel *model, size_t most_ma
     routers_learn(model, matmuls, n_matmuls);
 
     size_t n_dense = dense_matmuls_attach(run->session, &run->runner, is_in_file);
+    size_t n_attention = attention_nodes_attach(run->session, &run->runner);
     int status = compute_matmuls(run, matmuls, n_matmuls);
+    attention_nodes_detach(run->session, n_attention);
     dense_matmuls_detach(run->session, n_dense);
     return status;
 }

@@ -104,7 +104,7 @@ size_t dense_matmuls_attach(Session *session, const Runner *runner, bool (*is_in
         matmuls[n] = (DenseMatmul){{runner->lanes}, .node = node, .kernel = kernel};
         matmuls[n].saved = ggml_make_custom(runner->ggml, node, on_every_thread, &matmuls[n]);
         n++;
-        kernel_note_use(&kernel.plan, USE_OWN_DENSE);
+        kernel_note_use(kernel.plan.type, kernel.plan.isa, USE_OWN_DENSE);
     }
     return n;
 }

@@ -172,12 +172,9 @@ static bool multiply_dense_with_ggml(void *userdata, const Product *product) {
     return runner_run(live->runner, &(Tensor *){&node}, 1) == STATUS_SUCCESS;
 }
 
-static Isa allowed_isa(const Runner *runner, const Tensor *node) {
+Isa kernel_allowed_isa(void) {
     const char *setting = getenv("EXPERTD_KERNELS");
 
-    if (node->src[1]->type != TYPE_F32 ||
-        !(kernel_takes_any_row(node->src[0]->type) || with_dot(runner, node).convert))
-        return ISA_NONE;
     if (!setting || !*setting || strcmp(setting, "1") == 0)
         return kernel_isa();
     if (strcasecmp(setting, "avx2") == 0)
@@ -185,6 +182,12 @@ static Isa allowed_isa(const Runner *runner, const Tensor *node) {
     if (strcmp(setting, "0") != 0)
         NOTICE_ONCE("EXPERTD_KERNELS must be 0, 1 or avx2, not '%s'; using ggml's kernels", setting);
     return ISA_NONE;
+}
+
+static Isa allowed_isa(const Runner *runner, const Tensor *node) {
+    bool takes_rows = kernel_takes_any_row(node->src[0]->type) || with_dot(runner, node).convert;
+
+    return node->src[1]->type == TYPE_F32 && takes_rows ? kernel_allowed_isa() : ISA_NONE;
 }
 
 static Kernel discover(const Runner *runner, const Tensor *node) {
@@ -228,9 +231,9 @@ Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node) {
     return kernels->known[kernels->n_known++].kernel;
 }
 
-void kernel_note_use(const KernelPlan *plan, KernelUse how) {
+void kernel_note_use(int type_number, Isa isa, KernelUse how) {
     RunStats *stats = notice_run_stats();
-    uint32_t number = (uint32_t)plan->type;
+    uint32_t number = (uint32_t)type_number;
     TypeUse *use = &stats->types[MIN(number, N_ELEMENTS(stats->types) - 1)];
     atomic_bool *flag = &use->seen[how];
     GgufType type = gguf_type(number);
@@ -238,8 +241,8 @@ void kernel_note_use(const KernelPlan *plan, KernelUse how) {
     if (*flag)
         return;
     text_copy_plain(use->name, sizeof(use->name), *type.name ? type.name : "others");
-    if (how != USE_GGML)
-        text_copy_plain(stats->instructions, sizeof(stats->instructions), kernel_isa_name(plan->isa));
+    if (how == USE_OWN)
+        text_copy_plain(stats->instructions, sizeof(stats->instructions), kernel_isa_name(isa));
     *flag = true;
 }
 

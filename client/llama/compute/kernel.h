@@ -39,6 +39,8 @@ typedef struct {
 /* Returns the kernel for a MUL_MAT_ID node, or for a MUL_MAT of one row. No graph may be
  * running on the backend. */
 Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node);
-/* Tells the closing line whose kernel multiplies this type. */
-void kernel_note_use(const KernelPlan *plan, KernelUse how);
+/* The best instruction set that both the processor and $EXPERTD_KERNELS allow. */
+Isa kernel_allowed_isa(void);
+/* Tells the closing line whose kernel takes this type. */
+void kernel_note_use(int type, Isa isa, KernelUse how);
 void kernels_deinit(Kernels *kernels);

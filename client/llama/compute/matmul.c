@@ -114,7 +114,7 @@ int matmul_begin(PagedMatmul *matmul) {
         graph_run_fail(run);
         return -1;
     }
-    kernel_note_use(&kernel->plan, matmul->uses_plan ? USE_OWN : USE_GGML);
+    kernel_note_use(kernel->plan.type, kernel->plan.isa, matmul->uses_plan ? USE_OWN : USE_GGML);
     if (!converts_input(matmul) || (run->converter && shares_input(run->converter, matmul)))
         return 0;
     run->converter = matmul;

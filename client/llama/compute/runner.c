@@ -2,7 +2,6 @@
 
 /* From so many positions on, ggml divides one token's attention into a part for each thread. */
 #define SPLIT_POSITIONS 512
-enum { QUERIES, KEYS, KEY_ROWS = 5 };
 
 static int run_on(const Runner *runner, Tensor **nodes, int n_nodes, int n_threads) {
     int *setting = n_threads ? ggml_thread_setting(runner->ggml, runner->backend) : &(int){0};
@@ -23,11 +22,12 @@ static int run_on(const Runner *runner, Tensor **nodes, int n_nodes, int n_threa
     return status;
 }
 
-/* The parts' sums are rounded apart, so the bits depend on their number. */
+/* The parts' sums are rounded apart, so the bits depend on their number. expertd's own attention keeps that
+ * number on fewer threads, but does not take every node. */
 static bool needs_all_threads(const Ggml *ggml, const Tensor *node) {
-    return node->op == ggml->op_attention && node->src[QUERIES]->ne[1] == 1 &&
-           node->src[QUERIES]->ne[3] == 1 && node->src[KEYS]->ne[1] >= SPLIT_POSITIONS &&
-           !node->src[KEY_ROWS];
+    return node->op == ggml->op_attention && node->src[ATTENTION_QUERIES]->ne[1] == 1 &&
+           node->src[ATTENTION_QUERIES]->ne[3] == 1 && node->src[ATTENTION_KEYS]->ne[1] >= SPLIT_POSITIONS &&
+           !node->src[ATTENTION_CELLS];
 }
 
 int runner_run(const Runner *runner, Tensor **nodes, int n_nodes) {

@@ -17,13 +17,16 @@ void sessions_expect_gpu(void) {
 }
 
 static void session_free(Session *session) {
-    Scratch *scratches[] = {&session->nodes,    &session->dense,   &session->converted,
-                            &session->inputs,   &session->outputs, &session->wave,
-                            &session->gathered, &session->results, &session->streaming.all_experts};
+    Scratch *scratches[] = {
+        &session->nodes,           &session->dense,           &session->converted,
+        &session->inputs,          &session->outputs,         &session->wave,
+        &session->gathered,        &session->results,         &session->streaming.all_experts,
+        &session->attention_nodes, &session->attention_memory};
 
     expertd_disconnect(session->client);
     ledger_deinit(&session->ledger);
     kernels_deinit(&session->kernels);
+    attention_kernels_deinit(&session->attention_kernels);
     routing_deinit(&session->routing);
     lookahead_deinit(&session->lookahead);
     free(session->layers.by_group);

@@ -9,6 +9,7 @@
 #include "client/formats/gguf_model.h"
 #include "client/lib/include/expertd.h"
 #include "client/lib/ledger.h"
+#include "client/llama/compute/attention_kernel.h"
 #include "client/llama/compute/kernel.h"
 #include "client/llama/compute/routing.h"
 #include "client/llama/compute/threads.h"
@@ -36,13 +37,15 @@ struct Session {
     _Atomic uint64_t loan;         /* It is 0 unless the session is borrowed, and never repeats. */
 
     Kernels kernels;
+    AttentionKernels attention_kernels;
     Threads threads;
     Routing routing;
     UploadRequest upload;
     Layers layers;
     Lookahead lookahead;
     Streaming streaming;
-    Scratch nodes, dense, converted, inputs, outputs, wave, gathered, results;
+    Scratch nodes, dense, converted, inputs, outputs, wave, gathered, results, attention_nodes,
+        attention_memory;
 };
 
 struct SessionPool {

@@ -1,0 +1,117 @@
+#include "client/kernels/attention/attention.h"
+
+#include <stdlib.h>
+
+#include "base/macros.h"
+
+/* The queries and sums of a piece of rows stay in the first cache, or close to it. */
+#define MOST_PIECE_FLOATS (32 * KIB / sizeof(float))
+#define MOST_HEAD_SIZE 1024
+/* The later tokens of a prompt have more positions, so its pieces differ in length. */
+#define TILE_PIECES_PER_THREAD 4
+
+static const AttentionPath *const paths[] = {
+    [ISA_NONE] = NULL,
+#ifdef __x86_64__
+    [ISA_AVX2] = &attention_avx2,
+    [ISA_AVX512] = &attention_avx512,
+#endif
+};
+
+static uint32_t divide_up(size_t n, size_t divisor) {
+    return (uint32_t)((n + divisor - 1) / divisor);
+}
+
+static bool is_supported_cache(int type, uint32_t size) {
+    return (type == CACHE_F16 || type == CACHE_Q8_0) && size && size % HEAD_STEP == 0 &&
+           size <= MOST_HEAD_SIZE;
+}
+
+bool attention_is_supported(const Attention *problem) {
+    return is_supported_cache(problem->key_type, problem->key_size) &&
+           is_supported_cache(problem->value_type, problem->value_size) &&
+           (problem->key_type != CACHE_Q8_0 || problem->quantise_query);
+}
+
+/* A cell has the keys of all groups side by side, so the more heads a piece has, the longer are its reads. */
+static void divide_rows(AttentionWork *work, uint32_t n_threads) {
+    const Attention *problem = &work->problem;
+    size_t head_floats = (size_t)problem->key_size + problem->value_size;
+    uint32_t n_walks = work->n_chunks * problem->n_tokens * problem->n_sequences;
+    uint32_t size = divide_up(problem->n_heads, divide_up(n_threads, n_walks));
+
+    size = (uint32_t)MIN(MIN(size, MOST_PIECE_HEADS), MOST_PIECE_FLOATS / head_floats);
+    work->piece_size = size > problem->group ? size - size % problem->group : size;
+    work->n_parts = divide_up(problem->n_heads, work->piece_size);
+    work->n_pieces = work->n_parts * n_walks;
+    work->scratch_floats = work->piece_size * head_floats;
+}
+
+static void divide_tiles(AttentionWork *work, uint32_t n_threads) {
+    const Attention *problem = &work->problem;
+    size_t head_floats = (size_t)problem->key_size + problem->value_size;
+    uint32_t n_queries = problem->n_tokens * problem->group, block = paths[work->chain.isa]->block_queries;
+    uint32_t n_groups = problem->n_heads / problem->group * problem->n_sequences;
+    uint32_t n_blocks =
+        divide_up(n_queries / block, divide_up((size_t)TILE_PIECES_PER_THREAD * n_threads, n_groups));
+
+    work->piece_size = MIN(n_blocks, MOST_PIECE_QUERIES / block) * block;
+    work->n_parts = divide_up(n_queries, work->piece_size);
+    work->n_pieces = work->n_parts * n_groups;
+    work->scratch_floats = work->piece_size * head_floats + TILE_POSITIONS * (head_floats + 2 * TILE_PADDING);
+}
+
+AttentionWork attention_divide(const Attention *problem, AttentionChain chain, uint32_t n_threads) {
+    AttentionWork work = {*problem, chain, .n_chunks = chain.walk == WALK_SPLIT ? problem->user_threads : 1};
+
+    (chain.walk == WALK_TILES ? divide_tiles : divide_rows)(&work, n_threads);
+    return work;
+}
+
+static size_t count_chunk_results(const AttentionWork *work) {
+    return (size_t)attention_count_merges(work) * work->n_chunks;
+}
+
+static size_t chunks_size(const AttentionWork *work) {
+    return align_up(count_chunk_results(work) * (work->problem.value_size * sizeof(float) + sizeof(Softmax)),
+                    CACHE_LINE);
+}
+
+size_t attention_memory_size(const AttentionWork *work, uint32_t n_threads) {
+    return chunks_size(work) + n_threads * work->scratch_floats * sizeof(float);
+}
+
+float *attention_place(AttentionWork *work, void *memory) {
+    work->chunk_values = memory;
+    work->chunk_softmaxes =
+        (Softmax *)(work->chunk_values + count_chunk_results(work) * work->problem.value_size);
+    return (float *)((char *)memory + chunks_size(work));
+}
+
+void attention_do_piece(const AttentionWork *work, uint32_t piece, float *scratch) {
+    paths[work->chain.isa]->attend(work, piece, scratch);
+}
+
+uint32_t attention_count_merges(const AttentionWork *work) {
+    return work->chain.walk == WALK_SPLIT ? work->problem.n_heads : 0;
+}
+
+void attention_merge(const AttentionWork *work, uint32_t head) {
+    paths[work->chain.isa]->merge(work, head);
+}
+
+bool attention_compute(const Attention *problem, AttentionChain chain, uint32_t n_threads) {
+    AttentionWork work = attention_divide(problem, chain, n_threads);
+    void *memory = aligned_alloc(CACHE_LINE, attention_memory_size(&work, 1));
+
+    if (!memory)
+        return false;
+
+    float *scratch = attention_place(&work, memory);
+    for (uint32_t piece = 0; piece < work.n_pieces; piece++)
+        attention_do_piece(&work, piece, scratch);
+    for (uint32_t head = 0; head < attention_count_merges(&work); head++)
+        attention_merge(&work, head);
+    free(memory);
+    return true;
+}

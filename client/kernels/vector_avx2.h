@@ -1,0 +1,111 @@
+/* The operations of vector.h, in AVX2. */
+#pragma once
+
+#include <immintrin.h>
+
+#define VECTOR_ROWS 1
+#define HAS_DOT4 0
+#include "client/kernels/vector.h"
+
+INLINE Bytes repeat_row(const void *from) {
+    return (Bytes)_mm256_loadu_si256(from);
+}
+
+INLINE Bytes repeat_half(const void *from) {
+    return (Bytes)_mm256_broadcastsi128_si256(_mm_loadu_si128(from));
+}
+
+INLINE Bytes load_rows(Rows rows, size_t at) {
+    return repeat_row(rows.first + at);
+}
+
+INLINE Bytes load_halves(Rows rows, size_t at) {
+    return repeat_half(rows.first + at);
+}
+
+INLINE Floats load_float16(Rows rows, size_t at) {
+    int16_t value;
+
+    memcpy(&value, rows.first + at, sizeof(value));
+    return _mm256_cvtph_ps(_mm_set1_epi16(value));
+}
+
+INLINE Floats spread_floats(const float *const values[VECTOR_ROWS]) {
+    return splat(*values[0]);
+}
+
+/* Blends can run on more ports than the inserts that a compiler would choose. */
+INLINE Ints look_up_lanes(const int32_t *table, Rows rows, size_t at) {
+    __m256i lanes[ROW_LANES];
+
+    UNROLLED_FOR (i, ROW_LANES)
+        lanes[i] = _mm256_set1_epi32(table[rows.first[at + i]]);
+    UNROLLED_FOR (i, 4)
+        lanes[i] = _mm256_blend_epi32(lanes[i], lanes[i + 4], 0xF0);
+    UNROLLED_FOR (i, 2)
+        lanes[i] = _mm256_blend_epi32(lanes[i], lanes[i + 2], 0xCC);
+    return (Ints)_mm256_blend_epi32(lanes[0], lanes[1], 0xAA);
+}
+
+INLINE Floats from_float16(const uint16_t values[LANES]) {
+    return _mm256_cvtph_ps(_mm_loadu_si128((const void *)values));
+}
+
+INLINE Bytes shuffle_bytes(Bytes values, Bytes indices) {
+    return (Bytes)_mm256_shuffle_epi8((__m256i)values, (__m256i)indices);
+}
+
+INLINE Ints shuffle_lanes(Ints values, Ints indices) {
+    return (Ints)_mm256_permutevar8x32_epi32((__m256i)values, (__m256i)indices);
+}
+
+INLINE void transpose(Ints vectors[ROW_LANES]) {
+    __m256i twos[ROW_LANES], fours[ROW_LANES];
+
+    UNROLLED_FOR (i, 4) {
+        twos[2 * i] = _mm256_unpacklo_epi32((__m256i)vectors[2 * i], (__m256i)vectors[2 * i + 1]);
+        twos[2 * i + 1] = _mm256_unpackhi_epi32((__m256i)vectors[2 * i], (__m256i)vectors[2 * i + 1]);
+    }
+    UNROLLED_FOR (i, 4) {
+        fours[2 * i] = _mm256_unpacklo_epi64(twos[i / 2 * 4 + i % 2], twos[i / 2 * 4 + i % 2 + 2]);
+        fours[2 * i + 1] = _mm256_unpackhi_epi64(twos[i / 2 * 4 + i % 2], twos[i / 2 * 4 + i % 2 + 2]);
+    }
+    UNROLLED_FOR (i, 4) {
+        vectors[i] = (Ints)_mm256_permute2x128_si256(fours[i], fours[i + 4], 0x20);
+        vectors[i + 4] = (Ints)_mm256_permute2x128_si256(fours[i], fours[i + 4], 0x31);
+    }
+}
+
+INLINE Bytes negate_where(Bytes values, Bytes flags, Bytes bits) {
+    Bytes is_set = (Bytes)((flags & bits) == bits);
+
+    return (values ^ is_set) - is_set;
+}
+
+INLINE Words dot2(Bytes quants, Bytes inputs) {
+    return (Words)_mm256_maddubs_epi16((__m256i)quants, (__m256i)inputs);
+}
+
+INLINE Words dot2_signed(Bytes quants, Bytes inputs) {
+    return dot2((Bytes)_mm256_abs_epi8((__m256i)quants),
+                (Bytes)_mm256_sign_epi8((__m256i)inputs, (__m256i)quants));
+}
+
+INLINE Ints dot4(Ints sums, Bytes quants, Bytes inputs) {
+    return dot_words(sums, dot2(quants, inputs), (Words){0} + 1);
+}
+
+/* With a plain addition, GCC reorders the sums and runs out of registers. */
+INLINE Ints dot_words(Ints sums, Words a, Words b) {
+    __asm__("vpaddd %1, %0, %0" : "+x"(sums) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+    return sums;
+}
+
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+    return _mm256_fmadd_ps(a, b, c);
+}
+
+INLINE Ints add_words(Ints sums, Words words) {
+    __asm__("vpaddw %1, %0, %0" : "+x"(sums) : "x"(words));
+    return sums;
+}

@@ -1,0 +1,126 @@
+/* The operations of vector.h, in AVX-512. */
+#pragma once
+
+#include <immintrin.h>
+
+#define VECTOR_ROWS 2
+#define HAS_DOT4 1
+#include "client/kernels/vector.h"
+
+#define SECOND_ROW 0xFF00
+
+INLINE Bytes repeat_row(const void *from) {
+    return (Bytes)_mm512_broadcast_i64x4(_mm256_loadu_si256(from));
+}
+
+INLINE Bytes repeat_half(const void *from) {
+    return (Bytes)_mm512_broadcast_i32x4(_mm_loadu_si128(from));
+}
+
+INLINE Bytes load_rows(Rows rows, size_t at) {
+    __m512i first = _mm512_castsi256_si512(_mm256_loadu_si256((const void *)(rows.first + at)));
+
+    return (Bytes)_mm512_inserti64x4(first, _mm256_loadu_si256((const void *)(rows.first + rows.stride + at)),
+                                     1);
+}
+
+INLINE Bytes load_halves(Rows rows, size_t at) {
+    return (Bytes)_mm512_mask_broadcast_i32x4((__m512i)repeat_half(rows.first + at), SECOND_ROW,
+                                              _mm_loadu_si128((const void *)(rows.first + rows.stride + at)));
+}
+
+INLINE Floats load_float16(Rows rows, size_t at) {
+    int16_t first, second;
+
+    memcpy(&first, rows.first + at, sizeof(first));
+    memcpy(&second, rows.first + rows.stride + at, sizeof(second));
+    return _mm512_cvtph_ps(_mm256_mask_set1_epi16(_mm256_set1_epi16(first), SECOND_ROW, second));
+}
+
+INLINE Floats spread_floats(const float *const values[VECTOR_ROWS]) {
+    return _mm512_mask_blend_ps(SECOND_ROW, splat(*values[0]), splat(*values[1]));
+}
+
+/* Each permutation picks from 32 entries, by the low five bits. The other three choose among the results. */
+INLINE Ints look_up_lanes(const int32_t *table, Rows rows, size_t at) {
+    __m128i bytes =
+        _mm_unpacklo_epi64(_mm_loadu_si64(rows.first + at), _mm_loadu_si64(rows.first + rows.stride + at));
+    __m512i indices = _mm512_cvtepu8_epi32(bytes), picks[8];
+
+    UNROLLED_FOR (i, 8)
+        picks[i] = _mm512_permutex2var_epi32(_mm512_loadu_si512(table + 32 * i), indices,
+                                             _mm512_loadu_si512(table + 32 * i + 16));
+    UNROLLED_FOR (bit, 3)
+        UNROLLED_FOR (i, 4 >> bit)
+            picks[i] = _mm512_mask_blend_epi32(_mm512_test_epi32_mask(indices, _mm512_set1_epi32(32 << bit)),
+                                               picks[2 * i], picks[2 * i + 1]);
+    return (Ints)picks[0];
+}
+
+INLINE Floats from_float16(const uint16_t values[LANES]) {
+    return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)values));
+}
+
+INLINE Bytes shuffle_bytes(Bytes values, Bytes indices) {
+    return (Bytes)_mm512_shuffle_epi8((__m512i)values, (__m512i)indices);
+}
+
+INLINE Ints shuffle_lanes(Ints values, Ints indices) {
+    indices += (Ints){0, 0, 0, 0, 0, 0, 0, 0, 8, 8, 8, 8, 8, 8, 8, 8};
+    return (Ints)_mm512_permutexvar_epi32((__m512i)indices, (__m512i)values);
+}
+
+INLINE void transpose(Ints vectors[ROW_LANES]) {
+    const Longs low_halves = {0, 1, 8, 9, 4, 5, 12, 13};
+    __m512i twos[ROW_LANES], fours[ROW_LANES];
+
+    UNROLLED_FOR (i, 4) {
+        twos[2 * i] = _mm512_unpacklo_epi32((__m512i)vectors[2 * i], (__m512i)vectors[2 * i + 1]);
+        twos[2 * i + 1] = _mm512_unpackhi_epi32((__m512i)vectors[2 * i], (__m512i)vectors[2 * i + 1]);
+    }
+    UNROLLED_FOR (i, 4) {
+        fours[2 * i] = _mm512_unpacklo_epi64(twos[i / 2 * 4 + i % 2], twos[i / 2 * 4 + i % 2 + 2]);
+        fours[2 * i + 1] = _mm512_unpackhi_epi64(twos[i / 2 * 4 + i % 2], twos[i / 2 * 4 + i % 2 + 2]);
+    }
+    UNROLLED_FOR (i, 4) {
+        vectors[i] = (Ints)_mm512_permutex2var_epi64(fours[i], (__m512i)low_halves, fours[i + 4]);
+        vectors[i + 4] = (Ints)_mm512_permutex2var_epi64(fours[i], (__m512i)(low_halves + 2), fours[i + 4]);
+    }
+}
+
+INLINE Bytes negate_masked(Bytes values, __mmask64 mask) {
+    return (Bytes)_mm512_mask_sub_epi8((__m512i)values, mask, _mm512_setzero_si512(), (__m512i)values);
+}
+
+INLINE Bytes negate_where(Bytes values, Bytes flags, Bytes bits) {
+    return negate_masked(values, _mm512_test_epi8_mask((__m512i)flags, (__m512i)bits));
+}
+
+INLINE Words dot2(Bytes quants, Bytes inputs) {
+    return (Words)_mm512_maddubs_epi16((__m512i)quants, (__m512i)inputs);
+}
+
+INLINE Words dot2_signed(Bytes quants, Bytes inputs) {
+    return dot2((Bytes)_mm512_abs_epi8((__m512i)quants),
+                negate_masked(inputs, _mm512_movepi8_mask((__m512i)quants)));
+}
+
+/* With the intrinsics for these two, GCC 12 copies the sums before and after each instruction. */
+INLINE Ints dot4(Ints sums, Bytes quants, Bytes inputs) {
+    __asm__("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(quants), "v"(inputs));
+    return sums;
+}
+
+INLINE Ints dot_words(Ints sums, Words a, Words b) {
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+
+INLINE Floats fused(Floats a, Floats b, Floats c) {
+    return _mm512_fmadd_ps(a, b, c);
+}
+
+INLINE Ints add_words(Ints sums, Words words) {
+    __asm__("vpaddw %1, %0, %0" : "+v"(sums) : "v"(words));
+    return sums;
+}

@@ -1,0 +1,16 @@
+/* Whether expertd's attention gives ggml's own bits, for one FLASH_ATTN_EXT node in the loaded build. */
+#pragma once
+
+#include "client/kernels/attention/attention.h"
+#include "client/llama/compute/runner.h"
+
+typedef struct {
+    struct KnownAttention *known;
+    size_t n_known, capacity;
+} AttentionKernels;
+
+/* Describes the node and returns its chain, which has WALK_NONE if ggml must compute it. No graph may be
+ * running on the backend. */
+AttentionChain attention_kernels_get(AttentionKernels *kernels, const Runner *runner, const Tensor *node,
+                                     Attention *ret);
+void attention_kernels_deinit(AttentionKernels *kernels);
