@@ -22,3 +22,7 @@ static inline uint64_t align_down(uint64_t value, uint64_t unit) {
 static inline uint64_t align_up(uint64_t value, uint64_t unit) {
     return align_down(value + unit - 1, unit);
 }
+
+static inline uint64_t divide_up(uint64_t value, uint64_t divisor) {
+    return (value + divisor - 1) / divisor;
+}

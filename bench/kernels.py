@@ -14,31 +14,37 @@ from bench.builds import BUILD
 
 TOP = Path(__file__).resolve().parents[1]
 FORMS = Path(os.environ.get("EXPERTD_DEPS", TOP / ".deps")) / "forms"
-SOURCES = ["bench/kernel_speed.c", "client/llama/compute/rounds.c", "tests/unit/live_ggml.c"]
+BUILDS = ["debian", "native", "avx2"]
+SOURCES = ["client/llama/compute/rounds.c", "tests/unit/live_ggml.c"]
 MANY_ROWS = [16, 32, 64, 128]
 
 Turns = dict[str, dict[int, list[dict[str, float]]]]
 
 
-def link_with(form: str, folder: Path) -> Path:
-    """Returns the benchmark's program on one of the builds of ggml that scripts/get-forms makes."""
+def link_with(form: str, source: str, folder: Path, *libraries_needed: str) -> Path:
+    """Returns a program on one of the builds of ggml that scripts/get-forms makes."""
     subprocess.run([TOP / "scripts/get-forms", form], check=True)
     libraries = FORMS / form / "bin"
-    sources = [TOP / name for name in SOURCES]
+    sources = [TOP / name for name in (source, *SOURCES)]
     flags = ["-O2", "-D_GNU_SOURCE", f"-I{TOP}", f"-I{FORMS}/source/vendor/llama.cpp/ggml/include"]
     flags += ["-Wl,--start-group", *map(str, (BUILD / "client/kernels").glob("*.a")), "-Wl,--end-group"]
     flags += map(str, (BUILD / "base").glob("*.a"))
-    flags += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lggml", "-lggml-base", "-lm"]
+    flags += [f"-L{libraries}", f"-Wl,-rpath,{libraries}", "-lggml", "-lggml-base", "-lm", *libraries_needed]
     subprocess.run(["cc", *sources, *flags, "-o", folder / form], check=True)
     return folder / form
 
 
-def command_for(ggml: str, folder: Path) -> list[str | Path]:
+def program_on(ggml: str, name: str, folder: Path) -> list[str | Path]:
+    """One of the programs in bench/, and its argument that names ggml's backend."""
     if ggml != "debian":
-        return [link_with(f"ggml-{ggml}", folder), "-", "avx2" if ggml == "avx2" else "best"]
+        return [link_with(f"ggml-{ggml}", f"bench/{name}.c", folder), "-"]
     flags = Path("/proc/cpuinfo").read_text().split()
     variant = "icelake" if "avx512vbmi" in flags else "cascadelake" if "avx512_vnni" in flags else "haswell"
-    return [BUILD / "tests/kernel_speed", Path(os.environ["LLAMA_BIN"], f"libggml-cpu-{variant}.so"), "best"]
+    return [BUILD / "tests" / name, Path(os.environ["LLAMA_BIN"], f"libggml-cpu-{variant}.so")]
+
+
+def command_for(ggml: str, folder: Path) -> list[str | Path]:
+    return [*program_on(ggml, "kernel_speed", folder), "avx2" if ggml == "avx2" else "best"]
 
 
 def measure(command: list[str | Path], repeats: int, rows: list[int], types: list[str]) -> Turns:
@@ -80,8 +86,7 @@ def table(turns: Turns, rows: list[int]) -> Iterator[list[str]]:
 
 def main() -> None:
     parser = comparison.parser("kernels", __doc__, repeats=9, compares=False)
-    builds = ["debian", "native", "avx2"]
-    parser.add_argument("--ggml", choices=builds, nargs="+", default=builds, help="avx2 limits both sides")
+    parser.add_argument("--ggml", choices=BUILDS, nargs="+", default=BUILDS, help="avx2 limits both sides")
     parser.add_argument("--rows", type=int, nargs="+", default=[1, 4, *MANY_ROWS], help="for each expert")
     parser.add_argument("--types", nargs="+", default=[], help="(default: all)")
     arguments = parser.parse_args()

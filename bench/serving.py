@@ -48,10 +48,15 @@ def is_ready(address: Path) -> bool:
 
 @contextmanager
 def server(
-    address: Path, model: Path, daemon: Daemon | None, *flags: str, wrapper: Sequence[str] = ()
+    address: Path,
+    model: Path,
+    daemon: Daemon | None,
+    *flags: str,
+    wrapper: Sequence[str] = (),
+    usual: Sequence[str] = ("--no-repack", "-c", "2048"),
 ) -> Iterator[Path]:
     prefix = [daemon.expertctl, "run", "--strict", "--"] if daemon else []
-    command = [*wrapper, *prefix, SERVER, "-m", model, "--no-repack", "-c", 2048, "--host", address, *flags]
+    command = [*wrapper, *prefix, SERVER, "-m", model, *usual, "--host", address, *flags]
     log = address.with_suffix(".log")
     with (
         log.open("w") as output,

@@ -56,7 +56,7 @@ libexpertd_llama = shared_library(
   'llama/attach/hooks_exec.c', 'llama/attach/hooks_files.c', 'llama/attach/hooks_llama.c', 'llama/attach/hooks_main.c',
   'llama/attach/hooks_memory.c', 'llama/attach/routers.c',
   'llama/load/dense.c', 'llama/load/fixed_parts.c', 'llama/load/loading.c',
-  'llama/load/registry.c', 'llama/load/token.c',
+  'llama/load/registry.c', 'llama/load/repacking.c', 'llama/load/token.c',
   'llama/compute/attention_kernel.c', 'llama/compute/attention_nodes.c',
   'llama/compute/direct.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/gathered.c',
   'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c', 'llama/compute/dense_matmul.c',

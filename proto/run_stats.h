@@ -65,10 +65,11 @@ typedef struct {
 } Mail;
 
 typedef struct {
-    uint64_t key;        /* 0 in a process's own RunStats */
-    uint64_t kept_bytes; /* of the arena, which will not give way to this command */
-    bool strict;         /* a model that cannot be paged must fail to load */
-    bool is_probe;       /* the program must fill in `build`, and exit before its main() */
+    uint64_t key;         /* 0 in a process's own RunStats */
+    uint64_t kept_bytes;  /* of the arena, which will not give way to this command */
+    bool strict;          /* a model that cannot be paged must fail to load */
+    bool has_sized_arena; /* The user has given the arena a size, and so wants models in it. */
+    bool is_probe;        /* the program must fill in `build`, and exit before its main() */
     Mailbox mailbox;
     atomic_bool has_tried_own_daemon; /* This answers MAIL_START_OWN_DAEMON. */
     _Atomic uint64_t counters[N_RUN_COUNTERS];

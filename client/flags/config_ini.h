@@ -7,7 +7,7 @@
 typedef struct {
     char value[32];
     char file[PATH_MAX];
-} ConfiguredMode;
+} Configured;
 
-/* Finds the load mode that the files give every model. Returns false if they give none. */
-bool config_ini_load_mode(ConfiguredMode *ret);
+/* Finds the value that the files give every model, under one of `keys`. Returns false if they give none. */
+bool config_ini_find(const char *keys, Configured *ret);

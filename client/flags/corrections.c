@@ -122,13 +122,13 @@ static void correct_old_variables(Corrections *corrections, bool has_load_modes)
 /* A flag beats the variable, and the variable beats config.ini. */
 static void correct_default_mode(Corrections *corrections, bool has_load_modes) {
     const char *mode = getenv(MODE_VARIABLE);
-    ConfiguredMode configured;
+    Configured configured;
 
     if (corrections->load_mode || flag_value(corrections->argv, MODE_FLAGS, NULL))
         return;
     if (mode && (corrections->load_mode = better_value("-lm", mode, has_load_modes)))
         note(corrections, MODE_VARIABLE "=%s%s", mode, reason_for(mode));
-    if (!mode && has_load_modes && config_ini_load_mode(&configured) &&
+    if (!mode && has_load_modes && config_ini_find("load-mode lm " MODE_VARIABLE, &configured) &&
         (corrections->load_mode = better_modes(configured.value)))
         note(corrections, "load-mode = %s in %.240s%s", configured.value, configured.file,
              reason_for(configured.value));
@@ -154,4 +154,19 @@ void corrections_change_environment(const Corrections *corrections) {
         unsetenv(*name);
     if (corrections->load_mode)
         setenv(MODE_VARIABLE, corrections->load_mode, true);
+}
+
+/* llama-bench's flag takes a list of 0 and 1. */
+bool flags_ask_to_repack(char **argv) {
+    const char *variable = getenv("LLAMA_ARG_REPACK");
+    Configured configured;
+    bool asks = variable ? flag_is_one_of(variable, TRUE_VALUES)
+                         : config_ini_find("repack LLAMA_ARG_REPACK", &configured) &&
+                               flag_is_one_of(configured.value, TRUE_VALUES);
+
+    asks &= !getenv("LLAMA_ARG_NO_REPACK");
+    for (char **word = argv; *word; word += flag_takes_free_text(*word) && word[1] ? 2 : 1)
+        if (flag_is_one_of(*word, "--repack -nr --no-repack"))
+            asks = flag_is_one_of(*word, "--repack") && !(word[1] && strcmp(word[1], "0") == 0);
+    return asks;
 }

@@ -19,3 +19,6 @@ typedef struct {
  * mmap off. The caller frees `argv`. */
 int corrections_find(Corrections *ret, char **argv, bool has_load_modes);
 void corrections_change_environment(const Corrections *corrections);
+
+/* Whether a flag, a variable or config.ini turns repacking on, which llama.cpp would do anyway. */
+bool flags_ask_to_repack(char **argv);

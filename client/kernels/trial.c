@@ -21,7 +21,6 @@ static const uint32_t row_counts[] = {1, 2, 3, 4, 5, 6, 7, 8, EVERY_COUNT_UNTIL,
 typedef struct {
     KernelPlan plan;
     const Reference *reference;
-    uint32_t most_rows; /* It is one of row_counts. */
     uint64_t random;
     uint8_t *weights, *quantised;
     float *inputs;
@@ -48,8 +47,7 @@ static void fill_weights(Trial *trial, Format format, size_t size) {
 
 /* Every value lies all but halfway between two quants, where ways of rounding differ. */
 static void fill_inputs(Trial *trial, size_t block) {
-    for (float *to = trial->inputs; to < trial->inputs + trial->most_rows * trial->plan.n_inputs;
-         to += block) {
+    for (float *to = trial->inputs; to < trial->inputs + MOST_ROWS * trial->plan.n_inputs; to += block) {
         float most = 1 + (float)trial_random(&trial->random) * 0x1p-32F, step = most / 127;
 
         for (size_t i = 0; i < block; i += 4) {
@@ -99,9 +97,7 @@ static unsigned compare(Trial *trial, uint32_t n_rows, unsigned chains) {
 static Chain follow(Trial *trial, size_t *next, unsigned chains) {
     Chain chain = CHAIN_NONE;
 
-    for (; *next < N_ELEMENTS(row_counts) && row_counts[*next] <= trial->most_rows &&
-           (chains = compare(trial, row_counts[*next], chains));
-         ++*next)
+    for (; *next < N_ELEMENTS(row_counts) && (chains = compare(trial, row_counts[*next], chains)); ++*next)
         chain = (Chain)__builtin_ctz(chains);
     return chain;
 }
@@ -112,7 +108,7 @@ static void choose_chains(Trial *trial, unsigned chains) {
 
     quantise(trial, 0, 1);
     plan->rounds_once = !compare(trial, 1, chains);
-    quantise(trial, 0, trial->most_rows);
+    quantise(trial, 0, MOST_ROWS);
     plan->few = follow(trial, &next, chains);
     if (!plan->few)
         return;
@@ -126,13 +122,14 @@ static void choose_chains(Trial *trial, unsigned chains) {
     plan->many = next == N_ELEMENTS(row_counts) ? many : CHAIN_NONE;
 }
 
-static KernelPlan run_trial(Isa isa, int type, size_t n_inputs, uint32_t most_rows, unsigned chains,
-                            const Reference *reference) {
+KernelPlan kernel_trial(Isa isa, int type, size_t n_inputs, size_t n_outputs, unsigned chains,
+                        const Reference *reference) {
     Format format = format_of(type);
     KernelPlan plan = {isa, type, n_inputs};
 
     /* Plain blocks are taken two at a time. */
-    if (!isa || !format.size || n_inputs % (format.group ? SUPER_BLOCK : 2 * BLOCK))
+    if (!isa || !format.size || n_outputs % KERNEL_OUTPUTS ||
+        n_inputs % (format.group ? SUPER_BLOCK : 2 * BLOCK))
         return plan;
     if (format.unit != 0 && !(plan.codebook = codebook_learn(type, reference)))
         return plan;
@@ -144,10 +141,9 @@ static KernelPlan run_trial(Isa isa, int type, size_t n_inputs, uint32_t most_ro
     *trial = (Trial){
         .plan = plan,
         .reference = reference,
-        .most_rows = most_rows,
         .weights = malloc(weights_size),
-        .quantised = aligned_alloc(CACHE_LINE, most_rows * kernel_input_size(&plan)),
-        .inputs = malloc(most_rows * n_inputs * sizeof(float)),
+        .quantised = aligned_alloc(CACHE_LINE, MOST_ROWS * kernel_input_size(&plan)),
+        .inputs = malloc(MOST_ROWS * n_inputs * sizeof(float)),
     };
     if (trial->weights && trial->quantised && trial->inputs) {
         fill_weights(trial, format, weights_size);
@@ -160,16 +156,6 @@ static KernelPlan run_trial(Isa isa, int type, size_t n_inputs, uint32_t most_ro
     free(trial->inputs);
     free(trial);
     return plan;
-}
-
-KernelPlan kernel_trial(Isa isa, int type, size_t n_inputs, size_t n_outputs, unsigned chains,
-                        const Reference *reference) {
-    return run_trial(n_outputs % KERNEL_OUTPUTS ? ISA_NONE : isa, type, n_inputs, MOST_ROWS, chains,
-                     reference);
-}
-
-KernelPlan kernel_trial_one_row(Isa isa, int type, size_t n_inputs, const Reference *reference) {
-    return run_trial(isa, type, n_inputs, 1, ALL_CHAINS, reference);
 }
 
 void kernel_plan_deinit(KernelPlan *plan) {

@@ -9,6 +9,4 @@
 /* `chains` has a bit for each Chain that may be tried. If none agrees, the plan allows no rows. */
 KernelPlan kernel_trial(Isa isa, int type, size_t n_inputs, size_t n_outputs, unsigned chains,
                         const Reference *reference);
-/* The same for a plan that allows one row at most, which takes far less time. */
-KernelPlan kernel_trial_one_row(Isa isa, int type, size_t n_inputs, const Reference *reference);
 void kernel_plan_deinit(KernelPlan *plan);

@@ -45,11 +45,12 @@ SUMMARY = re.compile(
 )
 
 PAGING = re.compile(
-    r"^expertd: paging (?P<name>.+): (?P<experts>.+) of experts, through an arena of (?P<arena>.+)$",
+    r"^expertd: paging (?P<name>.+): (?P<experts>.+) of experts, through an arena of (?P<arena>.+)"
+    r"; it computes as with --no-repack$",
     re.MULTILINE,
 )
 
-MAPPING = re.compile(r"^expertd: mapping .+: .+ of experts, which fit in memory$", re.MULTILINE)
+MAPPING = re.compile(r"^expertd: mapping .+: .+ of experts, which fit in memory; it computes as with --no-repack$", re.MULTILINE)
 
 BATCH_ADVICE = re.compile(r"^expertd: prompts are limited by the disk: .* -ub (?P<batch>\d+) ", re.MULTILINE)
 

@@ -90,7 +90,7 @@ def check_kernels(logits, model, types, n_tokens, batch):
 def test_each_kernel_gives_stocks_logits(daemon, twelve_types, logits, batch):
     daemon.start("4M")
     counts = check_kernels(logits, twelve_types, ALL_TYPES, max(batch, 48) + 3, batch)
-    assert counts.dense_types == (ALL_TYPES if batch == 1 else set())
+    assert counts.dense_types == ALL_TYPES
 
 
 @pytest.mark.timeout(600)

@@ -176,16 +176,6 @@ static KernelPlan try_chains(const KernelPlan *truth, unsigned chains) {
     return plan;
 }
 
-static void check_trial_of_one_row(KernelPlan truth) {
-    KernelPlan plan =
-        kernel_trial_one_row(truth.isa, truth.type, truth.n_inputs, &(Reference){multiply_by_plan, &truth});
-
-    assert_int_equal(plan.few, truth.few);
-    assert_int_equal(plan.rounds_once, truth.rounds_once);
-    assert_int_equal(kernel_most_rows(&plan), 1);
-    kernel_plan_deinit(&plan);
-}
-
 /* Each chain plays the reference in turn, for few rows and then for many. */
 static void check_each_wrong_chain(KernelPlan truth) {
     for (Chain right = CHAIN_LANES; right < N_CHAINS; right++) {
@@ -194,7 +184,6 @@ static void check_each_wrong_chain(KernelPlan truth) {
         truth.few = truth.many = right;
         assert_int_equal(try_chains(&truth, ALL_CHAINS).many, right);
         assert_int_equal(try_chains(&truth, ~(1U << right)).few, CHAIN_NONE);
-        check_trial_of_one_row(truth);
         if (right == CHAIN_LANES)
             continue;
         truth.few = CHAIN_LANES;
@@ -235,7 +224,6 @@ static void check_rounding(KernelPlan truth) {
         KernelPlan plan = try_chains(&truth, ALL_CHAINS);
         assert_true(plan.many);
         assert_int_equal(plan.rounds_once, once);
-        check_trial_of_one_row(truth);
     }
 }
 

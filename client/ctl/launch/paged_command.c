@@ -62,6 +62,7 @@ static int set_up_paging(PagedCommand *paged, const Command *command) {
     if (r < 0)
         return r;
     run_stats->strict = paged->strict;
+    run_stats->has_sized_arena = paged->remote.target_bytes && !paged->remote.target_is_auto;
     if (paged->remote.min_bytes && memory_is_shared_with(paged->remote.pid))
         run_stats->kept_bytes = paged->remote.min_bytes;
     paged->run_stats = run_stats;

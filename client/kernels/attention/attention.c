@@ -18,10 +18,6 @@ static const AttentionPath *const paths[] = {
 #endif
 };
 
-static uint32_t divide_up(size_t n, size_t divisor) {
-    return (uint32_t)((n + divisor - 1) / divisor);
-}
-
 static bool is_supported_cache(int type, uint32_t size) {
     return (type == CACHE_F16 || type == CACHE_Q8_0) && size && size % HEAD_STEP == 0 &&
            size <= MOST_HEAD_SIZE;

@@ -60,14 +60,21 @@ static const Tensor *unloaded_experts(const Ggml *ggml, const Tensor *node) {
                : NULL;
 }
 
+static bool has_weights_off_host(const Ggml *ggml, const Tensor *node) {
+    const Tensor *weights = node->src[0];
+
+    return weights && !weights->data && weights->buffer && !ggml->buffer_is_host(weights->buffer);
+}
+
 static bool supports_op(void *device, const Tensor *node) {
     const Patched *record = record_of(device);
-    const Tensor *experts = unloaded_experts(&record->ggml, node);
+    const Tensor *experts = loading_is_left_to_stock() ? NULL : unloaded_experts(&record->ggml, node);
 
     if (is_loaders_trial(node))
         loading_note_trial();
     /* The CPU's other buffers hold repacked copies in private memory, where experts could not be paged. */
-    if (experts && record->is_cpu && !record->ggml.buffer_is_host(experts->buffer))
+    if (record->is_cpu && has_weights_off_host(&record->ggml, node) &&
+        (experts || (is_loaders_trial(node) && loading_forbids_repacking())))
         return false;
     if (experts && record->is_integrated && loading_exceeds_memory()) {
         NOTICE_ONCE("the experts stay on the CPU: the model is larger than memory, which the GPU shares");

@@ -12,6 +12,7 @@
 #include "client/formats/gguf_model.h"
 #include "client/llama/attach/discovery.h"
 #include "client/llama/load/loading.h"
+#include "client/llama/load/repacking.h"
 #include "client/llama/notice.h"
 
 typedef int (*Main)(int argc, char **argv, char **environment);
@@ -23,6 +24,19 @@ EXPORTED int __libc_start_main(Main main, int argc, char **argv, void *init, voi
 
 static Main programs_main;
 
+static bool is_left_to_stock(const Command *command) {
+    GgufModel model = {0};
+    bool is_known = command->model && !command->other_models && gguf_model_open(&model, command->model) == 0;
+    uint64_t bytes = 0;
+
+    for (size_t i = 0; is_known && i < model.n_shards; i++)
+        bytes += model.shards[i].size;
+
+    bool is_left = is_known && (!gguf_model_expert_bytes(&model) || repacking_is_allowed(bytes));
+    gguf_model_close(&model);
+    return is_left;
+}
+
 /* Only a llama.cpp that will be paged is changed. Most programs have nothing to change, and are not searched.
  */
 static void correct_flags(int *argc, char ***argv, const Command *command) {
@@ -33,7 +47,7 @@ static void correct_flags(int *argc, char ***argv, const Command *command) {
 
     BuildReport build = corrections.n_notes ? discovery_report() : (BuildReport){0};
     free(corrections.argv);
-    if (build.verdict != BUILD_PAGEABLE || !build.is_llama || command_is_dense(command) ||
+    if (build.verdict != BUILD_PAGEABLE || !build.is_llama || is_left_to_stock(command) ||
         corrections_find(&corrections, *argv, build.has_load_modes) < 0)
         return;
     for (size_t i = 0; i < corrections.n_notes; i++)
@@ -75,6 +89,7 @@ static int before_main(int argc, char **argv, char **environment) {
     /* Ollama's server opens a model only for its vocabulary, and leaves the weights to a runner. */
     if (argc > 1 && strcmp(path_last_component(argv[0]), "ollama") == 0 && strcmp(argv[1], "runner") != 0)
         loading_ignore_process();
+    repacking_note_flags(argv);
     correct_flags(&argc, &argv, &command);
     errno = saved_errno;
     return programs_main(argc, argv, environ);

@@ -1,5 +1,5 @@
-/* Dense weights times a single row, with expertd's own kernels. Once the experts are fast, these products
- * are much of what is left of a token's time. Like an expert's, the node is a custom op for one run. */
+/* Products of dense weights, with expertd's own kernels. Like an expert's, the node is a custom op for one
+ * run. */
 #pragma once
 
 #include "client/llama/compute/session.h"

@@ -156,20 +156,31 @@ static bool multiply_with_ggml(void *userdata, const Product *product) {
     return runner_run(live->runner, &node, 1) == STATUS_SUCCESS;
 }
 
-static bool multiply_dense_with_ggml(void *userdata, const Product *product) {
-    const LiveGgml *live = userdata;
+static bool multiply_dense_from(const LiveGgml *live, const Product *product, size_t first_output) {
     const Ggml *ggml = live->runner->ggml;
-    int64_t n_inputs = (int64_t)product->n_inputs, n_outputs = (int64_t)product->n_outputs;
+    int type = live->node->src[0]->type;
+    int64_t n_inputs = (int64_t)product->n_inputs, n_outputs = (int64_t)(product->n_outputs - first_output);
     Tensor weights =
-        ggml_tensor_over(ggml, live->node->src[0]->type, n_inputs, n_outputs, 1, product->weights);
+        ggml_tensor_over(ggml, type, n_inputs, n_outputs, 1,
+                         (const char *)product->weights + first_output * ggml->row_size(type, n_inputs));
     Tensor inputs = ggml_tensor_over(ggml, TYPE_F32, n_inputs, product->n_rows, 1, product->inputs);
-    Tensor node = ggml_tensor_over(ggml, TYPE_F32, n_outputs, product->n_rows, 1, product->outputs);
+    Tensor node = ggml_tensor_over(ggml, TYPE_F32, (int64_t)product->n_outputs, product->n_rows, 1,
+                                   product->outputs + first_output);
 
+    node.ne[0] = n_outputs;
     node.op = ggml->op_mul_mat;
     memcpy(node.op_params, live->node->op_params, sizeof(node.op_params));
     node.src[0] = &weights;
     node.src[1] = &inputs;
     return runner_run(live->runner, &(Tensor *){&node}, 1) == STATUS_SUCCESS;
+}
+
+/* If the node has an odd number of outputs, most results come from a product that ends as oddly. */
+static bool multiply_dense_with_ggml(void *userdata, const Product *product) {
+    const LiveGgml *live = userdata;
+    size_t missing = -(size_t)live->node->ne[0] % KERNEL_OUTPUTS;
+
+    return multiply_dense_from(live, product, 0) && (!missing || multiply_dense_from(live, product, missing));
 }
 
 Isa kernel_allowed_isa(void) {
@@ -208,8 +219,8 @@ static Kernel discover_dense(const Runner *runner, const Tensor *node) {
     Reference reference = {multiply_dense_with_ggml, &(LiveGgml){runner, node}};
     Kernel kernel = with_dot(runner, node);
 
-    kernel.plan =
-        kernel_trial_one_row(allowed_isa(runner, node), weights->type, (size_t)weights->ne[0], &reference);
+    kernel.plan = kernel_trial(allowed_isa(runner, node), weights->type, (size_t)weights->ne[0],
+                               KERNEL_OUTPUTS, ALL_CHAINS, &reference);
     return kernel;
 }
 
@@ -217,7 +228,7 @@ Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node) {
     const Tensor *weights = node->src[0];
     bool is_dense = node->op == runner->ggml->op_mul_mat;
     MatmulShape shape = {node->op, weights->type, node->src[1]->type, weights->ne[0],
-                         is_dense ? 0 : weights->ne[1]};
+                         is_dense ? weights->ne[1] % KERNEL_OUTPUTS : weights->ne[1]};
 
     memcpy(shape.params, node->op_params, sizeof(shape.params));
     for (size_t i = 0; i < kernels->n_known; i++)

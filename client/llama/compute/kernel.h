@@ -36,8 +36,7 @@ typedef struct {
     size_t n_known, capacity;
 } Kernels;
 
-/* Returns the kernel for a MUL_MAT_ID node, or for a MUL_MAT of one row. No graph may be
- * running on the backend. */
+/* Returns the kernel for a MUL_MAT_ID or MUL_MAT node. No graph may be running on the backend. */
 Kernel kernels_get(Kernels *kernels, const Runner *runner, const Tensor *node);
 /* The best instruction set that both the processor and $EXPERTD_KERNELS allow. */
 Isa kernel_allowed_isa(void);

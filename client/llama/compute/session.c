@@ -8,6 +8,8 @@
 #include "base/text.h"
 #include "client/llama/notice.h"
 
+#define AS_STOCK "; it computes as with --no-repack"
+
 enum { PLACE_UNKNOWN, PLACE_MAPPING, PLACE_ARENA };
 
 static atomic_bool has_gpu;
@@ -17,11 +19,18 @@ void sessions_expect_gpu(void) {
 }
 
 static void session_free(Session *session) {
-    Scratch *scratches[] = {
-        &session->nodes,           &session->dense,           &session->converted,
-        &session->inputs,          &session->outputs,         &session->wave,
-        &session->gathered,        &session->results,         &session->streaming.all_experts,
-        &session->attention_nodes, &session->attention_memory};
+    Scratch *scratches[] = {&session->nodes,
+                            &session->dense,
+                            &session->dense_inputs,
+                            &session->converted,
+                            &session->inputs,
+                            &session->outputs,
+                            &session->wave,
+                            &session->gathered,
+                            &session->results,
+                            &session->streaming.all_experts,
+                            &session->attention_nodes,
+                            &session->attention_memory};
 
     expertd_disconnect(session->client);
     ledger_deinit(&session->ledger);
@@ -62,12 +71,12 @@ static void announce(SessionPool *pool, const Session *session) {
         !atomic_compare_exchange_strong(&pool->announced, &told, place))
         return;
     if (place == PLACE_MAPPING)
-        notice("mapping %s: %s of experts, which fit in memory", pool->name,
+        notice("mapping %s: %s of experts, which fit in memory" AS_STOCK, pool->name,
                size_format(pool->expert_bytes).text);
     else if (told == PLACE_MAPPING)
         notice("paging %s through the arena from now on", pool->name);
     else
-        notice("paging %s: %s of experts, through an arena of %s", pool->name,
+        notice("paging %s: %s of experts, through an arena of %s" AS_STOCK, pool->name,
                size_format(pool->expert_bytes).text, size_format(expertd_arena_bytes(session->client)).text);
 }
 

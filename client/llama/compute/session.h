@@ -44,7 +44,7 @@ struct Session {
     Layers layers;
     Lookahead lookahead;
     Streaming streaming;
-    Scratch nodes, dense, converted, inputs, outputs, wave, gathered, results, attention_nodes,
+    Scratch nodes, dense, dense_inputs, converted, inputs, outputs, wave, gathered, results, attention_nodes,
         attention_memory;
 };
 

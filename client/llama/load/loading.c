@@ -18,6 +18,7 @@
 #include "base/system.h"
 #include "client/llama/load/fixed_parts.h"
 #include "client/llama/load/registry.h"
+#include "client/llama/load/repacking.h"
 #include "client/llama/notice.h"
 
 #define MOST_UPLOADED 512
@@ -30,6 +31,7 @@ typedef struct {
     uint64_t cpu_expert_bytes;
     uint64_t uploaded[MOST_UPLOADED]; /* Hashes of the names of the experts that lie on a GPU for good. */
     size_t n_uploaded;
+    bool is_left_to_stock;
     bool is_declined; /* One notice has covered all its shards. */
 } Load;
 
@@ -65,6 +67,7 @@ static void note_shard(const GgufFile *shard, const char *path) {
         if (gguf_tensor_is_experts(tensor) &&
             (!load.smallest_experts || tensor->size < load.smallest_experts))
             load.smallest_experts = tensor->size;
+    load.is_left_to_stock = load.smallest_experts && repacking_is_allowed(load.file_bytes);
 }
 
 bool loading_note_opening(int fd, int attached) {
@@ -82,14 +85,23 @@ bool loading_note_opening(int fd, int attached) {
     gguf_close(&shard);
     notice_run_stats()->reached = true;
 
-    if (attached == 0 || !loading_has_experts())
+    if (attached == 0 || !load.smallest_experts)
         return true;
     error_describe("%s", cause);
     return atomic_exchange(&has_told, true) ? !notice_run_stats()->strict : notice_not_paging(load.name);
 }
 
 bool loading_has_experts(void) {
-    return load.smallest_experts;
+    return load.smallest_experts && !load.is_left_to_stock;
+}
+
+bool loading_is_left_to_stock(void) {
+    return load.is_left_to_stock;
+}
+
+/* llama.cpp's --no-repack also covers a draft model, which is loaded later. */
+bool loading_forbids_repacking(void) {
+    return loading_has_experts() || !registry_is_empty();
 }
 
 bool loading_exceeds_memory(void) {
@@ -97,8 +109,11 @@ bool loading_exceeds_memory(void) {
 }
 
 void loading_note_trial(void) {
-    if (load.stage == LOAD_OPENED)
-        load.stage = LOAD_TRIED;
+    if (load.stage != LOAD_OPENED)
+        return;
+    load.stage = LOAD_TRIED;
+    if (load.smallest_experts)
+        repacking_explain(load.name, load.is_left_to_stock);
 }
 
 void loading_note_experts(const Tensor *weights) {
@@ -191,7 +206,7 @@ static int page(int fd, char *base) {
 }
 
 LoadingVerdict loading_note_mapping(int fd, char *base) {
-    if (load.is_declined)
+    if (load.is_declined || load.is_left_to_stock)
         return LOADING_UNTOUCHED;
 
     int r = page(fd, base);

@@ -19,6 +19,9 @@ bool loading_is_gguf(int fd);
  * if the file must not be opened. */
 bool loading_note_opening(int fd, int attached);
 bool loading_has_experts(void);
+/* It has experts, but repacking.h leaves it alone. The function above then says that it has none. */
+bool loading_is_left_to_stock(void);
+bool loading_forbids_repacking(void);
 bool loading_exceeds_memory(void);
 
 void loading_note_trial(void);

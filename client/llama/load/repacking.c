@@ -1,0 +1,39 @@
+#include "client/llama/load/repacking.h"
+
+#include "base/error.h"
+#include "base/memory.h"
+#include "client/flags/corrections.h"
+#include "client/kernels/kernels.h"
+#include "client/llama/load/registry.h"
+#include "client/llama/notice.h"
+
+/* A repacked copy can never give way, so it must leave room for the context and for other programs. */
+#define MOST_PERCENT_OF_MEMORY 75
+
+static char **arguments;
+
+void repacking_note_flags(char **argv) {
+    arguments = argv;
+}
+
+static bool is_asked_for(void) {
+    return arguments && flags_ask_to_repack(arguments);
+}
+
+bool repacking_is_allowed(uint64_t file_bytes) {
+    const RunStats *run = notice_run_stats();
+
+    return !run->strict && !run->has_sized_arena && registry_is_empty() &&
+           (!kernel_isa() || is_asked_for()) &&
+           file_bytes <= memory_read("").total / 100 * MOST_PERCENT_OF_MEMORY;
+}
+
+void repacking_explain(const char *model, bool is_allowed) {
+    if (is_allowed) {
+        error_describe("it fits in memory, and %s, so llama.cpp computes it alone",
+                       is_asked_for() ? "--repack was given" : "expertd has no kernels for this processor");
+        ONCE(notice_not_paging(model));
+    } else if (is_asked_for()) {
+        NOTICE_ONCE("--repack is ignored: it would copy the experts into private memory");
+    }
+}

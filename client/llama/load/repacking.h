@@ -1,0 +1,17 @@
+/* Whether llama.cpp may repack a model that has experts.
+ *
+ * Repacked experts cannot be paged, and repacking only the other weights would give logits that no stock run
+ * gives. So either expertd computes the model and nothing is repacked, or the model is left wholly to stock.
+ */
+#pragma once
+
+#include <stdbool.h>
+#include <stdint.h>
+
+/* Call this before main(). */
+void repacking_note_flags(char **argv);
+/* Whether a model with experts, in files of this size, is left to stock. The answer follows from the memory's
+ * limit and not from its use, so that one command always gives the same logits. */
+bool repacking_is_allowed(uint64_t file_bytes);
+/* Says why the model is left to stock, or why the user's --repack is not followed. */
+void repacking_explain(const char *model, bool is_allowed);
