@@ -4,6 +4,7 @@
  *     host together MODEL... have them all loaded, and run them in turn
  *     host batches MODEL N BATCH  write the logits of each of N tokens, computed BATCH at a time
  *     host long MODEL THREADS...  with each number of threads, run batches of many sizes past 512 positions
+ *     host sequences MODEL THREADS...  the same with three sequences, in caches of their own and in one
  *     host threads MODEL     two contexts of one model, on two threads
  *     host fork MODEL        go on with one context on both sides of a fork
  *     host copy MODEL        load without mmap
@@ -12,7 +13,10 @@
  *     host close MODEL       close all descriptors between two runs, and reuse their numbers
  *     host close-child MODEL do that in a forked child
  *     host close-gone MODEL  delete the model first
- *     host idle-child MODEL  exit, and leave a child that waits for standard input to close */
+ *     host idle-child MODEL  exit, and leave a child that waits for standard input to close
+ *
+ * With $HOST_DEFAULTS it leaves repacking on, and with $HOST_Q8_0 the longer scenarios have a cache of that
+ * type. */
 #include <fcntl.h>
 #include <ggml-backend.h>
 #include <glob.h>
@@ -45,7 +49,7 @@ static _Noreturn void die(const char *why) {
 static struct llama_model *load(const char *path, bool mapped) {
     struct llama_model_params params = llama_model_default_params();
 
-    params.use_extra_bufts = false;
+    params.use_extra_bufts = getenv("HOST_DEFAULTS");
     params.load_mode = mapped ? LLAMA_LOAD_MODE_MMAP : LLAMA_LOAD_MODE_NONE;
 
     struct llama_model *model = llama_model_load_from_file(path, params);
@@ -185,16 +189,23 @@ static void in_batches(struct llama_model *model, int n_tokens, int batch_size) 
     llama_model_free(model);
 }
 
-static void past_512_positions(struct llama_model *model, char **thread_counts) {
-    static const int sizes[] = {250, 1, 1, 5, 1, 1, 1, 1, 250, 1, 1, 1, 1, 2, 7, 1, 1, 40, 1, 1, 1, 1};
+static struct llama_context_params long_context(const char *n_threads) {
     struct llama_context_params params = llama_context_default_params();
-    llama_token tokens[250];
 
-    params.n_ctx = 1024;
+    params.n_ctx = 2048;
+    params.n_threads = params.n_threads_batch = (int)strtol(n_threads, NULL, 10);
+    if (getenv("HOST_Q8_0"))
+        params.type_k = params.type_v = GGML_TYPE_Q8_0;
+    return params;
+}
+
+static void past_512_positions(struct llama_model *model, char **thread_counts) {
+    static const int sizes[] = {250, 1, 1, 5, 1, 1, 1, 1, 512, 1, 1, 1, 1, 2, 7, 1, 1, 24, 1, 1, 1, 1};
+    llama_token tokens[512];
+
     for (; *thread_counts; thread_counts++) {
-        params.n_threads = params.n_threads_batch = (int)strtol(*thread_counts, NULL, 10);
+        struct llama_context *context = llama_init_from_model(model, long_context(*thread_counts));
 
-        struct llama_context *context = llama_init_from_model(model, params);
         for (int step = 0; step < (int)(sizeof(sizes) / sizeof(*sizes)); step++) {
             for (int i = 0; i < sizes[step]; i++)
                 tokens[i] = 6 + (step * 7 + i * i) % 90;
@@ -267,6 +278,47 @@ static void close_between_runs(const char *path, bool in_child, bool delete) {
         die("one of the host's sockets was written to or shut down");
 }
 
+/* Each step has so many tokens of each sequence. */
+static void run_sequences(struct llama_context *context) {
+    static const int steps[][3] = {{70, 70, 70}, {1, 1, 1}, {450, 0, 3}, {1, 0, 0}, {1, 1, 1},
+                                   {1, 90, 1},   {0, 1, 0}, {5, 5, 5},   {1, 1, 0}};
+    struct llama_batch batch = llama_batch_init(512, 0, 1);
+    int lengths[3] = {0};
+
+    for (size_t step = 0; step < sizeof(steps) / sizeof(*steps); step++) {
+        batch.n_tokens = 0;
+        for (int sequence = 0; sequence < 3; sequence++)
+            for (int left = steps[step][sequence]; left-- > 0;) {
+                int i = batch.n_tokens++;
+
+                batch.pos[i] = lengths[sequence]++;
+                batch.token[i] = 6 + (sequence + batch.pos[i] * batch.pos[i]) % 90;
+                batch.n_seq_id[i] = 1;
+                batch.seq_id[i][0] = sequence;
+                batch.logits[i] = (int8_t)!left;
+            }
+        if (!context || llama_decode(context, batch) != 0)
+            die("llama_decode failed");
+        for (int i = 0; i < batch.n_tokens; i++)
+            if (batch.logits[i])
+                fwrite(llama_get_logits_ith(context, i), sizeof(float), VOCABULARY, stdout);
+    }
+    llama_batch_free(batch);
+    llama_free(context);
+}
+
+static void with_three_sequences(struct llama_model *model, char **thread_counts) {
+    for (; *thread_counts; thread_counts++)
+        for (int is_unified = 0; is_unified < 2; is_unified++) {
+            struct llama_context_params params = long_context(*thread_counts);
+
+            params.n_seq_max = 3;
+            params.kv_unified = is_unified;
+            run_sequences(llama_init_from_model(model, params));
+        }
+    llama_model_free(model);
+}
+
 static void leave_idle_child(struct llama_model *model) {
     stream_run(stream_new(model, 0, 1));
     if (fork() != 0)
@@ -295,6 +347,8 @@ int main(int argc, char **argv) {
         in_batches(load(argv[2], true), (int)strtol(argv[3], NULL, 10), (int)strtol(argv[4], NULL, 10));
     else if (strcmp(argv[1], "long") == 0)
         past_512_positions(load(argv[2], true), argv + 3);
+    else if (strcmp(argv[1], "sequences") == 0)
+        with_three_sequences(load(argv[2], true), argv + 3);
     else if (strcmp(argv[1], "fork") == 0)
         across_a_fork(load(argv[2], true));
     else if (strncmp(argv[1], "close", strlen("close")) == 0)

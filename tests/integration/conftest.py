@@ -9,6 +9,7 @@ import tempfile
 from pathlib import Path
 
 import expertd
+import ggml_builds
 import harness
 import pytest
 
@@ -116,6 +117,13 @@ def limited():
 def gpu():
     """The programs of a llama.cpp that has a GPU."""
     return Path(os.environ.get("LLAMA_GPU_BIN") or pytest.skip("$LLAMA_GPU_BIN names no build with a GPU"))
+
+
+@pytest.fixture(params=ggml_builds.NAMES)
+def ggml_build(request, daemon, scratch):
+    if "avx2" not in harness.CPU:
+        pytest.skip("this processor keeps ggml's kernels")
+    return ggml_builds.GgmlBuild(request.param, daemon, scratch)
 
 
 @pytest.fixture(params=["portable", "avx2", "avx512"])

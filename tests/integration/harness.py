@@ -31,6 +31,13 @@ SANITIZED = b"libasan.so" in EXPERTD.read_bytes()
 CPU = Path("/proc/cpuinfo").read_text().split()
 KIB, MIB, GIB = 1 << 10, 1 << 20, 1 << 30
 NEEDS_TORCH = pytest.mark.skipif(not find_spec("torch"), reason="only scripts/test-torch installs PyTorch")
+# $TRAINED_MODELS has a path on each line.
+EACH_TRAINED_MODEL = pytest.mark.parametrize(
+    "path",
+    [Path(line) for line in os.environ.get("TRAINED_MODELS", "").splitlines()]
+    or [pytest.param(None, marks=pytest.mark.skip(reason="only scripts/test-trained has a trained model"))],
+    ids=lambda path: path and path.stem,
+)
 
 SUMMARY = re.compile(
     r"^expert\w+: (?P<hit_rate>[\d.]+)% hits, .+ read, .+ stalled, (?P<decode>\d+) decode and "
@@ -50,7 +57,10 @@ PAGING = re.compile(
     re.MULTILINE,
 )
 
-MAPPING = re.compile(r"^expertd: mapping .+: .+ of experts, which fit in memory; it computes as with --no-repack$", re.MULTILINE)
+MAPPING = re.compile(
+    r"^expertd: mapping .+: .+ of experts, which fit in memory; it computes as with --no-repack$",
+    re.MULTILINE,
+)
 
 BATCH_ADVICE = re.compile(r"^expertd: prompts are limited by the disk: .* -ub (?P<batch>\d+) ", re.MULTILINE)
 
@@ -274,7 +284,9 @@ class Summary:
 def summary(result):
     [match] = SUMMARY.finditer(result.stderr)
     counts = (int(match[key] or 0) for key in ("decode", "prefill", "private", "routers", "layers"))
-    types = (set((match[key] or "").split()) for key in ("own", "ggmls", "dense", "attention", "ggmls_attention"))
+    types = (
+        set((match[key] or "").split()) for key in ("own", "ggmls", "dense", "attention", "ggmls_attention")
+    )
     return Summary(float(match["hit_rate"]), *counts, match["uploaded"], match["isa"], *types)
 
 

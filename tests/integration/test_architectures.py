@@ -6,7 +6,7 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from harness import EMBEDDER, LLAMA, Logits, assert_paged, notices, output_of, run, same, start, summary
+from harness import LLAMA, Logits, assert_paged, notices, run, same, summary
 
 SHORT = "hi"
 LONG = "the quick brown fox jumps over the lazy dog, again and again and again and again"
@@ -52,15 +52,13 @@ def test_every_architecture_gives_stocks_logits(daemon, paths):
     assert daemon.stats()["private_reads"] == 0
 
 
-def test_every_architecture_gives_stocks_logits_while_its_threads_change(daemon, paths, scratch):
+def test_every_architecture_gives_stocks_logits_while_its_threads_change(daemon, paths, ggml_build):
     """In this mode, a graph that keeps all of its threads says so."""
-    env = {"LLAMA_BIN": str(LLAMA), "EXPERTD_THREADS": "random"}
     daemon.start("4M")
     n_paged = n_sensitive = 0
+    with_ggmls_attention = []
     for path in paths:
-        command = [EMBEDDER, "long", path, *THREADS]
-        stock, _ = output_of(start, scratch, *command, env=env)
-        logits, result = output_of(daemon.launch, scratch, *command, env=env)
+        stock, logits, result = ggml_build.compare("long", path, *THREADS, EXPERTD_THREADS="random")
         assert same(logits, stock), path.name
         if notices(result) != NOT_PAGED:
             assert notices(result) == [], path.name
@@ -68,6 +66,10 @@ def test_every_architecture_gives_stocks_logits_while_its_threads_change(daemon,
             n_paged += 1
             by_count = np.frombuffer(stock, np.uint32).reshape(len(THREADS), -1)
             n_sensitive += bool((by_count != by_count[-1]).any())
+            if summary(result).ggmls_attention_types or not summary(result).attention_types:
+                with_ggmls_attention.append(path.name)
     print(f"Stock's logits depend on the number of threads in {n_sensitive} of {n_paged}")
+    print("ggml computed some of the attention in", with_ggmls_attention)
     assert n_paged >= 54
     assert n_sensitive > n_paged / 2
+    assert len(with_ggmls_attention) <= 4

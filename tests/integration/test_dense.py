@@ -30,8 +30,8 @@ def mapped_bytes(pid, path):
 
 
 def test_they_stay_in_one_copy_beside_a_full_arena(daemon, wide_model, limited, scratch):
-    flags = ["-m", wide_model, "-nr", "-c", 256, "-np", 1]
-    stock = Server(scratch, None, *flags)
+    flags = ["-m", wide_model, "-c", 256, "-np", 1]
+    stock = Server(scratch, None, *flags, "-nr")
     expected, stock_own = stock.complete(prompt(16), 2), status_kib(stock.process.pid, "RssAnon")
     stock.stop()
     attention = ranges_of(wide_model, "attn_")
@@ -56,13 +56,6 @@ def server_with(daemon, model, scratch, *flags, **options):
     client = daemon.stats()["clients"][-1]
     assert client["decode_ops"] > 0
     return server, mapped_bytes(client["pid"], model)
-
-
-def test_the_originals_of_repacked_weights_are_not_kept(daemon, models, scratch):
-    model = models(layers=16, embedding=2048, experts=26, top_k=2)
-    _, in_place = server_with(daemon.start("64M"), model, scratch, "-nr")
-    _, repacked = server_with(daemon, model, scratch)
-    assert repacked < in_place / 2
 
 
 def test_weights_on_a_gpu_leave_their_memory_to_the_arena(daemon, wide_model, limited, scratch, gpu):

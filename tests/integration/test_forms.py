@@ -88,13 +88,13 @@ def test_llamas_own_programs_run_as_usual_without_their_symbols(daemon, model, s
 
 @pytest.mark.plain_build
 def test_llama_cpp_python(daemon, model):
-    """It has no option to turn repacking off, so the script changes its defaults."""
+    """It has no option to turn repacking off, so for stock the script changes its defaults."""
     script = f"""
-import hashlib, llama_cpp, llama_cpp.llama_cpp as api
+import hashlib, sys, llama_cpp, llama_cpp.llama_cpp as api
 defaults = api.llama_model_default_params
 def without_repacking():
     params = defaults()
-    params.use_extra_bufts = False
+    params.use_extra_bufts = "stock" not in sys.argv
     return params
 api.llama_model_default_params = without_repacking
 for _ in range(2):
@@ -106,7 +106,7 @@ for _ in range(2):
 """.strip()
     command = [form("python") / "bin/python", "-c", script]
     result = daemon.start("1M").run(*command)
-    assert result.stdout == run(*command).stdout != ""
+    assert result.stdout == run(*command, "stock").stdout != ""
     assert_served(daemon, result)
 
 

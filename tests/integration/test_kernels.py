@@ -1,25 +1,19 @@
-"""expertd's own kernels give the logits of each build of ggml. $TRAINED_MODELS has a path on each line."""
+"""expertd's own kernels give the logits of each build of ggml."""
 
-import os
 import shutil
-from pathlib import Path
 
 import gguf
 import numpy as np
 import pytest
 from harness import (
-    BUILD,
     CPU,
-    LLAMA,
+    EACH_TRAINED_MODEL,
     Logits,
     assert_paged,
     form,
     notices,
-    output_of,
     prompt,
-    run,
     same,
-    start,
     summary,
 )
 
@@ -33,9 +27,6 @@ TYPES = (
 )
 ALL_TYPES = {kind for layer in TYPES for kind in layer}
 BATCHES = [1, 7, 8, 24, 512]
-BUILDS = ["debian", "debian-avx2", "ggml-native", "ggml-avx2"]
-TRAINED = [Path(line) for line in os.environ.get("TRAINED_MODELS", "").splitlines()]
-UNTRAINED = pytest.param(None, marks=pytest.mark.skip(reason="only scripts/test-trained has a trained model"))
 BEST = "AVX-512" if "avx512_vnni" in CPU else "AVX2"
 
 pytestmark = pytest.mark.skipif("avx2" not in CPU, reason="this processor keeps ggml's kernels")
@@ -49,26 +40,16 @@ def twelve_types(models):
     return models(types=TYPES, layers=4, experts=8, top_k=4, embedding=512, width=512, **dense)
 
 
-@pytest.fixture(params=BUILDS)
-def logits(request, scratch, daemon):
-    """Makes a function that returns stock's logits and a paged run's, and that run's result. It computes that
-    many tokens in batches of `batch`, on one build of ggml."""
-    build, host = request.param, BUILD / "tests/host"
-    env = {"LLAMA_BIN": str(LLAMA), "EXPERTD_KERNELS": "avx2" if build.endswith("avx2") else ""}
-    if build == "debian-avx2":
-        env["LLAMA_BIN"] = str(Path(shutil.copy(LLAMA / "libggml-cpu-haswell.so", scratch)).parent)
-    elif build != "debian":
-        host = form("hosts") / "host-symbolic"
-        env |= {"LLAMA_BIN": "/none", "LD_LIBRARY_PATH": str(form(build) / "bin")}
-        assert f"{form(build)}/bin/libggml-cpu.so" in run("ldd", host, env=env).stdout
+@pytest.fixture
+def logits(ggml_build):
+    """Makes a function that returns stock's logits and a paged run's, and that run's summary. It computes
+    that many tokens in batches of `batch`, on one build of ggml."""
 
     def compute(model, n_tokens, batch):
-        command = [host, "batches", model, n_tokens, batch]
-        stock, _ = output_of(start, scratch, *command, env=env)
-        paged, result = output_of(daemon.launch, scratch, *command, env=env)
+        stock, paged, result = ggml_build.compare("batches", model, n_tokens, batch)
         assert notices(result) == []
         assert_paged(result)
-        assert summary(result).isa == ("AVX2" if build.endswith("avx2") else BEST)
+        assert summary(result).isa == ("AVX2" if ggml_build.name.endswith("avx2") else BEST)
         return np.frombuffer(stock, np.float32), np.frombuffer(paged, np.float32), summary(result)
 
     return compute
@@ -95,7 +76,7 @@ def test_each_kernel_gives_stocks_logits(daemon, twelve_types, logits, batch):
 
 @pytest.mark.timeout(600)
 @pytest.mark.parametrize("batch", BATCHES)
-@pytest.mark.parametrize("path", TRAINED or [UNTRAINED], ids=lambda path: path and path.stem)
+@EACH_TRAINED_MODEL
 def test_each_kernel_gives_a_trained_models_logits(daemon, path, logits, batch):
     types = {each.tensor_type.name for each in gguf.GGUFReader(path).tensors if "_exps." in each.name}
     daemon.start("256M")
@@ -150,16 +131,18 @@ def test_sixteen_threads_and_an_arena_of_few_slices(daemon, twelve_types):
     assert summary(result).own_types == summary(result).dense_types == ALL_TYPES
 
 
-def test_repacked_dense_weights_are_left_to_ggml(daemon, models):
-    """ggml repacks these dense weights but not these experts, so its default is the reference too."""
-    model = models(types=(("Q3_K",) * 3,), attention_types=("Q4_0", "Q3_K"), layers=2, experts=8)
-    counts = summary(Logits(model, prompt(9), "-ub", 1, repack=True).check(daemon.start("1M")))
-    assert counts.dense_types == {"Q3_K"}
-
-
 @pytest.mark.plain_build
 def test_the_benchmark_links_with_another_build_of_ggml(scratch):
     """Meson does not link that program, so nothing else would notice a missing source."""
     form("ggml-native")
     turns = kernel_bench.measure(kernel_bench.command_for("native", scratch), 1, [16], ["Q4_K"])
     assert {kind: list(by_rows) for kind, by_rows in turns.items()} == {"Q4_K": [16]}
+
+
+def test_a_batch_of_several_planes_gives_stocks_logits(daemon, models, ggml_build):
+    """A recurrent layer multiplies a plane of rows for each sequence."""
+    model = models(architecture="nemotron_h_moe", embedding=512, ssm_type="Q6_K", types=(("Q8_0",) * 3,))
+    daemon.start("4M")
+    stock, paged, result = ggml_build.compare("sequences", model, 2)
+    assert same(paged, stock)
+    assert summary(result).dense_types == {"Q4_K", "Q6_K", "Q8_0"}

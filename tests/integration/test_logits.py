@@ -105,14 +105,6 @@ def test_ggmls_choice_of_kernel_is_followed(daemon, model, monkeypatch, setting)
     Logits(model, prompt(131), "-ub", 128).check(daemon.start("2M"))
 
 
-def test_default_flags_give_one_answer_at_every_arena_size(daemons, model):
-    logits = Logits(model, prompt(67), "-ub", 64, repack=True)
-    results = [logits.paged(daemons().start(arena)) for arena in ("128K", "4M", "64M")]
-    for result in results:
-        assert summary(result).prefill > 0
-        assert same(result.logits, results[0].logits)
-
-
 def test_generated_logits_are_finite_and_varied(model, scratch):
     (scratch / "out").write_bytes(Logits(model, prompt(16)).stock())
     [logits] = [tensor.data for tensor in gguf.GGUFReader(scratch / "out").tensors if tensor.name == "logits"]

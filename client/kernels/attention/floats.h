@@ -21,6 +21,9 @@ INLINE unsigned lanes_unequal(Floats a, Floats b);
  * that of `a`. */
 INLINE Floats fold_two(Floats a, Floats b, int distance);
 
+/* Lane i of vector j changes places with lane j of vector i. */
+INLINE void transpose_floats(Floats vectors[LANES]);
+
 INLINE Doubles to_doubles(Floats values, int half);
 INLINE Floats from_doubles(Doubles low, Doubles high);
 INLINE Doubles fused_doubles(Doubles a, Doubles b, Doubles c);

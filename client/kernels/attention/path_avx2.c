@@ -32,6 +32,10 @@ INLINE Floats fold_two(Floats a, Floats b, int distance) {
     return _mm256_blend_ps(a, b, 0xAA) + _mm256_permute_ps(_mm256_blend_ps(b, a, 0xAA), 0xB1);
 }
 
+INLINE void transpose_floats(Floats vectors[LANES]) {
+    transpose((Ints *)vectors);
+}
+
 INLINE Doubles to_doubles(Floats values, int half) {
     return _mm256_cvtps_pd(half ? _mm256_extractf128_ps(values, 1) : _mm256_castps256_ps128(values));
 }

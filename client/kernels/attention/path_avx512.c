@@ -32,6 +32,17 @@ INLINE Floats fold_two(Floats a, Floats b, int distance) {
            _mm512_permutex2var_ps(a, (__m512i)(own ^ distance), b);
 }
 
+INLINE void transpose_floats(Floats vectors[LANES]) {
+    transpose((Ints *)vectors);
+    transpose((Ints *)vectors + ROW_LANES);
+    UNROLLED_FOR (i, ROW_LANES) {
+        Floats upper = vectors[i], lower = vectors[i + ROW_LANES];
+
+        vectors[i] = _mm512_shuffle_f32x4(upper, lower, 0x44);
+        vectors[i + ROW_LANES] = _mm512_shuffle_f32x4(upper, lower, 0xEE);
+    }
+}
+
 INLINE Doubles to_doubles(Floats values, int half) {
     return _mm512_cvtps_pd(half ? _mm512_extractf32x8_ps(values, 1) : _mm512_castps512_ps256(values));
 }

@@ -25,11 +25,19 @@ typedef struct {
     size_t sequence, next, end;
 } PositionCursor;
 
+/* Goes through the next positions in the order of memory, one group's row at a time. */
+typedef struct {
+    const Positions *positions;
+    size_t first_group, end_group, group;
+    int position;
+} Prefetcher;
+
 /* The heads that are computed together, and where their group lies in a cell. */
 typedef struct {
     const Attention *problem;
     bool rounds_to_float16;
-    const Positions *positions, *upcoming; /* The second is NULL if an earlier team has fetched them. */
+    const Positions *positions;
+    Prefetcher *prefetcher;
     size_t key_offset, value_offset;
     const float *queries;
     float *sums;
@@ -75,15 +83,17 @@ INLINE void prefetch_bytes(const char *from, size_t size) {
         __builtin_prefetch(from + at, 0, 2);
 }
 
-INLINE void prefetch_position(const Team *team, int p) {
-    const Attention *problem = team->problem;
-
-    if (!team->upcoming)
+INLINE void prefetch_row(const Attention *problem, Prefetcher *ahead) {
+    if (ahead->position == ahead->positions->n)
         return;
-    prefetch_bytes(team->upcoming->keys[p] + team->key_offset,
+    prefetch_bytes(ahead->positions->keys[ahead->position] + ahead->group * problem->keys.head,
                    cache_bytes(problem->key_type, problem->key_size));
-    prefetch_bytes(team->upcoming->values[p] + team->value_offset,
+    prefetch_bytes(ahead->positions->values[ahead->position] + ahead->group * problem->values.head,
                    cache_bytes(problem->value_type, problem->value_size));
+    if (++ahead->group == ahead->end_group) {
+        ahead->group = ahead->first_group;
+        ahead->position++;
+    }
 }
 
 /* Lane i gets the sum of vector i. Halves are added first, unless the last two steps change places. */
@@ -109,7 +119,7 @@ INLINE void score_float16(const Team *team, int n_heads, bool is_rounded, Floats
         Floats sums[TEAM_HEADS][STEP_VECTORS] = {0};
         size_t at = 0;
 
-        prefetch_position(team, p);
+        prefetch_row(team->problem, team->prefetcher);
         do
             UNROLLED_FOR (v, STEP_VECTORS) {
                 Floats part = from_float16(key + at + v * LANES);
@@ -140,7 +150,7 @@ INLINE void score_q8_0(const Team *team, int n_heads, Floats *scores) {
         Floats sums[TEAM_HEADS] = {0};
 
         UNROLLED_FOR (row, VECTOR_ROWS)
-            prefetch_position(team, p + row * ROW_LANES);
+            prefetch_row(team->problem, team->prefetcher);
         for (size_t block = 0, at = 0; block < n_blocks; block++, at += Q8_0_SIZE) {
             Bytes quants = load_rows(rows, at + sizeof(uint16_t));
             Floats d = load_float16(rows, at);
@@ -301,19 +311,22 @@ static void prepare_query(const AttentionWork *work, const float *from, float *t
 /* `team` has the first head's state. All groups take the same positions in turn, which follows the memory. */
 static void walk_positions(PositionCursor cursor, const Team *first, uint32_t first_head, uint32_t end_head) {
     const Attention *problem = first->problem;
+    uint32_t first_group = first_head / problem->group, end_group = (end_head - 1) / problem->group + 1;
     Positions buffers[2], *positions = buffers, *upcoming = buffers + 1;
 
     for (take_positions(&cursor, positions); positions->n;) {
+        Prefetcher prefetcher = {upcoming, first_group, end_group, first_group};
         Team team = *first;
 
         take_positions(&cursor, upcoming);
         team.positions = positions;
-        for (uint32_t head = first_head, group = head / problem->group; head < end_head; group++) {
+        team.prefetcher = &prefetcher;
+        for (uint32_t head = first_head, group = first_group; head < end_head; group++) {
             uint32_t end = MIN((group + 1) * problem->group, end_head);
 
             team.key_offset = group * problem->keys.head;
             team.value_offset = group * problem->values.head;
-            for (team.upcoming = upcoming->n ? upcoming : NULL; head < end; team.upcoming = NULL) {
+            while (head < end) {
                 size_t n = attend_as_largest_team(&team, end - head);
 
                 head += (uint32_t)n;

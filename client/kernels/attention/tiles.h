@@ -15,7 +15,8 @@ typedef Floats Across[BLOCK_VECTORS];
 
 /* Queries are numbered through a group's heads and then its tokens, so a block has few rows of the mask. */
 typedef struct {
-    uint32_t first, n; /* Lanes beyond `n` repeat the last query. */
+    uint32_t n; /* Lanes beyond this repeat the last query. */
+    uint32_t tokens[BLOCK_QUERIES], heads[BLOCK_QUERIES];
     Across *queries, *sums;
     Across maxima, totals;
 } Block;
@@ -27,15 +28,6 @@ typedef struct {
 } Tile;
 
 typedef enum { MASK_ALL, MASK_NONE, MASK_MIXED } Masking;
-
-INLINE size_t token_of(const Tile *tile, const Block *block, uint32_t lane) {
-    return (block->first + MIN(lane, block->n - 1)) / tile->problem->group;
-}
-
-INLINE uint32_t head_of(const Tile *tile, const Block *block, uint32_t lane) {
-    return (uint32_t)tile->group * tile->problem->group +
-           (block->first + MIN(lane, block->n - 1)) % tile->problem->group;
-}
 
 INLINE const uint16_t *mask_of(const Tile *tile, size_t token) {
     return (const uint16_t *)view_row(tile->problem->mask, token, 0, tile->sequence) + tile->first;
@@ -122,20 +114,29 @@ __attribute__((noinline)) static void score_block(const Tile *tile, const Block 
 /* A query from which the mask hides the whole tile stays as it is, even if the tile is not finite. So its
  * result does not depend on the other queries of its block. */
 static void add_mask(const Tile *tile, const Block *block, Across *scores, Ints *is_hidden) {
-    uint16_t biases[TILE_POSITIONS][BLOCK_QUERIES];
+    uint16_t rows[LANES][TILE_POSITIONS];
 
-    for (uint32_t lane = 0; lane < BLOCK_QUERIES; lane++) {
-        const uint16_t *mask = mask_of(tile, token_of(tile, block, lane));
-        uint16_t unmasked = 0;
+    for (int v = 0; v < BLOCK_VECTORS; v++) {
+        for (int lane = 0; lane < LANES; lane++) {
+            memcpy(rows[lane], mask_of(tile, block->tokens[v * LANES + lane]), tile->n * sizeof(uint16_t));
+            for (size_t p = tile->n; p < TILE_POSITIONS; p++)
+                rows[lane][p] = FLOAT16_MASKED;
+        }
+        is_hidden[v] = (Ints){0} - 1;
+        for (size_t first = 0; first < TILE_POSITIONS; first += LANES) {
+            Floats biases[LANES];
 
-        for (size_t p = 0; p < tile->n; p++)
-            unmasked |= (biases[p][lane] = mask[p]) ^ FLOAT16_MASKED;
-        is_hidden[lane / LANES][lane % LANES] = unmasked ? 0 : -1;
+            UNROLLED_FOR (lane, LANES)
+                biases[lane] = from_float16(rows[lane] + first);
+            transpose_floats(biases);
+            UNROLLED_FOR (i, LANES) {
+                scores[first + i][v] += biases[i];
+                is_hidden[v] &= biases[i] == -INFINITY;
+            }
+        }
+        for (size_t p = 0; p < TILE_POSITIONS; p++)
+            scores[p][v] = choose(is_hidden[v], splat(-INFINITY), scores[p][v]);
     }
-    for (size_t p = 0; p < tile->n; p++)
-        UNROLLED_FOR (v, BLOCK_VECTORS)
-            scores[p][v] =
-                choose(is_hidden[v], splat(-INFINITY), scores[p][v] + from_float16(biases[p] + v * LANES));
 }
 
 /* Turns one vector's scores into weights, and returns their sum in two halves. ggml adds LANES positions at a
@@ -214,34 +215,54 @@ static void attend_to_tile(const Tile *tile, Block *block, Masking masking) {
     add_block_values(tile, block, scores, shrinks, is_hidden);
 }
 
-static void begin_block(const Tile *tile, Block *block) {
+static void begin_block(const Tile *tile, Block *block, uint32_t first_query) {
     const Attention *problem = tile->problem;
+    const float *queries[BLOCK_QUERIES];
 
     for (uint32_t lane = 0; lane < BLOCK_QUERIES; lane++) {
-        const float *query = (const float *)view_row(problem->queries, token_of(tile, block, lane),
-                                                     head_of(tile, block, lane), tile->sequence);
+        uint32_t query = first_query + MIN(lane, block->n - 1);
 
-        for (size_t i = 0; i < problem->key_size; i++)
-            ((float *)block->queries[i])[lane] = query[i];
+        block->tokens[lane] = query / problem->group;
+        block->heads[lane] = (uint32_t)tile->group * problem->group + query % problem->group;
+        queries[lane] = (const float *)view_row(problem->queries, block->tokens[lane], block->heads[lane],
+                                                tile->sequence);
+    }
+    for (int v = 0; v < BLOCK_VECTORS; v++) {
+        block->maxima[v] = splat(-INFINITY);
+        for (size_t at = 0; at < problem->key_size; at += LANES) {
+            Floats square[LANES];
+
+            UNROLLED_FOR (lane, LANES)
+                square[lane] = load_floats(queries[v * LANES + lane] + at);
+            transpose_floats(square);
+            UNROLLED_FOR (i, LANES)
+                block->queries[at + i][v] = square[i];
+        }
     }
     memset(block->sums, 0, problem->value_size * sizeof(Across));
-    UNROLLED_FOR (v, BLOCK_VECTORS)
-        block->maxima[v] = splat(-INFINITY);
 }
 
+/* Lanes that repeat a query write the same values again. */
 static void finish_block(const AttentionWork *work, const Tile *tile, const Block *block) {
     const Attention *problem = tile->problem;
+    float *outputs[BLOCK_QUERIES];
 
-    for (uint32_t lane = 0; lane < block->n; lane++) {
-        uint32_t head = head_of(tile, block, lane);
-        float *outputs = output_of(problem, tile->sequence, token_of(tile, block, lane), head);
+    for (uint32_t lane = 0; lane < BLOCK_QUERIES; lane++)
+        outputs[lane] = output_of(problem, tile->sequence, block->tokens[lane], block->heads[lane]);
+    for (int v = 0; v < BLOCK_VECTORS; v++)
+        for (size_t at = 0; at < problem->value_size; at += LANES) {
+            Floats square[LANES];
 
-        for (size_t i = 0; i < problem->value_size; i++)
-            outputs[i] = ((const float *)block->sums[i])[lane];
-        finish_head(work, head,
+            UNROLLED_FOR (i, LANES)
+                square[i] = block->sums[at + i][v];
+            transpose_floats(square);
+            UNROLLED_FOR (lane, LANES)
+                store_floats(outputs[v * LANES + lane] + at, square[lane]);
+        }
+    for (uint32_t lane = 0; lane < block->n; lane++)
+        finish_head(work, block->heads[lane],
                     (Softmax){((const float *)block->maxima)[lane], ((const float *)block->totals)[lane]},
-                    outputs);
-    }
+                    outputs[lane]);
 }
 
 static void attend_by_tiles(const AttentionWork *work, uint32_t piece, float *scratch) {
@@ -254,15 +275,15 @@ static void attend_by_tiles(const AttentionWork *work, uint32_t piece, float *sc
     Block blocks[MOST_BLOCKS], *last = blocks;
 
     for (; first < end; first += BLOCK_QUERIES, room += problem->key_size + problem->value_size) {
-        *last = (Block){first, MIN(BLOCK_QUERIES, end - first), room, room + problem->key_size};
-        begin_block(&tile, last++);
+        *last = (Block){MIN(BLOCK_QUERIES, end - first), .queries = room, .sums = room + problem->key_size};
+        begin_block(&tile, last++, first);
     }
     for (; tile.first < problem->n_positions; tile.first += TILE_POSITIONS) {
         bool is_widened = false;
 
         tile.n = MIN(TILE_POSITIONS, problem->n_positions - tile.first);
         for (Block *block = blocks; block < last; block++) {
-            Masking masking = classify(&tile, token_of(&tile, block, 0), token_of(&tile, block, block->n));
+            Masking masking = classify(&tile, block->tokens[0], block->tokens[block->n - 1]);
 
             if (masking == MASK_ALL)
                 continue;
