@@ -61,11 +61,11 @@ static void fill_weights(Layer *layer, Format format) {
     layer->slice_size = N_OUTPUTS * format_row_size(format, N_INPUTS);
     for (size_t i = 0; i < layer->slice_size; i++)
         layer->weights[i] = (uint8_t)random_below(&random, 256);
-    for (uint8_t *d = layer->weights + format.d_at; d < layer->weights + layer->slice_size;
-         d += format.size) {
-        d[format.type != MXFP4] = format.type == MXFP4 ? 120 : 0x20;
-        if (format.has_mins)
-            d[3] = 0x20;
+    for (uint8_t *block = layer->weights; block < layer->weights + layer->slice_size; block += format.size) {
+        if (format.type == MXFP4)
+            block[0] = 120;
+        for (size_t at = 0; format.type != MXFP4 && at <= 2U * format.has_mins; at += 2)
+            format_set_d(format, block + at, 0x2000 | (format_get_d(format, block + at) & 0xFF));
     }
     for (size_t at = layer->slice_size; at + layer->slice_size <= WEIGHT_BYTES; at += layer->slice_size)
         memcpy(layer->weights + at, layer->weights, layer->slice_size);

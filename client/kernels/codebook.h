@@ -2,7 +2,8 @@
  * by multiplying weights that name every entry with the identity matrix. */
 #pragma once
 
+#include "client/kernels/plan.h"
 #include "client/kernels/reference.h"
 
 /* Returns the entries in order, with a byte for each quant, or NULL on failure. The caller frees them. */
-uint8_t *codebook_learn(int type, const Reference *reference);
+Codebook *codebook_learn(int type, const Reference *reference);

@@ -3,6 +3,8 @@
 
 #include <stdbool.h>
 #include <stddef.h>
+#include <stdint.h>
+#include <string.h>
 
 #define INLINE static inline __attribute__((always_inline))
 
@@ -13,6 +15,10 @@
 /* Each type's name and number in GGUF, and then the fields of its Format. */
 #define EACH_FORMAT(X)                                                                                       \
     X(Q4_0, 2, .size = 18, .bias = 8, .most = 15)                                                            \
+    X(Q4_1, 3, .size = 20, .has_mins = true, .most = 15)                                                     \
+    X(Q5_0, 6, .size = 22, .bias = 16, .most = 31)                                                           \
+    X(Q5_1, 7, .size = 24, .has_mins = true, .most = 31)                                                     \
+    X(IQ4_NL, 20, .size = 18, .is_signed = true)                                                             \
     X(Q8_0, 8, .size = 34, .is_signed = true)                                                                \
     X(MXFP4, 39, .size = 17, .bias = 12, .most = 24)                                                         \
     X(Q2_K, 10, .size = 84, .group = 16, .d_at = 80, .has_mins = true, .most = 3)                            \
@@ -21,9 +27,15 @@
     X(Q5_K, 13, .size = 176, .group = 32, .has_mins = true, .most = 31)                                      \
     X(Q6_K, 14, .size = 210, .group = 16, .d_at = 208, .bias = 32, .most = 63)                               \
     X(IQ4_XS, 23, .size = 136, .group = 32, .is_signed = true)                                               \
-    X(IQ3_XXS, 18, .size = 98, .group = 32, .bias = 64, .most = 126, .unit = 0.25F)                          \
-    X(IQ2_XXS, 16, .size = 66, .group = 32, .bias = 64, .most = 107, .unit = 0.125F)                         \
-    X(IQ1_S, 19, .size = 50, .group = 32, .bias = 1, .most = 2, .unit = 0.125F)
+    X(IQ3_S, 21, .size = 110, .group = 32, .bias = 16, .most = 31, CODEBOOK(512, 4, 1))                      \
+    X(IQ3_XXS, 18, .size = 98, .group = 32, .bias = 64, .most = 126, CODEBOOK(256, 4, 0.25F))                \
+    X(IQ2_S, 22, .size = 82, .group = 16, .bias = 64, .most = 107, CODEBOOK(1024, 8, 0.125F))                \
+    X(IQ2_XS, 17, .size = 74, .group = 16, .bias = 64, .most = 107, CODEBOOK(512, 8, 0.125F))                \
+    X(IQ2_XXS, 16, .size = 66, .group = 32, .bias = 64, .most = 107, CODEBOOK(256, 8, 0.125F))               \
+    X(IQ1_M, 29, .size = 56, .group = 16, .d_at = 48, .bias = 1, .most = 2, CODEBOOK(2048, 8, 0.125F))       \
+    X(IQ1_S, 19, .size = 50, .group = 32, .bias = 1, .most = 2, CODEBOOK(2048, 8, 0.125F))
+
+#define CODEBOOK(entries, weights, factor) .n_entries = (entries), .entry_size = (weights), .unit = (factor)
 
 #define FORMAT_ID(name, id, ...) name = (id),
 typedef enum { EACH_FORMAT(FORMAT_ID) } WeightType;
@@ -37,7 +49,10 @@ typedef struct {
     bool has_mins;
     bool is_signed; /* Quants fill a signed byte, and so have no room for a bias. */
     int bias, most; /* Otherwise they are 0 to `most`. */
-    float unit;     /* A factor of every weight, in the types that have a codebook. */
+
+    /* These are for the types that have a codebook. */
+    int n_entries, entry_size;
+    float unit; /* a factor of every weight */
 } Format;
 
 #define FORMAT_CASE(name, id, ...)                                                                           \
@@ -59,4 +74,29 @@ INLINE size_t format_weights(Format format) {
 
 INLINE size_t format_row_size(Format format, size_t n_inputs) {
     return n_inputs / format_weights(format) * format.size;
+}
+
+/* Their weights are -1, 0 or 1, plus or minus an eighth. */
+INLINE bool is_ternary(Format format) {
+    return format.type == IQ1_S || format.type == IQ1_M;
+}
+
+/* Returns a block's float16 scale. IQ1_M keeps it in the top nibbles of four words. */
+INLINE uint16_t format_get_d(Format format, const uint8_t *block) {
+    uint64_t stored = 0;
+
+    memcpy(&stored, block + format.d_at, format.type == IQ1_M ? sizeof(stored) : sizeof(uint16_t));
+    /* The product moves each nibble to its place in the top word. */
+    return (uint16_t)(format.type == IQ1_M ? (stored >> 12 & 0x000F000F000F000F) * 0x0001001001001000 >> 48
+                                           : stored);
+}
+
+INLINE void format_set_d(Format format, uint8_t *block, uint16_t d) {
+    for (size_t i = 0; format.type == IQ1_M && i < 4; i++) {
+        uint8_t *high = block + format.d_at + 2 * i + 1;
+
+        *high = (uint8_t)((*high & 15) | d >> 4 * i << 4);
+    }
+    if (format.type != IQ1_M)
+        memcpy(block + format.d_at, &d, sizeof(d));
 }

@@ -49,7 +49,7 @@ bool kernel_has_chain(int type, Chain chain) {
 size_t kernel_input_size(const KernelPlan *plan) {
     if (format_of(plan->type).group)
         return plan->n_inputs / SUPER_BLOCK * sizeof(InputSuperBlock);
-    return align_up(plan->n_inputs / BLOCK * (sizeof(InputBlock) + sizeof(float)), CACHE_LINE);
+    return align_up(plan->n_inputs / BLOCK * (sizeof(InputBlock) + sizeof(BlockFactors)), CACHE_LINE);
 }
 
 bool kernel_shares_inputs(const KernelPlan *a, const KernelPlan *b) {

@@ -12,8 +12,12 @@
 /* The sums of a few outputs, for a few inputs. */
 typedef struct {
     Floats main[STRIP_VECTORS][STRIP_INPUTS];
-    Floats side[STRIP_VECTORS][STRIP_INPUTS]; /* of the mins, or of MXFP4's odd blocks */
+    Floats side[STRIP_VECTORS][STRIP_INPUTS]; /* of the mins, of the eighths, or of the odd blocks */
 } Strip;
+
+INLINE bool sums_odd_blocks_apart(Format format) {
+    return format.type == MXFP4 || format.type == IQ4_NL;
+}
 
 INLINE Rows strip_rows(const uint8_t *block, size_t stride, int vector) {
     return (Rows){block + (size_t)vector * VECTOR_ROWS * stride, stride};
@@ -31,10 +35,10 @@ INLINE Ints sum_of_half(Ints values) {
 
 /* Adds a super-block's terms to the float sums, in ggml's order. */
 INLINE void add_terms(Format format, Chain chain, const Header *header, Rows rows,
-                      const InputSuperBlock *input, Ints sums, Floats *main, Floats *side) {
+                      const InputSuperBlock *input, Ints sums, Ints eighths, Floats *main, Floats *side) {
     Words input_sums =
         (Words)(format.group == BLOCK ? repeat_half(input->sums32) : repeat_row(input->sums16));
-    Floats d = load_float16(rows, format.d_at) * input->d;
+    Floats d = unpack_d(format, rows) * input->d;
 
     if (format.has_mins || format.type == IQ1_S) {
         Floats dmin = format.has_mins ? -(load_float16(rows, format.d_at + 2) * input->d) : d;
@@ -47,26 +51,28 @@ INLINE void add_terms(Format format, Chain chain, const Header *header, Rows row
         else
             *side = multiply_add(dmin, to_floats(sum_of_half(mins)), *side, chain == CHAIN_LANES);
     }
+    if (format.type == IQ1_M)
+        *side = fused(d, to_floats(eighths), *side);
     if (format.type == Q6_K && chain == CHAIN_LANES)
         sums = dot_words(sums, header->scales * (int16_t)-format.bias, input_sums);
     *main = fused(d, to_floats(sums), *main);
 }
 
 INLINE void strip_add_super_block(Strip *strip, Format format, Chain chain, const uint8_t *weights,
-                                  size_t stride, const uint8_t *codebook, const void *const *inputs,
+                                  size_t stride, const Codebook *codebook, const void *const *inputs,
                                   int n_inputs, size_t at) {
     /* A single input takes the signs as cheaply as the weights would, which then need no bias. */
     bool signs_input = has_signs(format) && n_inputs == 1;
     bool has_lane_bias = format.type == Q6_K ? chain == CHAIN_LANES_SIGNED : format.bias && !signs_input;
     Header headers[STRIP_VECTORS];
-    Ints sums[STRIP_VECTORS][STRIP_INPUTS] = {0};
+    Ints sums[STRIP_VECTORS][STRIP_INPUTS] = {0}, eighths[STRIP_VECTORS][STRIP_INPUTS] = {0};
 
     UNROLLED_FOR (v, STRIP_VECTORS)
-        unpack_header(format, &headers[v], strip_rows(weights, stride, v));
+        unpack_header(format, &headers[v], strip_rows(weights, stride, v), codebook);
     UNROLLED_FOR (block, BLOCKS_PER_SUPER)
         UNROLLED_FOR (v, STRIP_VECTORS) {
             Rows rows = strip_rows(weights, stride, v);
-            Bytes quants = signs_input ? look_up_magnitudes(format, &headers[v], rows, block, codebook)
+            Bytes quants = signs_input ? look_up_block(format, &headers[v].entries, block, codebook)
                                        : unpack_quants(format, &headers[v], rows, block, codebook);
             Words scales = block_scales(format, &headers[v], block);
 
@@ -79,24 +85,29 @@ INLINE void strip_add_super_block(Strip *strip, Format format, Chain chain, cons
                 if (has_lane_bias)
                     pairs -= dot2(splat_byte((uint8_t)format.bias), input);
                 sums[v][i] = dot_words(sums[v][i], pairs, scales);
+                if (format.type == IQ1_M)
+                    eighths[v][i] = dot_words(
+                        eighths[v][i], dot2(unpack_eighths(rows, block), input) - dot2(splat_byte(1), input),
+                        scales);
             }
         }
     UNROLLED_FOR (v, STRIP_VECTORS)
         UNROLLED_FOR (i, n_inputs)
             add_terms(format, chain, &headers[v], strip_rows(weights, stride, v),
-                      (const InputSuperBlock *)inputs[i] + at, sums[v][i], &strip->main[v][i],
+                      (const InputSuperBlock *)inputs[i] + at, sums[v][i], eighths[v][i], &strip->main[v][i],
                       &strip->side[v][i]);
 }
 
-INLINE void strip_add_block(Floats totals[STRIP_VECTORS][STRIP_INPUTS], Format format, const uint8_t *weights,
-                            size_t stride, const void *const *inputs, int n_inputs, size_t at,
-                            size_t n_blocks) {
+INLINE void strip_add_block(Strip *strip, bool is_apart, Format format, const uint8_t *weights, size_t stride,
+                            const void *const *inputs, int n_inputs, size_t at, size_t n_blocks) {
     UNROLLED_FOR (v, STRIP_VECTORS) {
         Bytes quants = unpack_plain_quants(format, strip_rows(weights, stride, v));
         Floats d = unpack_plain_d(format, strip_rows(weights, stride, v));
 
         UNROLLED_FOR (i, n_inputs) {
             const InputBlock *blocks = inputs[i];
+            const BlockFactors *factors = (const BlockFactors *)(blocks + n_blocks) + at;
+            Floats *total = is_apart ? &strip->side[v][i] : &strip->main[v][i];
             Bytes input = repeat_row(blocks[at].quants);
             Ints sums = (Ints)repeat_row(blocks[at].offsets);
 
@@ -104,20 +115,28 @@ INLINE void strip_add_block(Floats totals[STRIP_VECTORS][STRIP_INPUTS], Format f
                 sums = dot_words((Ints){0}, dot2_signed(quants, input), (Words){0} + 1);
             else
                 sums = dot4(sums, format.is_signed ? quants ^ SIGN_BIAS : quants, input);
-            totals[v][i] = fused(d * ((const float *)(blocks + n_blocks))[at], to_floats(sums), totals[v][i]);
+            *total = fused(d * factors->d, to_floats(sums), *total);
+            if (format.has_mins)
+                strip->side[v][i] = fused(load_float16(strip_rows(weights, stride, v), 2),
+                                          splat(factors->sum), strip->side[v][i]);
         }
     }
 }
 
 /* Each row's result is in its first lane. */
 INLINE Floats add_up(Format format, Chain chain, Floats main, Floats side) {
-    Floats sum = fold_floats(fold_floats(fold_floats(format.type == MXFP4 ? main + side : main, 4), 2), 1);
+    Floats sum =
+        fold_floats(fold_floats(fold_floats(sums_odd_blocks_apart(format) ? main + side : main, 4), 2), 1);
 
     switch (format.type) {
     case Q4_K:
         return sum + fold_floats(fold_floats(side, 2), 1);
+    case Q4_1:
+    case Q5_1:
     case Q5_K:
         return sum + side;
+    case IQ1_M:
+        return sum + format.unit * fold_floats(fold_floats(fold_floats(side, 4), 2), 1);
     case IQ1_S:
         return multiply_add(splat(format.unit), side, sum, chain == CHAIN_LANES);
     default:
@@ -142,9 +161,9 @@ INLINE void multiply_strip(Format format, Chain chain, const KernelPlan *plan, c
                                   at);
             continue;
         }
-        strip_add_block(strip.main, format, weights, stride, inputs, n_inputs, at, n_blocks);
-        strip_add_block(format.type == MXFP4 ? strip.side : strip.main, format, weights + format.size, stride,
-                        inputs, n_inputs, at + 1, n_blocks);
+        strip_add_block(&strip, false, format, weights, stride, inputs, n_inputs, at, n_blocks);
+        strip_add_block(&strip, sums_odd_blocks_apart(format), format, weights + format.size, stride, inputs,
+                        n_inputs, at + 1, n_blocks);
     }
     UNROLLED_FOR (v, STRIP_VECTORS)
         UNROLLED_FOR (i, n_inputs) {

@@ -16,11 +16,19 @@ typedef struct {
     float d;
 } InputSuperBlock;
 
-/* A row for weights in plain blocks is an array of these, and then each one's d. */
+/* A row for weights in plain blocks is an array of these, and then one of BlockFactors. */
 typedef struct {
     int8_t quants[BLOCK];
     int32_t offsets[BLOCK / 4]; /* These cancel the weights' bias, in the sum of each four products. */
 } InputBlock;
+
+typedef struct {
+    float d, sum;
+} BlockFactors;
+
+INLINE int code_bits(Format format) {
+    return 16 / format.entry_size;
+}
 
 /* Where a processor multiplies only unsigned bytes by signed ones, signed quants get this bias. */
 #define SIGN_BIAS 128

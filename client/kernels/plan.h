@@ -20,12 +20,23 @@ typedef enum {
     N_CHAINS
 } Chain;
 
+#define MOST_CODES 1024
+
+/* The table of an IQ1, IQ2 or IQ3 type. */
+typedef struct {
+    _Alignas(64) uint8_t quants[2048 * 8];
+    /* A smaller table is here again with a word for each entry, whose fields pick levels. The low byte has
+     * the fields of the even weights. */
+    uint16_t codes[MOST_CODES];
+    uint8_t levels[16];
+} Codebook;
+
 typedef struct {
     Isa isa;
     int type; /* as GGUF numbers it */
     size_t n_inputs;
-    bool rounds_once;        /* Inputs are scaled and rounded in one fused step. */
-    const uint8_t *codebook; /* for the types that have one */
+    bool rounds_once;         /* Inputs are scaled and rounded in one fused step. */
+    const Codebook *codebook; /* for the types that have one */
 
     /* Up to `few_rows` rows take the first chain, and more take the second, unless that is CHAIN_NONE. */
     uint32_t few_rows;

@@ -1,4 +1,4 @@
-/* Quantises rows to the values of ggml's Q8_K and Q8_0, in the layouts of path.h. */
+/* Quantises rows to the values of ggml's Q8_K, Q8_0 and Q8_1, in the layouts of path.h. */
 #include <immintrin.h>
 #include <math.h>
 
@@ -82,15 +82,27 @@ INLINE void quantise_super_block(const float *from, bool once, InputSuperBlock *
         to->centres[i] = (int16_t)(-Q4_K_CENTRE * to->sums32[i]);
 }
 
+INLINE float rounded_to_float16(float value) {
+    return _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtps_ph(_mm_set_ss(value), 0)));
+}
+
+INLINE int total(__m256i values) {
+    __m128i sums = _mm_add_epi32(_mm256_castsi256_si128(values), _mm256_extracti128_si256(values, 1));
+
+    sums = _mm_hadd_epi32(sums, sums);
+    return _mm_cvtsi128_si32(_mm_hadd_epi32(sums, sums));
+}
+
 static void quantise_blocks(const float *from, size_t n_blocks, int bias, InputBlock *to) {
-    float *scales = (float *)(to + n_blocks);
+    BlockFactors *factors = (BlockFactors *)(to + n_blocks);
 
     for (size_t i = 0; i < n_blocks; i++, from += BLOCK) {
         float most = fabsf(extreme(from, BLOCK));
         __m256i sums = quantise_block(from, most != 0 ? MOST_QUANT / most : 0, false, to[i].quants);
 
         _mm256_storeu_si256((__m256i *)to[i].offsets, _mm256_mullo_epi32(sums, _mm256_set1_epi32(-bias)));
-        scales[i] = _mm_cvtss_f32(_mm_cvtph_ps(_mm_cvtps_ph(_mm_set_ss(most / MOST_QUANT), 0)));
+        factors[i] = (BlockFactors){rounded_to_float16(most / MOST_QUANT),
+                                    rounded_to_float16(most / MOST_QUANT * (float)total(sums))};
     }
 }
 

@@ -38,15 +38,19 @@ INLINE bool has_offsets(Format format) {
 
 /* Returns how many quads can be summed before they must be scaled. Without HAS_DOT4, sums have 16 bits. */
 INLINE int run_length(Format format) {
-    int most = format.is_signed ? 127 : format.type == IQ1_S ? 8 * format.most : format.most;
+    int most = format.is_signed     ? 127
+               : is_ternary(format) ? 8 * format.most + 2 * (format.type == IQ1_M)
+                                    : format.most;
     int fitting = most <= 16 ? 8 : most <= 32 ? 4 : most <= 64 ? 2 : 1;
 
     return fitting > format.group / 4 || HAS_DOT4 ? format.group / 4 : fitting;
 }
 
-INLINE Bytes panel_quants(Format format, const Header *header, Bytes quants, int block) {
-    UnsignedWords pairs = (UnsignedWords)quants << (format.type == IQ1_S ? 3 : 0);
+INLINE Bytes panel_quants(Format format, const Header *header, Rows rows, Bytes quants, int block) {
+    UnsignedWords pairs = (UnsignedWords)quants << (is_ternary(format) ? 3 : 0);
 
+    if (format.type == IQ1_M)
+        return (Bytes)pairs + unpack_eighths(rows, block);
     if (format.is_signed && HAS_DOT4)
         return quants ^ SIGN_BIAS;
     if (!folds_scales(format))
@@ -62,6 +66,8 @@ INLINE Bytes panel_quants(Format format, const Header *header, Bytes quants, int
 INLINE Words panel_offsets(Format format, const Header *header) {
     if (format.type == IQ1_S)
         return header->mins - header->scales * 8;
+    if (format.type == IQ1_M)
+        return header->scales * -9;
     if (format.type == Q3_K && folds_scales(format))
         return (Words){0} - Q3_K_FOLDED_BIAS;
     if (centres_sums(format))
@@ -74,36 +80,36 @@ static void transpose_blocks(Ints quads[QUADS]) {
         transpose(quads + block * ROW_LANES);
 }
 
-INLINE Floats gather_float16(const uint8_t *first, size_t stride) {
+INLINE Floats gather_d(Format format, const uint8_t *first, size_t stride) {
     uint16_t values[LANES];
 
     UNROLLED_FOR (i, LANES)
-        memcpy(&values[i], first + i * stride, sizeof(values[i]));
+        values[i] = format_get_d(format, first + i * stride);
     return from_float16(values);
 }
 
 INLINE void panel_fill(Panel *panel, Format format, const uint8_t *weights, size_t stride,
-                       const uint8_t *codebook) {
+                       const Codebook *codebook) {
     Ints scales[ROW_LANES];
 
     for (int i = 0; i < ROW_LANES; i++) {
         Rows rows = {weights + i * stride, ROW_LANES * stride};
         Header header;
 
-        unpack_header(format, &header, rows);
+        unpack_header(format, &header, rows, codebook);
         UNROLLED_FOR (block, BLOCKS_PER_SUPER)
             panel->quads[block * ROW_LANES + i] = (Ints)panel_quants(
-                format, &header, unpack_quants(format, &header, rows, block, codebook), block);
+                format, &header, rows, unpack_quants(format, &header, rows, block, codebook), block);
         scales[i] = (Ints)header.scales;
         if (format.has_mins)
             panel->mins[i] = (Ints)header.mins;
         if (has_offsets(format))
             panel->offsets[i] = (Ints)panel_offsets(format, &header);
     }
-    panel->d = gather_float16(weights + format.d_at, stride) * (format.unit != 0 ? format.unit : 1);
+    panel->d = gather_d(format, weights, stride) * (format.unit != 0 ? format.unit : 1);
     transpose_blocks(panel->quads);
     if (format.has_mins) {
-        panel->dmin = gather_float16(weights + format.d_at + 2, stride);
+        panel->dmin = gather_d(format, weights + 2, stride);
         transpose(panel->mins);
     }
     if (has_offsets(format))

@@ -35,13 +35,11 @@ static void fill_weights(Trial *trial, Format format, size_t size) {
 
         memcpy(trial->weights + at, &bytes, sizeof(bytes));
     }
-    for (uint8_t *d = trial->weights + format.d_at; d < trial->weights + size; d += format.size) {
+    for (uint8_t *block = trial->weights; block < trial->weights + size; block += format.size) {
         if (format.type == MXFP4)
-            d[0] = 120 + d[0] % 4;
-        else
-            d[1] = (d[1] & 0x87) | 0x20;
-        if (format.has_mins)
-            d[3] = (d[3] & 0x87) | 0x20;
+            block[0] = 120 + block[0] % 4;
+        for (size_t at = 0; format.type != MXFP4 && at <= 2U * format.has_mins; at += 2)
+            format_set_d(format, block + at, (format_get_d(format, block + at) & 0x87FF) | 0x2000);
     }
 }
 
@@ -131,7 +129,7 @@ KernelPlan kernel_trial(Isa isa, int type, size_t n_inputs, size_t n_outputs, un
     if (!isa || !format.size || n_outputs % KERNEL_OUTPUTS ||
         n_inputs % (format.group ? SUPER_BLOCK : 2 * BLOCK))
         return plan;
-    if (format.unit != 0 && !(plan.codebook = codebook_learn(type, reference)))
+    if (format.n_entries && !(plan.codebook = codebook_learn(type, reference)))
         return plan;
 
     size_t weights_size = LEAST_RESULTS * format_row_size(format, n_inputs);

@@ -1,7 +1,7 @@
 /* Turns each type's stored bytes into quants and scales, a vector at a time. No load leaves its block. */
 #pragma once
 
-#include "client/kernels/vector.h"
+#include "client/kernels/entries.h"
 
 #define NO_BYTE 0x80
 
@@ -9,8 +9,8 @@
 typedef struct {
     /* A word for each group. A row has 16, or the same 8 in both halves. IQ1_S's mins are in eighths. */
     Words scales, mins;
-    Bytes signs;                                    /* a bit for each weight, in IQ2_XXS and IQ3_XXS */
-    _Alignas(Bytes) uint16_t entries[2][2 * LANES]; /* of the codebook, in IQ1_S */
+    Bytes signs; /* a bit for each weight, in the IQ2 and IQ3 types */
+    Entries entries;
 } Header;
 
 /* Moves `width` bits of each byte from bit `from` to bit `to`, and clears the rest. */
@@ -78,15 +78,43 @@ INLINE Words unpack_iq4_xs_scales(Rows rows) {
     return (Words)((low >> 4 & 15) | (high >> 10 & 0x30)) - 32;
 }
 
-/* Each block's lane has four times seven signs, and then a scale. An eighth sign makes the parity even. */
-INLINE void unpack_signs_and_scales(Header *header, UnsignedInts stored) {
+/* Each byte has seven signs. An eighth makes the parity even. */
+INLINE Bytes complete_signs(Bytes signs) {
     const Bytes parity = (Bytes){EACH_HALF(0, 1, 1, 0, 1, 0, 0, 1, 1, 0, 0, 1, 0, 1, 1, 0)} * 0x80;
-    Bytes signs = (Bytes)((stored & 0x7F) | (stored << 1 & 0x7F00) | (stored << 2 & 0x7F0000) |
-                          (stored << 3 & 0x7F000000));
+
+    return signs | shuffle_bytes(parity, (signs ^ (Bytes)((UnsignedWords)signs >> 4)) & 15);
+}
+
+/* Each block's lane has four times seven signs, and then a scale. */
+INLINE void unpack_signs_and_scales(Header *header, UnsignedInts stored) {
     Words scales = pick_words((Words)(stored >> 27 | 1), (Words){EACH_HALF(0, 2, 4, 6, 0, 2, 4, 6)});
 
-    header->signs = signs | shuffle_bytes(parity, (signs ^ (Bytes)((UnsignedWords)signs >> 4)) & 15);
+    header->signs = complete_signs((Bytes)((stored & 0x7F) | (stored << 1 & 0x7F00) |
+                                           (stored << 2 & 0x7F0000) | (stored << 3 & 0x7F000000)));
     header->scales = (Words)shuffle_lanes((Ints)scales, (Ints){EACH_HALF(0, 1, 4, 5)});
+}
+
+/* They are above the index in each entry's word. */
+INLINE Bytes unpack_iq2_xs_signs(Rows rows) {
+    const Bytes sorted = {EACH_HALF(0, 2, 4, 6, 8, 10, 12, 14, 1, 3, 5, 7, 9, 11, 13, 15)};
+    UnsignedWords both =
+        (UnsignedWords)load_rows(rows, 2) >> 9 | ((UnsignedWords)load_rows(rows, 34) >> 1 & 0x7F00);
+
+    return complete_signs((Bytes)shuffle_lanes((Ints)shuffle_bytes((Bytes)both, sorted),
+                                               (Ints){EACH_ROW(0, 1, 4, 5, 2, 3, 6, 7)}));
+}
+
+/* Each nibble n of the named bytes stands for 2n + 1. */
+INLINE Words unpack_odd_scales(Bytes stored, Words bytes) {
+    return (pick_bytes(stored, bytes) * (Words){EACH_HALF(16, 1, 16, 1, 16, 1, 16, 1)} >> 3 & 31) | 1;
+}
+
+INLINE Words unpack_iq1_m_scales(Rows rows) {
+    const Words words = {EACH_ROW(4, 4, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 7, 7, 7, 7)};
+    UnsignedWords stored = (UnsignedWords)pick_words((Words)load_halves(rows, 40), words);
+
+    stored *= (UnsignedWords){EACH_HALF(1 << 13, 1 << 10, 1 << 7, 1 << 4, 1 << 13, 1 << 10, 1 << 7, 1 << 4)};
+    return (Words)(stored >> 12 | 1);
 }
 
 /* IQ2_XXS keeps those lanes between its entries. */
@@ -102,21 +130,65 @@ INLINE void unpack_iq1_s_header(Header *header, Rows rows) {
 
     header->scales = (stored >> 11 & 15) | 1;
     header->mins = (header->scales ^ is_negative) - is_negative;
-    UNROLLED_FOR (k, 2) {
-        const Words blocks = {EACH_ROW(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 3, 3, 3, 3)};
-        UnsignedWords high = (UnsignedWords)pick_words(stored, blocks + (int16_t)(4 * k));
-
-        high *=
-            (UnsignedWords){EACH_HALF(1 << 13, 1 << 10, 1 << 7, 1 << 4, 1 << 13, 1 << 10, 1 << 7, 1 << 4)};
-        *(UnsignedWords *)header->entries[k] =
-            (UnsignedWords)widen(load_halves(rows, 2 + 16 * k)) | (high >> 5 & 0x700);
-    }
-    /* Loading them from memory is quicker than taking them out of registers. */
-    __asm__("" : "+m"(header->entries));
 }
 
-INLINE void unpack_header(Format format, Header *header, Rows rows) {
+/* Returns the high bits of the `k`th 16 indices. Products move each word's own to bit 8. */
+INLINE UnsignedWords unpack_high_bits(Format format, Rows rows, int k) {
+    const Words places = {EACH_ROW(0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15)};
+    const Words numbers = places + (int16_t)(16 * k);
+
     switch (format.type) {
+    case IQ3_S:
+        return (UnsignedWords)pick_bytes(load_halves(rows, 66), numbers / 8) *
+               (UnsignedWords){EACH_HALF(256, 128, 64, 32, 16, 8, 4, 2)};
+    case IQ2_S:
+        return (UnsignedWords)pick_bytes(load_halves(rows, 66), numbers / 4) *
+               (UnsignedWords){EACH_HALF(256, 64, 16, 4, 256, 64, 16, 4)};
+    case IQ1_M:
+        return (UnsignedWords)pick_bytes(load_halves(rows, 32), numbers / 2) *
+               (UnsignedWords){EACH_HALF(256, 16, 256, 16, 256, 16, 256, 16)};
+    case IQ1_S:
+        return (UnsignedWords)pick_words((Words)load_halves(rows, 34), numbers / 4) *
+                   (UnsignedWords){
+                       EACH_HALF(1 << 13, 1 << 10, 1 << 7, 1 << 4, 1 << 13, 1 << 10, 1 << 7, 1 << 4)} >>
+               5;
+    default:
+        return (UnsignedWords){0};
+    }
+}
+
+/* Returns the `k`th 16 indices into the codebook. */
+INLINE Words unpack_indices(Format format, Rows rows, int k) {
+    if (format.type == IQ2_XS)
+        return (Words)load_rows(rows, 2 + 32 * (size_t)k) & (int16_t)(format.n_entries - 1);
+    if (format.type == IQ2_XXS)
+        return pick_bytes(load_rows(rows, 2 + 32 * (size_t)k), (Words){EACH_HALF(0, 1, 2, 3, 8, 9, 10, 11)});
+    return widen(load_halves(rows, (format.type == IQ1_M ? 0 : 2) + 16 * (size_t)k)) |
+           (Words)(unpack_high_bits(format, rows, k) & (uint16_t)(format.n_entries - 256));
+}
+
+INLINE void unpack_header(Format format, Header *header, Rows rows, const Codebook *codebook) {
+    const Words last_eight_bytes = {EACH_ROW(8, 8, 9, 9, 10, 10, 11, 11, 12, 12, 13, 13, 14, 14, 15, 15)};
+
+    UNROLLED_FOR (k, format.n_entries ? entry_vectors(format) : 0)
+        entries_set(format, &header->entries, k, unpack_indices(format, rows, k), codebook);
+    switch (format.type) {
+    case IQ3_S:
+        header->signs = load_rows(rows, 74);
+        header->scales =
+            unpack_odd_scales(load_halves(rows, 94), (Words){EACH_HALF(12, 12, 13, 13, 14, 14, 15, 15)});
+        break;
+    case IQ2_S:
+        header->signs = load_rows(rows, 34);
+        header->scales = unpack_odd_scales(load_halves(rows, 66), last_eight_bytes);
+        break;
+    case IQ2_XS:
+        header->signs = unpack_iq2_xs_signs(rows);
+        header->scales = unpack_odd_scales(load_halves(rows, 58), last_eight_bytes);
+        break;
+    case IQ1_M:
+        header->scales = unpack_iq1_m_scales(rows);
+        break;
     case Q2_K:
         header->scales = widen(load_halves(rows, 0)) & 15;
         header->mins = widen(load_halves(rows, 0)) >> 4;
@@ -155,30 +227,34 @@ INLINE Words block_scales(Format format, const Header *header, int block) {
     return pick_words((Words)four_blocks, second_half + (int16_t)(block % 4 * 2));
 }
 
-/* Returns a block's four entries of eight quants. */
-INLINE Bytes look_up_eights(Format format, const Header *header, Rows rows, int block,
-                            const uint8_t *codebook) {
-    Longs quants = {0};
-
-    UNROLLED_FOR (i, LANES / 2) {
-        size_t row = (size_t)i / 4;
-        size_t entry = format.type == IQ1_S ? header->entries[block / 4][16 * row + block % 4 * 4 + i % 4]
-                                            : rows.first[row * rows.stride + 2 + 8 * block + i % 4];
-
-        quants[i] = ((const uint64_t *)codebook)[entry];
-    }
-    return (Bytes)quants;
-}
-
 INLINE bool has_signs(Format format) {
-    return format.type == IQ3_XXS || format.type == IQ2_XXS;
+    return format.n_entries && !is_ternary(format);
 }
 
-INLINE Bytes look_up_magnitudes(Format format, const Header *header, Rows rows, int block,
-                                const uint8_t *codebook) {
-    if (format.type == IQ3_XXS)
-        return (Bytes)look_up_lanes((const int32_t *)codebook, rows, 2 + 8 * block);
-    return look_up_eights(format, header, rows, block, codebook);
+/* Each weight of a block of IQ1_M gets 0 if an eighth is taken from it, and 2 if one is added. */
+INLINE Bytes unpack_eighths(Rows rows, int block) {
+    const uint64_t bytes = 0x0101010101010101;
+    Bytes flags = shuffle_bytes(load_halves(rows, 32),
+                                (Bytes)(Longs){EACH_ROW(0, 0, bytes, bytes)} + (uint8_t)(2 * block));
+
+    return (Bytes)((flags & (Bytes)(Longs){EACH_HALF(0x08 * bytes, 0x80 * bytes)}) == 0) & 2;
+}
+
+INLINE Floats unpack_d(Format format, Rows rows) {
+    uint16_t d[VECTOR_ROWS];
+
+    if (format.type != IQ1_M)
+        return load_float16(rows, format.d_at);
+    UNROLLED_FOR (row, VECTOR_ROWS)
+        d[row] = format_get_d(format, rows.first + row * rows.stride);
+    return load_float16((Rows){(const uint8_t *)d, sizeof(*d)}, 0);
+}
+
+INLINE Bytes look_up_iq4(Bytes nibbles) {
+    const Bytes values = {
+        EACH_HALF(0x81, 0x98, 0xAD, 0xBF, 0xCF, 0xDD, 0xEA, 0xF6, 1, 13, 25, 38, 53, 69, 89, 113)};
+
+    return shuffle_bytes(values, nibbles);
 }
 
 INLINE Bytes apply_signs(const Header *header, int block, Bytes values) {
@@ -191,10 +267,7 @@ INLINE Bytes apply_signs(const Header *header, int block, Bytes values) {
 
 /* Returns the quants of one block of a super-block. */
 INLINE Bytes unpack_quants(Format format, const Header *header, Rows rows, int block,
-                           const uint8_t *codebook) {
-    const Bytes iq4_values = {
-        EACH_HALF(0x81, 0x98, 0xAD, 0xBF, 0xCF, 0xDD, 0xEA, 0xF6, 1, 13, 25, 38, 53, 69, 89, 113)};
-
+                           const Codebook *codebook) {
     switch (format.type) {
     case Q2_K:
         return move_bits(load_rows(rows, 16 + block / 4 * 32), block % 4 * 2, 0, 2);
@@ -210,25 +283,46 @@ INLINE Bytes unpack_quants(Format format, const Header *header, Rows rows, int b
         return move_bits(load_rows(rows, block / 4 * 64 + block % 2 * 32), block % 4 / 2 * 4, 0, 4) |
                move_bits(load_rows(rows, 128 + block / 4 * 32), block % 4 * 2, 4, 2);
     case IQ4_XS:
-        return shuffle_bytes(iq4_values, load_nibbles(rows, 8 + 16 * block));
-    case IQ3_XXS:
-    case IQ2_XXS:
-        return apply_signs(header, block, look_up_magnitudes(format, header, rows, block, codebook)) +
-               (uint8_t)format.bias;
+        return look_up_iq4(load_nibbles(rows, 8 + 16 * block));
+    case IQ1_M:
+    case IQ1_S:
+        return look_up_block(format, &header->entries, block, codebook);
     default:
-        return look_up_eights(format, header, rows, block, codebook);
+        return apply_signs(header, block, look_up_block(format, &header->entries, block, codebook)) +
+               (uint8_t)format.bias;
     }
 }
 
 /* The rest is for the types of plain blocks. */
 
+/* The four bytes before the nibbles have each weight's fifth bit. */
+INLINE Bytes unpack_five_bits(Rows rows, size_t at) {
+    const uint64_t bytes = 0x0101010101010101;
+    Bytes flags =
+        shuffle_bytes(load_halves(rows, at), (Bytes)(Longs){EACH_ROW(0, bytes, 2 * bytes, 3 * bytes)});
+
+    return add_where(load_nibbles(rows, at + 4), flags, (Bytes)((Longs){0} + 0x8040201008040201),
+                     splat_byte(16));
+}
+
 INLINE Bytes unpack_plain_quants(Format format, Rows rows) {
     /* Twice the value of each FP4, plus the bias. */
     const Bytes fp4_values = {EACH_HALF(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0)};
+    size_t at = format.has_mins ? 4 : 2;
 
-    if (format.type == MXFP4)
+    switch (format.type) {
+    case MXFP4:
         return shuffle_bytes(fp4_values, load_nibbles(rows, 1));
-    return format.type == Q4_0 ? load_nibbles(rows, 2) : load_rows(rows, 2);
+    case IQ4_NL:
+        return look_up_iq4(load_nibbles(rows, at));
+    case Q5_0:
+    case Q5_1:
+        return unpack_five_bits(rows, at);
+    case Q8_0:
+        return load_rows(rows, at);
+    default:
+        return load_nibbles(rows, at);
+    }
 }
 
 #define POWERS_4(x) (x), (x)*2, (x)*4, (x)*8

@@ -44,8 +44,12 @@ INLINE Bytes load_halves(Rows rows, size_t at);
 /* All lanes of a row get its one value. */
 INLINE Floats load_float16(Rows rows, size_t at);
 INLINE Floats spread_floats(const float *const values[VECTOR_ROWS]);
-/* The eight bytes of a row pick its lanes from a table. */
-INLINE Ints look_up_lanes(const int32_t *table, Rows rows, size_t at);
+/* Each row gets the entries of 4 or 8 bytes that its indices name. The next row's are 16 further on. */
+INLINE Bytes look_up_entries(const uint8_t *table, int entry_size, const uint16_t *indices);
+/* Only an instruction set with HAS_WORD_TABLES needs these two. In the second, an index picks a word of its
+ * own row. */
+INLINE Words look_up_words(const uint16_t *table, int size, Words indices);
+INLINE Words shuffle_words(Words values, Words indices);
 /* Every row gets the same 32 bytes, or every half the same 16. */
 INLINE Bytes repeat_row(const void *from);
 INLINE Bytes repeat_half(const void *from);
@@ -59,6 +63,7 @@ INLINE Ints shuffle_lanes(Ints values, Ints indices);
 INLINE void transpose(Ints vectors[ROW_LANES]);
 /* Negates the bytes for which `flags` has the one bit that `bits` has. */
 INLINE Bytes negate_where(Bytes values, Bytes flags, Bytes bits);
+INLINE Bytes add_where(Bytes values, Bytes flags, Bytes bits, Bytes terms);
 
 /* Each word is the sum of two products of bytes. `quants` are below 128, and `inputs` are signed. */
 INLINE Words dot2(Bytes quants, Bytes inputs);

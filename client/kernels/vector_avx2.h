@@ -5,6 +5,7 @@
 
 #define VECTOR_ROWS 1
 #define HAS_DOT4 0
+#define HAS_WORD_TABLES 0
 #include "client/kernels/vector.h"
 
 INLINE Bytes repeat_row(const void *from) {
@@ -35,16 +36,25 @@ INLINE Floats spread_floats(const float *const values[VECTOR_ROWS]) {
 }
 
 /* Blends can run on more ports than the inserts that a compiler would choose. */
-INLINE Ints look_up_lanes(const int32_t *table, Rows rows, size_t at) {
-    __m256i lanes[ROW_LANES];
+INLINE Bytes look_up_entries(const uint8_t *table, int entry_size, const uint16_t *indices) {
+    __m256i entries[ROW_LANES];
 
-    UNROLLED_FOR (i, ROW_LANES)
-        lanes[i] = _mm256_set1_epi32(table[rows.first[at + i]]);
-    UNROLLED_FOR (i, 4)
-        lanes[i] = _mm256_blend_epi32(lanes[i], lanes[i + 4], 0xF0);
-    UNROLLED_FOR (i, 2)
-        lanes[i] = _mm256_blend_epi32(lanes[i], lanes[i + 2], 0xCC);
-    return (Ints)_mm256_blend_epi32(lanes[0], lanes[1], 0xAA);
+    UNROLLED_FOR (i, BLOCK / entry_size)
+        entries[i] = entry_size == 4 ? _mm256_set1_epi32(((const int32_t *)table)[indices[i]])
+                                     : _mm256_set1_epi64x(((const int64_t *)table)[indices[i]]);
+    if (entry_size == 4)
+        UNROLLED_FOR (i, 4)
+            entries[i] = _mm256_blend_epi32(entries[2 * i], entries[2 * i + 1], 0xAA);
+    return (Bytes)_mm256_blend_epi32(_mm256_blend_epi32(entries[0], entries[1], 0xCC),
+                                     _mm256_blend_epi32(entries[2], entries[3], 0xCC), 0xF0);
+}
+
+INLINE Words look_up_words(const uint16_t *table, int size, Words indices) {
+    __builtin_trap();
+}
+
+INLINE Words shuffle_words(Words values, Words indices) {
+    __builtin_trap();
 }
 
 INLINE Floats from_float16(const uint16_t values[LANES]) {
@@ -80,6 +90,10 @@ INLINE Bytes negate_where(Bytes values, Bytes flags, Bytes bits) {
     Bytes is_set = (Bytes)((flags & bits) == bits);
 
     return (values ^ is_set) - is_set;
+}
+
+INLINE Bytes add_where(Bytes values, Bytes flags, Bytes bits, Bytes terms) {
+    return values + ((Bytes)((flags & bits) == bits) & terms);
 }
 
 INLINE Words dot2(Bytes quants, Bytes inputs) {

@@ -5,6 +5,7 @@
 
 #define VECTOR_ROWS 2
 #define HAS_DOT4 1
+#define HAS_WORD_TABLES 1
 #include "client/kernels/vector.h"
 
 #define SECOND_ROW 0xFF00
@@ -41,20 +42,41 @@ INLINE Floats spread_floats(const float *const values[VECTOR_ROWS]) {
     return _mm512_mask_blend_ps(SECOND_ROW, splat(*values[0]), splat(*values[1]));
 }
 
-/* Each permutation picks from 32 entries, by the low five bits. The other three choose among the results. */
-INLINE Ints look_up_lanes(const int32_t *table, Rows rows, size_t at) {
-    __m128i bytes =
-        _mm_unpacklo_epi64(_mm_loadu_si64(rows.first + at), _mm_loadu_si64(rows.first + rows.stride + at));
-    __m512i indices = _mm512_cvtepu8_epi32(bytes), picks[8];
+/* Only entries of 8 bytes come in tables that are too large for look_up_words(). */
+INLINE Bytes look_up_entries(const uint8_t *table, int entry_size, const uint16_t *indices) {
+    __m256i rows[VECTOR_ROWS];
 
-    UNROLLED_FOR (i, 8)
-        picks[i] = _mm512_permutex2var_epi32(_mm512_loadu_si512(table + 32 * i), indices,
-                                             _mm512_loadu_si512(table + 32 * i + 16));
-    UNROLLED_FOR (bit, 3)
-        UNROLLED_FOR (i, 4 >> bit)
-            picks[i] = _mm512_mask_blend_epi32(_mm512_test_epi32_mask(indices, _mm512_set1_epi32(32 << bit)),
-                                               picks[2 * i], picks[2 * i + 1]);
-    return (Ints)picks[0];
+    UNROLLED_FOR (row, VECTOR_ROWS) {
+        __m256i entries[4];
+
+        UNROLLED_FOR (i, 4)
+            entries[i] = _mm256_set1_epi64x(((const int64_t *)table)[indices[16 * row + i]]);
+        rows[row] = _mm256_blend_epi32(_mm256_blend_epi32(entries[0], entries[1], 0xCC),
+                                       _mm256_blend_epi32(entries[2], entries[3], 0xCC), 0xF0);
+    }
+    return (Bytes)_mm512_inserti64x4(_mm512_castsi256_si512(rows[0]), rows[1], 1);
+}
+
+/* Each permutation picks from 64 words, by the low six bits. The others choose among the results. */
+INLINE Words look_up_words(const uint16_t *table, int size, Words indices) {
+    __m512i picks[MOST_CODES / 64];
+
+    UNROLLED_FOR (i, size / 64)
+        picks[i] = _mm512_permutex2var_epi16(_mm512_loadu_si512(table + 64 * i), (__m512i)indices,
+                                             _mm512_loadu_si512(table + 64 * i + 32));
+    UNROLLED_FOR (bit, __builtin_ctz((unsigned)size / 64))
+        UNROLLED_FOR (i, size / 128 >> bit)
+            picks[i] = _mm512_mask_blend_epi16(
+                _mm512_test_epi16_mask((__m512i)indices, _mm512_set1_epi16((int16_t)(64 << bit))),
+                picks[2 * i], picks[2 * i + 1]);
+    return (Words)picks[0];
+}
+
+INLINE Words shuffle_words(Words values, Words indices) {
+    const Ints second_row = {0, 0, 0, 0, 0, 0, 0, 0, 1, 1, 1, 1, 1, 1, 1, 1};
+
+    return (Words)_mm512_permutexvar_epi16((__m512i)(indices + (Words)(second_row * 0x100010)),
+                                           (__m512i)values);
 }
 
 INLINE Floats from_float16(const uint16_t values[LANES]) {
@@ -94,6 +116,11 @@ INLINE Bytes negate_masked(Bytes values, __mmask64 mask) {
 
 INLINE Bytes negate_where(Bytes values, Bytes flags, Bytes bits) {
     return negate_masked(values, _mm512_test_epi8_mask((__m512i)flags, (__m512i)bits));
+}
+
+INLINE Bytes add_where(Bytes values, Bytes flags, Bytes bits, Bytes terms) {
+    return (Bytes)_mm512_mask_add_epi8((__m512i)values, _mm512_test_epi8_mask((__m512i)flags, (__m512i)bits),
+                                       (__m512i)values, (__m512i)terms);
 }
 
 INLINE Words dot2(Bytes quants, Bytes inputs) {

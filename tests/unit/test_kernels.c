@@ -58,7 +58,7 @@ static void fill_block(uint64_t *random, Format format, bool is_extreme, uint8_t
         uint16_t scale =
             is_extreme ? PICK(random, scales) : (random_below(random, 1 << 16) & 0x8FFF) | 0x2000;
 
-        memcpy(block + format.d_at + i * sizeof(scale), &scale, sizeof(scale));
+        format_set_d(format, block + i * sizeof(scale), scale);
     }
 }
 

@@ -158,7 +158,7 @@ static KernelSpeed measure_kernel(WeightType type) {
     KernelPlan plan = {kernel_isa(),
                        type,
                        TIMED_INPUTS,
-                       .codebook = zeros,
+                       .codebook = (const Codebook *)zeros,
                        .few_rows = 1,
                        .few = CHAIN_LANES,
                        .many = kernel_has_chain(type, CHAIN_TILE) ? CHAIN_TILE : CHAIN_LANES};
