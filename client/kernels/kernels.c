@@ -38,6 +38,8 @@ bool kernel_has_chain(int type, Chain chain) {
         return type == Q5_K || type == IQ1_S;
     case CHAIN_LANES_SIGNED:
         return type == Q6_K;
+    case CHAIN_LANES_JOINED:
+        return type == IQ4_NL;
     case CHAIN_TILE:
     case CHAIN_TILE_UNFUSED:
         return format_of(type).group;

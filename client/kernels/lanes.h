@@ -15,8 +15,8 @@ typedef struct {
     Floats side[STRIP_VECTORS][STRIP_INPUTS]; /* of the mins, of the eighths, or of the odd blocks */
 } Strip;
 
-INLINE bool sums_odd_blocks_apart(Format format) {
-    return format.type == MXFP4 || format.type == IQ4_NL;
+INLINE bool sums_odd_blocks_apart(Format format, Chain chain) {
+    return format.type == MXFP4 || (format.type == IQ4_NL && chain == CHAIN_LANES);
 }
 
 INLINE Rows strip_rows(const uint8_t *block, size_t stride, int vector) {
@@ -125,8 +125,8 @@ INLINE void strip_add_block(Strip *strip, bool is_apart, Format format, const ui
 
 /* Each row's result is in its first lane. */
 INLINE Floats add_up(Format format, Chain chain, Floats main, Floats side) {
-    Floats sum =
-        fold_floats(fold_floats(fold_floats(sums_odd_blocks_apart(format) ? main + side : main, 4), 2), 1);
+    Floats sum = fold_floats(
+        fold_floats(fold_floats(sums_odd_blocks_apart(format, chain) ? main + side : main, 4), 2), 1);
 
     switch (format.type) {
     case Q4_K:
@@ -162,8 +162,8 @@ INLINE void multiply_strip(Format format, Chain chain, const KernelPlan *plan, c
             continue;
         }
         strip_add_block(&strip, false, format, weights, stride, inputs, n_inputs, at, n_blocks);
-        strip_add_block(&strip, sums_odd_blocks_apart(format), format, weights + format.size, stride, inputs,
-                        n_inputs, at + 1, n_blocks);
+        strip_add_block(&strip, sums_odd_blocks_apart(format, chain), format, weights + format.size, stride,
+                        inputs, n_inputs, at + 1, n_blocks);
     }
     UNROLLED_FOR (v, STRIP_VECTORS)
         UNROLLED_FOR (i, n_inputs) {

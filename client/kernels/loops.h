@@ -4,13 +4,18 @@
 #include "client/kernels/lanes.h"
 #include "client/kernels/tile.h"
 
+/* These chains change the innermost loop, so they get a copy of it. */
+INLINE Chain other_loop(WeightType type) {
+    return type == Q6_K ? CHAIN_LANES_SIGNED : type == IQ4_NL ? CHAIN_LANES_JOINED : CHAIN_NONE;
+}
+
 #define DEFINE_LOOPS(name, ...)                                                                              \
     __attribute__((noinline)) static void lanes_##name(const KernelPlan *plan, Chain chain,                  \
                                                        const KernelJob *job) {                               \
-        if ((name) == Q6_K && chain == CHAIN_LANES_SIGNED)                                                   \
-            multiply_lanes(format_of(name), CHAIN_LANES_SIGNED, plan, job);                                  \
+        if (other_loop(name) && chain == other_loop(name))                                                   \
+            multiply_lanes(format_of(name), other_loop(name), plan, job);                                    \
         else                                                                                                 \
-            multiply_lanes(format_of(name), (name) == Q6_K ? CHAIN_LANES : chain, plan, job);                \
+            multiply_lanes(format_of(name), other_loop(name) ? CHAIN_LANES : chain, plan, job);              \
     }                                                                                                        \
     __attribute__((noinline)) static void tiles_##name(const KernelPlan *plan, Chain chain,                  \
                                                        const KernelJob *job) {                               \

@@ -15,6 +15,7 @@ typedef enum {
     CHAIN_LANES,         /* Eight float sums, each of four weights in every 32, are added up at the end. */
     CHAIN_LANES_UNFUSED, /* The same, but the sum of the mins rounds its products. */
     CHAIN_LANES_SIGNED,  /* The same, but each lane takes off its own share of Q6_K's bias. */
+    CHAIN_LANES_JOINED,  /* The same, but IQ4_NL's odd blocks have no sums of their own. */
     CHAIN_TILE,          /* There is one float sum, with a term for each super-block. */
     CHAIN_TILE_UNFUSED,  /* The same, but it rounds its products. */
     N_CHAINS

@@ -1,5 +1,6 @@
 """Every architecture that llama.cpp's own generator writes. They test attachment, not eviction."""
 
+import os
 import tempfile
 from pathlib import Path
 
@@ -53,23 +54,26 @@ def test_every_architecture_gives_stocks_logits(daemon, paths):
 
 
 def test_every_architecture_gives_stocks_logits_while_its_threads_change(daemon, paths, ggml_build):
-    """In this mode, a graph that keeps all of its threads says so."""
+    """In this mode, a graph that keeps all of its threads says so. To be quick, the architectures take turns
+    at the numbers of threads on all builds but Debian's, unless $EVERY_COUNT is set."""
+    has_every_count = ggml_build.name == "debian" or "EVERY_COUNT" in os.environ
     daemon.start("4M")
     n_paged = n_sensitive = 0
     with_ggmls_attention = []
-    for path in paths:
-        stock, logits, result = ggml_build.compare("long", path, *THREADS, EXPERTD_THREADS="random")
+    for i, path in enumerate(paths):
+        counts = THREADS if has_every_count else [THREADS[i % len(THREADS)]]
+        stock, logits, result = ggml_build.compare("long", path, *counts, EXPERTD_THREADS="random")
         assert same(logits, stock), path.name
         if notices(result) != NOT_PAGED:
             assert notices(result) == [], path.name
             assert_paged(result)
             n_paged += 1
-            by_count = np.frombuffer(stock, np.uint32).reshape(len(THREADS), -1)
+            by_count = np.frombuffer(stock, np.uint32).reshape(len(counts), -1)
             n_sensitive += bool((by_count != by_count[-1]).any())
             if summary(result).ggmls_attention_types or not summary(result).attention_types:
                 with_ggmls_attention.append(path.name)
     print(f"Stock's logits depend on the number of threads in {n_sensitive} of {n_paged}")
     print("ggml computed some of the attention in", with_ggmls_attention)
     assert n_paged >= 54
-    assert n_sensitive > n_paged / 2
+    assert n_sensitive > n_paged / 2 or not has_every_count
     assert len(with_ggmls_attention) <= 4

@@ -24,6 +24,9 @@ TYPES = (
     ("Q8_0", "MXFP4", "Q4_0"),
     ("Q3_K", "Q2_K", "IQ4_XS"),
     ("IQ3_XXS", "IQ2_XXS", "IQ1_S"),
+    ("IQ4_NL", "Q5_0", "Q5_1"),
+    ("Q4_1", "IQ3_S", "IQ2_S"),
+    ("IQ2_XS", "IQ1_M", "Q4_1"),
 )
 ALL_TYPES = {kind for layer in TYPES for kind in layer}
 BATCHES = [1, 7, 8, 24, 512]
@@ -33,11 +36,11 @@ pytestmark = pytest.mark.skipif("avx2" not in CPU, reason="this processor keeps 
 
 
 @pytest.fixture
-def twelve_types(models):
+def every_type(models):
     """With two super-blocks in a row, every chain differs from every other. The head has 100 outputs, which
     are no whole number of the kernels' strips."""
     dense = {"attention_types": tuple(sorted(ALL_TYPES)), "head_type": "Q6_K"}
-    return models(types=TYPES, layers=4, experts=8, top_k=4, embedding=512, width=512, **dense)
+    return models(types=TYPES, layers=len(TYPES), experts=8, top_k=4, embedding=512, width=512, **dense)
 
 
 @pytest.fixture
@@ -68,9 +71,9 @@ def check_kernels(logits, model, types, n_tokens, batch):
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-def test_each_kernel_gives_stocks_logits(daemon, twelve_types, logits, batch):
+def test_each_kernel_gives_stocks_logits(daemon, every_type, logits, batch):
     daemon.start("4M")
-    counts = check_kernels(logits, twelve_types, ALL_TYPES, max(batch, 48) + 3, batch)
+    counts = check_kernels(logits, every_type, ALL_TYPES, max(batch, 48) + 3, batch)
     assert counts.dense_types == ALL_TYPES
 
 
@@ -91,9 +94,10 @@ def test_each_kernel_gives_a_trained_models_logits(daemon, path, logits, batch):
         ("Q8_0", "MXFP4", b"\x00\x7c"),
         ("Q4_0", "Q4_0", b"\xff\x7f"),
         ("Q4_K", "Q5_K", b"\xff\x7f"),
+        ("IQ4_NL", "Q5_1", b"\x00\x7c"),
         ("Q4_K", "Q8_0", b"\x00\xfc"),
     ],
-    ids=["huge MXFP4", "infinite Q8_0", "NaN Q4_0", "NaN Q4_K", "infinite Q4_K"],
+    ids=["huge MXFP4", "infinite Q8_0", "NaN Q4_0", "NaN Q4_K", "infinite IQ4_NL", "infinite Q4_K"],
 )
 def test_a_wild_scale_gives_stocks_results(daemon, models, scratch, logits, up, down, scale, batch):
     """One block of an expert or two is spoilt, in the last layer, since a router aborts on NaN. Each expert
@@ -111,8 +115,8 @@ def test_a_wild_scale_gives_stocks_results(daemon, models, scratch, logits, up, 
 
 
 @pytest.mark.parametrize("setting", ["0", "fast"])
-def test_they_can_be_turned_off(daemon, twelve_types, setting):
-    job = Logits(twelve_types, prompt(65), "-ub", 64)
+def test_they_can_be_turned_off(daemon, every_type, setting):
+    job = Logits(every_type, prompt(65), "-ub", 64)
     result = job.check(daemon.start("4M"), env={"EXPERTD_KERNELS": setting})
     counts = summary(result)
     assert (counts.own_types, counts.dense_types, counts.ggmls_types) == (set(), set(), ALL_TYPES)
@@ -120,13 +124,13 @@ def test_they_can_be_turned_off(daemon, twelve_types, setting):
 
 
 def test_a_layer_may_mix_them_with_ggmls(daemon, models):
-    model = models(types=(("Q4_K", "IQ3_S", "Q6_K"), ("IQ3_S", "Q4_K", "F16")), layers=2, experts=8)
+    model = models(types=(("Q4_K", "TQ2_0", "Q6_K"), ("TQ2_0", "Q4_K", "F16")), layers=2, experts=8)
     counts = summary(Logits(model, prompt(67), "-ub", 64).check(daemon.start("1M")))
-    assert (counts.own_types, counts.ggmls_types) == ({"Q4_K", "Q6_K"}, {"IQ3_S", "F16"})
+    assert (counts.own_types, counts.ggmls_types) == ({"Q4_K", "Q6_K"}, {"TQ2_0", "F16"})
 
 
-def test_sixteen_threads_and_an_arena_of_few_slices(daemon, twelve_types):
-    job = Logits(twelve_types, prompt(129), "-ub", 128, "-t", 16)
+def test_sixteen_threads_and_an_arena_of_few_slices(daemon, every_type):
+    job = Logits(every_type, prompt(129), "-ub", 128, "-t", 16)
     result = job.check(daemon.start("600K"))
     assert summary(result).own_types == summary(result).dense_types == ALL_TYPES
 
