@@ -3,13 +3,14 @@
 import argparse
 import bisect
 import json
+import os
 import shlex
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
 
-from bench import comparison, serving
+from bench import comparison, machine, serving
 from bench.builds import BUILD, running_daemon
 from bench.comparison import paired, spread
 from bench.runs import COMPLETION, Contender, Figures, RunFailed, Workload, measure
@@ -26,12 +27,13 @@ def parse_arguments() -> argparse.Namespace:
     add("--tokens", type=int, default=96, help="to generate (default: %(default)s)")
     add("--peer", action="append", default=[], metavar="NAME=COMMAND", help="another llama-completion")
     add("--server", action="store_true", help="compare llama-server too")
+    add("--busy", action="store_true", help="beside a busy loop, against each fixed -t in place of stock")
     return parser.parse_args()
 
 
 def prose(model: Path, n_tokens: int) -> str:
     """The start of one of the manual's pages, repeated if it is too short."""
-    text = TEXT.read_text()
+    text = TEXT.read_text("ascii", errors="ignore")
     text *= MOST_CHARACTERS_PER_TOKEN * n_tokens // len(text) + 1
     command = [str(Path(COMPLETION).with_name("llama-tokenize")), "-m", str(model), "--stdin", "--ids"]
 
@@ -56,16 +58,24 @@ def time_server(is_paged: bool, work: Workload, folder: Path) -> Figures:
 
 def main() -> None:
     arguments = parse_arguments()
+    cores = len(os.sched_getaffinity(0))
     ours = Contender("expertd", (COMPLETION,), paged=True)
     peers = [
         Contender(name, tuple(shlex.split(words)))
         for name, _, words in (p.partition("=") for p in arguments.peer)
     ]
     servers = [Contender("expertd, llama-server", (), paged=True), Contender("stock, llama-server", ())]
-    tables = [[ours, Contender("stock", (COMPLETION,)), *peers], servers if arguments.server else []]
+    fixed = [
+        Contender(
+            f"expertd, fixed -t {n}", ("env", "EXPERTD_THREADS=fixed", COMPLETION, "-t", str(n)), paged=True
+        )
+        for n in range(max(cores - 2, 1), cores + 1)
+    ]
+    others = fixed if arguments.busy else [Contender("stock", (COMPLETION,))]
+    tables = [[ours, *others, *peers], servers if arguments.server else []]
     runs: dict[tuple[int, str], list[Figures]] = defaultdict(list)
 
-    with comparison.workspace() as folder:
+    with comparison.workspace() as folder, machine.busy_loops(arguments.busy):
         for length in arguments.lengths:
             work = Workload(
                 arguments.model, (prose(arguments.model, length),), arguments.tokens, length + 512

@@ -86,6 +86,8 @@ def compare_speed(arguments: argparse.Namespace, model: Path, prompt: str) -> li
     if limit:
         plan.append((report.Row(limit, stock.name), stock, replace(work, n_tokens=STARVED_TOKENS)))
         plan.append((report.Row(limit, paged.name), paged, work))
+    # A driver may take half a minute to compile its shaders, and then keeps them.
+    measure(pinned, work, None)
     for row, contender, own_work in comparison.in_turns(plan, arguments.repeats):
         try:
             row.runs.append(measure(contender, own_work, row.limit, cached=not row.limit).figures)

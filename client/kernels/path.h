@@ -27,7 +27,7 @@ typedef struct {
 } BlockFactors;
 
 INLINE int code_bits(Format format) {
-    return 16 / format.entry_size;
+    return format.entry_size == 4 ? 4 : 2;
 }
 
 /* Where a processor multiplies only unsigned bytes by signed ones, signed quants get this bias. */

@@ -80,7 +80,10 @@ def test_llama_benchs_flag_has_a_value(daemon, model, value, is_paged):
 
 def test_a_dense_draft_is_not_repacked_either(daemon, model, models, scratch):
     flags = ["-m", model, "-md", models(architecture="qwen3"), "-c", 256, "-np", 1, "-v"]
-    for each, n_repacked in (None, 2), (daemon, 0):
+    counts = []
+    for each in None, daemon:
         log = Server(scratch, each, *flags).stop().stderr
         # --fit first loads each model without any memory.
-        assert len(re.findall(r"CPU_REPACK model buffer size = +(?!0\.00)\d", log)) == n_repacked
+        counts.append(len(re.findall(r"(?:CPU_REPACK|AMX) model buffer size = +(?!0\.00)\d", log)))
+    assert counts[0] >= 2
+    assert counts[1] == 0

@@ -9,7 +9,7 @@
 
 /* A layer's attention, its small operations and its barriers take so many seconds for one token. */
 #define LAYER_TIME 100e-6
-/* A prompt's dense weights stay on ggml's kernels, and its attention grows with them. */
+/* A prompt's attention and small operations grow with its dense weights. */
 #define DENSE_PROMPT_COST 4.0
 
 /* This is llama.cpp's default for -ub. */

@@ -12,6 +12,8 @@
 #define TILE_TOKENS 64
 /* Some chains differ only in a head's one sum, and then in about one head of four. */
 #define LEAST_QUERIES 96
+/* A model with latent attention has over a hundred wide heads in its one group. */
+#define LARGEST_GROUP 16
 #define MOST_SAMPLES 3
 /* To be quick, a batch attends only to so many positions, which span three tiles, and most of its tokens
  * attend to few of those. */
@@ -145,9 +147,11 @@ static size_t outputs_size(const Attention *problem) {
 /* The outputs have room for two results. A sample that has to tell chains apart gets more heads. */
 static Attention make_problem(Maker *maker, const Attention *like, Sample sample, bool is_telling) {
     Attention problem = *like;
-    uint32_t n_queries = like->group * sample.n_tokens;
 
-    problem.n_heads = like->group * (is_telling ? (LEAST_QUERIES + n_queries - 1) / n_queries : 1);
+    problem.group = MIN(like->group, LARGEST_GROUP);
+    problem.n_heads =
+        problem.group *
+        (is_telling ? (uint32_t)divide_up(LEAST_QUERIES, (size_t)problem.group * sample.n_tokens) : 1);
     problem.n_tokens = sample.n_tokens;
     problem.n_sequences = sample.n_sequences;
     problem.n_positions = problem.n_cells = sample.n_positions;
@@ -167,7 +171,7 @@ static uint64_t compare(Attention problem, const AttentionChain *chains, uint64_
     const char *expected = (const char *)problem.outputs;
     size_t size = outputs_size(&problem);
 
-    if (!reference->attend(reference->userdata, &problem))
+    if (!expected || !reference->attend(reference->userdata, &problem))
         return 0;
     problem.outputs += size / sizeof(float);
     for (size_t i = 0; i < MOST_ATTENTION_CHAINS; i++)
@@ -182,10 +186,10 @@ static uint64_t try_sample(const Attention *like, Sample sample, const Attention
     Maker maker = {0};
 
     make_problem(&maker, like, sample, is_telling);
-    maker = (Maker){surviving ? calloc(1, maker.used) : NULL};
-    surviving = maker.memory
-                    ? compare(make_problem(&maker, like, sample, is_telling), chains, surviving, reference)
-                    : 0;
+    if (!surviving || !(maker.memory = calloc(1, maker.used)))
+        return 0;
+    maker.used = 0;
+    surviving = compare(make_problem(&maker, like, sample, is_telling), chains, surviving, reference);
     free(maker.memory);
     return surviving;
 }
