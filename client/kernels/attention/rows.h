@@ -25,19 +25,12 @@ typedef struct {
     size_t sequence, next, end;
 } PositionCursor;
 
-/* Goes through the next positions in the order of memory, one group's row at a time. */
-typedef struct {
-    const Positions *positions;
-    size_t first_group, end_group, group;
-    int position;
-} Prefetcher;
-
 /* The heads that are computed together, and where their group lies in a cell. */
 typedef struct {
     const Attention *problem;
     bool rounds_to_float16;
     const Positions *positions;
-    Prefetcher *prefetcher;
+    const char *ahead[2][LANES]; /* So many rows of keys and of values are fetched while as many are used. */
     size_t key_offset, value_offset;
     const float *queries;
     float *sums;
@@ -79,21 +72,8 @@ static void take_positions(PositionCursor *cursor, Positions *to) {
 }
 
 INLINE void prefetch_bytes(const char *from, size_t size) {
-    for (size_t at = 0; at < size; at += CACHE_LINE)
-        __builtin_prefetch(from + at, 0, 2);
-}
-
-INLINE void prefetch_row(const Attention *problem, Prefetcher *ahead) {
-    if (ahead->position == ahead->positions->n)
-        return;
-    prefetch_bytes(ahead->positions->keys[ahead->position] + ahead->group * problem->keys.head,
-                   cache_bytes(problem->key_type, problem->key_size));
-    prefetch_bytes(ahead->positions->values[ahead->position] + ahead->group * problem->values.head,
-                   cache_bytes(problem->value_type, problem->value_size));
-    if (++ahead->group == ahead->end_group) {
-        ahead->group = ahead->first_group;
-        ahead->position++;
-    }
+    UNROLLED_FOR (line, (int)divide_up(size, CACHE_LINE))
+        __builtin_prefetch(from + (size_t)line * CACHE_LINE, 0, 2);
 }
 
 /* Lane i gets the sum of vector i. Halves are added first, unless the last two steps change places. */
@@ -116,11 +96,12 @@ INLINE void score_float16(const Team *team, int n_heads, bool is_rounded, Floats
 
     for (int p = 0; p < LANES; p++) {
         const uint16_t *key = (const uint16_t *)(team->positions->keys[p] + team->key_offset);
+        const char *next = team->ahead[0][p];
         Floats sums[TEAM_HEADS][STEP_VECTORS] = {0};
         size_t at = 0;
 
-        prefetch_row(team->problem, team->prefetcher);
-        do
+        do {
+            prefetch_bytes(next + at * sizeof(uint16_t), cache_bytes(CACHE_F16, STEP));
             UNROLLED_FOR (v, STEP_VECTORS) {
                 Floats part = from_float16(key + at + v * LANES);
 
@@ -128,7 +109,7 @@ INLINE void score_float16(const Team *team, int n_heads, bool is_rounded, Floats
                     sums[h][v] =
                         fused(part, load_floats(team->queries + h * size + at + v * LANES), sums[h][v]);
             }
-        while ((at += STEP) < size);
+        } while ((at += STEP) < size);
         UNROLLED_FOR (h, n_heads)
             dots[h][p] = is_rounded ? (sums[h][0] + sums[h][2]) + (sums[h][1] + sums[h][3])
                                     : (sums[h][0] + sums[h][1]) + (sums[h][2] + sums[h][3]);
@@ -149,12 +130,12 @@ INLINE void score_q8_0(const Team *team, int n_heads, Floats *scores) {
                      (size_t)(keys[LANES - ROW_LANES] - keys[0])};
         Floats sums[TEAM_HEADS] = {0};
 
-        UNROLLED_FOR (row, VECTOR_ROWS)
-            prefetch_row(team->problem, team->prefetcher);
         for (size_t block = 0, at = 0; block < n_blocks; block++, at += Q8_0_SIZE) {
             Bytes quants = load_rows(rows, at + sizeof(uint16_t));
             Floats d = load_float16(rows, at);
 
+            UNROLLED_FOR (row, VECTOR_ROWS)
+                prefetch_bytes(team->ahead[0][p + row * ROW_LANES] + at, Q8_0_SIZE);
             UNROLLED_FOR (h, n_heads) {
                 const float *query = team->queries + h * size;
                 Words pairs = dot2_signed(quants, repeat_row((const char *)query + at + sizeof(uint16_t)));
@@ -234,14 +215,16 @@ INLINE void add_values(const Team *team, int n_heads, int type, bool is_rounded,
     size_t size = team->problem->value_size;
 
     for (size_t at = 0; at < size; at += STEP) {
+        size_t offset = team->value_offset + cache_bytes(type, at);
         Floats sums[TEAM_HEADS][STEP_VECTORS];
 
         UNROLLED_FOR (h, n_heads)
             UNROLLED_FOR (v, STEP_VECTORS)
                 sums[h][v] = load_floats(team->sums + h * size + at + v * LANES);
         for (int p = 0; p < team->positions->n; p++) {
-            const char *row = team->positions->values[p] + team->value_offset + cache_bytes(type, at);
+            const char *row = team->positions->values[p] + offset;
 
+            prefetch_bytes(team->ahead[1][p] + cache_bytes(type, at), cache_bytes(type, STEP));
             if (__builtin_expect(weighing->rises >> p & 1, 0))
                 UNROLLED_FOR (h, n_heads)
                     UNROLLED_FOR (v, STEP_VECTORS)
@@ -308,6 +291,25 @@ static void prepare_query(const AttentionWork *work, const float *from, float *t
         to[size - n_blocks + block] = load_float16((Rows){(const uint8_t *)to}, block * Q8_0_SIZE)[0];
 }
 
+/* Goes through the next positions in the order of memory, one group's row at a time. */
+typedef struct {
+    const Positions *positions;
+    size_t first_group, end_group, group, position;
+} Lookout;
+
+INLINE void look_ahead(Lookout *lookout, Team *team) {
+    for (int i = 0; i < LANES; i++) {
+        team->ahead[0][i] =
+            lookout->positions->keys[lookout->position] + lookout->group * team->problem->keys.head;
+        team->ahead[1][i] =
+            lookout->positions->values[lookout->position] + lookout->group * team->problem->values.head;
+        if (++lookout->group == lookout->end_group) {
+            lookout->group = lookout->first_group;
+            lookout->position++;
+        }
+    }
+}
+
 /* `team` has the first head's state. All groups take the same positions in turn, which follows the memory. */
 static void walk_positions(PositionCursor cursor, const Team *first, uint32_t first_head, uint32_t end_head) {
     const Attention *problem = first->problem;
@@ -315,17 +317,18 @@ static void walk_positions(PositionCursor cursor, const Team *first, uint32_t fi
     Positions buffers[2], *positions = buffers, *upcoming = buffers + 1;
 
     for (take_positions(&cursor, positions); positions->n;) {
-        Prefetcher prefetcher = {upcoming, first_group, end_group, first_group};
+        Lookout lookout = {upcoming, first_group, end_group, first_group};
         Team team = *first;
 
         take_positions(&cursor, upcoming);
+        lookout.positions = upcoming->n ? upcoming : positions;
         team.positions = positions;
-        team.prefetcher = &prefetcher;
         for (uint32_t head = first_head, group = first_group; head < end_head; group++) {
             uint32_t end = MIN((group + 1) * problem->group, end_head);
 
             team.key_offset = group * problem->keys.head;
             team.value_offset = group * problem->values.head;
+            look_ahead(&lookout, &team);
             while (head < end) {
                 size_t n = attend_as_largest_team(&team, end - head);
 
