@@ -20,7 +20,7 @@ def measure(program: list[str | Path], *arguments: object) -> str:
         sys.exit(result.stderr)
     turns = [json.loads(line) for line in result.stdout.splitlines()]
     ours, theirs = ([turn[who] for turn in turns] for who in ("expertd", "ggml"))
-    return f"{1000 * median(ours):.3g} ms, {comparison.paired(theirs, ours)}"
+    return f"{1000 * median(ours):.4g} ms, {comparison.paired(theirs, ours)}"
 
 
 def main() -> None:

@@ -32,6 +32,9 @@ give that model only by its name or id.
 	*--strict*, it fails instead. The same holds for each program that the command
 	starts.
 
+	The logits are those of the same command with --no-repack. With --repack, a model
+	that fits in memory is left to llama.cpp. See docs/llama.md.
+
 	If no daemon is running, *run* starts an _automatic_ daemon for this user, which
 	exits after a minute without clients or pins. If another daemon is using the
 	user's state directory, the new one stores no pins or profiles, and *run* says so.
@@ -210,8 +213,8 @@ EXPERTD_SOCKET
 	The daemon to use. Otherwise the system's is tried, then the user's.
 
 EXPERTD_KERNELS
-	*0* leaves all experts to ggml's kernels, and *avx2* keeps expertd's from using
-	AVX-512. The logits are the same either way. The summary that *run* prints at the
+	*0* leaves all weights and attention to ggml's kernels, and *avx2* keeps expertd's
+	from using AVX-512. The logits are the same either way. The summary that *run* prints at the
 	end says which kernels ran.
 
 EXPERTD_LOOKAHEAD
