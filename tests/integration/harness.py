@@ -52,8 +52,8 @@ SUMMARY = re.compile(
 )
 
 PAGING = re.compile(
-    r"^expertd: paging (?P<name>.+): (?P<experts>.+) of experts, through an arena of (?P<arena>.+)"
-    r"; it computes as with --no-repack$",
+    r"^expertd: paging (?P<name>.+): (?P<experts>.+) of experts, through an arena of (?P<arena>[^;\n]+)"
+    r"(; it computes as with --no-repack)?$",
     re.MULTILINE,
 )
 

@@ -12,6 +12,8 @@ from harness import LLAMA, Logits, assert_paged, notices, run, same, summary
 SHORT = "hi"
 LONG = "the quick brown fox jumps over the lazy dog, again and again and again and again"
 THREADS = 1, 2, 3, 8
+# Their llama.cpp cannot load this file as Debian's writes it.
+REFUSED_BY_NEWER_BUILDS = {"minimax-m3-moe.gguf"}
 NOT_PAGED = ["expertctl: nothing was paged: no expert was computed on the CPU"]
 
 pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(900)]
@@ -60,7 +62,8 @@ def test_every_architecture_gives_stocks_logits_while_its_threads_change(daemon,
     daemon.start("4M")
     n_paged = n_sensitive = 0
     with_ggmls_attention = []
-    for i, path in enumerate(paths):
+    refused = set() if ggml_build.name.startswith("debian") else REFUSED_BY_NEWER_BUILDS
+    for i, path in enumerate(path for path in paths if path.name not in refused):
         counts = THREADS if has_every_count else [THREADS[i % len(THREADS)]]
         stock, logits, result = ggml_build.compare("long", path, *counts, EXPERTD_THREADS="random")
         assert same(logits, stock), path.name
@@ -74,6 +77,6 @@ def test_every_architecture_gives_stocks_logits_while_its_threads_change(daemon,
                 with_ggmls_attention.append(path.name)
     print(f"Stock's logits depend on the number of threads in {n_sensitive} of {n_paged}")
     print("ggml computed some of the attention in", with_ggmls_attention)
-    assert n_paged >= 54
+    assert n_paged >= 54 - len(refused)
     assert n_sensitive > n_paged / 2 or not has_every_count
     assert len(with_ggmls_attention) <= 4
