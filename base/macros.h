@@ -9,6 +9,8 @@
 #define GIB ((uint64_t)1 << 30)
 #define HUGE_PAGE (2 * MIB)
 #define CACHE_LINE 64
+/* This is for bytes that are read once, from memory. The processor's own prefetching stops at every 4 KiB. */
+#define PREFETCH_DISTANCE (2 * KIB)
 
 #define N_ELEMENTS(array) (sizeof(array) / sizeof((array)[0]))
 #define CONTAINER_OF(pointer, type, member) ((type *)((char *)(pointer)-offsetof(type, member)))

@@ -62,11 +62,18 @@ Command command_inspect(char **argv) {
     return command;
 }
 
-bool command_is_dense(const Command *command) {
+CommandModel command_read_model(const Command *command) {
     GgufModel model = {0};
-    bool is_dense = command->model && !command->other_models &&
-                    gguf_model_open(&model, command->model) == 0 && !gguf_model_expert_bytes(&model);
+    CommandModel found = {command->model && !command->other_models &&
+                          gguf_model_open(&model, command->model) == 0};
 
+    found.is_dense = found.is_known && !gguf_model_expert_bytes(&model);
+    for (size_t i = 0; found.is_known && i < model.n_shards; i++)
+        found.file_bytes += model.shards[i].size;
     gguf_model_close(&model);
-    return is_dense;
+    return found;
+}
+
+bool command_is_dense(const Command *command) {
+    return command_read_model(command).is_dense;
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <stdbool.h>
+#include <stdint.h>
 
 typedef struct {
     char **words;      /* from the llama.cpp program on, perhaps after a wrapper such as taskset; else all */
@@ -10,7 +11,14 @@ typedef struct {
     bool other_models;
 } Command;
 
+typedef struct {
+    bool is_known; /* The command runs only one model, and that can be read. */
+    bool is_dense;
+    uint64_t file_bytes;
+} CommandModel;
+
 Command command_inspect(char **argv);
+CommandModel command_read_model(const Command *command);
 /* Whether the command runs only one model, which can be read and has no experts. */
 bool command_is_dense(const Command *command);
 

@@ -6,8 +6,6 @@
 #define STRIP_VECTORS 2
 #define STRIP_OUTPUTS (STRIP_VECTORS * VECTOR_ROWS)
 #define STRIP_INPUTS 4
-/* Weights are read once, from memory, and the processor's own prefetching stops at every 4 KiB. */
-#define PREFETCH_DISTANCE (2 * KIB)
 
 /* The sums of a few outputs, for a few inputs. */
 typedef struct {
@@ -26,6 +24,10 @@ INLINE Rows strip_rows(const uint8_t *block, size_t stride, int vector) {
 /* Lane i of a half gets the sum of its lanes i and i ^ distance. */
 INLINE Floats fold_floats(Floats values, int distance) {
     return values + (Floats)shuffle_lanes((Ints)values, (Ints){EACH_ROW(0, 1, 2, 3, 4, 5, 6, 7)} ^ distance);
+}
+
+INLINE Floats sum_of_row(Floats values) {
+    return fold_floats(fold_floats(fold_floats(values, 4), 2), 1);
 }
 
 INLINE Ints sum_of_half(Ints values) {
@@ -125,8 +127,7 @@ INLINE void strip_add_block(Strip *strip, bool is_apart, Format format, const ui
 
 /* Each row's result is in its first lane. */
 INLINE Floats add_up(Format format, Chain chain, Floats main, Floats side) {
-    Floats sum = fold_floats(
-        fold_floats(fold_floats(sums_odd_blocks_apart(format, chain) ? main + side : main, 4), 2), 1);
+    Floats sum = sum_of_row(sums_odd_blocks_apart(format, chain) ? main + side : main);
 
     switch (format.type) {
     case Q4_K:
@@ -136,7 +137,7 @@ INLINE Floats add_up(Format format, Chain chain, Floats main, Floats side) {
     case Q5_K:
         return sum + side;
     case IQ1_M:
-        return sum + format.unit * fold_floats(fold_floats(fold_floats(side, 4), 2), 1);
+        return sum + format.unit * sum_of_row(side);
     case IQ1_S:
         return multiply_add(splat(format.unit), side, sum, chain == CHAIN_LANES);
     default:

@@ -23,7 +23,7 @@ typedef struct {
 } InputBlock;
 
 typedef struct {
-    float d, sum;
+    float d, sum; /* The sum is set only for weights that have mins. */
 } BlockFactors;
 
 INLINE int code_bits(Format format) {

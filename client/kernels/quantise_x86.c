@@ -93,7 +93,8 @@ INLINE int total(__m256i values) {
     return _mm_cvtsi128_si32(_mm_hadd_epi32(sums, sums));
 }
 
-static void quantise_blocks(const float *from, size_t n_blocks, int bias, InputBlock *to) {
+static void quantise_blocks(const float *from, size_t n_blocks, Format format, InputBlock *to) {
+    int bias = format.is_signed ? SIGN_BIAS : format.bias;
     BlockFactors *factors = (BlockFactors *)(to + n_blocks);
 
     for (size_t i = 0; i < n_blocks; i++, from += BLOCK) {
@@ -101,8 +102,9 @@ static void quantise_blocks(const float *from, size_t n_blocks, int bias, InputB
         __m256i sums = quantise_block(from, most != 0 ? MOST_QUANT / most : 0, false, to[i].quants);
 
         _mm256_storeu_si256((__m256i *)to[i].offsets, _mm256_mullo_epi32(sums, _mm256_set1_epi32(-bias)));
-        factors[i] = (BlockFactors){rounded_to_float16(most / MOST_QUANT),
-                                    rounded_to_float16(most / MOST_QUANT * (float)total(sums))};
+        factors[i].d = rounded_to_float16(most / MOST_QUANT);
+        if (format.has_mins)
+            factors[i].sum = rounded_to_float16(most / MOST_QUANT * (float)total(sums));
     }
 }
 
@@ -119,7 +121,7 @@ bool quantise_x86(const KernelPlan *plan, const float *from, void *to) {
     Format format = format_of(plan->type);
 
     if (!format.group) {
-        quantise_blocks(from, plan->n_inputs / BLOCK, format.is_signed ? SIGN_BIAS : format.bias, to);
+        quantise_blocks(from, plan->n_inputs / BLOCK, format, to);
         return is_finite(from, plan->n_inputs);
     }
     for (size_t i = 0; i < plan->n_inputs / SUPER_BLOCK; i++)

@@ -48,6 +48,7 @@ def test_a_server_with_no_flags_answers_as_stock_does(daemon, grouped_model, scr
         )
         result = server.stop()
     assert answers[0] == answers[1]
+    assert_paged(result)
     assert notices(result) == []
     assert (summary(result).attention_types, summary(result).ggmls_attention_types) == ({"F16"}, set())
 

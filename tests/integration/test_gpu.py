@@ -87,6 +87,8 @@ def test_a_prompt_on_the_gpu_is_not_said_to_need_cores(daemon, model, gpu):
     """With all experts loaded, no wait for the disk can be the limit."""
     daemon.start("64M").ctl("load", model)
     result = Logits(model, prompt(128), "-ub", 64, *EXPERTS_ON_CPU, programs=gpu).paged(daemon)
+    assert summary(result).uploaded
+    assert summary(result).private == 0
     assert "prompts are limited by the GPU" in VERDICT.search(result.stderr)[0]
 
 

@@ -149,4 +149,5 @@ def test_a_batch_of_several_planes_gives_stocks_logits(daemon, models, ggml_buil
     daemon.start("4M")
     stock, paged, result = ggml_build.compare("sequences", model, 2)
     assert same(paged, stock)
+    assert_paged(result)
     assert summary(result).dense_types == {"Q4_K", "Q6_K", "Q8_0"}

@@ -23,6 +23,7 @@ def test_with_no_flags_the_logits_are_those_that_the_first_line_names(daemons, j
     for daemon, first_line in (daemons(), MAPPING), (daemons().start("128K"), PAGING):
         result = job.paged(daemon)
         assert same(result.logits, expected)
+        assert_paged(result)
         assert first_line.search(result.stderr)[0].endswith("--no-repack")
         assert notices(result) == []
         assert summary(result).dense_types == {"Q4_K"}

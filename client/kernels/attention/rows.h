@@ -9,7 +9,7 @@
 /* ggml's dot product has so many sums, and as many vectors of values are taken at a time. */
 #define STEP_VECTORS 4
 #define STEP (STEP_VECTORS * LANES)
-#define Q8_0_SIZE (sizeof(uint16_t) + BLOCK)
+#define Q8_0_SIZE (format_of(Q8_0).size)
 
 /* Lanes beyond `n` repeat the first. The rows are those of the first group. */
 typedef struct {
@@ -349,7 +349,7 @@ static void attend_by_rows(const AttentionWork *work, uint32_t piece, float *scr
     uint32_t n_heads = MIN(work->piece_size, problem->n_heads - first_head);
     size_t chunk = walk % work->n_chunks, token = walk / work->n_chunks % problem->n_tokens;
     size_t sequence = walk / work->n_chunks / problem->n_tokens, size = problem->value_size;
-    size_t length = (problem->n_positions + work->n_chunks - 1) / work->n_chunks;
+    size_t length = divide_up(problem->n_positions, work->n_chunks);
     float *queries = scratch + n_heads * size;
     Softmax softmaxes[MOST_PIECE_HEADS];
 

@@ -25,16 +25,9 @@ EXPORTED int __libc_start_main(Main main, int argc, char **argv, void *init, voi
 static Main programs_main;
 
 static bool is_left_to_stock(const Command *command) {
-    GgufModel model = {0};
-    bool is_known = command->model && !command->other_models && gguf_model_open(&model, command->model) == 0;
-    uint64_t bytes = 0;
+    CommandModel model = command_read_model(command);
 
-    for (size_t i = 0; is_known && i < model.n_shards; i++)
-        bytes += model.shards[i].size;
-
-    bool is_left = is_known && (!gguf_model_expert_bytes(&model) || repacking_is_allowed(bytes));
-    gguf_model_close(&model);
-    return is_left;
+    return model.is_dense || (model.is_known && repacking_is_allowed(model.file_bytes));
 }
 
 /* Only a llama.cpp that will be paged is changed. Most programs have nothing to change, and are not searched.

@@ -20,8 +20,8 @@ typedef struct {
     Kernel kernel;
     size_t n_rows, input_size;
     Quantised shared;
-    bool
-        quantises; /* It fills `shared`, unless it has one row or the product before it had the same input. */
+    /* It fills `shared`, unless it has one row or the product before it had the same input. */
+    bool quantises;
     SavedOp saved;
 } DenseMatmul;
 

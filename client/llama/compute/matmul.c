@@ -6,8 +6,6 @@
 
 /* The weights of so many outputs stay in the first cache while each row goes past. */
 #define DOT_OUTPUTS 16
-/* Weights are read once, from memory, and the processor's own prefetching stops at every 4 KiB. */
-#define PREFETCH_DISTANCE (2 * KIB)
 
 bool graph_run_fail(GraphRun *run) {
     if (!run->failed)

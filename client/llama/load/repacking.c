@@ -1,5 +1,7 @@
 #include "client/llama/load/repacking.h"
 
+#include <pthread.h>
+
 #include "base/error.h"
 #include "base/memory.h"
 #include "client/flags/corrections.h"
@@ -11,13 +13,22 @@
 #define MOST_PERCENT_OF_MEMORY 75
 
 static char **arguments;
+static bool asks;
 
 void repacking_note_flags(char **argv) {
     arguments = argv;
 }
 
+static void read_flags(void) {
+    asks = arguments && flags_ask_to_repack(arguments);
+}
+
+/* Most programs load no model, and one that does asks again for every shard. */
 static bool is_asked_for(void) {
-    return arguments && flags_ask_to_repack(arguments);
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, read_flags);
+    return asks;
 }
 
 bool repacking_is_allowed(uint64_t file_bytes) {

@@ -13,8 +13,6 @@
 #define SEGMENT_BYTES (8 * MIB)
 /* A slice that arrives alone still has a chunk for each thread. */
 #define CHUNK_BYTES (128 * KIB)
-/* The processor's own prefetching stops at every 4 KiB. */
-#define PREFETCH_DISTANCE (2 * KIB)
 
 int staging_prepare(Staging *staging) {
     const Gpu *gpu = &staging->gpu;
