@@ -59,14 +59,7 @@ static void fill_weights(Layer *layer, Format format) {
     uint64_t random = 1;
 
     layer->slice_size = N_OUTPUTS * format_row_size(format, N_INPUTS);
-    for (size_t i = 0; i < layer->slice_size; i++)
-        layer->weights[i] = (uint8_t)random_below(&random, 256);
-    for (uint8_t *block = layer->weights; block < layer->weights + layer->slice_size; block += format.size) {
-        if (format.type == MXFP4)
-            block[0] = 120;
-        for (size_t at = 0; format.type != MXFP4 && at <= 2U * format.has_mins; at += 2)
-            format_set_d(format, block + at, 0x2000 | (format_get_d(format, block + at) & 0xFF));
-    }
+    trial_fill_weights(format.type, &random, layer->weights, layer->slice_size);
     for (size_t at = layer->slice_size; at + layer->slice_size <= WEIGHT_BYTES; at += layer->slice_size)
         memcpy(layer->weights + at, layer->weights, layer->slice_size);
 }
@@ -195,7 +188,7 @@ int main(int argc, char **argv) {
     layer.live =
         live_ggml_open(strcmp(argv[1], "-") != 0 ? argv[1] : NULL, (int)sysconf(_SC_NPROCESSORS_ONLN));
     layer.weights = allocate(WEIGHT_BYTES);
-    layer.quantised = allocate(MOST_TOKENS * N_INPUTS * sizeof(float));
+    layer.quantised = allocate(MOST_TOKENS * kernel_input_size(&(KernelPlan){.type = BF16, N_INPUTS}));
     layer.inputs = allocate(MOST_TOKENS * N_INPUTS * sizeof(float));
     layer.ours = allocate(RESULT_BYTES);
     layer.theirs = allocate(RESULT_BYTES);
@@ -206,7 +199,7 @@ int main(int argc, char **argv) {
 
         for (int k = 5; k < argc; k++)
             is_wanted |= strcmp(argv[k], format_of(types[i]).name) == 0;
-        if (is_wanted)
+        if (is_wanted && live_ggml_has_type(types[i]))
             measure(&layer, strcmp(argv[2], "avx2") == 0 ? MIN(kernel_isa(), ISA_AVX2) : kernel_isa(),
                     format_of(types[i]), strtol(argv[3], NULL, 10), argv[4]);
     }

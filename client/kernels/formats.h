@@ -21,6 +21,8 @@
     X(IQ4_NL, 20, .size = 18, .is_signed = true)                                                             \
     X(Q8_0, 8, .size = 34, .is_signed = true)                                                                \
     X(MXFP4, 39, .size = 17, .bias = 12, .most = 24)                                                         \
+    X(NVFP4, 40, .size = 36, .is_double = true, .bias = 12, .most = 24)                                      \
+    X(Q2_0, 42, .size = 18, .is_double = true, .bias = 1, .most = 3)                                         \
     X(Q2_K, 10, .size = 84, .group = 16, .d_at = 80, .has_mins = true, .most = 3)                            \
     X(Q3_K, 11, .size = 110, .group = 16, .d_at = 108, .bias = 4, .most = 7)                                 \
     X(Q4_K, 12, .size = 144, .group = 32, .has_mins = true, .most = 15)                                      \
@@ -33,7 +35,11 @@
     X(IQ2_XS, 17, .size = 74, .group = 16, .bias = 64, .most = 107, CODEBOOK(512, 8, 0.125F))                \
     X(IQ2_XXS, 16, .size = 66, .group = 32, .bias = 64, .most = 107, CODEBOOK(256, 8, 0.125F))               \
     X(IQ1_M, 29, .size = 56, .group = 16, .d_at = 48, .bias = 1, .most = 2, CODEBOOK(2048, 8, 0.125F))       \
-    X(IQ1_S, 19, .size = 50, .group = 32, .bias = 1, .most = 2, CODEBOOK(2048, 8, 0.125F))
+    X(IQ1_S, 19, .size = 50, .group = 32, .bias = 1, .most = 2, CODEBOOK(2048, 8, 0.125F))                   \
+    X(F32, 0, .size = 4, .is_float = true, .d_at = 2)                                                        \
+    X(F16, 1, .size = 2, .is_float = true)                                                                   \
+    X(BF16, 30, .size = 2, .is_float = true)                                                                 \
+    X(F8_E4M3, 43, .size = 1, .is_float = true)
 
 #define CODEBOOK(entries, weights, factor) .n_entries = (entries), .entry_size = (weights), .unit = (factor)
 
@@ -43,9 +49,11 @@ typedef enum { EACH_FORMAT(FORMAT_ID) } WeightType;
 typedef struct {
     WeightType type;
     const char *name;
-    size_t size; /* of a block or super-block; 0 for a type that has no kernel */
-    int group;   /* The weights that share a scale in a super-block. It is 0 for types of plain blocks. */
-    size_t d_at; /* dmin follows d. */
+    size_t size; /* of a block, super-block or float; 0 for a type that has no kernel */
+    bool is_float;
+    bool is_double; /* Two plain blocks are stored as one. */
+    int group;      /* The weights that share a scale in a super-block. It is 0 for types of plain blocks. */
+    size_t d_at;    /* dmin follows d. A float has no scale, but its top word may be treated as one. */
     bool has_mins;
     bool is_signed; /* Quants fill a signed byte, and so have no room for a bias. */
     int bias, most; /* Otherwise they are 0 to `most`. */
@@ -68,12 +76,13 @@ INLINE Format format_of(int type) {
     }
 }
 
-INLINE size_t format_weights(Format format) {
+/* Returns how many inputs are quantised together. */
+INLINE size_t format_input_block(Format format) {
     return format.group ? SUPER_BLOCK : BLOCK;
 }
 
 INLINE size_t format_row_size(Format format, size_t n_inputs) {
-    return n_inputs / format_weights(format) * format.size;
+    return n_inputs / (format.is_float ? 1 : format_input_block(format) << format.is_double) * format.size;
 }
 
 /* Their weights are -1, 0 or 1, plus or minus an eighth. */

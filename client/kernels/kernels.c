@@ -30,10 +30,20 @@ const char *kernel_isa_name(Isa isa) {
     return paths[isa].name;
 }
 
-bool kernel_has_chain(int type, Chain chain) {
+static bool has_bfloat16_pairs(void) {
+#ifdef __x86_64__
+    return __builtin_cpu_supports("avx512bf16");
+#else
+    return false;
+#endif
+}
+
+bool kernel_has_chain(const KernelPlan *plan, Chain chain) {
+    int type = plan->type;
+
     switch (chain) {
     case CHAIN_LANES:
-        return format_of(type).size;
+        return format_of(type).size && !format_of(type).is_float;
     case CHAIN_LANES_UNFUSED:
         return type == Q5_K || type == IQ1_S;
     case CHAIN_LANES_SIGNED:
@@ -43,24 +53,32 @@ bool kernel_has_chain(int type, Chain chain) {
     case CHAIN_TILE:
     case CHAIN_TILE_UNFUSED:
         return format_of(type).group;
+    case CHAIN_AVX2:
+        return format_of(type).is_float;
+    case CHAIN_AVX512:
+        return format_of(type).is_float && plan->isa == ISA_AVX512;
+    case CHAIN_PAIRS:
+        return type == BF16 && plan->isa == ISA_AVX512 && has_bfloat16_pairs();
     default:
         return false;
     }
 }
 
 size_t kernel_input_size(const KernelPlan *plan) {
+    if (format_of(plan->type).is_float)
+        return plan->n_inputs * (sizeof(float) + (plan->type == BF16 ? sizeof(uint16_t) : 0));
     if (format_of(plan->type).group)
         return plan->n_inputs / SUPER_BLOCK * sizeof(InputSuperBlock);
     return align_up(plan->n_inputs / BLOCK * (sizeof(InputBlock) + sizeof(BlockFactors)), CACHE_LINE);
 }
 
 bool kernel_shares_inputs(const KernelPlan *a, const KernelPlan *b) {
-    return a->n_inputs == b->n_inputs && a->rounds_once == b->rounds_once &&
+    return a->n_inputs == b->n_inputs && a->rounds_less == b->rounds_less &&
            (a->type == b->type || (format_of(a->type).group && format_of(b->type).group));
 }
 
 bool kernel_takes_any_row(int type) {
-    return format_of(type).group;
+    return format_of(type).group || format_of(type).is_float;
 }
 
 bool kernel_quantise(const KernelPlan *plan, const float *from, void *to) {
@@ -68,5 +86,7 @@ bool kernel_quantise(const KernelPlan *plan, const float *from, void *to) {
 }
 
 void kernel_multiply(const KernelPlan *plan, const KernelJob *job) {
-    paths[plan->isa].multiply(plan, job->n_rows <= plan->few_rows ? plan->few : plan->many, job);
+    Chain chain = job->n_rows <= plan->few_rows ? plan->few : plan->many;
+
+    paths[chain == CHAIN_AVX2 ? ISA_AVX2 : plan->isa].multiply(plan, chain, job);
 }

@@ -1,8 +1,8 @@
-/* Products of quantised weights and rows of floats, with the bits that ggml gives.
+/* Products of weights and rows of floats, with the bits that ggml gives.
  *
- * Such a product is integer sums, which are exact in any order, and then a short chain of float operations
- * for each block. These kernels keep the chain and rearrange the rest. Which chain a ggml uses depends on its
- * version, its compiler and the number of rows, so trial.h finds that out. */
+ * A quantised product is integer sums, which are exact in any order, and then a short chain of float
+ * operations for each block. These kernels keep the chain and rearrange the rest. Which chain a ggml uses
+ * depends on its version, its compiler and the number of rows, so trial.h finds that out. */
 #pragma once
 
 #include "client/kernels/plan.h"
@@ -10,7 +10,8 @@
 /* Returns the best that this processor has. */
 Isa kernel_isa(void);
 const char *kernel_isa_name(Isa isa);
-bool kernel_has_chain(int type, Chain chain);
+/* Only the plan's type and instruction set count. */
+bool kernel_has_chain(const KernelPlan *plan, Chain chain);
 
 /* Returns the most rows that a job may have. */
 static inline uint32_t kernel_most_rows(const KernelPlan *plan) {

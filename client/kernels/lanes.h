@@ -100,11 +100,15 @@ INLINE void strip_add_super_block(Strip *strip, Format format, Chain chain, cons
                       &strip->side[v][i]);
 }
 
-INLINE void strip_add_block(Strip *strip, bool is_apart, Format format, const uint8_t *weights, size_t stride,
-                            const void *const *inputs, int n_inputs, size_t at, size_t n_blocks) {
+/* `weights` has two blocks, and this takes the first or the second. */
+INLINE void strip_add_block(Strip *strip, Format format, Chain chain, const uint8_t *weights, size_t stride,
+                            int block, const void *const *inputs, int n_inputs, size_t at, size_t n_blocks) {
+    bool is_apart = block && sums_odd_blocks_apart(format, chain);
+
+    weights += format.is_double ? 0 : block * format.size;
     UNROLLED_FOR (v, STRIP_VECTORS) {
-        Bytes quants = unpack_plain_quants(format, strip_rows(weights, stride, v));
-        Floats d = unpack_plain_d(format, strip_rows(weights, stride, v));
+        Bytes quants = unpack_plain_quants(format, strip_rows(weights, stride, v), block);
+        Floats d = unpack_plain_d(format, strip_rows(weights, stride, v), block);
 
         UNROLLED_FOR (i, n_inputs) {
             const InputBlock *blocks = inputs[i];
@@ -125,9 +129,20 @@ INLINE void strip_add_block(Strip *strip, bool is_apart, Format format, const ui
     }
 }
 
+/* Q2_0's pairs of blocks go to two sums in turn. Which is which makes no difference at the end. */
+INLINE void swap_sums(Strip *strip, int n_inputs) {
+    UNROLLED_FOR (v, STRIP_VECTORS)
+        UNROLLED_FOR (i, n_inputs) {
+            Floats main = strip->main[v][i];
+
+            strip->main[v][i] = strip->side[v][i];
+            strip->side[v][i] = main;
+        }
+}
+
 /* Each row's result is in its first lane. */
 INLINE Floats add_up(Format format, Chain chain, Floats main, Floats side) {
-    Floats sum = sum_of_row(sums_odd_blocks_apart(format, chain) ? main + side : main);
+    Floats sum = sum_of_row(format.type == Q2_0 || sums_odd_blocks_apart(format, chain) ? main + side : main);
 
     switch (format.type) {
     case Q4_K:
@@ -147,24 +162,27 @@ INLINE Floats add_up(Format format, Chain chain, Floats main, Floats side) {
 
 INLINE void multiply_strip(Format format, Chain chain, const KernelPlan *plan, const KernelJob *job,
                            size_t output, uint32_t row, int n_inputs) {
-    size_t n_blocks = plan->n_inputs / format_weights(format), stride = n_blocks * format.size;
-    size_t step = format.group ? 1 : 2;
+    size_t n_blocks = plan->n_inputs / format_input_block(format), step = format.group ? 1 : 2;
+    size_t stride = format_row_size(format, plan->n_inputs);
+    size_t step_size = format_row_size(format, step * format_input_block(format));
     const uint8_t *weights = job->weights + output * stride;
     const uint8_t *ahead = weights + STRIP_OUTPUTS * stride + PREFETCH_DISTANCE;
     const void *const *inputs = job->inputs + row;
     Strip strip = {0};
 
-    for (size_t at = 0; at < n_blocks; at += step, weights += step * format.size) {
-        UNROLLED_FOR (line, (int)((STRIP_OUTPUTS * step * format.size + CACHE_LINE - 1) / CACHE_LINE))
-            __builtin_prefetch(ahead + at * STRIP_OUTPUTS * format.size + (size_t)line * CACHE_LINE, 0, 2);
+    for (size_t at = 0; at < n_blocks; at += step, weights += step_size, ahead += STRIP_OUTPUTS * step_size) {
+        UNROLLED_FOR (line, (int)divide_up(STRIP_OUTPUTS * step_size, CACHE_LINE))
+            __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
         if (format.group) {
             strip_add_super_block(&strip, format, chain, weights, stride, plan->codebook, inputs, n_inputs,
                                   at);
             continue;
         }
-        strip_add_block(&strip, false, format, weights, stride, inputs, n_inputs, at, n_blocks);
-        strip_add_block(&strip, sums_odd_blocks_apart(format, chain), format, weights + format.size, stride,
-                        inputs, n_inputs, at + 1, n_blocks);
+        UNROLLED_FOR (block, 2)
+            strip_add_block(&strip, format, chain, weights, stride, block, inputs, n_inputs, at + block,
+                            n_blocks);
+        if (format.type == Q2_0)
+            swap_sums(&strip, n_inputs);
     }
     UNROLLED_FOR (v, STRIP_VECTORS)
         UNROLLED_FOR (i, n_inputs) {

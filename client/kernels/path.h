@@ -26,6 +26,8 @@ typedef struct {
     float d, sum; /* The sum is set only for weights that have mins. */
 } BlockFactors;
 
+/* A row for floats is one of floats too. For BF16, the same values follow in that type. */
+
 INLINE int code_bits(Format format) {
     return format.entry_size == 4 ? 4 : 2;
 }

@@ -18,6 +18,10 @@ typedef enum {
     CHAIN_LANES_JOINED,  /* The same, but IQ4_NL's odd blocks have no sums of their own. */
     CHAIN_TILE,          /* There is one float sum, with a term for each super-block. */
     CHAIN_TILE_UNFUSED,  /* The same, but it rounds its products. */
+    /* The rest are for floats, where the width of ggml's vectors decides which products share a sum. */
+    CHAIN_AVX2,
+    CHAIN_AVX512,
+    CHAIN_PAIRS, /* AVX-512's instruction for BF16 adds two products at a time. */
     N_CHAINS
 } Chain;
 
@@ -36,7 +40,9 @@ typedef struct {
     Isa isa;
     int type; /* as GGUF numbers it */
     size_t n_inputs;
-    bool rounds_once;         /* Inputs are scaled and rounded in one fused step. */
+    /* The inputs of super-blocks are scaled and rounded in one fused step, and those of F16 are not rounded.
+     */
+    bool rounds_less;
     const Codebook *codebook; /* for the types that have one */
 
     /* Up to `few_rows` rows take the first chain, and more take the second, unless that is CHAIN_NONE. */

@@ -1,4 +1,4 @@
-/* Quantises rows to the values of ggml's Q8_K, Q8_0 and Q8_1, in the layouts of path.h. */
+/* Quantises rows to the values of ggml's Q8_K, Q8_0, Q8_1, F16 and BF16, in the layouts of path.h. */
 #include <immintrin.h>
 #include <math.h>
 
@@ -117,14 +117,45 @@ static bool is_finite(const float *from, size_t n) {
     return !_mm256_movemask_epi8(_mm256_cmpeq_epi32(most, _mm256_set1_epi32(INFINITE)));
 }
 
+/* A NaN is made quiet instead, since rounding could carry it into the sign. */
+INLINE __m256i round_to_bfloat16(__m256 values) {
+    __m256i bits = _mm256_castps_si256(values), odd = _mm256_srli_epi32(bits, 16) & _mm256_set1_epi32(1);
+    __m256i rounded = _mm256_add_epi32(bits, _mm256_add_epi32(odd, _mm256_set1_epi32(0x7FFF)));
+    __m256i is_nan = _mm256_castps_si256(_mm256_cmp_ps(values, values, _CMP_UNORD_Q));
+
+    return _mm256_srli_epi32(_mm256_blendv_epi8(rounded, bits | _mm256_set1_epi32(1 << 22), is_nan), 16);
+}
+
+static void round_floats(const KernelPlan *plan, const float *from, float *to) {
+    for (size_t i = 0; i < plan->n_inputs; i += 8) {
+        __m256 values = _mm256_loadu_ps(from + i);
+
+        if (plan->type == F16 && !plan->rounds_less)
+            values = _mm256_cvtph_ps(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+        if (plan->type == BF16) {
+            __m256i words = round_to_bfloat16(values);
+
+            _mm_storeu_si128(
+                (__m128i *)(to + plan->n_inputs + i / 2),
+                _mm_packus_epi32(_mm256_castsi256_si128(words), _mm256_extracti128_si256(words, 1)));
+            values = _mm256_castsi256_ps(_mm256_slli_epi32(words, 16));
+        }
+        _mm256_storeu_ps(to + i, values);
+    }
+}
+
 bool quantise_x86(const KernelPlan *plan, const float *from, void *to) {
     Format format = format_of(plan->type);
 
+    if (format.is_float) {
+        round_floats(plan, from, to);
+        return true;
+    }
     if (!format.group) {
         quantise_blocks(from, plan->n_inputs / BLOCK, format, to);
         return is_finite(from, plan->n_inputs);
     }
     for (size_t i = 0; i < plan->n_inputs / SUPER_BLOCK; i++)
-        quantise_super_block(from + i * SUPER_BLOCK, plan->rounds_once, (InputSuperBlock *)to + i);
+        quantise_super_block(from + i * SUPER_BLOCK, plan->rounds_less, (InputSuperBlock *)to + i);
     return true;
 }

@@ -28,25 +28,39 @@ typedef struct {
     float expected[MOST_RESULTS], got[MOST_RESULTS];
 } Trial;
 
-/* Blocks have scales of like size, so that the rounding of each shows in the sum. */
-static void fill_weights(Trial *trial, Format format, size_t size) {
-    for (size_t at = 0; at < size; at += sizeof(uint32_t)) {
-        uint32_t bytes = trial_random(&trial->random);
-
-        memcpy(trial->weights + at, &bytes, sizeof(bytes));
-    }
-    for (uint8_t *block = trial->weights; block < trial->weights + size; block += format.size) {
-        if (format.type == MXFP4)
-            block[0] = 120 + block[0] % 4;
-        for (size_t at = 0; format.type != MXFP4 && at <= 2U * format.has_mins; at += 2)
+static void limit_scales(Format format, uint8_t *block) {
+    if (format.type == MXFP4)
+        block[0] = 120 + block[0] % 4;
+    else if (format.type == NVFP4 || format.type == F8_E4M3)
+        for (size_t i = 0; i < MIN(format.size, 4); i++)
+            block[i] &= 0xBF;
+    else
+        for (size_t at = 0; at <= 2U * format.has_mins; at += 2)
             format_set_d(format, block + at, (format_get_d(format, block + at) & 0x87FF) | 0x2000);
+}
+
+void trial_fill_weights(int type, uint64_t *random, uint8_t *weights, size_t size) {
+    Format format = format_of(type);
+
+    for (size_t at = 0; at < size; at += sizeof(uint32_t)) {
+        uint32_t bytes = trial_random(random);
+
+        memcpy(weights + at, &bytes, sizeof(bytes));
     }
+    for (size_t at = 0; at < size; at += format.size)
+        limit_scales(format, weights + at);
+}
+
+/* A product of two BF16 is exact unless it underflows, so only then does it show whether it was fused. */
+static void shrink_first_output(Trial *trial) {
+    for (size_t i = 0; i < trial->plan.n_inputs; i++)
+        trial->weights[2 * i + 1] &= 0x80;
 }
 
 /* Every value lies all but halfway between two quants, where ways of rounding differ. */
 static void fill_inputs(Trial *trial, size_t block) {
     for (float *to = trial->inputs; to < trial->inputs + MOST_ROWS * trial->plan.n_inputs; to += block) {
-        float most = 1 + (float)trial_random(&trial->random) * 0x1p-32F, step = most / 127;
+        float most = 0x1p-6F + (float)trial_random(&trial->random) * 0x1p-38F, step = most / 127;
 
         for (size_t i = 0; i < block; i += 4) {
             uint32_t bytes = trial_random(&trial->random);
@@ -82,7 +96,7 @@ static unsigned compare(Trial *trial, uint32_t n_rows, unsigned chains) {
     for (uint32_t row = 0; row < n_rows; row++)
         outputs[row] = trial->got + row * n_outputs;
     for (Chain chain = 0; chain < N_CHAINS; chain++)
-        if (chains >> chain & 1 && kernel_has_chain(plan.type, chain)) {
+        if (chains >> chain & 1 && kernel_has_chain(&plan, chain)) {
             plan.few = plan.many = chain;
             kernel_multiply(&plan, &job);
             if (memcmp((void *)trial->expected, (void *)trial->got, n_rows * n_outputs * sizeof(float)) == 0)
@@ -105,7 +119,7 @@ static void choose_chains(Trial *trial, unsigned chains) {
     size_t next = 0;
 
     quantise(trial, 0, 1);
-    plan->rounds_once = !compare(trial, 1, chains);
+    plan->rounds_less = !compare(trial, 1, chains);
     quantise(trial, 0, MOST_ROWS);
     plan->few = follow(trial, &next, chains);
     if (!plan->few)
@@ -125,7 +139,7 @@ KernelPlan kernel_trial(Isa isa, int type, size_t n_inputs, size_t n_outputs, un
     Format format = format_of(type);
     KernelPlan plan = {isa, type, n_inputs};
 
-    /* Plain blocks are taken two at a time. */
+    /* Plain blocks are taken two at a time, and floats by as many. */
     if (!isa || !format.size || n_outputs % KERNEL_OUTPUTS ||
         n_inputs % (format.group ? SUPER_BLOCK : 2 * BLOCK))
         return plan;
@@ -144,8 +158,10 @@ KernelPlan kernel_trial(Isa isa, int type, size_t n_inputs, size_t n_outputs, un
         .inputs = malloc(MOST_ROWS * n_inputs * sizeof(float)),
     };
     if (trial->weights && trial->quantised && trial->inputs) {
-        fill_weights(trial, format, weights_size);
-        fill_inputs(trial, format_weights(format));
+        trial_fill_weights(type, &trial->random, trial->weights, weights_size);
+        if (type == BF16)
+            shrink_first_output(trial);
+        fill_inputs(trial, format_input_block(format));
         choose_chains(trial, chains);
     }
     plan = trial->plan;

@@ -10,3 +10,6 @@
 KernelPlan kernel_trial(Isa isa, int type, size_t n_inputs, size_t n_outputs, unsigned chains,
                         const Reference *reference);
 void kernel_plan_deinit(KernelPlan *plan);
+
+/* Makes random weights whose blocks have scales of like size, so that the rounding of each shows in a sum. */
+void trial_fill_weights(int type, uint64_t *random, uint8_t *weights, size_t size);

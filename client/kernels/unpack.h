@@ -305,7 +305,19 @@ INLINE Bytes unpack_five_bits(Rows rows, size_t at) {
                      splat_byte(16));
 }
 
-INLINE Bytes unpack_plain_quants(Format format, Rows rows) {
+/* Each byte has four neighbours. Their fields go to a byte each, and then all to its low nibble. */
+INLINE Bytes unpack_two_bits(Rows rows, int block) {
+    const Ints lanes = {EACH_ROW(0, 1, 2, 3, 4, 5, 6, 7)};
+    UnsignedInts fields =
+        (UnsignedInts)shuffle_bytes(load_halves(rows, 2), (Bytes)((lanes + 8 * block) * 0x01010101)) &
+        0xC0300C03;
+
+    return shuffle_bytes((Bytes){EACH_HALF(0, 1, 2, 3, 1, 0, 0, 0, 2, 0, 0, 0, 3, 0, 0, 0)},
+                         (Bytes)(fields | fields >> 4) & 15);
+}
+
+/* `block` says which of a double block's two is meant. */
+INLINE Bytes unpack_plain_quants(Format format, Rows rows, int block) {
     /* Twice the value of each FP4, plus the bias. */
     const Bytes fp4_values = {EACH_HALF(12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0)};
     size_t at = format.has_mins ? 4 : 2;
@@ -313,6 +325,12 @@ INLINE Bytes unpack_plain_quants(Format format, Rows rows) {
     switch (format.type) {
     case MXFP4:
         return shuffle_bytes(fp4_values, load_nibbles(rows, 1));
+    case NVFP4:
+        return shuffle_bytes(fp4_values,
+                             (Bytes)shuffle_lanes((Ints)load_nibbles(rows, 4 + 16 * (size_t)block),
+                                                  (Ints){EACH_ROW(0, 1, 4, 5, 2, 3, 6, 7)}));
+    case Q2_0:
+        return unpack_two_bits(rows, block);
     case IQ4_NL:
         return look_up_iq4(load_nibbles(rows, at));
     case Q5_0:
@@ -325,16 +343,29 @@ INLINE Bytes unpack_plain_quants(Format format, Rows rows) {
     }
 }
 
+/* Returns half of each of NVFP4's four scales, which are E4M3 whose sign is ignored and whose NaN is zero. A
+ * subnormal one is made from normal floats, as some processors are very slow with others. */
+INLINE Floats unpack_nvfp4_scales(Rows rows) {
+    Ints stored = (Ints)shuffle_bytes(load_halves(rows, 0),
+                                      (Bytes)((UnsignedInts){EACH_HALF(0, 1, 2, 3)} | 0x80808000));
+    Floats normal = (Floats)(((stored & 0x7F) + (119 << 3)) << 20);
+
+    return (Floats)((Ints)choose(normal < 0x1p-7F, normal + normal - 0x1p-7F, normal) & (stored != 0x7F));
+}
+
 #define POWERS_4(x) (x), (x)*2, (x)*4, (x)*8
 #define POWERS_16(x) POWERS_4(x), POWERS_4((x)*0x1p4), POWERS_4((x)*0x1p8), POWERS_4((x)*0x1p12)
 #define POWERS_64(x) POWERS_16(x), POWERS_16((x)*0x1p16), POWERS_16((x)*0x1p32), POWERS_16((x)*0x1p48)
 
-INLINE Floats unpack_plain_d(Format format, Rows rows) {
+INLINE Floats unpack_plain_d(Format format, Rows rows, int block) {
     /* Half the value of each E8M0. */
     static const float powers[] = {POWERS_64(0x1p-128), POWERS_64(0x1p-64), POWERS_64(1.0),
                                    POWERS_64(0x1p64)};
     const float *d[VECTOR_ROWS];
 
+    if (format.type == NVFP4)
+        return (Floats)shuffle_lanes((Ints)unpack_nvfp4_scales(rows),
+                                     (Ints){EACH_ROW(0, 0, 0, 0, 1, 1, 1, 1)} + 2 * block);
     if (format.type != MXFP4)
         return load_float16(rows, 0);
     UNROLLED_FOR (row, VECTOR_ROWS)

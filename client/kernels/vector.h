@@ -20,6 +20,7 @@ typedef int32_t Ints VECTOR;
 typedef uint32_t UnsignedInts VECTOR;
 typedef uint64_t Longs VECTOR;
 typedef float Floats VECTOR;
+typedef float LooseFloats __attribute__((vector_size(4 * LANES), aligned(4)));
 
 /* These repeat a list of elements to fill a vector. */
 #if VECTOR_ROWS == 1
@@ -54,6 +55,8 @@ INLINE Words shuffle_words(Words values, Words indices);
 INLINE Bytes repeat_row(const void *from);
 INLINE Bytes repeat_half(const void *from);
 INLINE Floats from_float16(const uint16_t values[LANES]);
+INLINE Floats from_bfloat16(const uint16_t values[LANES]);
+INLINE Floats from_e4m3(const uint8_t values[LANES]);
 
 /* An index picks a byte of its own half, or gives 0 if its top bit is set. */
 INLINE Bytes shuffle_bytes(Bytes values, Bytes indices);
@@ -73,6 +76,11 @@ INLINE Ints dot4(Ints sums, Bytes quants, Bytes inputs);
 /* Adds two products of words to each lane. */
 INLINE Ints dot_words(Ints sums, Words a, Words b);
 INLINE Floats fused(Floats a, Floats b, Floats c);
+/* Each lane of `a` and `b` has two BF16. Only CHAIN_PAIRS needs this. */
+INLINE Floats dot_bfloat16(Floats sums, Floats a, Floats b);
+/* A lane whose number has the bit `distance` gets the sum of two lanes of `b`, that far apart. The others get
+ * that of `a`. */
+INLINE Floats fold_two(Floats a, Floats b, int distance);
 /* Adds to each word of `sums`. The compiler cannot reorder these, which would need more registers than there
  * are. */
 INLINE Ints add_words(Ints sums, Words words);
@@ -99,4 +107,45 @@ INLINE Floats to_floats(Ints values) {
 
 INLINE Floats multiply_add(Floats a, Floats b, Floats c, bool is_fused) {
     return is_fused ? fused(a, b, c) : a * b + c;
+}
+
+INLINE Floats load_floats(const float *from) {
+    return *(const LooseFloats *)from;
+}
+
+INLINE void store_floats(float *to, Floats values) {
+    *(LooseFloats *)to = values;
+}
+
+INLINE Floats choose(Ints condition, Floats if_true, Floats if_false) {
+    return (Floats)((condition & (Ints)if_true) | (~condition & (Ints)if_false));
+}
+
+INLINE Floats add_four(const Floats sums[4], bool is_in_order) {
+    return is_in_order ? (sums[0] + sums[1]) + (sums[2] + sums[3])
+                       : (sums[0] + sums[2]) + (sums[1] + sums[3]);
+}
+
+/* Lane i gets the sum of vector i. Halves are added first, unless the last two steps change places. */
+INLINE Floats add_across(const Floats *vectors, int n, bool adds_neighbours_first) {
+    Floats sums[LANES];
+
+    UNROLLED_FOR (i, n)
+        sums[i] = vectors[i];
+    UNROLLED_FOR (level, __builtin_ctz((unsigned)n) - 2)
+        UNROLLED_FOR (i, n / 2 >> level)
+            sums[i] = fold_two(sums[i], sums[i + (n / 2 >> level)], n / 2 >> level);
+    if (adds_neighbours_first)
+        return fold_two(fold_two(sums[0], sums[1], 1), fold_two(sums[2], sums[3], 1), 2);
+    return fold_two(fold_two(sums[0], sums[2], 2), fold_two(sums[1], sums[3], 2), 1);
+}
+
+/* A word for each lane. */
+typedef int16_t LaneWords __attribute__((vector_size(2 * LANES)));
+
+/* Turns sign-extended E4M3 into the float16 of a 256th of it. Only NaN carries into the exponent's top bit.
+ */
+INLINE LaneWords e4m3_to_float16(LaneWords values) {
+    values = values * 0x80 & ~0x4000;
+    return values | ((values + 0x80) & 0x4000);
 }

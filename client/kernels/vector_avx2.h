@@ -61,6 +61,17 @@ INLINE Floats from_float16(const uint16_t values[LANES]) {
     return _mm256_cvtph_ps(_mm_loadu_si128((const void *)values));
 }
 
+INLINE Floats from_bfloat16(const uint16_t values[LANES]) {
+    const Ints words = {0, 1, 2, 3, 4, 5, 6, 7};
+
+    return (Floats)shuffle_bytes(repeat_half(values), (Bytes)(words * 0x02020000 + 0x01008080));
+}
+
+INLINE Floats from_e4m3(const uint8_t values[LANES]) {
+    return _mm256_cvtph_ps((__m128i)e4m3_to_float16((LaneWords)_mm_cvtepi8_epi16(_mm_loadu_si64(values)))) *
+           256;
+}
+
 INLINE Bytes shuffle_bytes(Bytes values, Bytes indices) {
     return (Bytes)_mm256_shuffle_epi8((__m256i)values, (__m256i)indices);
 }
@@ -117,6 +128,18 @@ INLINE Ints dot_words(Ints sums, Words a, Words b) {
 
 INLINE Floats fused(Floats a, Floats b, Floats c) {
     return _mm256_fmadd_ps(a, b, c);
+}
+
+INLINE Floats dot_bfloat16(Floats sums, Floats a, Floats b) {
+    __builtin_trap();
+}
+
+INLINE Floats fold_two(Floats a, Floats b, int distance) {
+    if (distance == 4)
+        return _mm256_blend_ps(a, b, 0xF0) + _mm256_permute2f128_ps(a, b, 0x21);
+    if (distance == 2)
+        return _mm256_blend_ps(a, b, 0xCC) + _mm256_shuffle_ps(a, b, 0x4E);
+    return _mm256_blend_ps(a, b, 0xAA) + _mm256_permute_ps(_mm256_blend_ps(b, a, 0xAA), 0xB1);
 }
 
 INLINE Ints add_words(Ints sums, Words words) {

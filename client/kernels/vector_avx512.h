@@ -83,6 +83,16 @@ INLINE Floats from_float16(const uint16_t values[LANES]) {
     return _mm512_cvtph_ps(_mm256_loadu_si256((const void *)values));
 }
 
+INLINE Floats from_bfloat16(const uint16_t values[LANES]) {
+    return (Floats)((UnsignedInts)_mm512_cvtepu16_epi32(_mm256_loadu_si256((const void *)values)) << 16);
+}
+
+INLINE Floats from_e4m3(const uint8_t values[LANES]) {
+    LaneWords words = (LaneWords)_mm256_cvtepi8_epi16(_mm_loadu_si128((const void *)values));
+
+    return _mm512_cvtph_ps((__m256i)e4m3_to_float16(words)) * 256;
+}
+
 INLINE Bytes shuffle_bytes(Bytes values, Bytes indices) {
     return (Bytes)_mm512_shuffle_epi8((__m512i)values, (__m512i)indices);
 }
@@ -145,6 +155,20 @@ INLINE Ints dot_words(Ints sums, Words a, Words b) {
 
 INLINE Floats fused(Floats a, Floats b, Floats c) {
     return _mm512_fmadd_ps(a, b, c);
+}
+
+/* An intrinsic would let the compiler use such instructions elsewhere, and not every processor has them. */
+INLINE Floats dot_bfloat16(Floats sums, Floats a, Floats b) {
+    __asm__("vdpbf16ps %2, %1, %0" : "+v"(sums) : "v"(a), "v"(b));
+    return sums;
+}
+
+INLINE Floats fold_two(Floats a, Floats b, int distance) {
+    const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+    const Ints own = lanes + (lanes & distance) * (LANES / distance);
+
+    return _mm512_permutex2var_ps(a, (__m512i)own, b) +
+           _mm512_permutex2var_ps(a, (__m512i)(own ^ distance), b);
 }
 
 INLINE Ints add_words(Ints sums, Words words) {

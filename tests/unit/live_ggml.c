@@ -26,6 +26,10 @@ LiveGgml live_ggml_open(const char *library, int n_threads) {
                       .takes_cells = dlsym(RTLD_DEFAULT, "ggml_flash_attn_ext_rows")};
 }
 
+bool live_ggml_has_type(int type) {
+    return type < GGML_TYPE_COUNT;
+}
+
 static struct ggml_context *new_context(void) {
     return ggml_init((struct ggml_init_params){.mem_size = 16 * KIB, .no_alloc = true});
 }

@@ -16,6 +16,8 @@ typedef struct {
 
 /* `library` is the path of a backend. If it is NULL, the backend must be linked in. */
 LiveGgml live_ggml_open(const char *library, int n_threads);
+/* An older ggml lacks the newest types. */
+bool live_ggml_has_type(int type);
 Reference live_ggml_reference(LiveGgml *live);
 
 /* Each token goes to `n_used` of the experts. `product` has a row for each token. */

@@ -42,9 +42,10 @@ static bool multiply(const KernelPlan *plan, const Product *product) {
 static void fill_block(uint64_t *random, Format format, bool is_extreme, uint8_t *block) {
     static const uint8_t fillers[] = {0, 0xFF, 0x80, 0x7F, 0x88, 0x77},
                          exponents[] = {0, 1, 2, 100, 127, 200, 254, 255};
-    /* Zeros, subnormals, the smallest normal, one, the largest, infinities and a NaN. */
-    static const uint16_t scales[] = {0,      0x8000, 1,      0x83FF, 0x0400, 0x3C00,
-                                      0x7BFF, 0xFBFF, 0x7C00, 0xFC00, 0x7E00};
+    /* Zeros, subnormals, the smallest normal, one, the largest, infinities and a NaN. The last are for BF16.
+     */
+    static const uint16_t scales[] = {0,      0x8000, 1,      0x83FF, 0x0400, 0x3C00, 0x7BFF, 0xFBFF,
+                                      0x7C00, 0xFC00, 0x7E00, 0x8080, 0x7F7F, 0xFF80, 0x7F81};
 
     for (size_t i = 0; i < format.size; i++)
         block[i] = (uint8_t)random_below(random, 256);
@@ -54,6 +55,11 @@ static void fill_block(uint64_t *random, Format format, bool is_extreme, uint8_t
         block[0] = is_extreme ? PICK(random, exponents) : 118 + block[0] % 8;
         return;
     }
+    /* Any byte is one of NVFP4's scales, and all but F8's NaN give finite results. */
+    if (format.type == F8_E4M3 && !is_extreme && (block[0] & 0x7F) == 0x7F)
+        block[0]--;
+    if (format.type == NVFP4 || format.type == F8_E4M3)
+        return;
     for (size_t i = 0; i <= format.has_mins; i++) {
         uint16_t scale =
             is_extreme ? PICK(random, scales) : (random_below(random, 1 << 16) & 0x8FFF) | 0x2000;
@@ -95,8 +101,8 @@ static size_t check_case(uint64_t *random, const KernelPlan *plan, const Referen
 
     for (size_t at = 0; at < size; at += format.size)
         fill_block(random, format, rarity && !random_below(random, rarity), (uint8_t *)weights.bytes + at);
-    for (size_t at = 0; at < n_rows * plan->n_inputs; at += format_weights(format))
-        fill_input_block(random, rarity && !random_below(random, rarity), format_weights(format),
+    for (size_t at = 0; at < n_rows * plan->n_inputs; at += format_input_block(format))
+        fill_input_block(random, rarity && !random_below(random, rarity), format_input_block(format),
                          (float *)inputs.bytes + at);
     if (is_spoilt)
         spoil_a_few(random, n_rows * plan->n_inputs, inputs.bytes);
@@ -148,6 +154,7 @@ static void check_type(uint64_t *random, Isa isa, LiveGgml *live) {
     }
 }
 
+/* For floats the backend's own width chooses the instruction set. */
 static void every_kernel_gives_ggmls_bits(void **state) {
     LiveGgml live = open_backend();
     uint64_t random = 1;
@@ -155,7 +162,8 @@ static void every_kernel_gives_ggmls_bits(void **state) {
     for (Isa ours = ISA_AVX2; ours <= kernel_isa(); ours++)
         for (size_t i = 0; i < N_ELEMENTS(types); i++) {
             live.type = types[i];
-            check_type(&random, ours, &live);
+            if (live_ggml_has_type(types[i]) && (ours == kernel_isa() || !format_of(types[i]).is_float))
+                check_type(&random, ours, &live);
         }
     ggml_backend_free(live.backend);
 }
@@ -178,15 +186,17 @@ static KernelPlan try_chains(const KernelPlan *truth, unsigned chains) {
 
 /* Each chain plays the reference in turn, for few rows and then for many. */
 static void check_each_wrong_chain(KernelPlan truth) {
-    for (Chain right = CHAIN_LANES; right < N_CHAINS; right++) {
-        if (!kernel_has_chain(truth.type, right))
+    Chain first = format_of(truth.type).is_float ? CHAIN_AVX2 : CHAIN_LANES;
+
+    for (Chain right = first; right < N_CHAINS; right++) {
+        if (!kernel_has_chain(&truth, right))
             continue;
         truth.few = truth.many = right;
         assert_int_equal(try_chains(&truth, ALL_CHAINS).many, right);
         assert_int_equal(try_chains(&truth, ~(1U << right)).few, CHAIN_NONE);
-        if (right == CHAIN_LANES)
+        if (right == first)
             continue;
-        truth.few = CHAIN_LANES;
+        truth.few = first;
         truth.few_rows = 7;
 
         KernelPlan plan = try_chains(&truth, ~(1U << right));
@@ -200,10 +210,11 @@ static void for_each_type(void (*check)(KernelPlan), size_t n_inputs) {
     Reference reference = live_ggml_reference(&live);
 
     for (size_t i = 0; i < N_ELEMENTS(types); i++) {
-        live.type = types[i];
+        KernelPlan plan = {kernel_isa(), types[i], n_inputs, .few = CHAIN_AVX2, .many = CHAIN_AVX2};
 
-        KernelPlan plan =
-            kernel_trial(kernel_isa(), live.type, n_inputs, KERNEL_OUTPUTS, ALL_CHAINS, &reference);
+        live.type = types[i];
+        if (live_ggml_has_type(types[i]))
+            plan = kernel_trial(kernel_isa(), live.type, n_inputs, KERNEL_OUTPUTS, ALL_CHAINS, &reference);
         assert_true(plan.many);
         check(plan);
         kernel_plan_deinit(&plan);
@@ -218,12 +229,12 @@ static void no_wrong_chain_passes_the_trial(void **state) {
 }
 
 static void check_rounding(KernelPlan truth) {
-    for (int once = 0; once <= !!format_of(truth.type).group; once++) {
-        truth.rounds_once = once;
+    for (int once = 0; once <= (format_of(truth.type).group || truth.type == F16); once++) {
+        truth.rounds_less = once;
 
         KernelPlan plan = try_chains(&truth, ALL_CHAINS);
         assert_true(plan.many);
-        assert_int_equal(plan.rounds_once, once);
+        assert_int_equal(plan.rounds_less, once);
     }
 }
 
@@ -254,7 +265,7 @@ static bool must_not_be_asked(void *userdata, const Product *product) {
 
 static void other_types_and_shapes_are_left_to_ggml(void **state) {
     const KernelPlan cases[] = {
-        {ISA_NONE, Q4_K, 256}, {ISA_AVX2, GGML_TYPE_F16, 256}, {ISA_AVX2, 1000, 256}, {ISA_AVX2, Q8_0, 96}};
+        {ISA_NONE, Q4_K, 256}, {ISA_AVX2, GGML_TYPE_TQ2_0, 256}, {ISA_AVX2, 1000, 256}, {ISA_AVX2, Q8_0, 96}};
     Reference reference = {must_not_be_asked};
 
     for (const KernelPlan *each = cases; each < cases + N_ELEMENTS(cases); each++)

@@ -151,22 +151,24 @@ static double time_kernel(const KernelPlan *plan, const KernelJob *job) {
     return (double)(TIMED_INPUTS * TIMED_OUTPUTS * job->n_rows) * SECOND / (double)best;
 }
 
+static Chain first_chain(const KernelPlan *plan, const Chain *choices) {
+    while (!kernel_has_chain(plan, *choices))
+        choices++;
+    return *choices;
+}
+
 /* A kernel's time does not depend on its numbers, so all are zero, and so is the codebook. */
 static KernelSpeed measure_kernel(WeightType type) {
-    static _Alignas(CACHE_LINE) uint8_t zeros[2 * TIMED_INPUTS * TIMED_OUTPUTS];
+    static _Alignas(CACHE_LINE) uint8_t zeros[sizeof(float) * TIMED_INPUTS * TIMED_OUTPUTS];
     static float results[TIMED_ROWS][TIMED_OUTPUTS];
-    KernelPlan plan = {kernel_isa(),
-                       type,
-                       TIMED_INPUTS,
-                       .codebook = (const Codebook *)zeros,
-                       .few_rows = 1,
-                       .few = CHAIN_LANES,
-                       .many = kernel_has_chain(type, CHAIN_TILE) ? CHAIN_TILE : CHAIN_LANES};
+    KernelPlan plan = {kernel_isa(), type, TIMED_INPUTS, .codebook = (const Codebook *)zeros, .few_rows = 1};
     const void *inputs[TIMED_ROWS];
     float *outputs[TIMED_ROWS];
 
     if (!plan.isa)
         return ASSUMED_KERNEL;
+    plan.few = first_chain(&plan, (Chain[]){CHAIN_PAIRS, CHAIN_AVX512, CHAIN_AVX2, CHAIN_LANES});
+    plan.many = kernel_has_chain(&plan, CHAIN_TILE) ? CHAIN_TILE : plan.few;
     for (size_t row = 0; row < TIMED_ROWS; row++) {
         inputs[row] = zeros + row * kernel_input_size(&plan);
         outputs[row] = results[row];

@@ -8,7 +8,6 @@
 #include "client/kernels/vector.h"
 
 typedef double Doubles VECTOR;
-typedef float LooseFloats __attribute__((vector_size(4 * LANES), aligned(4)));
 
 INLINE Floats round_to_float16(Floats values);
 INLINE Floats from_int8(const int8_t values[LANES]);
@@ -17,9 +16,6 @@ INLINE Floats maximum(Floats a, Floats b);
 /* Has a bit for each lane in which the comparison holds. */
 INLINE unsigned lanes_above(Floats a, Floats b);
 INLINE unsigned lanes_unequal(Floats a, Floats b);
-/* A lane whose number has the bit `distance` gets the sum of two lanes of `b`, that far apart. The others get
- * that of `a`. */
-INLINE Floats fold_two(Floats a, Floats b, int distance);
 
 /* Lane i of vector j changes places with lane j of vector i. */
 INLINE void transpose_floats(Floats vectors[LANES]);
@@ -30,18 +26,6 @@ INLINE Doubles fused_doubles(Doubles a, Doubles b, Doubles c);
 /* Finishes the exponential of tiles, which is (`higher` * `square` + `linear` * `rest` + 1) * 2^`power`. ggml
  * rounds that in another way for each instruction set. Lanes where `power` is below -150 become 0. */
 INLINE Floats finish_tile_exp(Floats higher, Floats square, Floats linear, Floats rest, Floats power);
-
-INLINE Floats load_floats(const float *from) {
-    return *(const LooseFloats *)from;
-}
-
-INLINE void store_floats(float *to, Floats values) {
-    *(LooseFloats *)to = values;
-}
-
-INLINE Floats choose(Ints condition, Floats if_true, Floats if_false) {
-    return (Floats)((condition & (Ints)if_true) | (~condition & (Ints)if_false));
-}
 
 INLINE void scale_floats(float *values, size_t n, float factor) {
     for (size_t i = 0; i < n; i += LANES)

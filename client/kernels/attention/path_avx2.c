@@ -24,14 +24,6 @@ INLINE unsigned lanes_unequal(Floats a, Floats b) {
     return (unsigned)_mm256_movemask_ps((Floats)(a != b));
 }
 
-INLINE Floats fold_two(Floats a, Floats b, int distance) {
-    if (distance == 4)
-        return _mm256_blend_ps(a, b, 0xF0) + _mm256_permute2f128_ps(a, b, 0x21);
-    if (distance == 2)
-        return _mm256_blend_ps(a, b, 0xCC) + _mm256_shuffle_ps(a, b, 0x4E);
-    return _mm256_blend_ps(a, b, 0xAA) + _mm256_permute_ps(_mm256_blend_ps(b, a, 0xAA), 0xB1);
-}
-
 INLINE void transpose_floats(Floats vectors[LANES]) {
     transpose((Ints *)vectors);
 }

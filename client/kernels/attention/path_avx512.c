@@ -24,14 +24,6 @@ INLINE unsigned lanes_unequal(Floats a, Floats b) {
     return _mm512_cmp_ps_mask(a, b, _CMP_NEQ_UQ);
 }
 
-INLINE Floats fold_two(Floats a, Floats b, int distance) {
-    const Ints lanes = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
-    const Ints own = lanes + (lanes & distance) * (LANES / distance);
-
-    return _mm512_permutex2var_ps(a, (__m512i)own, b) +
-           _mm512_permutex2var_ps(a, (__m512i)(own ^ distance), b);
-}
-
 INLINE void transpose_floats(Floats vectors[LANES]) {
     transpose((Ints *)vectors);
     transpose((Ints *)vectors + ROW_LANES);

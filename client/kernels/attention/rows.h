@@ -76,20 +76,6 @@ INLINE void prefetch_bytes(const char *from, size_t size) {
         __builtin_prefetch(from + (size_t)line * CACHE_LINE, 0, 2);
 }
 
-/* Lane i gets the sum of vector i. Halves are added first, unless the last two steps change places. */
-INLINE Floats add_across(const Floats *vectors, int n, bool adds_neighbours_first) {
-    Floats sums[LANES];
-
-    UNROLLED_FOR (i, n)
-        sums[i] = vectors[i];
-    UNROLLED_FOR (level, __builtin_ctz((unsigned)n) - 2)
-        UNROLLED_FOR (i, n / 2 >> level)
-            sums[i] = fold_two(sums[i], sums[i + (n / 2 >> level)], n / 2 >> level);
-    if (adds_neighbours_first)
-        return fold_two(fold_two(sums[0], sums[1], 1), fold_two(sums[2], sums[3], 1), 2);
-    return fold_two(fold_two(sums[0], sums[2], 2), fold_two(sums[1], sums[3], 2), 1);
-}
-
 INLINE void score_float16(const Team *team, int n_heads, bool is_rounded, Floats *scores) {
     size_t size = team->problem->key_size;
     Floats dots[TEAM_HEADS][LANES];
@@ -111,8 +97,7 @@ INLINE void score_float16(const Team *team, int n_heads, bool is_rounded, Floats
             }
         } while ((at += STEP) < size);
         UNROLLED_FOR (h, n_heads)
-            dots[h][p] = is_rounded ? (sums[h][0] + sums[h][2]) + (sums[h][1] + sums[h][3])
-                                    : (sums[h][0] + sums[h][1]) + (sums[h][2] + sums[h][3]);
+            dots[h][p] = add_four(sums[h], !is_rounded);
     }
     for (int h = 0; h < n_heads; h++)
         scores[h] = add_across(dots[h], LANES, is_rounded && LANES == ROW_LANES);
