@@ -1,5 +1,6 @@
-/* The loops for chains that take one position at a time. A vector has the scores of LANES positions that are
- * not masked, and up to TEAM_HEADS heads of a group share each key and value while it is in registers. */
+/* The loops for chains that take one position at a time. They take LANES positions that are not masked, and
+ * compute all heads' scores, then all their weights, and then all their sums of values. A head's steps each
+ * wait for the one before, so that order is what lets the processor overlap them. */
 #pragma once
 
 #include "client/kernels/attention/exp.h"
@@ -25,24 +26,27 @@ typedef struct {
     size_t sequence, next, end;
 } PositionCursor;
 
-/* The heads that are computed together, and where their group lies in a cell. */
+/* Heads that are computed together. They are of one group, whose keys and values they share while those are
+ * in registers, or are several whole groups. */
 typedef struct {
-    const Attention *problem;
-    bool rounds_to_float16;
-    const Positions *positions;
-    const char *ahead[2][LANES]; /* So many rows of keys and of values are fetched while as many are used. */
-    size_t key_offset, value_offset;
-    const float *queries;
-    float *sums;
-    Softmax *softmaxes;
+    uint32_t first; /* among the piece's heads */
+    int n_heads, n_groups;
+    size_t key_offset, value_offset; /* where the first group lies in a cell */
 } Team;
 
-/* How each position changes the sums of each head: they shrink if the maximum rises, and its value is added.
- */
 typedef struct {
-    Floats shrinks[TEAM_HEADS], weights[TEAM_HEADS];
-    unsigned rises; /* a bit for each position at which any of the heads' does */
-} Weighing;
+    /* These say how each position changes a head's sums. They shrink if the maximum rises, and its value is
+     * added with a weight. The weights are first the dot products. */
+    Floats shrinks[MOST_PIECE_HEADS], weights[MOST_PIECE_HEADS];
+    unsigned rises[MOST_PIECE_HEADS]; /* a bit for each position */
+    Softmax softmaxes[MOST_PIECE_HEADS];
+
+    const Attention *problem;
+    bool rounds_to_float16;
+    const Positions *positions, *upcoming;
+    const float *queries;
+    float *sums;
+} Heads;
 
 INLINE size_t cache_bytes(int type, size_t n) {
     return type == CACHE_F16 ? n * sizeof(uint16_t) : n / BLOCK * Q8_0_SIZE;
@@ -76,43 +80,45 @@ INLINE void prefetch_bytes(const char *from, size_t size) {
         __builtin_prefetch(from + (size_t)line * CACHE_LINE, 0, 2);
 }
 
-INLINE void score_float16(const Team *team, int n_heads, bool is_rounded, Floats *scores) {
-    size_t size = team->problem->key_size;
+INLINE void score_float16(Heads *heads, uint32_t first, int n_heads, size_t offset, size_t size,
+                          bool is_rounded) {
+    const float *queries = heads->queries + first * size;
+    const Positions *positions = heads->positions, *upcoming = heads->upcoming;
     Floats dots[TEAM_HEADS][LANES];
 
     for (int p = 0; p < LANES; p++) {
-        const uint16_t *key = (const uint16_t *)(team->positions->keys[p] + team->key_offset);
-        const char *next = team->ahead[0][p];
-        Floats sums[TEAM_HEADS][STEP_VECTORS] = {0};
-        size_t at = 0;
+        const uint16_t *key = (const uint16_t *)(positions->keys[p] + offset);
+        const char *next = upcoming->keys[p] + offset;
+        Floats sums[TEAM_HEADS][STEP_VECTORS];
 
-        do {
+        /* ggml adds the first products to 0. That changes only a zero's sign, which no exponential shows. */
+        prefetch_bytes(next, cache_bytes(CACHE_F16, STEP));
+        UNROLLED_FOR (v, STEP_VECTORS)
+            UNROLLED_FOR (h, n_heads)
+                sums[h][v] = from_float16(key + v * LANES) * load_floats(queries + h * size + v * LANES);
+        for (size_t at = STEP; at < size; at += STEP) {
             prefetch_bytes(next + at * sizeof(uint16_t), cache_bytes(CACHE_F16, STEP));
-            UNROLLED_FOR (v, STEP_VECTORS) {
-                Floats part = from_float16(key + at + v * LANES);
-
+            UNROLLED_FOR (v, STEP_VECTORS)
                 UNROLLED_FOR (h, n_heads)
-                    sums[h][v] =
-                        fused(part, load_floats(team->queries + h * size + at + v * LANES), sums[h][v]);
-            }
-        } while ((at += STEP) < size);
+                    sums[h][v] = fused(from_float16(key + at + v * LANES),
+                                       load_floats(queries + h * size + at + v * LANES), sums[h][v]);
+        }
         UNROLLED_FOR (h, n_heads)
             dots[h][p] = add_four(sums[h], !is_rounded);
     }
     for (int h = 0; h < n_heads; h++)
-        scores[h] = add_across(dots[h], LANES, is_rounded && LANES == ROW_LANES);
+        heads->weights[first + h] = add_across(dots[h], LANES, is_rounded && LANES == ROW_LANES);
 }
 
 /* The query is in Q8_0 too, with its scales as floats after the blocks. Each key takes one row of a vector.
  */
-INLINE void score_q8_0(const Team *team, int n_heads, Floats *scores) {
-    size_t size = team->problem->key_size, n_blocks = size / BLOCK;
+INLINE void score_q8_0(Heads *heads, uint32_t first, int n_heads, size_t offset) {
+    size_t size = heads->problem->key_size, n_blocks = size / BLOCK;
     Floats dots[TEAM_HEADS][ROW_LANES];
 
     for (int p = 0; p < ROW_LANES; p++) {
-        const char *const *keys = team->positions->keys + p;
-        Rows rows = {(const uint8_t *)keys[0] + team->key_offset,
-                     (size_t)(keys[LANES - ROW_LANES] - keys[0])};
+        const char *const *keys = heads->positions->keys + p;
+        Rows rows = {(const uint8_t *)keys[0] + offset, (size_t)(keys[LANES - ROW_LANES] - keys[0])};
         Floats sums[TEAM_HEADS] = {0};
 
         for (size_t block = 0, at = 0; block < n_blocks; block++, at += Q8_0_SIZE) {
@@ -120,9 +126,9 @@ INLINE void score_q8_0(const Team *team, int n_heads, Floats *scores) {
             Floats d = load_float16(rows, at);
 
             UNROLLED_FOR (row, VECTOR_ROWS)
-                prefetch_bytes(team->ahead[0][p + row * ROW_LANES] + at, Q8_0_SIZE);
+                prefetch_bytes(heads->upcoming->keys[p + row * ROW_LANES] + offset + at, Q8_0_SIZE);
             UNROLLED_FOR (h, n_heads) {
-                const float *query = team->queries + h * size;
+                const float *query = heads->queries + (first + h) * size;
                 Words pairs = dot2_signed(quants, repeat_row((const char *)query + at + sizeof(uint16_t)));
 
                 sums[h] = fused(d * query[size - n_blocks + block],
@@ -133,55 +139,81 @@ INLINE void score_q8_0(const Team *team, int n_heads, Floats *scores) {
             dots[h][p] = sums[h];
     }
     for (int h = 0; h < n_heads; h++)
-        scores[h] = add_across(dots[h], ROW_LANES, false);
+        heads->weights[first + h] = add_across(dots[h], ROW_LANES, false);
 }
 
-/* Returns the positions at which the maximum rises. */
-__attribute__((noinline)) static unsigned weigh_rising(Softmax *softmax, Floats scores, int n,
-                                                       Floats *shrinks, Floats *weights) {
+INLINE void score_group(Heads *heads, uint32_t first, int n_heads, size_t offset) {
+    size_t size = heads->problem->key_size;
+
+    if (heads->problem->key_type == CACHE_Q8_0)
+        score_q8_0(heads, first, n_heads, offset);
+    else if (heads->rounds_to_float16 && size == STEP)
+        score_float16(heads, first, n_heads, offset, STEP, true);
+    else if (heads->rounds_to_float16)
+        score_float16(heads, first, n_heads, offset, size, true);
+    else if (size == STEP)
+        score_float16(heads, first, n_heads, offset, STEP, false);
+    else
+        score_float16(heads, first, n_heads, offset, size, false);
+}
+
+__attribute__((noinline)) static void score(Heads *heads, const Team *team) {
+    int n_heads = team->n_groups > 1 ? (int)heads->problem->group : team->n_heads;
+
+    for (int group = 0; group < team->n_groups; group++) {
+        uint32_t first = team->first + group * n_heads;
+        size_t offset = team->key_offset + group * heads->problem->keys.head;
+
+        if (n_heads == TEAM_HEADS)
+            score_group(heads, first, TEAM_HEADS, offset);
+        else if (n_heads == 2)
+            score_group(heads, first, 2, offset);
+        else
+            score_group(heads, first, 1, offset);
+    }
+}
+
+__attribute__((noinline)) static void weigh_rising(Heads *heads, uint32_t h, Floats scores) {
+    Softmax *softmax = &heads->softmaxes[h];
+    int n = heads->positions->n;
     Floats gaps = {0};
     Ints is_rising = {0};
-    unsigned rises = 0;
 
     for (int p = 0; p < n; p++) {
         is_rising[p] = -(scores[p] > softmax->max);
         gaps[p] = is_rising[p] ? softmax->max - scores[p] : scores[p] - softmax->max;
         softmax->max = is_rising[p] ? scores[p] : softmax->max;
-        rises |= (unsigned)is_rising[p] & 1U << p;
+        heads->rises[h] |= (unsigned)is_rising[p] & 1U << p;
     }
     gaps = libm_exp(gaps);
-    *shrinks = choose(is_rising, gaps, splat(1));
-    *weights = choose(is_rising, splat(1), gaps);
+    heads->shrinks[h] = choose(is_rising, gaps, splat(1));
+    heads->weights[h] = choose(is_rising, splat(1), gaps);
     for (int p = 0; p < n; p++)
-        softmax->sum = fmaf(softmax->sum, (*shrinks)[p], (*weights)[p]);
-    return rises;
+        softmax->sum = fmaf(softmax->sum, heads->shrinks[h][p], heads->weights[h][p]);
 }
 
-INLINE void weigh(const Team *team, int n_heads, const Floats *dots, Weighing *weighing) {
-    const Attention *problem = team->problem;
-    const Floats biases = from_float16(team->positions->biases);
-    int n = team->positions->n;
+__attribute__((noinline)) static void weigh(Heads *heads, uint32_t n_heads) {
+    const Floats biases = from_float16(heads->positions->biases);
+    float scale = score_scale(heads->problem), soft_cap = heads->problem->soft_cap;
+    uint32_t steady[MOST_PIECE_HEADS], n_steady = 0;
 
-    weighing->rises = 0;
-    for (int h = 0; h < n_heads; h++) {
-        Softmax *softmax = &team->softmaxes[h];
-        Floats scores = dots[h] * score_scale(problem);
+    for (uint32_t h = 0; h < n_heads; h++) {
+        Floats scores = heads->weights[h] * scale, max = splat(heads->softmaxes[h].max);
 
-        scores = (problem->soft_cap != 0 ? cap_softly(scores, problem->soft_cap) : scores) + biases;
-        if (n < LANES || lanes_above(scores, splat(softmax->max))) {
-            weighing->rises |= weigh_rising(softmax, scores, n, &weighing->shrinks[h], &weighing->weights[h]);
+        scores = (soft_cap != 0 ? cap_softly(scores, soft_cap) : scores) + biases;
+        heads->rises[h] = 0;
+        if (heads->positions->n < LANES || lanes_above(scores, max)) {
+            weigh_rising(heads, h, scores);
             continue;
         }
-        weighing->shrinks[h] = splat(1);
-        weighing->weights[h] = libm_exp(scores - softmax->max);
-        /* Loading the weights from memory is quicker than taking them out of a register. */
-        __asm__("" : "+m"(weighing->weights[h]));
-
-        float sum = softmax->sum;
-        UNROLLED_FOR (p, LANES)
-            sum += ((const float *)&weighing->weights[h])[p];
-        softmax->sum = sum;
+        heads->weights[h] = scores - max;
+        steady[n_steady++] = h;
     }
+    for (uint32_t i = 0; i < n_steady; i++)
+        heads->weights[steady[i]] = libm_exp(heads->weights[steady[i]]);
+    for (uint32_t i = 0; i < n_steady; i++)
+        UNROLLED_FOR (p, LANES)
+            heads->softmaxes[steady[i]].sum += heads->weights[steady[i]][p];
 }
 
 INLINE Floats load_values(int type, const char *row, size_t at) {
@@ -196,71 +228,74 @@ INLINE Floats round_if(bool is_rounded, Floats values) {
     return is_rounded ? round_to_float16(values) : values;
 }
 
-INLINE void add_values(const Team *team, int n_heads, int type, bool is_rounded, const Weighing *weighing) {
-    size_t size = team->problem->value_size;
+INLINE void add_values(const Heads *heads, const Team *team, int n_heads, int n_groups, int type,
+                       bool is_rounded) {
+    const Positions *positions = heads->positions, *upcoming = heads->upcoming;
+    const float(*weights)[LANES] = (const void *)(heads->weights + team->first);
+    const unsigned *rises = heads->rises + team->first;
+    size_t size = heads->problem->value_size, group_stride = heads->problem->values.head;
+    float *kept = heads->sums + team->first * size;
+    int group_heads = n_heads / n_groups;
+    unsigned any_rises = 0;
 
+    UNROLLED_FOR (h, n_heads)
+        any_rises |= rises[h];
     for (size_t at = 0; at < size; at += STEP) {
         size_t offset = team->value_offset + cache_bytes(type, at);
         Floats sums[TEAM_HEADS][STEP_VECTORS];
 
         UNROLLED_FOR (h, n_heads)
             UNROLLED_FOR (v, STEP_VECTORS)
-                sums[h][v] = load_floats(team->sums + h * size + at + v * LANES);
-        for (int p = 0; p < team->positions->n; p++) {
-            const char *row = team->positions->values[p] + offset;
+                sums[h][v] = load_floats(kept + h * size + at + v * LANES);
+        for (int p = 0; p < positions->n; p++) {
+            if (__builtin_expect(any_rises >> p & 1, 0))
+                UNROLLED_FOR (h, n_heads) {
+                    float shrink = rises[h] ? heads->shrinks[team->first + h][p] : 1;
 
-            prefetch_bytes(team->ahead[1][p] + cache_bytes(type, at), cache_bytes(type, STEP));
-            if (__builtin_expect(weighing->rises >> p & 1, 0))
-                UNROLLED_FOR (h, n_heads)
                     UNROLLED_FOR (v, STEP_VECTORS)
-                        sums[h][v] =
-                            round_if(is_rounded, sums[h][v] * ((const float *)&weighing->shrinks[h])[p]);
-            UNROLLED_FOR (v, STEP_VECTORS) {
-                Floats values = load_values(type, row, (size_t)v * LANES);
+                        sums[h][v] = round_if(is_rounded, sums[h][v] * shrink);
+                }
+            UNROLLED_FOR (group, n_groups) {
+                const char *row = positions->values[p] + offset + group * group_stride;
 
-                UNROLLED_FOR (h, n_heads)
-                    sums[h][v] =
-                        round_if(is_rounded,
-                                 fused(values, splat(((const float *)&weighing->weights[h])[p]), sums[h][v]));
+                prefetch_bytes(upcoming->values[p] + offset + group * group_stride, cache_bytes(type, STEP));
+                UNROLLED_FOR (v, STEP_VECTORS) {
+                    Floats values = load_values(type, row, (size_t)v * LANES);
+
+                    UNROLLED_FOR (k, group_heads) {
+                        int h = group * group_heads + k;
+
+                        sums[h][v] = round_if(is_rounded, fused(values, splat(weights[h][p]), sums[h][v]));
+                    }
+                }
             }
         }
         UNROLLED_FOR (h, n_heads)
             UNROLLED_FOR (v, STEP_VECTORS)
-                store_floats(team->sums + h * size + at + v * LANES, sums[h][v]);
+                store_floats(kept + h * size + at + v * LANES, sums[h][v]);
     }
 }
 
-INLINE void attend_as_team(const Team *team, int n_heads) {
-    Floats dots[TEAM_HEADS];
-    Weighing weighing;
-
-    if (team->problem->key_type == CACHE_Q8_0)
-        score_q8_0(team, n_heads, dots);
-    else if (team->rounds_to_float16)
-        score_float16(team, n_heads, true, dots);
+INLINE void add_values_as(const Heads *heads, const Team *team, int n_heads, int n_groups) {
+    if (heads->problem->value_type == CACHE_Q8_0)
+        add_values(heads, team, n_heads, n_groups, CACHE_Q8_0, false);
+    else if (heads->rounds_to_float16)
+        add_values(heads, team, n_heads, n_groups, CACHE_F16, true);
     else
-        score_float16(team, n_heads, false, dots);
-    weigh(team, n_heads, dots, &weighing);
-    if (team->problem->value_type == CACHE_Q8_0)
-        add_values(team, n_heads, CACHE_Q8_0, false, &weighing);
-    else if (team->rounds_to_float16)
-        add_values(team, n_heads, CACHE_F16, true, &weighing);
-    else
-        add_values(team, n_heads, CACHE_F16, false, &weighing);
+        add_values(heads, team, n_heads, n_groups, CACHE_F16, false);
 }
 
-/* Takes as many of `most` heads as make a team, and returns that number. */
-__attribute__((noinline)) static uint32_t attend_as_largest_team(const Team *team, uint32_t most) {
-    if (most >= TEAM_HEADS) {
-        attend_as_team(team, TEAM_HEADS);
-        return TEAM_HEADS;
-    }
-    if (TEAM_HEADS > 2 && most >= 2) {
-        attend_as_team(team, 2);
-        return 2;
-    }
-    attend_as_team(team, 1);
-    return 1;
+__attribute__((noinline)) static void add_teams_values(const Heads *heads, const Team *team) {
+    if (team->n_groups == TEAM_HEADS)
+        add_values_as(heads, team, TEAM_HEADS, TEAM_HEADS);
+    else if (team->n_groups == 2)
+        add_values_as(heads, team, TEAM_HEADS, 2);
+    else if (team->n_heads == TEAM_HEADS)
+        add_values_as(heads, team, TEAM_HEADS, 1);
+    else if (team->n_heads == 2)
+        add_values_as(heads, team, 2, 1);
+    else
+        add_values_as(heads, team, 1, 1);
 }
 
 static void prepare_query(const AttentionWork *work, const float *from, float *to) {
@@ -276,53 +311,38 @@ static void prepare_query(const AttentionWork *work, const float *from, float *t
         to[size - n_blocks + block] = load_float16((Rows){(const uint8_t *)to}, block * Q8_0_SIZE)[0];
 }
 
-/* Goes through the next positions in the order of memory, one group's row at a time. */
-typedef struct {
-    const Positions *positions;
-    size_t first_group, end_group, group, position;
-} Lookout;
+/* Returns the number of teams. Each has TEAM_HEADS heads if it can, and else two or one. */
+static size_t form_teams(const Attention *problem, uint32_t first_head, uint32_t n_heads, Team *teams) {
+    size_t n = 0;
 
-INLINE void look_ahead(Lookout *lookout, Team *team) {
-    for (int i = 0; i < LANES; i++) {
-        team->ahead[0][i] =
-            lookout->positions->keys[lookout->position] + lookout->group * team->problem->keys.head;
-        team->ahead[1][i] =
-            lookout->positions->values[lookout->position] + lookout->group * team->problem->values.head;
-        if (++lookout->group == lookout->end_group) {
-            lookout->group = lookout->first_group;
-            lookout->position++;
-        }
+    for (uint32_t first = 0; first < n_heads; first += teams[n++].n_heads) {
+        uint32_t group = (first_head + first) / problem->group, place = (first_head + first) % problem->group;
+        uint32_t most =
+            MIN(n_heads - first, !place && TEAM_HEADS % problem->group == 0 && n_heads - first >= TEAM_HEADS
+                                     ? TEAM_HEADS
+                                     : problem->group - place);
+        int size = most >= TEAM_HEADS ? TEAM_HEADS : MIN((int)most, 2);
+
+        teams[n] = (Team){first, size, (int)divide_up(size, problem->group), group * problem->keys.head,
+                          group * problem->values.head};
     }
+    return n;
 }
 
-/* `team` has the first head's state. All groups take the same positions in turn, which follows the memory. */
-static void walk_positions(PositionCursor cursor, const Team *first, uint32_t first_head, uint32_t end_head) {
-    const Attention *problem = first->problem;
-    uint32_t first_group = first_head / problem->group, end_group = (end_head - 1) / problem->group + 1;
+static void walk_positions(PositionCursor cursor, Heads *heads, uint32_t first_head, uint32_t n_heads) {
+    Team teams[MOST_PIECE_HEADS];
+    size_t n_teams = form_teams(heads->problem, first_head, n_heads, teams);
     Positions buffers[2], *positions = buffers, *upcoming = buffers + 1;
 
     for (take_positions(&cursor, positions); positions->n;) {
-        Lookout lookout = {upcoming, first_group, end_group, first_group};
-        Team team = *first;
-
         take_positions(&cursor, upcoming);
-        lookout.positions = upcoming->n ? upcoming : positions;
-        team.positions = positions;
-        for (uint32_t head = first_head, group = first_group; head < end_head; group++) {
-            uint32_t end = MIN((group + 1) * problem->group, end_head);
-
-            team.key_offset = group * problem->keys.head;
-            team.value_offset = group * problem->values.head;
-            look_ahead(&lookout, &team);
-            while (head < end) {
-                size_t n = attend_as_largest_team(&team, end - head);
-
-                head += (uint32_t)n;
-                team.queries += n * problem->key_size;
-                team.sums += n * problem->value_size;
-                team.softmaxes += n;
-            }
-        }
+        heads->positions = positions;
+        heads->upcoming = upcoming->n ? upcoming : positions;
+        for (size_t i = 0; i < n_teams; i++)
+            score(heads, &teams[i]);
+        weigh(heads, n_heads);
+        for (size_t i = 0; i < n_teams; i++)
+            add_teams_values(heads, &teams[i]);
         upcoming = positions;
         positions = buffers + (positions == buffers);
     }
@@ -336,7 +356,8 @@ static void attend_by_rows(const AttentionWork *work, uint32_t piece, float *scr
     size_t sequence = walk / work->n_chunks / problem->n_tokens, size = problem->value_size;
     size_t length = divide_up(problem->n_positions, work->n_chunks);
     float *queries = scratch + n_heads * size;
-    Softmax softmaxes[MOST_PIECE_HEADS];
+    Heads heads;
+    Softmax *softmaxes = heads.softmaxes;
 
     memset(scratch, 0, n_heads * size * sizeof(float));
     for (uint32_t h = 0; h < n_heads; h++) {
@@ -352,9 +373,11 @@ static void attend_by_rows(const AttentionWork *work, uint32_t piece, float *scr
                              sequence,
                              chunk * length,
                              MIN((chunk + 1) * length, problem->n_positions)};
-    Team team = {problem, work->chain.rounds_to_float16, .queries = queries, .sums = scratch,
-                 .softmaxes = softmaxes};
-    walk_positions(cursor, &team, first_head, first_head + n_heads);
+    heads.problem = problem;
+    heads.rounds_to_float16 = work->chain.rounds_to_float16;
+    heads.queries = queries;
+    heads.sums = scratch;
+    walk_positions(cursor, &heads, first_head, n_heads);
 
     for (uint32_t h = 0, head = first_head; h < n_heads; h++, head++) {
         size_t place = (size_t)head * work->n_chunks + chunk;
