@@ -10,6 +10,9 @@
 /* The later tokens of a prompt have more positions, so its pieces differ in length. */
 #define TILE_PIECES_PER_THREAD 4
 
+/* A core's prefetcher reads beyond its own scratch, and would keep taking the next thread's sums from it. */
+#define SCRATCH_GAP (8 * KIB)
+
 static const AttentionPath *const paths[] = {
     [ISA_NONE] = NULL,
 #ifdef __x86_64__
@@ -61,6 +64,7 @@ AttentionWork attention_divide(const Attention *problem, AttentionChain chain, u
     AttentionWork work = {*problem, chain, .n_chunks = chain.walk == WALK_SPLIT ? problem->user_threads : 1};
 
     (chain.walk == WALK_TILES ? divide_tiles : divide_rows)(&work, n_threads);
+    work.scratch_floats += SCRATCH_GAP / sizeof(float);
     return work;
 }
 
