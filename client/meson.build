@@ -60,6 +60,7 @@ libexpertd_llama = shared_library(
   'llama/compute/attention_kernel.c', 'llama/compute/attention_nodes.c',
   'llama/compute/direct.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/gathered.c',
   'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c', 'llama/compute/dense_matmul.c',
+  'llama/compute/expert_sums.c', 'llama/compute/replacements.c',
   'llama/compute/held.c', 'llama/compute/runner.c', 'llama/compute/thread_count.c', 'llama/compute/threads.c',
   'llama/prefetch/lookahead.c', 'llama/prefetch/router.c', 'llama/prefetch/streaming.c',
   'llama/upload/staging.c', 'llama/upload/uploads.c',

@@ -71,6 +71,11 @@ if llama_root != '' and fs.exists(llama_root / 'usr/include/llama.h')
   live_ggml = declare_dependency(sources: 'unit/live_ggml.c', dependencies: [kernels, llama])
   executable('test_kernels', 'unit/test_kernels.c', dependencies: [cmocka, live_ggml])
   executable('test_attention', 'unit/test_attention.c', dependencies: [cmocka, live_ggml])
+  executable(
+    'test_expert_sums',
+    'unit/test_expert_sums.c', '../client/llama/compute/expert_sums.c', '../client/llama/compute/replacements.c',
+    dependencies: [cmocka, live_ggml],
+  )
   executable('attention_speed', '../bench/attention_speed.c', dependencies: live_ggml)
   executable('kernel_speed', '../bench/kernel_speed.c', '../client/llama/compute/rounds.c', dependencies: live_ggml)
   executable('test_abi', 'unit/test_abi.c', dependencies: [base, cmocka, llama])

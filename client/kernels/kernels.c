@@ -6,11 +6,12 @@ static const struct {
     const char *name;
     bool (*quantise)(const KernelPlan *plan, const float *from, void *to);
     void (*multiply)(const KernelPlan *plan, Chain chain, const KernelJob *job);
+    void (*weighted_sum)(const WeightedSum *sum);
 } paths[] = {
     [ISA_NONE] = {"none"},
 #ifdef __x86_64__
-    [ISA_AVX2] = {"AVX2", quantise_x86, multiply_avx2},
-    [ISA_AVX512] = {"AVX-512", quantise_x86, multiply_avx512},
+    [ISA_AVX2] = {"AVX2", quantise_x86, multiply_avx2, weighted_sum_x86},
+    [ISA_AVX512] = {"AVX-512", quantise_x86, multiply_avx512, weighted_sum_x86},
 #endif
 };
 
@@ -89,4 +90,8 @@ void kernel_multiply(const KernelPlan *plan, const KernelJob *job) {
     Chain chain = job->n_rows <= plan->few_rows ? plan->few : plan->many;
 
     paths[chain == CHAIN_AVX2 ? ISA_AVX2 : plan->isa].multiply(plan, chain, job);
+}
+
+void kernel_weighted_sum(const WeightedSum *sum) {
+    paths[kernel_isa()].weighted_sum(sum);
 }

@@ -29,3 +29,6 @@ bool kernel_quantise(const KernelPlan *plan, const float *from, void *to);
 
 /* It reads no output, and is safe whatever the weights' bytes are, even if they change meanwhile. */
 void kernel_multiply(const KernelPlan *plan, const KernelJob *job);
+
+/* kernel_isa() must not be ISA_NONE. */
+void kernel_weighted_sum(const WeightedSum *sum);

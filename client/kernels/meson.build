@@ -4,6 +4,7 @@ if host_machine.cpu_family() == 'x86_64'
   avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni']
   kernel_flags = {
     'quantise_x86': avx2,
+    'weighted_sum_x86': avx2,
     'path_avx2': avx2,
     'path_avx512': avx512,
     'attention/path_avx2': avx2,

@@ -38,3 +38,4 @@ INLINE int code_bits(Format format) {
 bool quantise_x86(const KernelPlan *plan, const float *from, void *to);
 void multiply_avx2(const KernelPlan *plan, Chain chain, const KernelJob *job);
 void multiply_avx512(const KernelPlan *plan, Chain chain, const KernelJob *job);
+void weighted_sum_x86(const WeightedSum *sum);

@@ -57,3 +57,14 @@ typedef struct {
     const void *const *inputs; /* from kernel_quantise() */
     float *const *outputs;
 } KernelJob;
+
+/* The length of a weighted sum's rows is a multiple of this. */
+#define SUM_STEP 64
+
+/* Each row of `terms` is multiplied by its weight, and the rounded products are added in order. */
+typedef struct {
+    const float *terms, *weights;
+    size_t n_terms, stride, length;
+    float *products; /* It may be `terms`. */
+    float *total;
+} WeightedSum;

@@ -25,6 +25,15 @@ typedef struct {
 static void do_nothing(Tensor *node, int thread, int n_threads, void *userdata) {}
 
 /* Builds a few nodes with the library, and reads them back through our declarations. Returns what differs. */
+/* Returns -1 unless the op comes before the custom one. A static build may have inlined its function away. */
+static int op_called(const Ggml *ggml, const char *name) {
+    int op = ggml->op_custom;
+
+    while (op >= 0 && strcmp(ggml->op_name(op), name) != 0)
+        op--;
+    return op;
+}
+
 static const char *learn_layout(Ggml *ggml, const Builders *build, void *context) {
     Tensor *weights = build->new_tensor(context, TYPE_F32, 32, 4, 2);
     Tensor *input = build->new_tensor(context, TYPE_F32, 32, 1, 3);
@@ -51,6 +60,9 @@ static const char *learn_layout(Ggml *ggml, const Builders *build, void *context
     ggml->op_mul_mat_id = node->op;
     ggml->op_attention = build->attention(context, input, input, input, NULL, 1, 0, 0)->op;
     ggml->op_custom = custom->op;
+    ggml->op_add = op_called(ggml, "ADD");
+    ggml->op_mul = op_called(ggml, "MUL");
+    ggml->op_view = op_called(ggml, "VIEW");
     ggml->compute_flag = node->flags;
     return NULL;
 }
@@ -174,21 +186,6 @@ void ggml_learn_threads(Ggml *ggml, void *device, void *backend) {
         return;
     set(backend, usual);
     ggml->context_at = at + 1;
-}
-
-SavedOp ggml_make_custom(const Ggml *ggml, Tensor *node, CustomFunction function, void *userdata) {
-    CustomParams params = {function, ALL_THREADS, userdata};
-    SavedOp saved = {node->op};
-
-    memcpy(saved.params, node->op_params, sizeof(saved.params));
-    node->op = ggml->op_custom;
-    memcpy(node->op_params, &params, sizeof(params));
-    return saved;
-}
-
-void ggml_restore_op(Tensor *node, const SavedOp *saved) {
-    node->op = saved->op;
-    memcpy(node->op_params, saved->params, sizeof(saved->params));
 }
 
 Tensor ggml_tensor_over(const Ggml *ggml, int type, int64_t ne0, int64_t ne1, int64_t ne2, const void *data) {

@@ -1,6 +1,8 @@
 /* A copy of ggml in this process. Nothing is linked: a host may load ggml late, privately, or twice. */
 #pragma once
 
+#include <string.h>
+
 #include "client/llama/ggml_abi.h"
 #include "client/llama/slots.h"
 
@@ -36,7 +38,7 @@ typedef struct {
     void *(*registry_function)(void *registry, const char *name);
     size_t (*row_size)(int type, int64_t n);
     size_t (*type_size)(int type);
-    int op_get_rows, op_mul_mat, op_mul_mat_id, op_attention, op_custom;
+    int op_add, op_mul, op_view, op_get_rows, op_mul_mat, op_mul_mat_id, op_attention, op_custom;
     int32_t compute_flag; /* 0 in builds that compute every node */
     bool can_upload;      /* `transfer` and the slots of GPUs' backends are known. */
     TransferFunctions transfer;
@@ -65,13 +67,11 @@ static inline bool ggml_computes(const Ggml *ggml, const Tensor *node, int op) {
     return node->op == op && (node->flags & ggml->compute_flag) == ggml->compute_flag;
 }
 
-typedef struct {
-    int op;
-    int32_t params[N_OP_PARAMS];
-} SavedOp;
+/* Makes `node` call `function` on every thread. */
+static inline void ggml_make_custom(const Ggml *ggml, Tensor *node, CustomFunction function, void *userdata) {
+    node->op = ggml->op_custom;
+    memcpy(node->op_params, &(CustomParams){function, ALL_THREADS, userdata}, sizeof(CustomParams));
+}
 
-/* Makes `node` call `function` on every thread. Returns what ggml_restore_op() needs to undo that. */
-SavedOp ggml_make_custom(const Ggml *ggml, Tensor *node, CustomFunction function, void *userdata);
-void ggml_restore_op(Tensor *node, const SavedOp *saved);
 /* A contiguous tensor over `data`. */
 Tensor ggml_tensor_over(const Ggml *ggml, int type, int64_t ne0, int64_t ne1, int64_t ne2, const void *data);

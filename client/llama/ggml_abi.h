@@ -9,6 +9,7 @@
 
 enum { TYPE_F32 = 0, TYPE_I32 = 26 };
 enum { STATUS_FAILED = -1, STATUS_SUCCESS = 0 };
+enum { OP_NONE = 0 };
 enum { DEVICE_CPU = 0 };
 enum { FLAG_OUTPUT = 2 };
 enum { BUFFER_USAGE_COMPUTE = 2 };

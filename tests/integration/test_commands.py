@@ -394,6 +394,8 @@ def test_doctor_says_only_what_it_checked(daemon, models, scratch):
     assert "cannot be told" in script["llama.cpp"]["detail"]
     assert "flags" not in script
 
+    assert "to llama.cpp alone" in daemon.diagnose(LLAMA / "llama-server", "--repack")["flags"]["detail"]
+
     presets = daemon.diagnose(LLAMA / "llama-server", "--models-preset", scratch / "presets.ini")
     assert "presets were not read" in presets["flags"]["detail"]
 

@@ -26,9 +26,12 @@ TYPES = (
     ("IQ3_XXS", "IQ2_XXS", "IQ1_S"),
     ("IQ4_NL", "Q5_0", "Q5_1"),
     ("Q4_1", "IQ3_S", "IQ2_S"),
-    ("IQ2_XS", "IQ1_M", "Q4_1"),
+    ("IQ2_XS", "IQ1_M", "Q2_0"),
+    ("F16", "BF16", "NVFP4"),
+    ("BF16", "F32", "F16"),
 )
 ALL_TYPES = {kind for layer in TYPES for kind in layer}
+FLOATS = {"F32", "F16", "BF16"}
 BATCHES = [1, 7, 8, 24, 512]
 BEST = "AVX-512" if "avx512_vnni" in CPU else "AVX2"
 
@@ -71,10 +74,19 @@ def check_kernels(logits, model, types, n_tokens, batch):
 
 
 @pytest.mark.parametrize("batch", BATCHES)
-def test_each_kernel_gives_stocks_logits(daemon, every_type, logits, batch):
+def test_each_kernel_gives_stocks_logits(daemon, every_type, logits, ggml_build, batch):
+    """The newer builds have llamafile's kernels, which keep the dense products of floats with several rows."""
     daemon.start("4M")
     counts = check_kernels(logits, every_type, ALL_TYPES, max(batch, 48) + 3, batch)
-    assert counts.dense_types == ALL_TYPES
+    assert counts.dense_types == ALL_TYPES - (FLOATS if batch > 1 and "ggml" in ggml_build.name else set())
+
+
+@pytest.mark.parametrize("batch", BATCHES)
+@pytest.mark.parametrize("ggml_build", ["ggml-native", "ggml-avx2"], indirect=True)
+def test_the_newer_ggmls_fp8_gives_stocks_logits(daemon, models, logits, batch):
+    model = models(types=(("F8_E4M3",) * 3,), attention_types=("F8_E4M3",), experts=8)
+    daemon.start("1M")
+    assert "F8_E4M3" in check_kernels(logits, model, {"F8_E4M3"}, max(batch, 48) + 3, batch).dense_types
 
 
 @pytest.mark.timeout(600)
@@ -96,8 +108,19 @@ def test_each_kernel_gives_a_trained_models_logits(daemon, path, logits, batch):
         ("Q4_K", "Q5_K", b"\xff\x7f"),
         ("IQ4_NL", "Q5_1", b"\x00\x7c"),
         ("Q4_K", "Q8_0", b"\x00\xfc"),
+        ("F16", "NVFP4", b"\x00\x7c"),
+        ("BF16", "BF16", b"\xff\x7f"),
     ],
-    ids=["huge MXFP4", "infinite Q8_0", "NaN Q4_0", "NaN Q4_K", "infinite IQ4_NL", "infinite Q4_K"],
+    ids=[
+        "huge MXFP4",
+        "infinite Q8_0",
+        "NaN Q4_0",
+        "NaN Q4_K",
+        "infinite IQ4_NL",
+        "infinite Q4_K",
+        "infinite F16",
+        "NaN BF16",
+    ],
 )
 def test_a_wild_scale_gives_stocks_results(daemon, models, scratch, logits, up, down, scale, batch):
     """One block of an expert or two is spoilt, in the last layer, since a router aborts on NaN. Each expert
@@ -124,14 +147,14 @@ def test_they_can_be_turned_off(daemon, every_type, setting):
 
 
 def test_a_layer_may_mix_them_with_ggmls(daemon, models):
-    model = models(types=(("Q4_K", "TQ2_0", "Q6_K"), ("TQ2_0", "Q4_K", "F16")), layers=2, experts=8)
+    model = models(types=(("Q4_K", "TQ2_0", "Q6_K"), ("TQ2_0", "Q4_K", "TQ1_0")), layers=2, experts=8)
     counts = summary(Logits(model, prompt(67), "-ub", 64).check(daemon.start("1M")))
-    assert (counts.own_types, counts.ggmls_types) == ({"Q4_K", "Q6_K"}, {"TQ2_0", "F16"})
+    assert (counts.own_types, counts.ggmls_types) == ({"Q4_K", "Q6_K"}, {"TQ2_0", "TQ1_0"})
 
 
 def test_sixteen_threads_and_an_arena_of_few_slices(daemon, every_type):
     job = Logits(every_type, prompt(129), "-ub", 128, "-t", 16)
-    result = job.check(daemon.start("600K"))
+    result = job.check(daemon.start("1100K"))
     assert summary(result).own_types == summary(result).dense_types == ALL_TYPES
 
 
@@ -150,4 +173,4 @@ def test_a_batch_of_several_planes_gives_stocks_logits(daemon, models, ggml_buil
     stock, paged, result = ggml_build.compare("sequences", model, 2)
     assert same(paged, stock)
     assert_paged(result)
-    assert summary(result).dense_types == {"Q4_K", "Q6_K", "Q8_0"}
+    assert summary(result).dense_types == {"F32", "Q4_K", "Q6_K", "Q8_0"}

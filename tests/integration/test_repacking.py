@@ -26,7 +26,7 @@ def test_with_no_flags_the_logits_are_those_that_the_first_line_names(daemons, j
         assert_paged(result)
         assert first_line.search(result.stderr)[0].endswith("--no-repack")
         assert notices(result) == []
-        assert summary(result).dense_types == {"Q4_K"}
+        assert summary(result).dense_types == {"F32", "Q4_K"}
 
 
 def write_config(daemon):

@@ -42,6 +42,11 @@ def test_the_kernels_give_the_bits_of_ggml_for_avx512():
     run_test("test_attention", "attention_gives_ggmls_bits", "cascadelake")
 
 
+@pytest.mark.skipif("avx512_bf16" not in CPU, reason="this processor has no avx512")
+def test_the_kernels_give_the_bits_of_ggml_for_avx512_bf16():
+    run_test("test_kernels", "every_kernel_gives_ggmls_bits", "cooperlake")
+
+
 @pytest.mark.plain_build
 @pytest.mark.skipif("avx2" not in CPU, reason="this processor keeps ggml's kernels")
 @pytest.mark.parametrize("name", ["ggml-native", "ggml-avx2"])

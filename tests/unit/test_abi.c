@@ -40,6 +40,7 @@ static void constants_match(void **state) {
     assert_int_equal(TYPE_I32, GGML_TYPE_I32);
     assert_int_equal(STATUS_FAILED, GGML_STATUS_FAILED);
     assert_int_equal(STATUS_SUCCESS, GGML_STATUS_SUCCESS);
+    assert_int_equal(OP_NONE, GGML_OP_NONE);
     assert_int_equal(DEVICE_CPU, GGML_BACKEND_DEVICE_TYPE_CPU);
     assert_int_equal(FLAG_OUTPUT, GGML_TENSOR_FLAG_OUTPUT);
     assert_int_equal(BUFFER_USAGE_COMPUTE, GGML_BACKEND_BUFFER_USAGE_COMPUTE);

@@ -239,6 +239,9 @@ static void check_flags(const Command *command, bool has_load_modes) {
 
     if (corrections_find(&corrections, command->words, has_load_modes) < 0)
         find("flags", BROKEN, "free some memory", "%s", error_text());
+    else if (flags_ask_to_repack(command->words))
+        find("flags", SLOWER, "leave it out",
+             "--repack leaves a model that fits in memory to llama.cpp alone, and is ignored for any other");
     else if (!corrections.n_notes && flag_value(command->words, "--models-preset", "LLAMA_ARG_MODELS_PRESET"))
         find("flags", FINE, "", "the presets were not read; mmap is turned back on as each model starts");
     else if (!corrections.n_notes)

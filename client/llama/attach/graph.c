@@ -8,6 +8,7 @@
 #include "client/llama/compute/attention_nodes.h"
 #include "client/llama/compute/dense_matmul.h"
 #include "client/llama/compute/direct.h"
+#include "client/llama/compute/expert_sums.h"
 #include "client/llama/compute/gathered.h"
 #include "client/llama/load/dense.h"
 #include "client/llama/load/loading.h"
@@ -139,8 +140,6 @@ static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls
         cursor.next++;
     }
     run_until(&cursor, run->runner.graph->n_nodes);
-    for (size_t i = 0; i < n_matmuls; i++)
-        direct_detach(&matmuls[i]);
     return cursor.status;
 }
 
@@ -151,7 +150,7 @@ static bool is_in_file(const Tensor *weights) {
 static int compute_with_session(GraphRun *run, PagedModel *model, size_t most_matmuls) {
     PagedMatmul *matmuls = scratch_reserve(&run->session->nodes, most_matmuls * sizeof(PagedMatmul));
 
-    if (!matmuls) {
+    if (!matmuls || !replacements_begin(&run->session->replacements, run->runner.graph)) {
         error_describe("out of memory");
         graph_run_fail(run);
         return STATUS_FAILED;
@@ -160,12 +159,13 @@ static int compute_with_session(GraphRun *run, PagedModel *model, size_t most_ma
     size_t n_matmuls = list_matmuls(run, model, matmuls);
     /* This comes first, since a router may be among the nodes that are about to be replaced. */
     routers_learn(model, matmuls, n_matmuls);
+    dense_matmuls_attach(run->session, &run->runner, is_in_file);
+    attention_nodes_attach(run->session, &run->runner);
+    if (kernel_allowed_isa())
+        expert_sums_attach(&run->session->replacements, run->runner.ggml, run->runner.graph);
 
-    size_t n_dense = dense_matmuls_attach(run->session, &run->runner, is_in_file);
-    size_t n_attention = attention_nodes_attach(run->session, &run->runner);
     int status = compute_matmuls(run, matmuls, n_matmuls);
-    attention_nodes_detach(run->session, n_attention);
-    dense_matmuls_detach(run->session, n_dense);
+    replacements_undo(&run->session->replacements);
     return status;
 }
 

@@ -6,7 +6,6 @@ typedef struct {
     Tensor *node;
     AttentionWork work;
     float *scratch;
-    SavedOp saved;
 } AttentionNode;
 
 /* One thread's view of the work. */
@@ -73,7 +72,7 @@ static size_t list_nodes(Session *session, const Runner *runner, AttentionNode *
     return n;
 }
 
-size_t attention_nodes_attach(Session *session, const Runner *runner) {
+void attention_nodes_attach(Session *session, const Runner *runner) {
     size_t most = 0, size = 0;
 
     for (int i = 0; i < runner->graph->n_nodes; i++)
@@ -83,17 +82,9 @@ size_t attention_nodes_attach(Session *session, const Runner *runner) {
     size_t n = nodes ? list_nodes(session, runner, nodes, &size) : 0;
     void *memory = scratch_reserve(&session->attention_memory, size);
     if (!memory)
-        return 0;
+        return;
     for (AttentionNode *each = nodes; each < nodes + n; each++) {
         each->scratch = attention_place(&each->work, memory);
-        each->saved = ggml_make_custom(runner->ggml, each->node, on_every_thread, each);
+        replace_node(&session->replacements, runner->ggml, each->node, on_every_thread, each);
     }
-    return n;
-}
-
-void attention_nodes_detach(Session *session, size_t n_attached) {
-    const AttentionNode *nodes = session->attention_nodes.bytes;
-
-    for (size_t i = 0; i < n_attached; i++)
-        ggml_restore_op(nodes[i].node, &nodes[i].saved);
 }

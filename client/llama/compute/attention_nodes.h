@@ -3,7 +3,5 @@
 
 #include "client/llama/compute/session.h"
 
-/* Takes over every attention node of the graph that the kernels can compute, and returns how many they are.
- */
-size_t attention_nodes_attach(Session *session, const Runner *runner);
-void attention_nodes_detach(Session *session, size_t n_attached);
+/* Takes over every attention node of the graph that the kernels can compute. */
+void attention_nodes_attach(Session *session, const Runner *runner);

@@ -22,7 +22,6 @@ typedef struct {
     Quantised shared;
     /* It fills `shared`, unless it has one row or the product before it had the same input. */
     bool quantises;
-    SavedOp saved;
 } DenseMatmul;
 
 /* One thread's view of the work. */
@@ -153,7 +152,7 @@ static bool shares_input(const DenseMatmul *a, const DenseMatmul *b) {
     return a->node->src[1] == b->node->src[1] && kernel_shares_inputs(&a->kernel.plan, &b->kernel.plan);
 }
 
-size_t dense_matmuls_attach(Session *session, const Runner *runner, bool (*is_in_file)(const Tensor *)) {
+void dense_matmuls_attach(Session *session, const Runner *runner, bool (*is_in_file)(const Tensor *)) {
     const Graph *graph = runner->graph;
     size_t most = 0, n = 0, size = 0;
 
@@ -170,19 +169,11 @@ size_t dense_matmuls_attach(Session *session, const Runner *runner, bool (*is_in
 
     uint8_t *memory = scratch_reserve(&session->dense_inputs, size);
     if (!memory)
-        return 0;
+        return;
     for (DenseMatmul *matmul = matmuls; matmul < matmuls + n; matmul++) {
         matmul->shared = (Quantised){memory, (bool *)(memory + matmul->n_rows * matmul->input_size)};
         matmul->quantises = matmul->n_rows > 1 && !(matmul > matmuls && shares_input(matmul - 1, matmul));
-        matmul->saved = ggml_make_custom(runner->ggml, matmul->node, on_every_thread, matmul);
+        replace_node(&session->replacements, runner->ggml, matmul->node, on_every_thread, matmul);
         kernel_note_use(matmul->kernel.plan.type, matmul->kernel.plan.isa, USE_OWN_DENSE);
     }
-    return n;
-}
-
-void dense_matmuls_detach(Session *session, size_t n_attached) {
-    const DenseMatmul *matmuls = session->dense.bytes;
-
-    for (size_t i = 0; i < n_attached; i++)
-        ggml_restore_op(matmuls[i].node, &matmuls[i].saved);
 }

@@ -4,7 +4,6 @@
 
 #include "client/llama/compute/session.h"
 
-/* Takes over every such node of the graph that the kernels can compute, and returns how many they are.
+/* Takes over every such node of the graph that the kernels can compute.
  * Only the file's own bytes are sure to have their type's layout: a copy may have been repacked. */
-size_t dense_matmuls_attach(Session *session, const Runner *runner, bool (*is_in_file)(const Tensor *));
-void dense_matmuls_detach(Session *session, size_t n_attached);
+void dense_matmuls_attach(Session *session, const Runner *runner, bool (*is_in_file)(const Tensor *));

@@ -87,10 +87,6 @@ void direct_attach(PagedMatmul *matmul) {
     matmul->state = MATMUL_ATTACHED;
     matmul->rounds.lanes = matmul->run->runner.lanes;
     matmul->uses_plan = matmul->kernel.plan.few;
-    matmul->saved = ggml_make_custom(matmul->run->runner.ggml, matmul->node, on_every_thread, matmul);
-}
-
-void direct_detach(PagedMatmul *matmul) {
-    if (matmul->state != MATMUL_IDLE)
-        ggml_restore_op(matmul->node, &matmul->saved);
+    replace_node(&matmul->run->session->replacements, matmul->run->runner.ggml, matmul->node, on_every_thread,
+                 matmul);
 }

@@ -5,5 +5,3 @@
 #include "client/llama/compute/matmul.h"
 
 void direct_attach(PagedMatmul *matmul);
-/* Restores the node, if it was attached. */
-void direct_detach(PagedMatmul *matmul);

@@ -40,10 +40,9 @@ struct PagedMatmul {
 
     /* For the direct path. */
     Rounds rounds;
-    SavedOp saved;
     bool looks_ahead;        /* It is the first of its layer. */
     uint32_t n_score_pieces; /* They go before the conversions, in the same round. */
-    enum { MATMUL_IDLE, MATMUL_ATTACHED, MATMUL_CONVERTING, MATMUL_HASHING, MATMUL_MULTIPLYING } state;
+    enum { MATMUL_ATTACHED, MATMUL_CONVERTING, MATMUL_HASHING, MATMUL_MULTIPLYING } state;
 };
 
 /* Records the first failure of the run, from any thread's error_text(). Returns false. */

@@ -29,6 +29,7 @@ static void session_free(Session *session) {
                             &session->gathered,
                             &session->results,
                             &session->streaming.all_experts,
+                            &session->replacements.saved,
                             &session->attention_nodes,
                             &session->attention_memory};
 

@@ -11,6 +11,7 @@
 #include "client/lib/ledger.h"
 #include "client/llama/compute/attention_kernel.h"
 #include "client/llama/compute/kernel.h"
+#include "client/llama/compute/replacements.h"
 #include "client/llama/compute/routing.h"
 #include "client/llama/compute/threads.h"
 #include "client/llama/prefetch/lookahead.h"
@@ -39,6 +40,7 @@ struct Session {
     Kernels kernels;
     AttentionKernels attention_kernels;
     Threads threads;
+    Replacements replacements;
     Routing routing;
     UploadRequest upload;
     Layers layers;
