@@ -75,10 +75,12 @@ def check_kernels(logits, model, types, n_tokens, batch):
 
 @pytest.mark.parametrize("batch", BATCHES)
 def test_each_kernel_gives_stocks_logits(daemon, every_type, logits, ggml_build, batch):
-    """The newer builds have llamafile's kernels, which keep the dense products of floats with several rows."""
+    """ggml keeps a dense product of one row of F32. The newer builds have llamafile's kernels, which keep those
+    of several rows of any floats."""
+    ggmls = {"F32"} if batch == 1 else FLOATS if "ggml" in ggml_build.name else set()
     daemon.start("4M")
     counts = check_kernels(logits, every_type, ALL_TYPES, max(batch, 48) + 3, batch)
-    assert counts.dense_types == ALL_TYPES - (FLOATS if batch > 1 and "ggml" in ggml_build.name else set())
+    assert counts.dense_types == ALL_TYPES - ggmls
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -173,4 +175,4 @@ def test_a_batch_of_several_planes_gives_stocks_logits(daemon, models, ggml_buil
     stock, paged, result = ggml_build.compare("sequences", model, 2)
     assert same(paged, stock)
     assert_paged(result)
-    assert summary(result).dense_types == {"F32", "Q4_K", "Q6_K", "Q8_0"}
+    assert summary(result).dense_types - FLOATS == {"Q4_K", "Q6_K", "Q8_0"}

@@ -132,6 +132,11 @@ static bool has_usual_form(const Ggml *ggml, const Tensor *node) {
            weights->nb[1] == ggml->row_size(weights->type, weights->ne[0]);
 }
 
+/* ggml streams one row of F32 as fast, and divides a router's few outputs among more threads. */
+static bool is_worth_taking(const Tensor *node) {
+    return node->src[0]->type != TYPE_F32 || node->ne[1] > 1;
+}
+
 /* ggml chooses its chain by the rows of one plane, however a piece divides them. */
 static bool prepare(DenseMatmul *matmul, Session *session, const Runner *runner, Tensor *node) {
     Kernel kernel = kernels_get(&session->kernels, runner, node);
@@ -161,7 +166,7 @@ void dense_matmuls_attach(Session *session, const Runner *runner, bool (*is_in_f
 
     DenseMatmul *matmuls = scratch_reserve(&session->dense, most * sizeof(DenseMatmul));
     for (Tensor **node = graph->nodes; matmuls && node < graph->nodes + graph->n_nodes; node++)
-        if (has_usual_form(runner->ggml, *node) && is_in_file((*node)->src[0]) &&
+        if (has_usual_form(runner->ggml, *node) && is_worth_taking(*node) && is_in_file((*node)->src[0]) &&
             prepare(&matmuls[n], session, runner, *node)) {
             size = MAX(size, matmuls[n].n_rows * (matmuls[n].input_size + sizeof(bool)));
             n++;

@@ -97,14 +97,16 @@ int matmul_begin(PagedMatmul *matmul) {
     const Tensor *weights = matmul->node->src[0], *input = matmul->node->src[1];
     const Kernel *kernel = &matmul->kernel;
     GraphRun *run = matmul->run;
+    size_t n_threads = (size_t)MAX(run->n_threads, 1), n_inputs = (size_t)(input->ne[1] * input->ne[2]);
 
     if (!matmul_request(matmul))
         return -1;
-    /* A slice that arrives alone should have a piece for every thread. */
-    matmul->piece_outputs = (uint32_t)kernel_piece_outputs(
-        weights->nb[1], (size_t)weights->ne[1] / (size_t)MAX(run->n_threads, 1));
+    /* A slice that arrives alone should have a piece for every thread, and so should a token's inputs. */
+    matmul->piece_outputs =
+        (uint32_t)kernel_piece_outputs(weights->nb[1], (size_t)weights->ne[1] / n_threads);
     matmul->pieces_per_slice = ((uint32_t)weights->ne[1] + matmul->piece_outputs - 1) / matmul->piece_outputs;
-    matmul->inputs_per_piece = (uint32_t)MAX(PIECE_BYTES / sizeof(float) / (size_t)input->ne[0], 1);
+    matmul->inputs_per_piece =
+        (uint32_t)MAX(MIN(PIECE_BYTES / sizeof(float) / (size_t)input->ne[0], n_inputs / n_threads), 1);
     matmul->input_size = matmul->uses_plan ? kernel_input_size(&kernel->plan)
                                            : run->runner.ggml->row_size(kernel->input_type, input->ne[0]);
     if (!locate_rows(matmul)) {
@@ -116,7 +118,7 @@ int matmul_begin(PagedMatmul *matmul) {
     if (!converts_input(matmul) || (run->converter && shares_input(run->converter, matmul)))
         return 0;
     run->converter = matmul;
-    return (int)((input->ne[1] * input->ne[2] + matmul->inputs_per_piece - 1) / matmul->inputs_per_piece);
+    return (int)divide_up(n_inputs, matmul->inputs_per_piece);
 }
 
 void matmul_convert(const PagedMatmul *matmul, uint32_t piece) {
