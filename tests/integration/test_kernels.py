@@ -75,8 +75,8 @@ def check_kernels(logits, model, types, n_tokens, batch):
 
 @pytest.mark.parametrize("batch", BATCHES)
 def test_each_kernel_gives_stocks_logits(daemon, every_type, logits, ggml_build, batch):
-    """ggml keeps a dense product of one row of F32. The newer builds have llamafile's kernels, which keep those
-    of several rows of any floats."""
+    """ggml keeps a dense product of one row of F32. The newer builds have llamafile's kernels, which keep
+    those of several rows of any floats."""
     ggmls = {"F32"} if batch == 1 else FLOATS if "ggml" in ggml_build.name else set()
     daemon.start("4M")
     counts = check_kernels(logits, every_type, ALL_TYPES, max(batch, 48) + 3, batch)

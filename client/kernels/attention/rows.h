@@ -317,10 +317,9 @@ static size_t form_teams(const Attention *problem, uint32_t first_head, uint32_t
 
     for (uint32_t first = 0; first < n_heads; first += teams[n++].n_heads) {
         uint32_t group = (first_head + first) / problem->group, place = (first_head + first) % problem->group;
-        uint32_t most =
-            MIN(n_heads - first, !place && TEAM_HEADS % problem->group == 0 && n_heads - first >= TEAM_HEADS
-                                     ? TEAM_HEADS
-                                     : problem->group - place);
+        uint32_t left = n_heads - first;
+        bool spans_groups = !place && TEAM_HEADS % problem->group == 0 && left >= TEAM_HEADS;
+        uint32_t most = spans_groups ? left : MIN(left, problem->group - place);
         int size = most >= TEAM_HEADS ? TEAM_HEADS : MIN((int)most, 2);
 
         teams[n] = (Team){first, size, (int)divide_up(size, problem->group), group * problem->keys.head,
