@@ -41,8 +41,7 @@ INLINE void add_products(Format format, Chain chain, size_t n_inputs, const uint
 
     for (size_t step = 0; step < n_inputs; step += n_sums * width) {
         if (prefetches)
-            UNROLLED_FOR (line, (int)divide_up(n_outputs * n_sums * width * format.size, CACHE_LINE))
-                __builtin_prefetch(ahead + step * n_outputs * format.size + (size_t)line * CACHE_LINE, 0, 2);
+            prefetch_bytes(ahead + step * n_outputs * format.size, n_outputs * width * n_sums * format.size);
         UNROLLED_FOR (s, n_sums) {
             size_t at = step + s * width;
             Floats values[DOT_ROWS];
@@ -97,19 +96,4 @@ INLINE void multiply_dot_block(Format format, Chain chain, const KernelPlan *pla
             results += add_across(dots[row][1], LANES, false);
         store_floats(job->outputs[first_row + row] + first, results);
     }
-}
-
-/* A few rows stay in the first cache while all the job's weights go past. */
-INLINE void multiply_dots(Format format, Chain chain, const KernelPlan *plan, const KernelJob *job) {
-    uint32_t row = 0;
-
-    for (; row + DOT_ROWS <= job->n_rows; row += DOT_ROWS)
-        for (size_t output = job->first_output; output < job->end_output; output += LANES)
-            multiply_dot_block(format, chain, plan, job, output, row, DOT_ROWS);
-    for (; row + 2 <= job->n_rows; row += 2)
-        for (size_t output = job->first_output; output < job->end_output; output += LANES)
-            multiply_dot_block(format, chain, plan, job, output, row, 2);
-    for (; row < job->n_rows; row++)
-        for (size_t output = job->first_output; output < job->end_output; output += LANES)
-            multiply_dot_block(format, chain, plan, job, output, row, 1);
 }

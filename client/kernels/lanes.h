@@ -171,8 +171,7 @@ INLINE void multiply_strip(Format format, Chain chain, const KernelPlan *plan, c
     Strip strip = {0};
 
     for (size_t at = 0; at < n_blocks; at += step, weights += step_size, ahead += STRIP_OUTPUTS * step_size) {
-        UNROLLED_FOR (line, (int)divide_up(STRIP_OUTPUTS * step_size, CACHE_LINE))
-            __builtin_prefetch(ahead + (size_t)line * CACHE_LINE, 0, 2);
+        prefetch_bytes(ahead, STRIP_OUTPUTS * step_size);
         if (format.group) {
             strip_add_super_block(&strip, format, chain, weights, stride, plan->codebook, inputs, n_inputs,
                                   at);
@@ -191,19 +190,4 @@ INLINE void multiply_strip(Format format, Chain chain, const KernelPlan *plan, c
             UNROLLED_FOR (k, VECTOR_ROWS)
                 job->outputs[row + i][output + v * VECTOR_ROWS + k] = results[k * ROW_LANES];
         }
-}
-
-/* A few inputs stay in the first cache while all the job's weights go past. */
-INLINE void multiply_lanes(Format format, Chain chain, const KernelPlan *plan, const KernelJob *job) {
-    uint32_t row = 0;
-
-    for (; row + STRIP_INPUTS <= job->n_rows; row += STRIP_INPUTS)
-        for (size_t output = job->first_output; output < job->end_output; output += STRIP_OUTPUTS)
-            multiply_strip(format, chain, plan, job, output, row, STRIP_INPUTS);
-    for (; row + 2 <= job->n_rows; row += 2)
-        for (size_t output = job->first_output; output < job->end_output; output += STRIP_OUTPUTS)
-            multiply_strip(format, chain, plan, job, output, row, 2);
-    for (; row < job->n_rows; row++)
-        for (size_t output = job->first_output; output < job->end_output; output += STRIP_OUTPUTS)
-            multiply_strip(format, chain, plan, job, output, row, 1);
 }

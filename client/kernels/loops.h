@@ -13,11 +13,27 @@ INLINE Chain other_loop(WeightType type) {
                                          : CHAIN_NONE;
 }
 
+/* So many rows stay in the first cache while all the job's weights go past. */
+INLINE void multiply_rows(Format format, Chain chain, const KernelPlan *plan, const KernelJob *job,
+                          uint32_t row, int n_rows) {
+    for (size_t output = job->first_output; output < job->end_output;
+         output += format.is_float ? LANES : STRIP_OUTPUTS)
+        if (format.is_float)
+            multiply_dot_block(format, chain, plan, job, output, row, n_rows);
+        else
+            multiply_strip(format, chain, plan, job, output, row, n_rows);
+}
+
 INLINE void multiply_in_registers(Format format, Chain chain, const KernelPlan *plan, const KernelJob *job) {
-    if (format.is_float)
-        multiply_dots(format, chain, plan, job);
-    else
-        multiply_lanes(format, chain, plan, job);
+    int most = format.is_float ? DOT_ROWS : STRIP_INPUTS;
+    uint32_t row = 0;
+
+    for (; row + most <= job->n_rows; row += most)
+        multiply_rows(format, chain, plan, job, row, most);
+    for (; row + 2 <= job->n_rows; row += 2)
+        multiply_rows(format, chain, plan, job, row, 2);
+    for (; row < job->n_rows; row++)
+        multiply_rows(format, chain, plan, job, row, 1);
 }
 
 #define DEFINE_LOOPS(name, ...)                                                                              \

@@ -109,6 +109,11 @@ INLINE Floats multiply_add(Floats a, Floats b, Floats c, bool is_fused) {
     return is_fused ? fused(a, b, c) : a * b + c;
 }
 
+INLINE void prefetch_bytes(const void *from, size_t size) {
+    UNROLLED_FOR (line, (int)divide_up(size, CACHE_LINE))
+        __builtin_prefetch((const char *)from + (size_t)line * CACHE_LINE, 0, 2);
+}
+
 INLINE Floats load_floats(const float *from) {
     return *(const LooseFloats *)from;
 }

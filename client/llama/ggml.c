@@ -24,7 +24,6 @@ typedef struct {
 
 static void do_nothing(Tensor *node, int thread, int n_threads, void *userdata) {}
 
-/* Builds a few nodes with the library, and reads them back through our declarations. Returns what differs. */
 /* Returns -1 unless the op comes before the custom one. A static build may have inlined its function away. */
 static int op_called(const Ggml *ggml, const char *name) {
     int op = ggml->op_custom;
@@ -34,6 +33,7 @@ static int op_called(const Ggml *ggml, const char *name) {
     return op;
 }
 
+/* Builds a few nodes with the library, and reads them back through our declarations. Returns what differs. */
 static const char *learn_layout(Ggml *ggml, const Builders *build, void *context) {
     Tensor *weights = build->new_tensor(context, TYPE_F32, 32, 4, 2);
     Tensor *input = build->new_tensor(context, TYPE_F32, 32, 1, 3);

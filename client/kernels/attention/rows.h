@@ -75,11 +75,6 @@ static void take_positions(PositionCursor *cursor, Positions *to) {
     }
 }
 
-INLINE void prefetch_bytes(const char *from, size_t size) {
-    UNROLLED_FOR (line, (int)divide_up(size, CACHE_LINE))
-        __builtin_prefetch(from + (size_t)line * CACHE_LINE, 0, 2);
-}
-
 INLINE void score_float16(Heads *heads, uint32_t first, int n_heads, size_t offset, size_t size,
                           bool is_rounded) {
     const float *queries = heads->queries + first * size;
