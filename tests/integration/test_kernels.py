@@ -38,12 +38,16 @@ BEST = "AVX-512" if "avx512_vnni" in CPU else "AVX2"
 pytestmark = pytest.mark.skipif("avx2" not in CPU, reason="this processor keeps ggml's kernels")
 
 
-@pytest.fixture
-def every_type(models):
+def with_types(models, types):
     """With two super-blocks in a row, every chain differs from every other. The head has 100 outputs, which
     are no whole number of the kernels' strips."""
     dense = {"attention_types": tuple(sorted(ALL_TYPES)), "head_type": "Q6_K"}
-    return models(types=TYPES, layers=len(TYPES), experts=8, top_k=4, embedding=512, width=512, **dense)
+    return models(types=types, layers=len(types), experts=8, top_k=4, embedding=512, width=512, **dense)
+
+
+@pytest.fixture
+def every_type(models):
+    return with_types(models, TYPES)
 
 
 @pytest.fixture
@@ -61,6 +65,12 @@ def logits(ggml_build):
     return compute
 
 
+def ggmls_dense_types(ggml_build, n_rows):
+    """ggml keeps a dense product of one row of F32. The newer builds have llamafile's kernels, which keep
+    those of several rows of any floats."""
+    return {"F32"} if n_rows == 1 else FLOATS if "ggml" in ggml_build.name else set()
+
+
 def check_kernels(logits, model, types, n_tokens, batch):
     """A type that ggml's kernels never served had both of its own: a batch of 512 fills some expert's tile,
     and a batch of 1 cannot."""
@@ -75,12 +85,9 @@ def check_kernels(logits, model, types, n_tokens, batch):
 
 @pytest.mark.parametrize("batch", BATCHES)
 def test_each_kernel_gives_stocks_logits(daemon, every_type, logits, ggml_build, batch):
-    """ggml keeps a dense product of one row of F32. The newer builds have llamafile's kernels, which keep
-    those of several rows of any floats."""
-    ggmls = {"F32"} if batch == 1 else FLOATS if "ggml" in ggml_build.name else set()
     daemon.start("4M")
     counts = check_kernels(logits, every_type, ALL_TYPES, max(batch, 48) + 3, batch)
-    assert counts.dense_types == ALL_TYPES - ggmls
+    assert counts.dense_types == ALL_TYPES - ggmls_dense_types(ggml_build, batch)
 
 
 @pytest.mark.parametrize("batch", BATCHES)
@@ -132,7 +139,7 @@ def test_a_wild_scale_gives_stocks_results(daemon, models, scratch, logits, up, 
     for tensor in gguf.GGUFReader(path, "r+").tensors:
         if "gate_exps" in tensor.name or "up_exps" in tensor.name:
             for expert in range(8):
-                tensor.data[expert, 4 * expert + expert % 4, : len(scale)] = list(scale)
+                tensor.data.view(np.uint8)[expert, 4 * expert + expert % 4, : len(scale)] = list(scale)
     daemon.start("1M")
     stock, paged, _ = logits(path, 48, batch)
     assert not np.array_equal(stock, logits(model, 48, batch)[0])
@@ -154,10 +161,12 @@ def test_a_layer_may_mix_them_with_ggmls(daemon, models):
     assert (counts.own_types, counts.ggmls_types) == ({"Q4_K", "Q6_K"}, {"TQ2_0", "TQ1_0"})
 
 
-def test_sixteen_threads_and_an_arena_of_few_slices(daemon, every_type):
-    job = Logits(every_type, prompt(129), "-ub", 128, "-t", 16)
-    result = job.check(daemon.start("1100K"))
-    assert summary(result).own_types == summary(result).dense_types == ALL_TYPES
+@pytest.mark.parametrize(("types", "arena"), [(TYPES[:-1], "600K"), (TYPES, "1100K")], ids=["600K", "1100K"])
+def test_sixteen_threads_and_an_arena_of_few_slices(daemon, models, types, arena):
+    """Only the larger arena has room for a slice of F32."""
+    result = Logits(with_types(models, types), prompt(129), "-ub", 128, "-t", 16).check(daemon.start(arena))
+    assert summary(result).own_types == {kind for layer in types for kind in layer}
+    assert summary(result).dense_types == ALL_TYPES
 
 
 @pytest.mark.plain_build
@@ -175,4 +184,6 @@ def test_a_batch_of_several_planes_gives_stocks_logits(daemon, models, ggml_buil
     stock, paged, result = ggml_build.compare("sequences", model, 2)
     assert same(paged, stock)
     assert_paged(result)
-    assert summary(result).dense_types - FLOATS == {"Q4_K", "Q6_K", "Q8_0"}
+    assert summary(result).dense_types == {"Q4_K", "Q6_K", "Q8_0"} | (
+        {"F32"} - ggmls_dense_types(ggml_build, 2)
+    )
