@@ -9,7 +9,7 @@
 
 typedef struct {
     const char *name;
-    bool takes_value;
+    int takes_value;   /* true, false, or getopt's optional_argument */
     const char *value; /* NULL unless given; "" for a switch */
 } Option;
 

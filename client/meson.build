@@ -36,10 +36,12 @@ pkgconfig.generate(
 flags = declare_dependency(
   link_with: static_library(
     'flags',
-    'flags/command.c', 'flags/config_ini.c', 'flags/corrections.c',
+    'flags/command.c', 'flags/config_ini.c', 'flags/corrections.c', 'flags/program_help.c', 'flags/tuned.c',
+    'sizing/batch.c', 'sizing/context.c', 'sizing/sizing.c', 'sizing/tuning.c',
     dependencies: proto,
     gnu_symbol_visibility: 'hidden',
   ),
+  dependencies: libm,
 )
 
 scores = declare_dependency(
@@ -51,12 +53,12 @@ subdir('kernels')
 
 libexpertd_llama = shared_library(
   'expertd-llama',
-  'llama/elf_symbols.c', 'llama/ggml.c', 'llama/notice.c', 'llama/slots.c', 'llama/symbols.c',
+  'llama/elf_symbols.c', 'llama/ggml.c', 'llama/notice.c', 'llama/saver.c', 'llama/slots.c', 'llama/symbols.c',
   'llama/attach/devices.c', 'llama/attach/discovery.c', 'llama/attach/gpus.c', 'llama/attach/graph.c',
   'llama/attach/hooks_exec.c', 'llama/attach/hooks_files.c', 'llama/attach/hooks_llama.c', 'llama/attach/hooks_main.c',
   'llama/attach/hooks_memory.c', 'llama/attach/routers.c',
   'llama/load/dense.c', 'llama/load/fixed_parts.c', 'llama/load/loading.c',
-  'llama/load/registry.c', 'llama/load/repacking.c', 'llama/load/token.c',
+  'llama/load/registry.c', 'llama/load/repacking.c', 'llama/load/rows.c', 'llama/load/token.c',
   'llama/compute/attention_kernel.c', 'llama/compute/attention_nodes.c',
   'llama/compute/direct.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/gathered.c',
   'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c', 'llama/compute/dense_matmul.c',
@@ -102,6 +104,13 @@ libdir_from_bindir = run_command(
 
 subdir('ctl')
 executable('expertctl', 'ctl/main.c', dependencies: commands, install: true)
+executable(
+  'prompt-saver',
+  'ctl/prompt_saver.c',
+  dependencies: commands,
+  install: true,
+  install_dir: get_option('libdir') / 'expertd',
+)
 executable(
   'signal-witness',
   'ctl/signal_witness.c',

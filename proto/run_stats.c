@@ -160,18 +160,20 @@ static void append_kernels(RunStatsText *summary, const RunStats *stats, KernelU
     }
 }
 
-RunStatsText run_stats_summary(const RunStats *stats) {
+RunStatsText run_stats_summary(const RunStats *stats, bool is_verbose) {
+    const char *variable = getenv("EXPERTD_VERBOSE");
     const _Atomic uint64_t *n = stats->counters;
     uint64_t lookups = n[RUN_HITS] + n[RUN_MISSES];
     uint64_t hits_per_mille = lookups ? n[RUN_HITS] * 1000 / lookups : 0;
     uint64_t stalled_ms = n[RUN_STALL_NS] / MILLISECOND;
     RunStatsText summary = {""};
 
+    is_verbose |= variable && strcmp(variable, "1") == 0;
     /* Whole numbers, because the host may have set a locale. */
     append(&summary, "%" PRIu64 ".%" PRIu64 "%% hits, %s read, %" PRIu64 ".%02" PRIu64 " s stalled",
            hits_per_mille / 10, hits_per_mille % 10, size_format(n[RUN_BYTES_READ]).text, stalled_ms / 1000,
            stalled_ms % 1000 / 10);
-    if (has_operations(stats))
+    if (is_verbose && has_operations(stats))
         append(&summary, ", %" PRIu64 " decode and %" PRIu64 " prefill ops", n[RUN_DECODE_OPS],
                n[RUN_PREFILL_OPS]);
     if (n[RUN_BYTES_UPLOADED])
@@ -182,6 +184,8 @@ RunStatsText run_stats_summary(const RunStats *stats) {
         if (stats->paces[phase].tokens)
             append(&summary, "; %s at %s tokens/s", phase == PHASE_PROMPT ? "prompts" : "generation",
                    speed_format(pace_speed(&stats->paces[phase])).text);
+    if (!is_verbose)
+        return summary;
     if (stats->n_layers)
         append(&summary, "; %u of %u routers found", stats->n_routers, stats->n_layers);
     append_kernels(&summary, stats, USE_OWN, stats->instructions, "kernels");

@@ -2,6 +2,7 @@
  * killed, and a daemon that is restarted. */
 #pragma once
 
+#include <limits.h>
 #include <stdatomic.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -34,6 +35,7 @@ typedef struct {
     enum { BUILD_UNKNOWN, BUILD_ABSENT, BUILD_UNPAGEABLE, BUILD_PAGEABLE } verdict;
     bool is_llama;       /* it has llama.cpp, and not ggml alone */
     bool has_load_modes; /* mmap+mlock among them */
+    bool limits_outputs; /* Its server reserves no logits for the tokens of a prompt. */
     char reason[256];    /* why it is not pageable, then a semicolon and what to change */
 } BuildReport;
 
@@ -64,22 +66,34 @@ typedef struct {
     char text[1020];
 } Mail;
 
+/* What expertctl's options and its daemon mean for a command's flags. It is zeroed without an expertctl. */
 typedef struct {
-    uint64_t key;         /* 0 in a process's own RunStats */
+    uint64_t arena_bytes; /* the most that the arena takes */
     uint64_t kept_bytes;  /* of the arena, which will not give way to this command */
-    bool strict;          /* a model that cannot be paged must fail to load */
     bool has_sized_arena; /* The user has given the arena a size, and so wants models in it. */
+    bool is_arena_apart;  /* Its memory does not count against this command's limit. */
+    bool is_untuned;
+    uint64_t prompt_bytes; /* that kept prompts may take; 0 if none are kept */
+} RunSettings;
+
+typedef struct {
+    uint64_t key; /* 0 in a process's own RunStats */
+    RunSettings settings;
+    bool strict;          /* a model that cannot be paged must fail to load */
     bool is_probe;        /* the program must fill in `build`, and exit before its main() */
+    char saver[PATH_MAX]; /* the program that keeps prompts */
     Mailbox mailbox;
     atomic_bool has_tried_own_daemon; /* This answers MAIL_START_OWN_DAEMON. */
     _Atomic uint64_t counters[N_RUN_COUNTERS];
     Wire__Pace paces[N_PHASES];
     _Atomic uint64_t model; /* the id of the last one that was used, and the threads that computed it */
     _Atomic uint32_t n_threads, most_threads;
-    atomic_bool started;   /* one of llama.cpp's own programs began */
-    atomic_bool reached;   /* ggml opened a GGUF file */
-    atomic_bool mapped;    /* a model with experts was set up for paging */
-    atomic_bool explained; /* a process has said why a model is not paged */
+    atomic_bool started;      /* one of llama.cpp's own programs began */
+    atomic_bool reached;      /* ggml opened a GGUF file */
+    atomic_bool mapped;       /* a model with experts was set up for paging */
+    atomic_bool explained;    /* a process has said why a model is not paged */
+    atomic_bool lacks_memory; /* a process has said that its model and context do not fit */
+    atomic_bool met_server;   /* a llama-server whose prompts were to be kept */
     BuildReport build;
     _Atomic uint32_t n_layers,
         n_routers;        /* of the last model that decoded, and those that lookahead can use */
@@ -106,4 +120,5 @@ typedef struct {
     char text[768];
 } RunStatsText;
 
-RunStatsText run_stats_summary(const RunStats *stats);
+/* The figures for developers are included if `is_verbose`, or if $EXPERTD_VERBOSE is 1. */
+RunStatsText run_stats_summary(const RunStats *stats, bool is_verbose);

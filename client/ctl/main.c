@@ -18,6 +18,7 @@ static const struct {
     {"plan", verb_plan, "show whether a model fits and how fast it would be, before you download it"},
     {"bench", verb_bench, "measure a model on this machine, and say what limits its speed"},
     {"doctor", verb_doctor, "check the set-up, and whether a command would be paged"},
+    {"prompts", verb_prompts, "list or delete the prompts that run has kept"},
     {"pin", verb_pin, "keep experts in the arena"},
     {"unpin", verb_unpin, "let them be evicted again"},
     {"load", verb_load, "read experts into the arena now"},

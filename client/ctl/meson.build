@@ -1,4 +1,4 @@
-# Each folder includes only those after it: verbs, bench, plan, hub, model, trace, launch, output, remote.
+# Each folder includes only those after it: verbs, bench, plan, prompts, hub, model, trace, launch, output, remote.
 commands_need = [cache, client, config, flags, kernels, mx_checkpoint, stored, dependency('libcurl', version: '>= 7.85')]
 commands = declare_dependency(
   link_with: static_library(
@@ -11,12 +11,13 @@ commands = declare_dependency(
     'model/storage.c', 'model/target.c',
     'output/heatmap.c', 'output/json.c', 'output/overview.c', 'output/progress.c', 'output/prometheus.c',
     'output/say.c', 'output/screen.c', 'output/table.c', 'output/verdict.c',
-    'plan/context.c', 'plan/machine.c', 'plan/misses.c', 'plan/outline.c', 'plan/plan.c', 'plan/report.c',
-    'plan/sizing.c', 'plan/speed.c',
+    'plan/machine.c', 'plan/misses.c', 'plan/outline.c', 'plan/plan.c', 'plan/report.c',
+    'plan/speed.c',
+    'prompts/inbox.c', 'prompts/key.c', 'prompts/saver.c', 'prompts/slot_api.c', 'prompts/store.c',
     'remote/lookup.c', 'remote/remote.c',
     'trace/following.c', 'trace/policies.c', 'trace/recorder.c', 'trace/trace_file.c',
-    'verbs/bench.c', 'verbs/doctor.c', 'verbs/mirror.c', 'verbs/plan.c', 'verbs/profile.c', 'verbs/residency.c',
-    'verbs/restore.c', 'verbs/run.c', 'verbs/service.c', 'verbs/simulate.c', 'verbs/stats.c', 'verbs/top.c',
+    'verbs/bench.c', 'verbs/doctor.c', 'verbs/mirror.c', 'verbs/plan.c', 'verbs/profile.c', 'verbs/prompts.c',
+    'verbs/residency.c', 'verbs/restore.c', 'verbs/run.c', 'verbs/service.c', 'verbs/simulate.c', 'verbs/stats.c', 'verbs/top.c',
     'verbs/trace.c', 'verbs/verbs.c',
     c_args: '-DLIBDIR_FROM_BINDIR="@0@"'.format(libdir_from_bindir),
     dependencies: commands_need,

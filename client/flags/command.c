@@ -1,9 +1,12 @@
 #include "client/flags/command.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/macros.h"
 #include "base/text.h"
+#include "client/flags/config_ini.h"
 #include "client/formats/gguf_model.h"
 
 bool flag_is_one_of(const char *word, const char *names) {
@@ -31,6 +34,67 @@ const char *flag_value(char **argv, const char *flags, const char *variable) {
         if (flag_is_one_of(*word, flags))
             value = word[1];
     return value && *value ? value : NULL;
+}
+
+/* In config.ini, a key is a flag without its dashes, or a variable. */
+static bool find_configured(const char *names, const char *variable, Configured *ret) {
+    char keys[256];
+    size_t n = 0;
+
+    for (const char *at = names; *at && n < sizeof(keys) / 2; at++)
+        if (*at != '-' || (n && keys[n - 1] != ' '))
+            keys[n++] = *at;
+    snprintf(keys + n, sizeof(keys) - n, " %s", variable ? variable : "");
+    return *names && config_ini_find(keys, ret);
+}
+
+Given command_setting(const Command *command, const char *names, const char *variable) {
+    const char *value = flag_value(command->words, names, variable);
+    Configured configured;
+    Given given = {value || find_configured(names, variable, &configured)};
+
+    if (given.is_given)
+        snprintf(given.text, sizeof(given.text), "%s", value ? value : configured.value);
+    return given;
+}
+
+int command_switch(const Command *command, const char *on, const char *off, const char *variable) {
+    const char *value = variable ? getenv(variable) : NULL;
+    char negated[64] = "";
+    Configured configured;
+    int state = 0;
+
+    if (variable && *off)
+        snprintf(negated, sizeof(negated), "LLAMA_ARG_NO_%s", variable + strlen("LLAMA_ARG_"));
+    if (getenv(negated))
+        state = -1;
+    else if (value || find_configured(on, variable, &configured))
+        state = flag_is_one_of(value ? value : configured.value, TRUE_VALUES) ? 1 : -1;
+    else if (find_configured(off, NULL, &configured))
+        state = flag_is_one_of(configured.value, TRUE_VALUES) ? -1 : 1;
+    for (char **word = command->words; *word; word += flag_takes_free_text(*word) && word[1] ? 2 : 1)
+        state = flag_is_one_of(*word, on) ? 1 : flag_is_one_of(*word, off) ? -1 : state;
+    return state;
+}
+
+/* The flag takes a list like a line of CSV. The file has a key on each line, and comments. */
+Given command_api_key(const Command *command) {
+    Given key = command_setting(command, "--api-key", "LLAMA_API_KEY");
+    bool is_quoted = key.text[0] == '"';
+    FILE *file = key.is_given
+                     ? NULL
+                     : fopen(command_setting(command, "--api-key-file", "LLAMA_ARG_API_KEY_FILE").text, "re");
+
+    memmove(key.text, key.text + is_quoted, sizeof(key.text) - 1);
+    key.text[strcspn(key.text, is_quoted ? "\"" : ",")] = '\0';
+    while (file && !key.is_given && fgets(key.text, sizeof(key.text), file)) {
+        key.text[strcspn(key.text, "\n")] = '\0';
+        /* The server takes a carriage return for a part of the key, which no request can then match. */
+        key.is_given = *key.text && *key.text != '#' && !strchr(key.text, '\r');
+    }
+    if (file)
+        fclose(file);
+    return key.is_given ? key : (Given){0};
 }
 
 static bool runs_models(const char *word) {

@@ -1,8 +1,12 @@
 /* What can be told from a llama.cpp command line and its LLAMA_ARG_* variables before it runs. */
 #pragma once
 
+#include <limits.h>
 #include <stdbool.h>
 #include <stdint.h>
+
+#define TRUE_VALUES "1 on true enabled"
+#define FALSE_VALUES "0 off false disabled"
 
 typedef struct {
     char **words;      /* from the llama.cpp program on, perhaps after a wrapper such as taskset; else all */
@@ -21,6 +25,19 @@ Command command_inspect(char **argv);
 CommandModel command_read_model(const Command *command);
 /* Whether the command runs only one model, which can be read and has no experts. */
 bool command_is_dense(const Command *command);
+
+typedef struct {
+    bool is_given;
+    char text[PATH_MAX];
+} Given;
+
+/* What the user has set: with one of the flags in `names`, or else with the variable, or else in config.ini.
+ */
+Given command_setting(const Command *command, const char *names, const char *variable);
+/* The same for flags without a value. It is 1 for on, -1 for off, and 0 if the user has not said. */
+int command_switch(const Command *command, const char *on, const char *off, const char *variable);
+/* One of the keys that the command's llama-server accepts. */
+Given command_api_key(const Command *command);
 
 /* `names` is a list with spaces between. llama.cpp also accepts _ for - in long flags. */
 bool flag_is_one_of(const char *word, const char *names);

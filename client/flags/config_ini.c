@@ -7,10 +7,16 @@
 #include "base/file.h"
 #include "base/macros.h"
 #include "base/text.h"
-#include "client/flags/command.h"
 
 /* Keys before the first section belong to [default], which beats [*]. Other sections name single models. */
 typedef enum { SECTION_OTHER, SECTION_ALL, SECTION_DEFAULT } Section;
+
+static bool is_one_of(const char *name, const char *keys) {
+    for (const char *at = keys; (at = strstr(at, name)); at++)
+        if ((at == keys || at[-1] == ' ') && strchr(" ", at[strlen(name)]))
+            return true;
+    return false;
+}
 
 /* The preload library links no parser, and it needs only a key or two. */
 static void read_value(const char *path, const char *keys, Configured *ret) {
@@ -25,27 +31,37 @@ static void read_value(const char *path, const char *keys, Configured *ret) {
             section = strcmp(name, "*") == 0         ? SECTION_ALL
                       : strcmp(name, "default") == 0 ? SECTION_DEFAULT
                                                      : SECTION_OTHER;
-        } else if (section >= best && sscanf(line, "%31[^= \t] = %31[^;# \t]", name, value) == 2 &&
-                   flag_is_one_of(name, keys)) {
+        } else if (section >= best && sscanf(line, "%31[^= \t] = %4095[^;#]", name, value) == 2 &&
+                   is_one_of(name, keys)) {
+            char *untrimmed = value;
+
             best = section;
-            memcpy(ret->value, value, sizeof(value));
+            snprintf(ret->value, sizeof(ret->value), "%s", text_next_line(&untrimmed));
             snprintf(ret->file, sizeof(ret->file), "%s", path);
         }
     }
     free(text);
 }
 
-bool config_ini_find(const char *keys, Configured *ret) {
+bool config_ini_path(unsigned index, char ret[PATH_MAX]) {
     const char *base = getenv("XDG_CONFIG_HOME"), *home = getenv("HOME");
+
+    if (index == 0)
+        snprintf(ret, PATH_MAX, "/etc/llama.cpp/config.ini");
+    else if (index == 1 && base && *base)
+        snprintf(ret, PATH_MAX, "%s/llama.cpp/config.ini", base);
+    else if (index == 1 && home)
+        snprintf(ret, PATH_MAX, "%s/.config/llama.cpp/config.ini", home);
+    else
+        return false;
+    return true;
+}
+
+bool config_ini_find(const char *keys, Configured *ret) {
     char path[PATH_MAX];
 
     *ret->value = '\0';
-    read_value("/etc/llama.cpp/config.ini", keys, ret);
-    if ((base && *base) || home) {
-        snprintf(path, sizeof(path),
-                 base && *base ? "%s/llama.cpp/config.ini" : "%s/.config/llama.cpp/config.ini",
-                 base && *base ? base : home);
+    for (unsigned i = 0; config_ini_path(i, path); i++)
         read_value(path, keys, ret);
-    }
     return *ret->value;
 }

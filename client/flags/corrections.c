@@ -12,8 +12,6 @@
 
 #define MODE_FLAGS "-lm --load-mode"
 #define MODE_VARIABLE "LLAMA_ARG_LOAD_MODE"
-#define TRUE_VALUES "1 on true enabled"
-#define FALSE_VALUES "0 off false disabled"
 
 #define COPIES " is ignored: it would copy the experts into private memory"
 #define LOCKS " becomes mmap+mlock, which locks the dense weights and pages the experts"
@@ -130,7 +128,7 @@ static void correct_default_mode(Corrections *corrections, bool has_load_modes) 
         note(corrections, MODE_VARIABLE "=%s%s", mode, reason_for(mode));
     if (!mode && has_load_modes && config_ini_find("load-mode lm " MODE_VARIABLE, &configured) &&
         (corrections->load_mode = better_modes(configured.value)))
-        note(corrections, "load-mode = %s in %.240s%s", configured.value, configured.file,
+        note(corrections, "load-mode = %.32s in %.240s%s", configured.value, configured.file,
              reason_for(configured.value));
 }
 
@@ -158,15 +156,8 @@ void corrections_change_environment(const Corrections *corrections) {
 
 /* llama-bench's flag takes a list of 0 and 1. */
 bool flags_ask_to_repack(char **argv) {
-    const char *variable = getenv("LLAMA_ARG_REPACK");
-    Configured configured;
-    bool asks = variable ? flag_is_one_of(variable, TRUE_VALUES)
-                         : config_ini_find("repack LLAMA_ARG_REPACK", &configured) &&
-                               flag_is_one_of(configured.value, TRUE_VALUES);
+    const char *value = flag_value(argv, "--repack", NULL);
 
-    asks &= !getenv("LLAMA_ARG_NO_REPACK");
-    for (char **word = argv; *word; word += flag_takes_free_text(*word) && word[1] ? 2 : 1)
-        if (flag_is_one_of(*word, "--repack -nr --no-repack"))
-            asks = flag_is_one_of(*word, "--repack") && !(word[1] && strcmp(word[1], "0") == 0);
-    return asks;
+    return command_switch(&(Command){argv}, "--repack", "-nr --no-repack", "LLAMA_ARG_REPACK") > 0 &&
+           !(value && strcmp(value, "0") == 0);
 }

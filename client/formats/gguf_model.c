@@ -17,8 +17,6 @@
 #include "proto/bounds.h"
 
 #define SHARD_SUFFIX "-00001-of-00002.gguf"
-/* By default, llama.cpp reads a table lazily only if it is larger than this. */
-#define LARGEST_RESIDENT_TABLE (4 * GIB)
 
 bool gguf_is_experts(const char *name, uint64_t third_dimension, uint64_t fourth_dimension) {
     return third_dimension > 1 && fourth_dimension == 1 && text_ends_with(name, "exps.weight");
@@ -259,22 +257,27 @@ int expertd_catalog_from_gguf(const char *path, expertd_catalog **ret) {
     return r;
 }
 
-static uint64_t bytes_of(const GgufModel *model, GgufTensorKind kind) {
+uint64_t gguf_model_expert_bytes(const GgufModel *model) {
     uint64_t bytes = 0;
 
     for (const GgufFile *shard = model->shards; shard < model->shards + model->n_shards; shard++)
         for (size_t t = 0; t < shard->n_tensors; t++)
-            if (gguf_tensor_kind(&shard->tensors[t]) == kind)
+            if (gguf_tensor_is_experts(&shard->tensors[t]))
                 bytes += shard->tensors[t].size;
     return bytes;
 }
 
-uint64_t gguf_model_expert_bytes(const GgufModel *model) {
-    return bytes_of(model, TENSOR_EXPERTS);
+bool gguf_model_only_drafts(const GgufModel *model, const GgufTensor *tensor) {
+    const uint64_t *values = model->shards[0].values;
+
+    return values[GGUF_DRAFT_LAYERS] && values[GGUF_DRAFT_LAYERS] < values[GGUF_LAYERS] &&
+           part_of(tensor, 0).layer >= values[GGUF_LAYERS] - values[GGUF_DRAFT_LAYERS];
 }
 
-uint64_t gguf_model_dense_bytes(const GgufModel *model) {
-    uint64_t table = bytes_of(model, TENSOR_LAZY_TABLE);
-
-    return bytes_of(model, TENSOR_DENSE) + (table > LARGEST_RESIDENT_TABLE ? 0 : table);
+bool gguf_model_has_tensor(const GgufModel *model, const char *name) {
+    for (const GgufFile *shard = model->shards; shard < model->shards + model->n_shards; shard++)
+        for (size_t t = 0; t < shard->n_tensors; t++)
+            if (strcmp(shard->tensors[t].name, name) == 0)
+                return true;
+    return false;
 }

@@ -62,5 +62,6 @@ int gguf_model_keep_shard(GgufModel *model, size_t index, expertd_catalog *catal
 int gguf_model_list_experts(const GgufModel *model, expertd_catalog *catalog);
 
 uint64_t gguf_model_expert_bytes(const GgufModel *model);
-/* The weights that llama.cpp keeps in memory by default, apart from experts. */
-uint64_t gguf_model_dense_bytes(const GgufModel *model);
+/* Whether the tensor belongs to the last layers, which predict further tokens for speculative decoding. */
+bool gguf_model_only_drafts(const GgufModel *model, const GgufTensor *tensor);
+bool gguf_model_has_tensor(const GgufModel *model, const char *name);

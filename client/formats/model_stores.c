@@ -1,6 +1,7 @@
 #include "client/formats/model_stores.h"
 
 #include <errno.h>
+#include <fnmatch.h>
 #include <glob.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -11,6 +12,7 @@
 #include "base/file.h"
 #include "base/text.h"
 
+#define ANY_SHARD "*-[0-9][0-9][0-9][0-9][0-9]-of-[0-9][0-9][0-9][0-9][0-9].gguf"
 #define HASH_DIGITS 64
 #define OLLAMA_PREFIX "sha256-"
 
@@ -115,10 +117,33 @@ bool stores_ollama_name(const char *path, char *ret, size_t size) {
     return is_named;
 }
 
+/* A repository also holds projectors, draft models and calibration data in the same format. */
+bool stores_is_model(const char *path) {
+    static const char *const others[] = {"mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-"};
+    bool is_first =
+        text_ends_with(path, ".gguf") && (fnmatch(ANY_SHARD, path, 0) != 0 || strstr(path, "-00001-of-"));
+
+    for (size_t i = 0; is_first && i < N_ELEMENTS(others); i++)
+        is_first = !strstr(path_last_component(path), others[i]);
+    return is_first;
+}
+
+/* It must be a whole word, so that F16 is not BF16, and Q4_K is not Q4_K_M. */
+bool stores_has_quantisation(const char *path, const char *quantisation) {
+    for (const char *at = path; (at = strcasestr(at, quantisation)); at++) {
+        char after = at[strlen(quantisation)];
+
+        if ((at == path || strchr("-./", at[-1])) && (after == '.' || after == '-'))
+            return true;
+    }
+    return false;
+}
+
 typedef struct {
     const char *name;
     char *path; /* It is empty until a file is found. */
     bool is_ambiguous;
+    const char *file; /* If it is not NULL, `name` is a repository, as for -hf. */
 } Search;
 
 static void note_match(Search *search, const char *path) {
@@ -128,9 +153,36 @@ static void note_match(Search *search, const char *path) {
         snprintf(search->path, PATH_MAX, "%s", path);
 }
 
+/* Without a file or a quantisation, llama.cpp prefers these, and else takes the first model. */
+static void search_repository(Search *search, const char *folder) {
+    const char *name = search->name, *slash = strchrnul(name, '/'), *colon = strchrnul(slash, ':');
+    const char *wanted[] = {*colon ? colon + 1 : "Q4_K_M", "Q8_0", NULL};
+    char top[2 * PATH_MAX];
+    glob_t found = {0};
+    size_t length = (size_t)snprintf(top, sizeof(top), "%s/models--%.*s--%.*s", folder, (int)(slash - name),
+                                     name, (int)(colon - slash - !!*slash), slash + !!*slash);
+
+    add_matches(&found, top, length, "/snapshots/*/*.gguf");
+    add_matches(&found, top, length, "/snapshots/*/*/*.gguf");
+    for (size_t choice = 0; choice < (*colon ? 1 : N_ELEMENTS(wanted)); choice++)
+        for (size_t i = 0; i < found.gl_pathc && !*search->path; i++) {
+            const char *file = found.gl_pathv[i] + length;
+
+            if (*search->file ? text_ends_with(file, search->file)
+                              : stores_is_model(file) &&
+                                    (!wanted[choice] || stores_has_quantisation(file, wanted[choice])))
+                note_match(search, found.gl_pathv[i]);
+        }
+    globfree(&found);
+}
+
 static void search_hub(Search *search, const char *folder) {
     glob_t found = {0};
 
+    if (search->file) {
+        search_repository(search, folder);
+        return;
+    }
     add_matches(&found, folder, strlen(folder), "/models--*/snapshots/*/*.gguf");
     add_matches(&found, folder, strlen(folder), "/models--*/snapshots/*/*/*.gguf");
     for (size_t i = 0; i < found.gl_pathc; i++) {
@@ -159,7 +211,7 @@ static void search_ollama(Search *search, const char *folder) {
     globfree(&found);
 }
 
-int stores_find(const char *name, char ret[PATH_MAX]) {
+static void search_stores(Search *search) {
     static const struct {
         const char *variable, *below;
         void (*search)(Search *, const char *folder);
@@ -173,18 +225,27 @@ int stores_find(const char *name, char ret[PATH_MAX]) {
         {"HOME", "/.ollama/models", search_ollama},
         {NULL, "/usr/share/ollama/.ollama/models", search_ollama},
     };
-    Search search = {name, ret};
     char folder[PATH_MAX];
 
-    *ret = '\0';
-    for (size_t i = 0; i < N_ELEMENTS(stores) && !*ret; i++) {
+    *search->path = '\0';
+    for (size_t i = 0; i < N_ELEMENTS(stores) && !*search->path; i++) {
         const char *base = stores[i].variable ? getenv(stores[i].variable) : "";
 
-        if (base && (*base || !stores[i].variable) &&
+        if (base && (*base || !stores[i].variable) && (!search->file || stores[i].search == search_hub) &&
             snprintf(folder, sizeof(folder), "%s%s", base, stores[i].below) < PATH_MAX)
-            stores[i].search(&search, folder);
+            stores[i].search(search, folder);
     }
+}
+
+int stores_find(const char *name, char ret[PATH_MAX]) {
+    Search search = {name, ret};
+
+    search_stores(&search);
     if (search.is_ambiguous)
         return fail(ENOTUNIQ, "several downloaded models are called %s; give a path", name);
     return *ret ? 0 : fail(ENOENT, "%s is neither a file nor a model that expertd can find", name);
+}
+
+void stores_find_download(const char *repository, const char *file, char ret[PATH_MAX]) {
+    search_stores(&(Search){repository, ret, .file = file});
 }

@@ -234,10 +234,11 @@ void client_time_request(expertd_client *client, uint64_t bytes, bool has_misses
 
     if (!timing_is_in_batch(&client->timing)) {
         add_late_reads(client);
-        timing_begin_batch(&client->timing, mark_of(client), request->n_tokens);
+        timing_begin_batch(&client->timing, mark_of(client), request->n_tokens, request->group,
+                           expertd_catalog_n_groups(request->model->catalog));
         client->run_stats->model = expertd_model_id(request->model);
     }
-    timing_count_request(&client->timing, request->n_tokens, bytes, has_misses);
+    timing_count_request(&client->timing, request->n_tokens, request->group, bytes, has_misses);
 }
 
 static void end_batch(expertd_client *client) {

@@ -11,7 +11,8 @@
 
 static RunStats *run_stats;
 static pid_t owner;
-static atomic_bool has_declined;
+static atomic_bool has_declined, has_unsaid_flags;
+static const char *added_flags = "";
 
 void notice(const char *format, ...) {
     va_list arguments;
@@ -29,6 +30,26 @@ void notice_trouble(const char *format, ...) {
     va_end(arguments);
     notice("%s", line.text);
     run_stats_repeat(notice_run_stats(), line.text);
+}
+
+void notice_added_flags(const char *flags) {
+    added_flags = flags;
+    has_unsaid_flags = *flags;
+}
+
+void notice_start(const char *format, ...) {
+    va_list arguments;
+
+    va_start(arguments, format);
+    PlainLine line = text_format_plain(format, arguments);
+    va_end(arguments);
+    has_unsaid_flags = false;
+    notice("%s; it computes as with --no-repack%s%s", line.text, *added_flags ? " " : "", added_flags);
+}
+
+void notice_flags_if_unsaid(void) {
+    if (has_unsaid_flags && atomic_exchange(&has_unsaid_flags, false))
+        notice("added %s", added_flags);
 }
 
 /* Exit handlers would run beside threads that are still computing. */
@@ -67,6 +88,8 @@ RunStats *notice_run_stats(void) {
 }
 
 __attribute__((destructor)) static void print_own_run_stats(void) {
+    if (owner == getpid())
+        notice_flags_if_unsaid();
     if (owner == getpid() && !run_stats->key && run_stats_was_paged(run_stats))
-        notice("%s", run_stats_summary(run_stats).text);
+        notice("%s", run_stats_summary(run_stats, false).text);
 }

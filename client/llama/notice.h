@@ -14,6 +14,13 @@ void notice_trouble(const char *format, ...) PRINTF_LIKE(1, 2);
  */
 _Noreturn void notice_loss(const char *cause);
 
+/* Notes the flags that were added to this process's own. They are named once, by one of the next two. */
+void notice_added_flags(const char *flags);
+/* The line that says how a model runs. */
+void notice_start(const char *format, ...) PRINTF_LIKE(1, 2);
+/* For when that line may never come: the experts are all on a GPU, say, or the model failed to load. */
+void notice_flags_if_unsaid(void);
+
 #define NOTICE_ONCE(...) ONCE(notice(__VA_ARGS__))
 #define TROUBLE_ONCE(...) ONCE(notice_trouble(__VA_ARGS__))
 #define ONCE(call)                                                                                           \

@@ -13,6 +13,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/text.h"
+#include "client/ctl/hub/http.h"
 #include "client/ctl/output/progress.h"
 
 #define POLL_MICROSECONDS 20000
@@ -115,31 +116,33 @@ static size_t take_body(char *data, size_t one, size_t size, void *context) {
 
 /* Returns the HTTP status, which is 0 if there was no whole answer. */
 static long perform(LlamaServer *server, const char *path, json_object *body, Answer *answer) {
-    char socket[32], url[64];
+    char socket[32], url[PATH_MAX + 64];
     long status = 0;
 
     snprintf(socket, sizeof(socket), "/proc/self/fd/%d", server->socket);
-    snprintf(url, sizeof(url), "http://localhost%s", path);
+    snprintf(url, sizeof(url), "http://localhost%s%s", server->prefix.text, path);
     curl_easy_reset(server->curl);
     curl_easy_setopt(server->curl, CURLOPT_UNIX_SOCKET_PATH, socket);
     curl_easy_setopt(server->curl, CURLOPT_PROXY, "");
     curl_easy_setopt(server->curl, CURLOPT_URL, url);
     curl_easy_setopt(server->curl, CURLOPT_WRITEFUNCTION, take_body);
     curl_easy_setopt(server->curl, CURLOPT_WRITEDATA, answer);
-
-    /* As a form, which is libcurl's default, the body could have only 8 KiB. */
-    struct curl_slist *headers = curl_slist_append(NULL, "Content-Type: application/json");
-    curl_easy_setopt(server->curl, CURLOPT_HTTPHEADER, headers);
+    curl_easy_setopt(server->curl, CURLOPT_HTTPHEADER, server->headers);
     if (body)
         curl_easy_setopt(server->curl, CURLOPT_POSTFIELDS, json_object_to_json_string(body));
     if (curl_easy_perform(server->curl) == CURLE_OK)
         curl_easy_getinfo(server->curl, CURLINFO_RESPONSE_CODE, &status);
-    curl_slist_free_all(headers);
     return status;
 }
 
 int llama_server_start(LlamaServer *server, char **command) {
-    *server = (LlamaServer){command[0], 0, memfd_create("llama-server", MFD_CLOEXEC), -1, curl_easy_init()};
+    *server = (LlamaServer){command[0],
+                            0,
+                            memfd_create("llama-server", MFD_CLOEXEC),
+                            -1,
+                            curl_easy_init(),
+                            http_server_headers(command_api_key(&(Command){command}).text),
+                            command_setting(&(Command){command}, "--api-prefix", "LLAMA_ARG_API_PREFIX")};
 
     int r = server->log < 0 || !server->curl ? fail_no_memory() : spawn(server, command);
     for (long status = 0; r == 0 && (!status || status == STILL_LOADING);) {
@@ -158,6 +161,7 @@ void llama_server_stop(LlamaServer *server) {
     if (server->pid > 0 && kill(server->pid, SIGKILL) == 0)
         waitpid(server->pid, NULL, 0);
     curl_easy_cleanup(server->curl);
+    curl_slist_free_all(server->headers);
     if (server->log >= 0)
         close(server->log);
     if (server->socket >= 0)

@@ -10,6 +10,7 @@
 #include "client/ctl/output/json.h"
 #include "client/ctl/output/overview.h"
 #include "client/ctl/output/table.h"
+#include "client/flags/command.h"
 
 /* The program, -m and the model come first. Their paths are left out, since the output is meant to be shared.
  */
@@ -38,7 +39,8 @@ static Setting describe_setting(const BenchResults *results) {
     for (char **flag = results->work.command + FIRST_FLAG; *flag; flag++) {
         size_t length = strlen(setting.flags);
 
-        snprintf(setting.flags + length, sizeof(setting.flags) - length, "%s%s", length ? " " : "", *flag);
+        snprintf(setting.flags + length, sizeof(setting.flags) - length, "%s%s", length ? " " : "",
+                 flag_is_one_of(flag[-1], "--api-key") ? "..." : *flag);
     }
     return setting;
 }

@@ -324,3 +324,14 @@ void http_file_close(HttpFile *file) {
     free(file->redirect);
     free(file->bytes);
 }
+
+struct curl_slist *http_server_headers(const char *api_key) {
+    char authorization[PATH_MAX + 32];
+    /* As a form, which is libcurl's default, a body could have only 8 KiB. */
+    struct curl_slist *headers = curl_slist_append(NULL, "Content-Type: application/json");
+
+    snprintf(authorization, sizeof(authorization), "Authorization: Bearer %s", api_key);
+    if (headers && *api_key)
+        curl_slist_append(headers, authorization);
+    return headers;
+}

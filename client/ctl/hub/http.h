@@ -41,3 +41,6 @@ typedef struct {
 /* This is a GgufSource, whose `source` is an HttpFile. It fetches little more than it is asked for. */
 ssize_t http_file_read(void *source, void *to, size_t size, uint64_t offset);
 void http_file_close(HttpFile *file);
+
+/* The headers of a request to llama-server, for curl_slist_free_all(). The key may be empty. */
+struct curl_slist *http_server_headers(const char *api_key);

@@ -9,7 +9,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/text.h"
-#include "client/formats/gguf_model.h"
+#include "client/formats/model_stores.h"
 
 #define NAME_CHARACTERS "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789-_."
 #define MOST_PAGES 100
@@ -32,28 +32,6 @@ bool repository_is_named_by(const char *text) {
     snprintf(folder, sizeof(folder), "%.*s", (int)owner, text);
     return access(folder, F_OK) < 0 && !text_ends_with(text, ".gguf") &&
            !text_ends_with(text, ".safetensors");
-}
-
-/* A repository also holds projectors, draft models and calibration data in the same format. */
-static bool is_model(const char *path) {
-    static const char *const others[] = {"mmproj", "imatrix", "mtp-", "dflash-", "eagle3-", "dspark-"};
-    const char *suffix = path + gguf_shard_stem(path);
-    bool is_first = text_ends_with(path, ".gguf") && (!*suffix || text_starts_with(suffix, "-00001-"));
-
-    for (size_t i = 0; is_first && i < N_ELEMENTS(others); i++)
-        is_first = !strstr(path_last_component(path), others[i]);
-    return is_first;
-}
-
-/* It must be a whole word, so that F16 is not BF16, and Q4_K is not Q4_K_M. */
-static bool has_quantisation(const char *path, const char *quantisation) {
-    for (const char *at = path; (at = strcasestr(at, quantisation)); at++) {
-        char after = at[strlen(quantisation)];
-
-        if ((at == path || strchr("-./", at[-1])) && (after == '.' || after == '-'))
-            return true;
-    }
-    return false;
 }
 
 static int add_url(Search *search, const char *path) {
@@ -84,10 +62,11 @@ static int take_page(Search *search, const char *body) {
         const char *path =
             json_object_get_string(json_object_object_get(json_object_array_get_idx(entries, i), "path"));
 
-        if (!path || !is_model(path))
+        if (!path || !stores_is_model(path))
             continue;
         search->n_models++;
-        if (!search->quantisation || (!search->found->n_urls && has_quantisation(path, search->quantisation)))
+        if (!search->quantisation ||
+            (!search->found->n_urls && stores_has_quantisation(path, search->quantisation)))
             r = add_url(search, path);
     }
     json_object_put(entries);

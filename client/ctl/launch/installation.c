@@ -33,6 +33,10 @@ int installation_witness(char ret[PATH_MAX]) {
     return find("signal-witness", LIBDIR_FROM_BINDIR "/expertd", ".", ret);
 }
 
+int installation_saver(char ret[PATH_MAX]) {
+    return find("prompt-saver", LIBDIR_FROM_BINDIR "/expertd", ".", ret);
+}
+
 /* setenv() never frees a value that it replaces. */
 static const char *others;
 

@@ -5,6 +5,7 @@
 
 int installation_daemon(char ret[PATH_MAX]);
 int installation_witness(char ret[PATH_MAX]);
+int installation_saver(char ret[PATH_MAX]);
 /* Adds the preload library to $LD_PRELOAD. */
 int installation_set_preload(void);
 /* Undoes that. */

@@ -48,6 +48,13 @@ static int find_daemon(PagedCommand *paged) {
     return r;
 }
 
+void run_settings_take_arena(RunSettings *settings, const Remote *remote) {
+    settings->arena_bytes = remote->target_bytes;
+    settings->has_sized_arena = remote->target_bytes && !remote->target_is_auto;
+    settings->is_arena_apart = remote->target_bytes && !memory_is_shared_with(remote->pid);
+    settings->kept_bytes = settings->is_arena_apart ? 0 : remote->min_bytes;
+}
+
 static int set_up_paging(PagedCommand *paged, const Command *command) {
     RunStats *run_stats = NULL;
 
@@ -57,14 +64,15 @@ static int set_up_paging(PagedCommand *paged, const Command *command) {
     int r = find_daemon(paged);
     if (r >= 0)
         r = run_stats_create(&run_stats);
+    if (r >= 0 && paged->settings.prompt_bytes)
+        r = installation_saver(run_stats->saver);
     if (r >= 0)
         r = installation_set_preload();
     if (r < 0)
         return r;
     run_stats->strict = paged->strict;
-    run_stats->has_sized_arena = paged->remote.target_bytes && !paged->remote.target_is_auto;
-    if (paged->remote.min_bytes && memory_is_shared_with(paged->remote.pid))
-        run_stats->kept_bytes = paged->remote.min_bytes;
+    run_settings_take_arena(&paged->settings, &paged->remote);
+    run_stats->settings = paged->settings;
     paged->run_stats = run_stats;
     return 0;
 }
@@ -83,12 +91,13 @@ int paged_command_prepare(PagedCommand *paged) {
     /* The last two mean a model that is whole, but has more files than can be paged. */
     if (r == 0 || r == -E2BIG || r == -EMFILE) {
         r = r < 0 ? r
-            : sees_model && command_is_dense(&command)
+            : sees_model && command_is_dense(&command) && !paged->settings.prompt_bytes
                 ? fail(ENODATA, "%s is a dense model: it has no experts to page", model.name)
                 : set_up_paging(paged, &command);
         /* What runs without expertd runs with it. */
         if (r < 0 && !paged->strict) {
-            say("%s; the command runs untouched", error_text());
+            say("%s; the command runs untouched%s", error_text(),
+                paged->settings.prompt_bytes ? ", and no prompts are kept" : "");
             remote_close(&paged->remote);
             paged->remote.is_automatic = false;
             r = 0;
@@ -220,7 +229,7 @@ static void say_summary(const PagedCommand *paged) {
     Phase longer =
         paces[PHASE_PROMPT].time_ns > paces[PHASE_GENERATION].time_ns ? PHASE_PROMPT : PHASE_GENERATION;
 
-    say("%s", run_stats_summary(paged->run_stats).text);
+    say("%s", run_stats_summary(paged->run_stats, paged->is_verbose).text);
 
     SpeedVerdict verdict = paged_command_verdict(paged, paged->child.pid, longer);
     if (verdict.limit)
@@ -253,12 +262,15 @@ int paged_command_finish(PagedCommand *paged) {
         say_summary(paged);
     else if (run_stats && needs_explaining(run_stats) && !ran_out)
         say("nothing was paged: %s", why_nothing_was_paged(run_stats));
+    if (run_stats && paged->settings.prompt_bytes && run_stats->reached && !run_stats->met_server)
+        say("no prompts were kept, since that needs a llama-server that can be paged");
     if (ran_out) {
         MemorySummary memory = memory_read("");
 
-        say("%s was killed for lack of memory: %s has %s; try a smaller context (-c) or batch (-ub), or "
-            "raise the limit",
-            paged->command[0], memory.name, size_format(memory.total).text);
+        say("%s was killed for lack of memory: %s has %s; %s, or raise the limit", paged->command[0],
+            memory.name, size_format(memory.total).text,
+            run_stats && run_stats->lacks_memory ? "give a smaller context (-c)"
+                                                 : "close other programs, give a smaller context (-c)");
     }
 
     int status = paged->has_refused ? EXIT_FAILURE : child_exit_status(&paged->child);

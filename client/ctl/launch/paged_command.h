@@ -10,7 +10,8 @@
 typedef struct {
     char **command;
     uint64_t target; /* of an automatic daemon; 0 if the user gave none */
-    bool strict;
+    bool strict, is_verbose;
+    RunSettings settings; /* Those of the arena are filled in from the daemon. */
 
     Remote remote;       /* keeps an idle daemon from exiting */
     RunStats *run_stats; /* NULL if the command runs untouched */
@@ -27,6 +28,9 @@ typedef struct {
     uint64_t look_interval;
     bool has_refused; /* It has ended a process that was not paged. */
 } PagedCommand;
+
+/* Adds what `remote` says of its arena. */
+void run_settings_take_arena(RunSettings *settings, const Remote *remote);
 
 /* Checks the command, finds or starts a daemon, and sets up the environment. Unless it is
  * strict, a command that cannot be paged gets a notice and is left untouched. */

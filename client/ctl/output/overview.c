@@ -11,6 +11,12 @@
 
 #define COUNTER_HEADINGS ">HITS\t>READ\t>DISK/S\t>LATENCY\t>STALLED\t>DECODE\t>PREFILL"
 
+static void begin_table(Table *table, const char *headings, bool is_verbose) {
+    table_init(table, headings);
+    if (!is_verbose)
+        table_hide(table, (const char *[]){"DECODE", "PREFILL", "IN FLIGHT", "WINDOW", NULL});
+}
+
 static Figure hit_rate(const Wire__Counters *n) {
     return figure_share((double)n->hits, (double)(n->hits + n->misses));
 }
@@ -47,7 +53,7 @@ OverviewText overview_budget(const Wire__Stats *stats) {
     return budget;
 }
 
-void overview_totals(FILE *to, const Wire__Stats *stats) {
+void overview_totals(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     const Wire__Counters *n = stats->counters;
 
     print_field(to, "Daemon", "process %u, up %s", stats->pid, figure_duration(stats->uptime_ns).text);
@@ -61,10 +67,13 @@ void overview_totals(FILE *to, const Wire__Stats *stats) {
     if (n->guesses)
         print_field(to, "Guesses", "%s", overview_guesses(n).text);
     print_field(to, "Stalled", "%s", figure_duration(n->stall_ns).text);
-    print_field(to, "Ops", "%" PRIu64 " decode, %" PRIu64 " prefill", n->decode_ops, n->prefill_ops);
+    if (is_verbose)
+        print_field(to, "Ops", "%" PRIu64 " decode, %" PRIu64 " prefill", n->decode_ops, n->prefill_ops);
     if (n->bytes_uploaded)
         print_field(to, "Uploaded", "%s to GPUs", size_format(n->bytes_uploaded).text);
-    print_field(to, "Loop", "%s of CPU in its longest turn", figure_duration(stats->longest_turn_ns).text);
+    if (is_verbose)
+        print_field(to, "Loop", "%s of CPU in its longest turn",
+                    figure_duration(stats->longest_turn_ns).text);
     if (stats->pool_reads || stats->buffered_reads || stats->failed_reads || n->private_reads)
         print_field(to, "Fallback",
                     "%s%" PRIu64 " reads without io_uring, %" PRIu64 " buffered, %" PRIu64
@@ -83,10 +92,10 @@ static void add_counters(Table *table, const Wire__Counters *n) {
     table_add(table, "%" PRIu64, n->prefill_ops);
 }
 
-int overview_models(FILE *to, const Wire__Stats *stats) {
+int overview_models(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
-    table_init(&table, ">ID\tMODEL\t>EXPERTS\t>RESIDENT\t>PINNED\t>CLIENTS\t" COUNTER_HEADINGS);
+    begin_table(&table, ">ID\tMODEL\t>EXPERTS\t>RESIDENT\t>PINNED\t>CLIENTS\t" COUNTER_HEADINGS, is_verbose);
     for (size_t i = 0; i < stats->n_models; i++) {
         const Wire__ModelStats *model = stats->models[i];
 
@@ -110,10 +119,10 @@ static void add_user(Table *table, uid_t uid) {
         table_add(table, "%u", uid);
 }
 
-int overview_absent_pins(FILE *to, const Wire__Stats *stats) {
+int overview_absent_pins(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
-    table_init(&table, "PINNED, NOT LOADED\t>EXPERTS\tUSER\tPATH");
+    begin_table(&table, "PINNED, NOT LOADED\t>EXPERTS\tUSER\tPATH", is_verbose);
     for (size_t i = 0; i < stats->n_absent_pins; i++) {
         const Wire__AbsentPins *pins = stats->absent_pins[i];
 
@@ -125,13 +134,13 @@ int overview_absent_pins(FILE *to, const Wire__Stats *stats) {
     return table_print(&table, to);
 }
 
-int overview_devices(FILE *to, const Wire__Stats *stats) {
+int overview_devices(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     uint64_t total = 0;
     Table table;
 
     for (size_t i = 0; i < stats->n_devices; i++)
         total += stats->devices[i]->bytes_read;
-    table_init(&table, "DEVICE\t>READ\t>SHARE\t>BUSY\t>DISK/S\t>IN FLIGHT\t>WINDOW");
+    begin_table(&table, "DEVICE\t>READ\t>SHARE\t>BUSY\t>DISK/S\t>IN FLIGHT\t>WINDOW", is_verbose);
     for (size_t i = 0; i < stats->n_devices; i++) {
         const Wire__DeviceStats *device = stats->devices[i];
 
@@ -146,10 +155,10 @@ int overview_devices(FILE *to, const Wire__Stats *stats) {
     return table_print(&table, to);
 }
 
-int overview_mirrors(FILE *to, const Wire__Stats *stats) {
+int overview_mirrors(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
-    table_init(&table, "MIRROR\t>MODEL\t>COMPARED\t>READ\tSTATE");
+    begin_table(&table, "MIRROR\t>MODEL\t>COMPARED\t>READ\tSTATE", is_verbose);
     for (size_t i = 0; i < stats->n_mirrors; i++) {
         const Wire__MirrorStats *mirror = stats->mirrors[i];
 
@@ -162,10 +171,10 @@ int overview_mirrors(FILE *to, const Wire__Stats *stats) {
     return table_print(&table, to);
 }
 
-int overview_clients(FILE *to, const Wire__Stats *stats) {
+int overview_clients(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
-    table_init(&table, ">PID\tUSER\tPROGRAM\t>TOKENS/S\t>PROMPT/S\t" COUNTER_HEADINGS "\tMODEL");
+    begin_table(&table, ">PID\tUSER\tPROGRAM\t>TOKENS/S\t>PROMPT/S\t" COUNTER_HEADINGS "\tMODEL", is_verbose);
     for (size_t i = 0; i < stats->n_clients; i++) {
         const Wire__ClientStats *client = stats->clients[i];
 

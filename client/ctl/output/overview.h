@@ -6,12 +6,12 @@
 
 #include "client/ctl/output/verdict.h"
 
-void overview_totals(FILE *to, const Wire__Stats *stats);
-int overview_models(FILE *to, const Wire__Stats *stats);
-int overview_clients(FILE *to, const Wire__Stats *stats);
-int overview_absent_pins(FILE *to, const Wire__Stats *stats);
-int overview_mirrors(FILE *to, const Wire__Stats *stats);
-int overview_devices(FILE *to, const Wire__Stats *stats);
+void overview_totals(FILE *to, const Wire__Stats *stats, bool is_verbose);
+int overview_models(FILE *to, const Wire__Stats *stats, bool is_verbose);
+int overview_clients(FILE *to, const Wire__Stats *stats, bool is_verbose);
+int overview_absent_pins(FILE *to, const Wire__Stats *stats, bool is_verbose);
+int overview_mirrors(FILE *to, const Wire__Stats *stats, bool is_verbose);
+int overview_devices(FILE *to, const Wire__Stats *stats, bool is_verbose);
 
 json_object *overview_json(const Wire__Stats *stats);
 /* Returns NULL, which is JSON's null, if there is no verdict. */

@@ -58,6 +58,12 @@ void table_init(Table *table, const char *headings) {
     }
 }
 
+void table_hide(Table *table, const char *const *headings) {
+    for (; *headings; headings++)
+        for (size_t column = 0; column < MIN(table->n_columns, table->n_cells); column++)
+            table->is_hidden[column] |= strcmp(table->cells[column], *headings) == 0;
+}
+
 void table_add(Table *table, const char *format, ...) {
     va_list arguments;
 
@@ -72,18 +78,21 @@ void table_add(Table *table, const char *format, ...) {
 }
 
 int table_print(Table *table, FILE *to) {
-    size_t widths[TABLE_COLUMNS] = {0};
+    size_t widths[TABLE_COLUMNS] = {0}, n_shown = table->n_columns;
 
+    while (table->is_hidden[n_shown - 1])
+        n_shown--;
     for (size_t i = 0; i < table->n_cells; i++)
         widths[i % table->n_columns] = MAX(widths[i % table->n_columns], text_width(table->cells[i]));
     for (size_t i = 0; i < table->n_cells; i++) {
         size_t column = i % table->n_columns;
         int gap = (int)(widths[column] - text_width(table->cells[i]));
-        bool right = table->to_the_right[column], last = column + 1 == table->n_columns;
+        bool right = table->to_the_right[column], last = column + 1 == n_shown;
 
-        fprintf(to, "%s%*s%s%*s%s%s", i == 0 ? style(STYLE_HEADING) : "", right ? gap : 0, "",
-                table->cells[i], right || last ? 0 : gap, "",
-                i + 1 == table->n_columns ? style(STYLE_PLAIN) : "", last ? "\n" : "  ");
+        if (!table->is_hidden[column])
+            fprintf(to, "%s%*s%s%*s%s%s", i == 0 ? style(STYLE_HEADING) : "", right ? gap : 0, "",
+                    table->cells[i], right || last ? 0 : gap, "", i + 1 == n_shown ? style(STYLE_PLAIN) : "",
+                    last ? "\n" : "  ");
         free(table->cells[i]);
     }
     free(table->cells);

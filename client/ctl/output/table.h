@@ -21,12 +21,14 @@ size_t text_width(const char *text);
 typedef struct {
     char **cells;
     size_t n_cells, capacity, n_columns;
-    bool to_the_right[TABLE_COLUMNS];
+    bool to_the_right[TABLE_COLUMNS], is_hidden[TABLE_COLUMNS];
     bool incomplete;
 } Table;
 
 /* `headings` are separated by tabs. A leading '>' aligns that column to the right. */
 void table_init(Table *table, const char *headings);
+/* Leaves out the columns that have these headings. The list ends with NULL. */
+void table_hide(Table *table, const char *const *headings);
 /* Fills rows from left to right. */
 void table_add(Table *table, const char *format, ...) PRINTF_LIKE(2, 3);
 /* Prints the table and frees it. */

@@ -15,16 +15,12 @@
 
 /* More threads do not shorten this share of the computing. */
 #define SERIAL_SHARE 0.3
-/* Prompts whose batches are this large on average would fill larger ones. */
-#define FULL_BATCH 256
-#define LARGEST_BATCH 4096
 
 typedef struct {
     const Wire__Stats *stats;
     const Wire__ClientStats *client;
     const Wire__ModelStats *model;
     const Wire__Pace *pace;
-    bool is_prompt;
     uint64_t other_threads; /* of other clients */
     uint64_t held_cores;    /* by any process but the client and the daemon */
 
@@ -47,28 +43,13 @@ static bool has_mirror(const Evidence *seen) {
     return false;
 }
 
-/* Returns false, and writes nothing, unless the client's prompts would fill batches of twice the size. */
-static bool advise_larger_batches(const Evidence *seen, Remedy *remedy) {
-    uint64_t batch = seen->pace->tokens / MAX(seen->pace->batches, 1), larger = FULL_BATCH;
-
-    while (larger < 2 * batch && larger <= LARGEST_BATCH)
-        larger *= 2;
-    if (!seen->is_prompt || batch < FULL_BATCH || larger > LARGEST_BATCH)
-        return false;
-    snprintf(remedy->change, sizeof(remedy->change), "larger batches (-b %" PRIu64 " -ub %" PRIu64 ")",
-             larger, larger);
-    return true;
-}
-
-/* Every batch of a prompt reads the model once, so twice the batch does what twice the drives do. */
 static Remedy faster_reads(const Evidence *seen) {
     double latency = fmin((double)seen->pace->missing_requests * MISS_LATENCY, seen->waiting);
     Remedy remedy = {"disk", "the disk",
                      seen->computing + seen->displaced + latency + (seen->waiting - latency) / 2};
 
-    if (!advise_larger_batches(seen, &remedy))
-        snprintf(remedy.change, sizeof(remedy.change), "%s (expertctl mirror)",
-                 has_mirror(seen) ? "twice as many drives" : "a copy on a second drive");
+    snprintf(remedy.change, sizeof(remedy.change), "%s (expertctl mirror)",
+             has_mirror(seen) ? "twice as many drives" : "a copy on a second drive");
     return remedy;
 }
 
@@ -143,12 +124,9 @@ static Remedy more_threads(const Evidence *seen) {
 /* Cores do not help a prompt that a GPU computes. Each batch uploads the experts again, and at best that is
  * all of its time. */
 static Remedy fewer_uploads(const Evidence *seen) {
-    Remedy remedy = {"compute", "the GPU and its uploads",
-                     seen->waiting + seen->displaced + seen->computing / 2,
-                     "half as many experts on the CPU (--n-cpu-moe)"};
-
-    advise_larger_batches(seen, &remedy);
-    return remedy;
+    return (Remedy){"compute", "the GPU and its uploads",
+                    seen->waiting + seen->displaced + seen->computing / 2,
+                    "half as many experts on the CPU (--n-cpu-moe)"};
 }
 
 static void divide_time(Evidence *seen, double seconds) {
@@ -169,7 +147,7 @@ static void divide_time(Evidence *seen, double seconds) {
 SpeedVerdict verdict_on_phase(const Wire__ClientStats *client, const Wire__Stats *stats, Phase phase) {
     bool is_prompt = phase == PHASE_PROMPT;
     Evidence seen = {stats, client, stats_find_model(stats, client->model),
-                     is_prompt ? client->prompt : client->generation, is_prompt};
+                     is_prompt ? client->prompt : client->generation};
 
     if (!seen.model || seen.pace->tokens < PACE_LEAST_TOKENS || !seen.pace->time_ns)
         return (SpeedVerdict){0};

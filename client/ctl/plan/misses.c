@@ -29,9 +29,11 @@
 static bool has_shape_of(const Wire__Profile *profile, const Outline *model) {
     uint64_t n_experts = 0;
 
-    for (size_t g = 0; g < profile->n_groups; g++)
+    if (profile->n_groups != model->n_groups + model->n_draft_groups)
+        return false;
+    for (size_t g = 0; g < model->n_groups; g++)
         n_experts += MIN(profile->groups[g]->n_hits, profile->groups[g]->n_misses);
-    return profile->n_groups == model->n_groups && n_experts == model->n_experts;
+    return n_experts == model->n_experts;
 }
 
 static int take_profile(MissCurve *curve, const Wire__Profile *profile, const Outline *model) {
@@ -40,7 +42,7 @@ static int take_profile(MissCurve *curve, const Wire__Profile *profile, const Ou
     curve->uses = calloc(model->n_experts, sizeof(double));
     if (!curve->uses)
         return fail_no_memory();
-    for (size_t g = 0; g < profile->n_groups; g++) {
+    for (size_t g = 0; g < model->n_groups; g++) {
         const Wire__GroupProfile *group = profile->groups[g];
 
         for (size_t e = 0; e < MIN(group->n_hits, group->n_misses); e++)

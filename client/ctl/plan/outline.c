@@ -1,6 +1,7 @@
 #include "client/ctl/plan/outline.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
@@ -9,6 +10,7 @@
 #include "base/file.h"
 #include "base/text.h"
 #include "client/ctl/model/checkpoint.h"
+#include "proto/bounds.h"
 
 /* llama.cpp, browsers and download managers add these to a file's name until it is complete. */
 static const char *const unfinished[] = {".downloadInProgress", ".part", ".partial", ".crdownload",
@@ -88,6 +90,33 @@ static void add_part(Outline *outline, uint64_t n_experts, uint64_t bytes, bool 
     outline->token_bytes += bytes / MAX(n_experts, 1) * MIN(outline->top_k, n_experts);
 }
 
+/* A catalog would refuse these too, but it needs the files. */
+static void check_limits(Outline *outline, const GgufPart *parts, size_t n_parts) {
+    struct {
+        const char *what;
+        uint64_t most, found;
+    } groups = {"layers with experts", MAX_GROUPS}, matrices = {"matrices in an expert", MAX_PARTS},
+      experts = {"experts in a layer", MAX_EXPERTS}, slices = {"matrices of experts", MAX_SLICES},
+      bytes = {"bytes in a matrix of an expert", MAX_SLICE_BYTES},
+      *limits[] = {&groups, &matrices, &experts, &slices, &bytes};
+
+    for (size_t i = 0, first = 0; i < n_parts; i++) {
+        const GgufTensor *tensor = parts[i].tensor;
+
+        first = parts[i].starts_group ? i : first;
+        groups.found += parts[i].starts_group;
+        matrices.found = MAX(matrices.found, i - first + 1);
+        experts.found = MAX(experts.found, tensor->dims[2]);
+        slices.found += tensor->dims[2];
+        bytes.found = MAX(bytes.found, tensor->size / tensor->dims[2]);
+    }
+    for (size_t i = 0; i < N_ELEMENTS(limits) && !*outline->excess; i++)
+        if (limits[i]->found > limits[i]->most)
+            snprintf(outline->excess, sizeof(outline->excess),
+                     "%" PRIu64 " %s, and expertd takes at most %" PRIu64, limits[i]->found, limits[i]->what,
+                     limits[i]->most);
+}
+
 static int sum_gguf(Outline *outline) {
     const GgufModel *model = &outline->gguf;
     GgufPart *parts = NULL;
@@ -95,11 +124,15 @@ static int sum_gguf(Outline *outline) {
 
     text_copy_plain(outline->name, sizeof(outline->name), model->name);
     outline->top_k = (uint32_t)model->shards[0].values[GGUF_EXPERTS_USED];
-    outline->dense_bytes = gguf_model_dense_bytes(model);
+    outline->dense_bytes = model_sizes(model).dense_bytes;
     for (size_t i = 0; i < model->n_shards; i++)
         outline->file_bytes += model->shards[i].whole_size;
     for (ssize_t i = 0; i < n_parts; i++)
-        add_part(outline, parts[i].tensor->dims[2], parts[i].tensor->size, parts[i].starts_group);
+        if (gguf_model_only_drafts(model, parts[i].tensor))
+            outline->n_draft_groups += parts[i].starts_group;
+        else
+            add_part(outline, parts[i].tensor->dims[2], parts[i].tensor->size, parts[i].starts_group);
+    check_limits(outline, parts, (size_t)MAX(n_parts, 0));
     free(parts);
     return (int)MIN(n_parts, 0);
 }

@@ -20,6 +20,8 @@ uint64_t plan_default_memory(void) {
 
 static int predict(Planner *planner, ModelPlan *plan) {
     const Outline *model = &plan->model;
+    ModelSizes sizes = outline_sizes(model);
+    uint32_t batch = (uint32_t)plan->tuning.values[SETTING_UBATCH];
     MissCurve misses;
     int r = miss_curve_read(&misses, model, planner->profile);
 
@@ -35,13 +37,13 @@ static int predict(Planner *planner, ModelPlan *plan) {
 
         plan->has_speed = true;
         plan->has_profile = misses.uses;
-        plan->speed = speed_predict(model, &planner->machine, &misses, plan->sizing.arena);
+        plan->speed = speed_predict(model, &planner->machine, &misses, plan->sizing.arena, batch);
         plan->with_twice_the_memory =
-            speed_predict(model, &planner->machine, &misses, sizing_for(model, &doubled).arena);
+            speed_predict(model, &planner->machine, &misses, sizing_for(&sizes, &doubled).arena, batch);
 
         Machine mirrored = planner->machine;
         mirrored.disk_speed *= 2;
-        plan->with_second_drive = speed_predict(model, &mirrored, &misses, plan->sizing.arena);
+        plan->with_second_drive = speed_predict(model, &mirrored, &misses, plan->sizing.arena, batch);
     }
     miss_curve_deinit(&misses);
     return 0;
@@ -51,8 +53,16 @@ int plan_make(Planner *planner, const char *path_or_url, ModelPlan *ret) {
     *ret = (ModelPlan){0};
 
     int r = outline_read(&ret->model, &planner->http, path_or_url);
+    ModelSizes sizes = outline_sizes(&ret->model);
     if (r == 0)
-        ret->sizing = sizing_for(&ret->model, &planner->request);
+        ret->sizing = sizing_for(&sizes, &planner->request);
+    ret->sizing.fits &= !*ret->model.excess;
+    if (r == 0 && ret->sizing.fits && ret->model.gguf.n_shards) {
+        TuningRequest request = tuning_default_request(planner->request);
+
+        request.sizing.n_tokens = ret->sizing.n_tokens;
+        ret->tuning = tuning_for(&sizes, &request);
+    }
     if (r == 0 && planner->predicts && ret->sizing.fits && ret->model.gguf.n_shards && ret->model.top_k)
         r = predict(planner, ret);
     outline_close(&ret->model);

@@ -1,8 +1,8 @@
 /* What `plan` finds out about one model: its sizes, whether it fits, and how fast it would be. */
 #pragma once
 
-#include "client/ctl/plan/sizing.h"
 #include "client/ctl/plan/speed.h"
+#include "client/sizing/tuning.h"
 
 /* What the user asked for, and what the plans of several models share. */
 typedef struct {
@@ -16,6 +16,7 @@ typedef struct {
 typedef struct {
     Outline model; /* It keeps none of the headers. */
     Sizing sizing;
+    Tuning tuning; /* of a llama-server with that context */
     bool has_speed, has_profile;
     Speed speed, with_twice_the_memory, with_second_drive;
 } ModelPlan;

@@ -7,6 +7,7 @@
 #include "base/size.h"
 #include "client/ctl/output/json.h"
 #include "client/ctl/output/table.h"
+#include "client/flags/tuned.h"
 #include "proto/pace.h"
 
 static const char *const limit_names[] = {"disk", "memory bandwidth", "cores"};
@@ -81,6 +82,9 @@ static json_object *describe(const Planner *planner, const ModelPlan *plan) {
     json_add_count(object, "margin_bytes", sizing->margin);
     json_add_count(object, "arena_bytes", sizing->arena);
     json_object_object_add(object, "fits", json_object_new_boolean(sizing->fits));
+    json_object_object_add(object, "past_limit",
+                           *model->excess ? json_object_new_string(model->excess) : NULL);
+    json_add_text(object, "added_flags", tuning_flags(&plan->tuning).text);
     json_add_count(object, "largest_context", sizing->largest_context);
     json_object_object_add(object, "speed", plan->has_speed ? describe_speed(&planner->machine, plan) : NULL);
     return object;
@@ -94,16 +98,15 @@ static Figure share_held(const ModelPlan *plan) {
 static void print_verdict(const ModelPlan *plan) {
     const Sizing *sizing = &plan->sizing;
 
+    if (*plan->model.excess) {
+        print_field(stdout, "Fits", "%sNo%s, it has %s", style(STYLE_BAD), style(STYLE_PLAIN),
+                    plan->model.excess);
+        return;
+    }
     if (!sizing->fits) {
         print_field(stdout, "Fits", "%sNo%s, it needs %s", style(STYLE_BAD), style(STYLE_PLAIN),
                     size_format(sizing->needed).text);
-        if (sizing->largest_context)
-            print_field(stdout, "Advice", "the largest context that fits is -c %" PRIu64,
-                        sizing->largest_context);
-        else
-            print_field(
-                stdout, "Advice",
-                "the dense weights leave no room; choose a smaller quantisation, or put them on a GPU");
+        print_field(stdout, "Advice", "%s", sizing_advice(sizing).text);
         return;
     }
     print_field(stdout, "Arena", "%" PRIu64 "M, which holds %s of the experts", sizing->arena / MIB,
@@ -114,6 +117,9 @@ static void print_verdict(const ModelPlan *plan) {
                     style(STYLE_GOOD), style(STYLE_PLAIN), sizing->n_tokens, sizing->largest_context);
     else
         print_field(stdout, "Fits", "%sYes%s", style(STYLE_GOOD), style(STYLE_PLAIN));
+    if (*tuning_flags(&plan->tuning).text)
+        print_field(stdout, "Flags", "`expertctl run` would give llama-server %s",
+                    tuning_flags(&plan->tuning).text);
     if (sizing->arena < plan->model.token_bytes)
         print_field(stdout, "Warning", "the arena is less than one token needs; expect the disk's speed");
 }
@@ -183,7 +189,7 @@ int report_comparison(const Planner *planner, ModelPlan *plans, size_t n, bool j
         table_add(&table, "%s", sizing->fits ? size_format(sizing->arena).text : "-");
         table_add(&table, "%s", sizing->fits ? share_held(plan).text : "-");
         table_add(&table, "%s", plan->has_speed ? figure_range(plan->speed.generation).text : "-");
-        if (sizing->fits || !sizing->largest_context)
+        if (sizing->fits || !sizing->largest_context || *plan->model.excess)
             table_add(&table, "%s", sizing->fits ? "yes" : "no");
         else
             table_add(&table, "only with -c %" PRIu64, sizing->largest_context);

@@ -12,8 +12,6 @@
 /* A prompt's attention and small operations grow with its dense weights. */
 #define DENSE_PROMPT_COST 4.0
 
-/* This is llama.cpp's default for -ub. */
-#define BATCH_TOKENS 512
 /* Slices take whole pages, and leave gaps. */
 #define ARENA_FILL 0.95
 
@@ -22,14 +20,6 @@ typedef struct {
     double memory, cores; /* if only that were the limit */
     double in_batch;
 } Products;
-
-static bool has_tensor(const GgufModel *model, const char *name) {
-    for (const GgufFile *shard = model->shards; shard < model->shards + model->n_shards; shard++)
-        for (size_t t = 0; t < shard->n_tensors; t++)
-            if (strcmp(shard->tensors[t].name, name) == 0)
-                return true;
-    return false;
-}
 
 static void add_tensor(Products *products, const Outline *model, Machine *machine, const GgufTensor *tensor,
                        bool is_head) {
@@ -49,7 +39,7 @@ static void add_tensor(Products *products, const Outline *model, Machine *machin
 /* Embeddings are looked up and not multiplied, unless they also serve as the output layer. */
 static Products time_products(const Outline *model, Machine *machine) {
     const GgufModel *gguf = &model->gguf;
-    const char *head = has_tensor(gguf, "output.weight") ? "output.weight" : "token_embd.weight";
+    const char *head = gguf_model_has_tensor(gguf, "output.weight") ? "output.weight" : "token_embd.weight";
     Products products = {0};
 
     for (const GgufFile *shard = gguf->shards; shard < gguf->shards + gguf->n_shards; shard++)
@@ -57,16 +47,18 @@ static Products time_products(const Outline *model, Machine *machine) {
              tensor++) {
             bool is_head = strcmp(tensor->name, head) == 0;
 
-            if (is_head || !strstr(tensor->name, "token_embd"))
+            if ((is_head || !strstr(tensor->name, "token_embd")) && !gguf_model_only_drafts(gguf, tensor))
                 add_tensor(&products, model, machine, tensor, is_head);
         }
     return products;
 }
 
-Speed speed_predict(const Outline *model, Machine *machine, const MissCurve *misses, uint64_t arena) {
+Speed speed_predict(const Outline *model, Machine *machine, const MissCurve *misses, uint64_t arena,
+                    uint32_t batch) {
+    ModelSizes sizes = outline_sizes(model);
     Products products = time_products(model, machine);
     double all_bytes = (double)model->expert_bytes, disk = (double)machine->disk_speed;
-    double held = arena >= outline_arena_bytes(model) ? 1 : ARENA_FILL * (double)arena / all_bytes;
+    double held = arena >= model_arena_bytes(&sizes) ? 1 : ARENA_FILL * (double)arena / all_bytes;
     Speed speed = {.miss_rate = miss_curve_at(misses, held)};
 
     /* The cores and the memory work side by side, but never quite hide each other. */
@@ -79,7 +71,6 @@ Speed speed_predict(const Outline *model, Machine *machine, const MissCurve *mis
                                                      : LIMIT_CORES;
 
     /* A full batch uses nearly every expert, and reads each layer while it computes the one before. */
-    speed.prompt =
-        BATCH_TOKENS / hypot(BATCH_TOKENS * products.in_batch, fmax(1 - held, 0) * all_bytes / disk);
+    speed.prompt = batch / hypot(batch * products.in_batch, fmax(1 - held, 0) * all_bytes / disk);
     return speed;
 }

@@ -16,4 +16,5 @@ typedef struct {
 } Speed;
 
 /* The model must be a GGUF one, and the machine must have been measured. */
-Speed speed_predict(const Outline *model, Machine *machine, const MissCurve *misses, uint64_t arena);
+Speed speed_predict(const Outline *model, Machine *machine, const MissCurve *misses, uint64_t arena,
+                    uint32_t batch);

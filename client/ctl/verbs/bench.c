@@ -6,10 +6,12 @@
 #include "base/error.h"
 #include "base/size.h"
 #include "client/ctl/bench/results.h"
+#include "client/ctl/launch/program.h"
 #include "client/ctl/model/checkpoint.h"
 #include "client/ctl/model/naming.h"
-#include "client/ctl/plan/context.h"
 #include "client/ctl/verbs/verbs.h"
+#include "client/flags/tuned.h"
+#include "client/sizing/context.h"
 #include "proto/bounds.h"
 
 #define MOST_TOKENS 1000000
@@ -23,6 +25,7 @@ static const char usage[] =
     "  --stock            first time llama-server alone; both sides then get --no-repack\n"
     "  --server PROGRAM   the llama-server to run (default: the one in $PATH)\n"
     "  --arena SIZE       as for `run`\n"
+    "  --no-tune          as for `run`; otherwise both sides get the flags that it adds\n"
     "  --prompt-tokens N  in each request (default: 512)\n"
     "  --tokens N         to generate for each (default: 64)\n"
     "  --json             for programs\n";
@@ -54,7 +57,7 @@ static void choose_daemon(const char *path) {
 
 /* Stock goes first, while the arena has not yet taken the memory that it needs for the page cache. */
 static int run_both(BenchResults *results, const char *path, uint64_t target) {
-    PagedCommand paged = {results->work.command, target, .strict = true};
+    PagedCommand paged = {results->work.command, target, .strict = true, .settings.is_untuned = true};
     Wire__ToClient *answer = NULL;
     int r = results->has_stock ? timed_run(&results->work, NULL, &results->stock) : 0;
 
@@ -78,8 +81,25 @@ typedef struct {
     char **flags; /* They come last, and so override bench's own. */
     size_t n_flags;
     uint64_t target;
-    bool json;
+    bool json, is_untuned;
 } BenchRequest;
+
+/* Both sides get the flags that `run` would add, so that they differ in nothing but expertd. */
+static AddedFlags choose_flags(char **words, uint64_t target) {
+    RunSettings settings = {0};
+    BuildReport build;
+    Remote remote;
+    bool is_running = remote_open_first(&remote) == 0;
+
+    run_settings_take_arena(&settings, &remote);
+    if (target && (!is_running || remote.is_automatic))
+        settings.arena_bytes = target;
+    remote_close(&remote);
+    program_probe(*words, true, &build);
+
+    TunedCommand tuned = tuned_command(&(Command){words}, *words, &build, &settings);
+    return tuning_flags(&tuned.tuning);
+}
 
 static int bench(BenchResults *results, const BenchRequest *asked) {
     char path[PATH_MAX], context[24];
@@ -93,11 +113,14 @@ static int bench(BenchResults *results, const BenchRequest *asked) {
         return r;
     snprintf(context, sizeof(context), "%" PRIu64,
              align_up(work->prompt_tokens + work->generated_tokens + 1, CONTEXT_STEP));
-    work->command = calloc(n_own + asked->n_flags + 1, sizeof(char *));
+    work->command = calloc(n_own + asked->n_flags + MOST_ADDED_WORDS + 1, sizeof(char *));
     if (!work->command)
         return fail_no_memory();
     memcpy(work->command, own, n_own * sizeof(char *));
     memcpy(work->command + n_own, asked->flags, asked->n_flags * sizeof(char *));
+
+    AddedFlags added = asked->is_untuned ? (AddedFlags){""} : choose_flags(work->command, asked->target);
+    added_flags_split(&added, work->command + n_own + asked->n_flags);
     r = run_both(results, path, asked->target);
     if (r == 0)
         r = results_print(results, asked->json);
@@ -106,9 +129,10 @@ static int bench(BenchResults *results, const BenchRequest *asked) {
 }
 
 int verb_bench(int argc, char **argv) {
-    enum { STOCK, SERVER, ARENA, PROMPT_TOKENS, TOKENS, JSON, HELP };
-    Option options[] = {{"stock"},        {"server", true}, {"arena", true}, {"prompt-tokens", true},
-                        {"tokens", true}, {"json"},         {"help"}};
+    enum { STOCK, SERVER, ARENA, NO_TUNE, PROMPT_TOKENS, TOKENS, JSON, HELP };
+    Option options[] = {
+        {"stock"},        {"server", true}, {"arena", true}, {"no-tune"}, {"prompt-tokens", true},
+        {"tokens", true}, {"json"},         {"help"}};
     BenchResults results = {.work = {.prompt_tokens = 512, .generated_tokens = 64}};
     uint64_t target = 0;
     int end = 1;
@@ -128,7 +152,8 @@ int verb_bench(int argc, char **argv) {
     if (status != KEEP_GOING)
         return status;
     results.has_stock = options[STOCK].value;
-    return conclude(bench(
-        &results, &(BenchRequest){options[SERVER].value ? options[SERVER].value : "llama-server", argv[first],
-                                  argv + flags, (size_t)(argc - flags), target, options[JSON].value}));
+    return conclude(
+        bench(&results, &(BenchRequest){options[SERVER].value ? options[SERVER].value : "llama-server",
+                                        argv[first], argv + flags, (size_t)(argc - flags), target,
+                                        options[JSON].value, options[NO_TUNE].value}));
 }

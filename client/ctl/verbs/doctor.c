@@ -1,5 +1,6 @@
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
 #include <linux/io_uring.h>
 #include <stdarg.h>
 #include <stdlib.h>
@@ -13,6 +14,7 @@
 #include "base/size.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "client/ctl/launch/paged_command.h"
 #include "client/ctl/launch/program.h"
 #include "client/ctl/model/checkpoint.h"
 #include "client/ctl/model/storage.h"
@@ -22,6 +24,7 @@
 #include "client/ctl/verbs/verbs.h"
 #include "client/flags/command.h"
 #include "client/flags/corrections.h"
+#include "client/flags/tuned.h"
 #include "proto/address.h"
 
 static const char usage[] =
@@ -36,6 +39,7 @@ typedef enum { FINE, SLOWER, BROKEN } Verdict;
 static struct {
     json_object *findings; /* collects them for --json; NULL to print each at once */
     bool broken;
+    RunSettings settings;
 } doctor;
 
 static void PRINTF_LIKE(4, 5)
@@ -71,6 +75,7 @@ static Wire__ToClient *check_daemon(void) {
     Remote remote;
     int r = remote_open_first(&remote);
 
+    run_settings_take_arena(&doctor.settings, &remote);
     if (r == 0)
         r = remote_stats(&remote, &answer);
     if (r == 0)
@@ -79,9 +84,7 @@ static Wire__ToClient *check_daemon(void) {
     else if (r == -EPROTONOSUPPORT)
         find("daemon", BROKEN, "until then, clients read experts themselves", "%s", error_text());
     else if (address_is_vacant(r))
-        find("daemon", SLOWER,
-             "`expertctl run` will start one for you; `systemctl start expertd` starts the shared one", "%s",
-             error_text());
+        find("daemon", FINE, "", "none is running, so `expertctl run` will start one for you");
     else
         find("daemon", BROKEN, "check $EXPERTD_SOCKET and `systemctl status expertd`", "%s", error_text());
     remote_close(&remote);
@@ -251,14 +254,31 @@ static void check_flags(const Command *command, bool has_load_modes) {
     free(corrections.argv);
 }
 
+static void check_memory(const Command *command, const BuildReport *build) {
+    TunedCommand tuned = tuned_command(command, *command->words, build, &doctor.settings);
+    const Sizing *sizing = &tuned.tuning.sizing;
+
+    if (!sizing->fits)
+        find("memory", sizing->is_hopeless ? BROKEN : SLOWER, sizing_advice(sizing).text, "%s",
+             tuned_shortage(&tuned).text);
+    else if (*tuned.model)
+        find("memory", FINE, "", "the dense weights and %" PRIu64 " tokens of context leave %s for the arena",
+             sizing->n_tokens, size_format(sizing->spare).text);
+    if (*tuning_flags(&tuned.tuning).text)
+        find("tuning", FINE, "", "`expertctl run` will add %s", tuning_flags(&tuned.tuning).text);
+}
+
 /* Returns the path of the command's model, or NULL if it names none. */
 static const char *check_command(char **argv) {
     Command command = command_inspect(argv);
     BuildReport build = check_program(&command);
 
     /* A run changes the flags of no other program, and a script's flags are not in sight. */
-    if (build.verdict == BUILD_PAGEABLE && build.is_llama && !command_is_dense(&command))
+    if (build.verdict == BUILD_PAGEABLE && build.is_llama && !command_is_dense(&command)) {
         check_flags(&command, build.has_load_modes);
+        if (command.is_llama)
+            check_memory(&command, &build);
+    }
     return command.model;
 }
 

@@ -10,8 +10,8 @@
 #include "client/ctl/output/progress.h"
 #include "client/ctl/plan/report.h"
 #include "client/ctl/verbs/verbs.h"
+#include "client/flags/command.h"
 
-#define MOST_SEQUENCES 256
 #define MOST_CORES 1024
 
 static const char usage[] =
@@ -23,7 +23,7 @@ static const char usage[] =
     "\n"
     "  --memory SIZE        to plan for (default: what is free now, and a running daemon's arena)\n"
     "  --arena SIZE         the most that the arena may take\n"
-    "  --context N          tokens, as with llama.cpp's -c (default: the model's, if it fits well)\n"
+    "  -c, --context N      tokens, as in llama.cpp (default: the model's, if it fits well)\n"
     "  --cache-type-k TYPE  as in llama.cpp, such as q8_0 (default: f16)\n"
     "  --cache-type-v TYPE  the same for the values\n"
     "  --parallel N         as in llama.cpp: sequences that divide the context (default: 1)\n"
@@ -97,6 +97,19 @@ static int option_size(const Option *option, uint64_t whole, uint64_t *ret) {
                                   : 0;
 }
 
+/* The advice speaks in llama.cpp's flags, so those are taken too. */
+static void accept_llamas_flags(int argc, char **argv) {
+    static const char *const names[][2] = {{"-c --ctx-size", "--context"},
+                                           {"-ctk", "--cache-type-k"},
+                                           {"-ctv", "--cache-type-v"},
+                                           {"-np", "--parallel"}};
+
+    for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)
+        for (size_t n = 0; n < N_ELEMENTS(names); n++)
+            if (flag_is_one_of(argv[i], names[n][0]))
+                argv[i] = (char *)names[n][1];
+}
+
 int verb_plan(int argc, char **argv) {
     enum {
         MEMORY,
@@ -126,6 +139,9 @@ int verb_plan(int argc, char **argv) {
                         {"no-speed"},
                         {"json"},
                         {"help"}};
+
+    accept_llamas_flags(argc, argv);
+
     int first = options_parse_all(argc, argv, options, N_ELEMENTS(options), 1);
     uint64_t total = memory_read("").total;
     Planner planner = {{.cache.n_sequences = 1}, !options[NO_SPEED].value, options[PROFILE].value};

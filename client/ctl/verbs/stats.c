@@ -10,35 +10,36 @@
 #include "client/ctl/verbs/verbs.h"
 #include "proto/address.h"
 
-enum { JSON, HELP, PROMETHEUS, N_OPTIONS };
+enum { JSON, VERBOSE, HELP, PROMETHEUS, N_OPTIONS };
 
-typedef int (*StatsPrinter)(FILE *to, const Wire__Stats *stats);
+typedef int (*StatsPrinter)(FILE *to, const Wire__Stats *stats, bool is_verbose);
 
 /* Prints a table after a blank line, unless it has no rows. */
-static int print_section(FILE *to, const Wire__Stats *stats, size_t n_rows, StatsPrinter print) {
+static int print_section(FILE *to, const Wire__Stats *stats, bool is_verbose, size_t n_rows,
+                         StatsPrinter print) {
     if (!n_rows)
         return 0;
     fputc('\n', to);
-    return print(to, stats);
+    return print(to, stats, is_verbose);
 }
 
-static int print_models(FILE *to, const Wire__Stats *stats) {
-    int r = overview_models(to, stats);
+static int print_models(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+    int r = overview_models(to, stats, is_verbose);
 
-    return r < 0 ? r : print_section(to, stats, stats->n_absent_pins, overview_absent_pins);
+    return r < 0 ? r : print_section(to, stats, is_verbose, stats->n_absent_pins, overview_absent_pins);
 }
 
-static int print_everything(FILE *to, const Wire__Stats *stats) {
-    overview_totals(to, stats);
+static int print_everything(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+    overview_totals(to, stats, is_verbose);
 
-    int r = print_section(to, stats, stats->n_devices, overview_devices);
+    int r = print_section(to, stats, is_verbose, stats->n_devices, overview_devices);
     if (r == 0)
-        r = print_section(to, stats, stats->n_mirrors, overview_mirrors);
+        r = print_section(to, stats, is_verbose, stats->n_mirrors, overview_mirrors);
     if (r == 0)
-        r = print_section(to, stats, stats->n_models, overview_models);
+        r = print_section(to, stats, is_verbose, stats->n_models, overview_models);
     if (r == 0)
-        r = print_section(to, stats, stats->n_absent_pins, overview_absent_pins);
-    return r < 0 ? r : print_section(to, stats, stats->n_clients, overview_clients);
+        r = print_section(to, stats, is_verbose, stats->n_absent_pins, overview_absent_pins);
+    return r < 0 ? r : print_section(to, stats, is_verbose, stats->n_clients, overview_clients);
 }
 
 typedef struct {
@@ -56,7 +57,7 @@ static int print_json(const Wire__Stats *stats, const char *key) {
 }
 
 static int show(int argc, char **argv, const StatsView *view) {
-    Option options[N_OPTIONS] = {{"json"}, {"help"}, {"prometheus"}};
+    Option options[N_OPTIONS] = {{"json"}, {"verbose"}, {"help"}, {"prometheus"}};
     int r = options_parse_all(argc, argv, options, view->json_key ? PROMETHEUS : N_OPTIONS, 0);
     Wire__ToClient *answer = NULL;
     Remote remote;
@@ -74,7 +75,7 @@ static int show(int argc, char **argv, const StatsView *view) {
         prometheus_print(answer->stats);
     else if (r == 0)
         r = options[JSON].value ? print_json(answer->stats, view->json_key)
-                                : view->print(stdout, answer->stats);
+                                : view->print(stdout, answer->stats, options[VERBOSE].value);
     if (r == 0 && remote.is_turned_away && remote_has_own_daemon())
         say("you also have a daemon of your own; to see it, set EXPERTD_SOCKET=%s",
             text_quote(address_of_user_daemon().text).text);
@@ -86,15 +87,16 @@ static int show(int argc, char **argv, const StatsView *view) {
 int verb_stats(int argc, char **argv) {
     return show(
         argc, argv,
-        &(StatsView){"Usage: expertctl stats [--json | --prometheus]\n\n"
+        &(StatsView){"Usage: expertctl stats [--verbose | --json | --prometheus]\n\n"
                      "Show the arena, its devices, models and clients. Totals are since the daemon started.\n"
-                     "For each client it also gives the recent speed, what limits it, and what would help.\n",
+                     "For each client it also gives the recent speed, what limits it, and what would help.\n"
+                     "--verbose adds the figures for developers.\n",
                      NULL, print_everything});
 }
 
 int verb_models(int argc, char **argv) {
     return show(argc, argv,
-                &(StatsView){"Usage: expertctl models [--json]\n\n"
+                &(StatsView){"Usage: expertctl models [--verbose | --json]\n\n"
                              "List the models that are in use or have experts in the arena, and then\n"
                              "the pins of models that are not loaded (in `stats --json`: absent_pins).\n",
                              "models", print_models});
@@ -102,6 +104,6 @@ int verb_models(int argc, char **argv) {
 
 int verb_clients(int argc, char **argv) {
     return show(argc, argv,
-                &(StatsView){"Usage: expertctl clients [--json]\n\nList the connected clients.\n", "clients",
-                             overview_clients});
+                &(StatsView){"Usage: expertctl clients [--verbose | --json]\n\nList the connected clients.\n",
+                             "clients", overview_clients});
 }

@@ -10,6 +10,7 @@ int verb_run(int argc, char **argv);
 int verb_stats(int argc, char **argv);
 int verb_models(int argc, char **argv);
 int verb_clients(int argc, char **argv);
+int verb_prompts(int argc, char **argv);
 int verb_plan(int argc, char **argv);
 int verb_bench(int argc, char **argv);
 int verb_top(int argc, char **argv);

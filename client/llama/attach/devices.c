@@ -11,6 +11,7 @@
 #include "client/llama/load/registry.h"
 #include "client/llama/load/token.h"
 #include "client/llama/notice.h"
+#include "client/llama/saver.h"
 #include "client/llama/upload/uploads.h"
 
 #define PROPS_BYTES 1024
@@ -131,6 +132,7 @@ static int compute(void *backend, Graph *graph) {
 
 static void free_cpu_backend(void *backend) {
     token_leave_context(backend);
+    saver_note_context(-1);
     record_of(*(void **)backend)->free_backend(backend);
 }
 
@@ -169,6 +171,7 @@ static void *init_cpu_backend(void *device, const char *parameters) {
     if (record->guid && record->guid == *(void **)backend && *slot == record->ggml.compute) {
         *slot = compute;
         *free_slot = free_cpu_backend;
+        saver_note_context(1);
     }
     return backend;
 }

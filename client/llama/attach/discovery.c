@@ -109,10 +109,12 @@ static void use_executable(Search *search, const Library *executable) {
                                           "are gone; " STATIC_BUILD_REMEDY));
 }
 
-static void note_load_modes(const Library *library, void *report) {
+static void note_features(const Library *library, void *report) {
     void *function = library_function(library, "llama_load_mode_name");
+    void *defaults = library_function(library, "llama_model_default_params");
 
-    ((BuildReport *)report)->is_llama = library_function(library, "llama_model_default_params");
+    ((BuildReport *)report)->is_llama = defaults;
+    ((BuildReport *)report)->limits_outputs = defaults && object_has_text(defaults, "n_outputs_max");
     ((BuildReport *)report)->has_load_modes = function && object_has_text(function, "mmap+mlock");
 }
 
@@ -129,7 +131,7 @@ static int search_process(Search *search, const void *caller, BuildReport *repor
                         fail(ENOTSUP, "this llama.cpp is linked statically, and %s; " STATIC_BUILD_REMEDY,
                              error_text()));
         if (report)
-            note_load_modes(&executable, report);
+            note_features(&executable, report);
         library_close(&executable);
     }
     if (!search->has_succeeded && search->attaches)
@@ -157,7 +159,7 @@ BuildReport discovery_report(void) {
     BuildReport report = {0};
     int r = search_process(&(Search){0}, NULL, &report);
 
-    libraries_visit("llama_model_default_params", note_load_modes, &report);
+    libraries_visit("llama_model_default_params", note_features, &report);
     report.verdict = r == 0 ? BUILD_PAGEABLE : r == -ENODEV ? BUILD_ABSENT : BUILD_UNPAGEABLE;
     if (r < 0)
         text_copy_plain(report.reason, sizeof(report.reason), error_text());

@@ -12,6 +12,7 @@
 #include "client/llama/compute/gathered.h"
 #include "client/llama/load/dense.h"
 #include "client/llama/load/loading.h"
+#include "client/llama/load/rows.h"
 #include "client/llama/load/token.h"
 #include "client/llama/notice.h"
 
@@ -200,6 +201,7 @@ int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
     int64_t n_tokens = 0;
 
     dense_unmap_unused(ggml, graph);
+    rows_read_ahead(ggml, graph);
     for (int i = 0; i < graph->n_nodes; i++)
         if (multiplies_experts(ggml, graph->nodes[i])) {
             first = first ? first : paged_weights(graph->nodes[i], NULL);

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "client/llama/attach/discovery.h"
 #include "client/llama/load/loading.h"
+#include "client/llama/saver.h"
 
 #define CALLER __builtin_return_address(0)
 
@@ -20,6 +21,7 @@ static bool admit(int fd, const char *mode, const void *caller) {
         int r = discovery_attach(caller);
 
         is_admitted = r == -ENODEV || loading_note_opening(fd, r);
+        saver_note_file(fd);
     }
     errno = is_admitted ? saved_errno : ENOTSUP;
     return is_admitted;

@@ -9,11 +9,13 @@
 #include "base/text.h"
 #include "client/flags/command.h"
 #include "client/flags/corrections.h"
+#include "client/flags/tuned.h"
 #include "client/formats/gguf_model.h"
 #include "client/llama/attach/discovery.h"
 #include "client/llama/load/loading.h"
 #include "client/llama/load/repacking.h"
 #include "client/llama/notice.h"
+#include "client/llama/saver.h"
 
 typedef int (*Main)(int argc, char **argv, char **environment);
 typedef int (*StartMain)(Main, int, char **, void *, void *, void *, void *);
@@ -50,6 +52,52 @@ static void correct_flags(int *argc, char ***argv, const Command *command) {
     *argv = corrections.argv;
 }
 
+/* At the end, they might be taken for the value of a flag that lacks one. */
+static void insert_words(int *argc, char ***argv, int at, char *const *words, int n) {
+    char **longer = calloc((size_t)(*argc + n) + 1, sizeof(*longer));
+
+    if (!longer)
+        return;
+    memcpy(longer, *argv, (size_t)at * sizeof(*longer));
+    memcpy(longer + at, words, (size_t)n * sizeof(*longer));
+    memcpy(longer + at + n, *argv + at, (size_t)(*argc - at) * sizeof(*longer));
+    *argc += n;
+    *argv = longer;
+}
+
+static void add_flags(int *argc, char ***argv, Command command) {
+    static AddedFlags added, split;
+    RunStats *run = notice_run_stats();
+    RunSettings settings = run->settings;
+    char *words[MOST_ADDED_WORDS];
+
+    command.words = *argv;
+    /* These end the program at once, and are how its flags are learnt. */
+    if (command_switch(&command, "-h --help --usage --version --list-devices", "", NULL) > 0)
+        return;
+
+    BuildReport build = discovery_report();
+    if (build.verdict != BUILD_PAGEABLE || !build.is_llama)
+        return;
+
+    bool is_stocks = is_left_to_stock(&command);
+    settings.is_untuned |= is_stocks;
+
+    TunedCommand tuned = tuned_command(&command, "/proc/self/exe", &build, &settings);
+    if (!tuned.tuning.sizing.fits && !is_stocks) {
+        notice_trouble("%s; %s", tuned_shortage(&tuned).text, sizing_advice(&tuned.tuning.sizing).text);
+        run->lacks_memory = true;
+    }
+    split = added = tuning_flags(&tuned.tuning);
+    insert_words(argc, argv, tuned.n_leading, words, added_flags_split(&split, words));
+    notice_added_flags(added.text);
+    run->met_server |= tuned.keeps_prompts;
+
+    const char *folder = tuned.keeps_prompts ? saver_start(*argv) : NULL;
+    if (folder && !command_setting(&command, "--slot-save-path", NULL).is_given)
+        insert_words(argc, argv, tuned.n_leading, (char *[]){"--slot-save-path", (char *)folder}, 2);
+}
+
 /* This engine is written in Go, and opens its model past libc. */
 static void explain_ollama_engine(char **argv) {
     const char *path = flag_value(argv, "--model", NULL);
@@ -75,7 +123,8 @@ static int before_main(int argc, char **argv, char **environment) {
     }
 
     Command command = command_inspect(argv);
-    if (command.is_llama && command.words == argv)
+    bool is_llama = command.is_llama && command.words == argv;
+    if (is_llama)
         notice_run_stats()->started = true;
     if (argc > 2 && strcmp(argv[1], "runner") == 0 && strcmp(argv[2], "--ollama-engine") == 0)
         explain_ollama_engine(argv);
@@ -84,6 +133,8 @@ static int before_main(int argc, char **argv, char **environment) {
         loading_ignore_process();
     repacking_note_flags(argv);
     correct_flags(&argc, &argv, &command);
+    if (is_llama)
+        add_flags(&argc, &argv, command);
     errno = saved_errno;
     return programs_main(argc, argv, environ);
 }

@@ -8,8 +8,6 @@
 #include "base/text.h"
 #include "client/llama/notice.h"
 
-#define AS_STOCK "; it computes as with --no-repack"
-
 enum { PLACE_UNKNOWN, PLACE_MAPPING, PLACE_ARENA };
 
 static atomic_bool has_gpu;
@@ -28,7 +26,7 @@ static void session_free(Session *session) {
                             &session->wave,
                             &session->gathered,
                             &session->results,
-                            &session->streaming.all_experts,
+                            &session->all_experts,
                             &session->replacements.saved,
                             &session->attention_nodes,
                             &session->attention_memory};
@@ -71,14 +69,19 @@ static void announce(SessionPool *pool, const Session *session) {
     if (told >= place || !expertd_model_id(session->model) ||
         !atomic_compare_exchange_strong(&pool->announced, &told, place))
         return;
+
+    const RunSettings *settings = &notice_run_stats()->settings;
+    /* Only a size that the user has set stays true. */
     if (place == PLACE_MAPPING)
-        notice("mapping %s: %s of experts, which fit in memory" AS_STOCK, pool->name,
-               size_format(pool->expert_bytes).text);
+        notice_start("mapping %s: %s of experts, which fit in memory", pool->name,
+                     size_format(pool->expert_bytes).text);
     else if (told == PLACE_MAPPING)
         notice("paging %s through the arena from now on", pool->name);
     else
-        notice("paging %s: %s of experts, through an arena of %s" AS_STOCK, pool->name,
-               size_format(pool->expert_bytes).text, size_format(expertd_arena_bytes(session->client)).text);
+        notice_start("paging %s: %s of experts, through %s%s", pool->name,
+                     size_format(pool->expert_bytes).text,
+                     settings->has_sized_arena ? "an arena of at most " : "the arena",
+                     settings->has_sized_arena ? size_format(settings->arena_bytes).text : "");
 }
 
 static int session_new(SessionPool *pool, const void *context, uint64_t loan, Session **ret) {
@@ -152,10 +155,7 @@ void session_pool_forget(SessionPool *pool, const void *context) {
 }
 
 void session_stream(Session *session, const expertd_request *current, expertd_request next) {
-    StreamedModel model = {session->pool->catalog, session->client, session->model,
-                           session->pool->expert_bytes};
-
-    streaming_read_next(&session->streaming, &model, current, next);
+    streaming_read_next(&session->all_experts, session->pool->catalog, session->model, current, next);
 }
 
 void session_end_request(Session *session) {

@@ -45,7 +45,7 @@ struct Session {
     UploadRequest upload;
     Layers layers;
     Lookahead lookahead;
-    Streaming streaming;
+    Scratch all_experts;
     Scratch nodes, dense, dense_inputs, converted, inputs, outputs, wave, gathered, results, attention_nodes,
         attention_memory;
 };

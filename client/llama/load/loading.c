@@ -141,7 +141,8 @@ void loading_note_upload(const Tensor *weights) {
 size_t loading_memory_to_fit(size_t physical) {
     uint64_t experts = load.cpu_expert_bytes, limit = experts ? memory_read("").total : 0;
 
-    return limit ? MIN(physical, limit) + experts - MIN(experts, notice_run_stats()->kept_bytes) : physical;
+    return limit ? MIN(physical, limit) + experts - MIN(experts, notice_run_stats()->settings.kept_bytes)
+                 : physical;
 }
 
 bool loading_is_mapping(size_t length, int protection, int flags, int fd, int64_t offset) {

@@ -34,7 +34,7 @@ static bool is_asked_for(void) {
 bool repacking_is_allowed(uint64_t file_bytes) {
     const RunStats *run = notice_run_stats();
 
-    return !run->strict && !run->has_sized_arena && registry_is_empty() &&
+    return !run->strict && !run->settings.has_sized_arena && registry_is_empty() &&
            (!kernel_isa() || is_asked_for()) &&
            file_bytes <= memory_read("").total / 100 * MOST_PERCENT_OF_MEMORY;
 }

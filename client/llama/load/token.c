@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "client/llama/notice.h"
+#include "client/llama/saver.h"
 
 static _Thread_local const void *context;
 
@@ -93,7 +94,11 @@ static bool has_results(const Graph *graph) {
 }
 
 int token_note_graph(const Graph *graph, int status) {
-    if (!token.first || (status == STATUS_SUCCESS && !has_results(graph)) || end_token() == 0)
+    if (status == STATUS_SUCCESS && !has_results(graph))
+        return status;
+    notice_flags_if_unsaid();
+    saver_note_batch();
+    if (!token.first || end_token() == 0)
         return status;
     if (status != STATUS_FAILED)
         notice_trouble("%s", error_text());

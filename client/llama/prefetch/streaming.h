@@ -5,22 +5,7 @@
 #include "base/array.h"
 #include "client/lib/include/expertd.h"
 
-typedef struct {
-    Scratch all_experts;
-
-    /* The last batch, and the counters at its start. */
-    uint32_t last_group, n_tokens;
-    uint64_t began_at, stall_ns, bytes_read;
-} Streaming;
-
-typedef struct {
-    const expertd_catalog *catalog;
-    expertd_client *client;
-    expertd_model *model;
-    uint64_t expert_bytes;
-} StreamedModel;
-
 /* Call it after expertd_acquire(). `next` has the group and the parts of the following layer. The model's
  * last layer must not be given, since llama.cpp computes it only for the tokens whose logits are wanted. */
-void streaming_read_next(Streaming *streaming, const StreamedModel *model, const expertd_request *current,
-                         expertd_request next);
+void streaming_read_next(Scratch *all_experts, const expertd_catalog *catalog, expertd_model *model,
+                         const expertd_request *current, expertd_request next);

@@ -1,4 +1,4 @@
-#include "client/ctl/plan/context.h"
+#include "client/sizing/context.h"
 
 #include <errno.h>
 #include <stdlib.h>
@@ -9,8 +9,6 @@
 #include "base/text.h"
 
 #define MOST_LAYERS 4096
-/* A window's cache also holds a batch, of llama.cpp's default size. */
-#define BATCH_TOKENS 512
 #define CACHE_TYPES "f32, f16, bf16, q8_0, q4_0, q4_1, iq4_nl, q5_0 or q5_1"
 /* A header may claim any size. This keeps sums of them from overflowing. */
 #define MOST_BYTES 0x1p56
@@ -146,10 +144,11 @@ ContextCost context_cost(const GgufModel *model, const CacheSettings *settings) 
     uint64_t n_layers = is_among(file, cacheless) ? 0 : MIN(values[GGUF_LAYERS], MOST_LAYERS);
     WindowPattern pattern = window_pattern(file);
     uint8_t features[MOST_LAYERS] = {0};
-    ContextCost cost = {.window_tokens = (uint64_t)pattern.tokens + BATCH_TOKENS,
-                        .n_sequences = settings->n_sequences,
-                        .is_rough = is_among(file, irregular),
-                        .trained_tokens = MIN(values[GGUF_CONTEXT_LENGTH], UINT32_MAX)};
+    ContextCost cost = {
+        .window_tokens = settings->has_full_windows ? UINT32_MAX : (uint64_t)pattern.tokens + DEFAULT_BATCH,
+        .n_sequences = settings->n_sequences,
+        .is_rough = is_among(file, irregular),
+        .trained_tokens = MIN(values[GGUF_CONTEXT_LENGTH], UINT32_MAX)};
 
     survey_layers(model, features);
     /* The last layers may be for drafting, or may use an earlier one's cache. */

@@ -1,0 +1,37 @@
+/* A llama.cpp command's settings as sizing/tuning.h wants them, and that function's choices as flags. */
+#pragma once
+
+#include "client/flags/command.h"
+#include "client/sizing/tuning.h"
+#include "proto/run_stats.h"
+
+typedef struct {
+    Tuning tuning;
+    int n_leading; /* The program's name and its subcommand, after which flags may be put. */
+    bool is_server, keeps_prompts;
+    char model[MODEL_NAME_BYTES];
+} TunedCommand;
+
+/* `executable` is the file of the command's program. A command whose model has no experts, or whose program
+ * is not known, is left as it is. */
+TunedCommand tuned_command(const Command *command, const char *executable, const BuildReport *build,
+                           const RunSettings *settings);
+
+typedef struct {
+    char text[160];
+} AddedFlags;
+
+/* The words are divided by single spaces, and there may be none. */
+AddedFlags tuning_flags(const Tuning *tuning);
+
+enum { MOST_ADDED_WORDS = 2 * N_SETTINGS };
+
+/* Cuts the text into its words, and returns their number. */
+int added_flags_split(AddedFlags *added, char **ret);
+
+typedef struct {
+    char text[512];
+} Shortage;
+
+/* For a command whose sizing does not fit. */
+Shortage tuned_shortage(const TunedCommand *tuned);

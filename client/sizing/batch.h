@@ -1,0 +1,20 @@
+/* The memory that llama.cpp's compute buffers take for each token of a batch.
+ *
+ * These are upper estimates, and a test compares them with llama.cpp's own figures. */
+#pragma once
+
+#include "client/formats/gguf_model.h"
+
+typedef struct {
+    bool has_flash_attention;
+    bool computes_all_logits; /* and not only those of a prompt's last token */
+    bool reserves_all_logits;
+    bool has_half_masks; /* Older builds keep each mask in two precisions. */
+} BatchSettings;
+
+/* On the CPU, what is reserved but never used takes no memory. A GPU's memory and --fit count it all. */
+typedef struct {
+    double used, reserved;
+} BatchCost;
+
+BatchCost batch_cost(const GgufModel *model, const BatchSettings *settings, uint64_t context_tokens);
