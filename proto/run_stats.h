@@ -82,6 +82,7 @@ typedef struct {
     bool strict;          /* a model that cannot be paged must fail to load */
     bool is_probe;        /* the program must fill in `build`, and exit before its main() */
     char saver[PATH_MAX]; /* the program that keeps prompts */
+    char prompt_folder[PATH_MAX];
     Mailbox mailbox;
     atomic_bool has_tried_own_daemon; /* This answers MAIL_START_OWN_DAEMON. */
     _Atomic uint64_t counters[N_RUN_COUNTERS];

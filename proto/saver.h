@@ -12,6 +12,8 @@
 enum {
     SAVER_SOCKET = 3, /* The saver first sends the folder for --slot-save-path, or else ends. */
     SAVER_ACTIVITY,   /* An eventfd that counts the batches that the server computes. */
+    SAVER_RESTORED,   /* An eventfd that is readable unless slots are about to be restored. */
+    N_SAVER_DESCRIPTORS
 };
 
 typedef struct {

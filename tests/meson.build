@@ -14,6 +14,7 @@ executable('test_thread_count', 'unit/test_thread_count.c', '../client/llama/com
 executable('test_staging', 'unit/test_staging.c', '../client/llama/upload/staging.c', dependencies: [base, cmocka])
 executable('neighbour', 'hosts/neighbour.c', dependencies: base, override_options: ['b_sanitize=none'])
 executable('launcher', 'hosts/launcher.c', override_options: ['b_sanitize=none'])
+executable('batch_cost', 'hosts/batch_cost.c', dependencies: commands)
 executable('miss_cost', '../bench/miss_cost.c', dependencies: cache)
 
 executable(
@@ -46,6 +47,7 @@ shared_module(
   override_options: ['b_sanitize=none'],
 )
 
+shared_module('small_gpu', 'hosts/small_gpu.c', include_directories: top, override_options: ['b_sanitize=none'])
 shared_module('integrated', 'hosts/integrated.c', include_directories: top, override_options: ['b_sanitize=none'])
 
 # Programs that link the unpacked llama.cpp run on its loader and libraries, as its own programs do.

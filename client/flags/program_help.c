@@ -12,7 +12,7 @@
 #include "base/system.h"
 #include "base/text.h"
 
-#define DEFAULT "(default:"
+#define DEFAULT "default:"
 
 char *program_ask(const char *executable, char **words, int n_words, const char *flag) {
     char *argv[] = {words[0], n_words > 1 ? words[1] : (char *)flag, n_words > 1 ? (char *)flag : NULL, NULL};
@@ -27,7 +27,8 @@ char *program_ask(const char *executable, char **words, int n_words, const char 
     posix_spawn_file_actions_init(&files);
     posix_spawn_file_actions_adddup2(&files, ends[1], STDOUT_FILENO);
     posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
-    posix_spawn_file_actions_addopen(&files, STDERR_FILENO, "/dev/null", O_WRONLY, 0);
+    /* Under a router, everything is printed here. */
+    posix_spawn_file_actions_adddup2(&files, STDOUT_FILENO, STDERR_FILENO);
 
     bool has_started = posix_spawnp(&pid, executable, &files, NULL, argv, environ) == 0;
     posix_spawn_file_actions_destroy(&files);

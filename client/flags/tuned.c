@@ -187,7 +187,9 @@ TunedCommand tuned_command(const Command *command, const char *executable, const
     TuningRequest request =
         tuning_default_request((SizingRequest){memory_read("").total, 0, settings->arena_bytes});
     GgufModel model = {0};
-    bool has_model = open_model(&model, command);
+    /* These take the flags, but compute nothing. */
+    bool has_model = !flag_is_one_of(path_last_component(*words), "llama-tokenize llama-fit-params") &&
+                     open_model(&model, command);
     bool has_experts = has_model && (!model.n_shards || gguf_model_expert_bytes(&model));
     char *help = has_experts || (has_model && settings->prompt_bytes)
                      ? program_ask(executable, words, tuned.n_leading, "--help")

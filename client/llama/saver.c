@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <link.h>
+#include <poll.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdlib.h>
@@ -16,19 +17,24 @@
 #include <xxhash.h>
 
 #include "base/array.h"
+#include "base/clock.h"
+#include "base/kernel_files.h"
 #include "base/system.h"
 #include "client/llama/notice.h"
 #include "proto/saver.h"
 
 /* The server binds its socket before it opens much else. */
 #define SEARCHED_DESCRIPTORS 256
+/* By then the calls are in the server's queue, even if they have not been answered. */
+#define LONGEST_HOLD_MILLISECONDS 1000
 #define LONGEST_STOP_SECONDS 60
 
 static const int stop_signals[] = {SIGINT, SIGTERM};
 
 static struct {
     bool is_running;
-    int socket, activity;
+    int socket, activity, restored;
+    uint64_t started_at;
     bool was_listening[SEARCHED_DESCRIPTORS]; /* before main(), and so for someone else */
 
     pthread_mutex_t lock;
@@ -53,8 +59,7 @@ static int spawn(char **argv, int socket, int input) {
     posix_spawn_file_actions_t files;
     posix_spawnattr_t attributes;
     sigset_t all;
-    /* A descriptor must not be overwritten before it has been passed on. */
-    int activity = fcntl(saver.activity, F_DUPFD_CLOEXEC, SAVER_ACTIVITY + 1);
+    int passed[] = {socket, saver.activity, saver.restored};
 
     sigfillset(&all);
     sigdelset(&all, SIGTSTP);
@@ -68,9 +73,12 @@ static int spawn(char **argv, int socket, int input) {
         posix_spawn_file_actions_addclose(&files, STDIN_FILENO);
         posix_spawn_file_actions_addclose(&files, STDOUT_FILENO);
     }
-    posix_spawn_file_actions_adddup2(&files, socket, SAVER_SOCKET);
-    posix_spawn_file_actions_adddup2(&files, activity, SAVER_ACTIVITY);
-    posix_spawn_file_actions_addclosefrom_np(&files, SAVER_ACTIVITY + 1);
+    /* A descriptor must not be overwritten before it has been passed on. */
+    for (size_t i = 0; i < N_ELEMENTS(passed); i++) {
+        passed[i] = fcntl(passed[i], F_DUPFD_CLOEXEC, N_SAVER_DESCRIPTORS);
+        posix_spawn_file_actions_adddup2(&files, passed[i], SAVER_SOCKET + (int)i);
+    }
+    posix_spawn_file_actions_addclosefrom_np(&files, N_SAVER_DESCRIPTORS);
 
     char *name = *argv;
     *argv = notice_run_stats()->saver;
@@ -79,7 +87,8 @@ static int spawn(char **argv, int socket, int input) {
     *argv = name;
     posix_spawn_file_actions_destroy(&files);
     posix_spawnattr_destroy(&attributes);
-    close(activity);
+    for (size_t i = 0; i < N_ELEMENTS(passed); i++)
+        close(passed[i]);
     return r;
 }
 
@@ -87,11 +96,13 @@ const char *saver_start(char **argv) {
     static char folder[PATH_MAX];
     int ends[2] = {-1, -1}, input[2] = {-1, -1};
 
+    saver.started_at = now_ns();
     for (int fd = 0; fd < SEARCHED_DESCRIPTORS; fd++)
         saver.was_listening[fd] = is_listening(fd);
 
     /* A router stops its servers with a line on their standard input. */
     bool is_ready = (saver.activity = fd_above_stdio(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))) >= 0 &&
+                    (saver.restored = fd_above_stdio(eventfd(1, EFD_CLOEXEC | EFD_NONBLOCK))) >= 0 &&
                     socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0 &&
                     (saver.socket = fd_above_stdio(ends[0])) >= 0 &&
                     (!getenv("LLAMA_SERVER_ROUTER_PORT") || pipe2(input, O_CLOEXEC) == 0);
@@ -110,8 +121,9 @@ const char *saver_start(char **argv) {
 }
 
 /* Returns whether it is new. A device's number may differ after a reboot, so that is left out. */
-static bool add_identity(const struct stat *file) {
-    uint64_t fields[] = {file->st_ino,
+static bool add_identity(const struct stat *file, uint64_t mount) {
+    uint64_t fields[] = {mount,
+                         file->st_ino,
                          (uint64_t)file->st_size,
                          (uint64_t)file->st_mtim.tv_sec,
                          (uint64_t)file->st_mtim.tv_nsec,
@@ -128,6 +140,19 @@ static bool add_identity(const struct stat *file) {
     return true;
 }
 
+/* An image, such as a squashfs, keeps whole seconds, and two of them can give different files the same
+ * numbers and times. Such a file is the same only while it stays mounted, and an older kernel cannot tell
+ * even that. */
+static uint64_t identify_mount(int fd) {
+    struct statx file;
+    Contents boot;
+    bool is_known = statx(fd, "", AT_EMPTY_PATH, STATX_MNT_ID_UNIQUE, &file) == 0 &&
+                    (file.stx_mask & STATX_MNT_ID_UNIQUE);
+    const char *id = kernel_file_read("", "proc/sys/kernel/random/boot_id", &boot);
+
+    return XXH64(id, strlen(id), is_known && *id ? file.stx_mnt_id : saver.started_at);
+}
+
 static int add_program(struct dl_phdr_info *object, size_t size, void *unused) {
     const char *path = *object->dlpi_name ? object->dlpi_name : "/proc/self/exe";
     struct stat file;
@@ -135,7 +160,7 @@ static int add_program(struct dl_phdr_info *object, size_t size, void *unused) {
     if ((!*object->dlpi_name || strstr(path, "/libllama") || strstr(path, "/libggml") ||
          strstr(path, "/libmtmd")) &&
         stat(path, &file) == 0)
-        add_identity(&file);
+        add_identity(&file, 0);
     return 0;
 }
 
@@ -162,7 +187,7 @@ void saver_note_file(int fd) {
         fd_path(fd, saver.news.model);
         dl_iterate_phdr(add_program, NULL);
     }
-    if (add_identity(&file) && saver.n_contexts)
+    if (add_identity(&file, file.st_ctim.tv_nsec ? 0 : identify_mount(fd)) && saver.n_contexts)
         tell(false);
     pthread_mutex_unlock(&saver.lock);
 }
@@ -215,4 +240,11 @@ void saver_note_batch(void) {
     if (!saver.holds_signals)
         hold_signals();
     eventfd_write(saver.activity, 1);
+}
+
+/* The main thread is the one that loads the model and restores the slots. */
+void saver_await_slots(void) {
+    if (saver.is_running && gettid() != getpid() &&
+        poll(&(struct pollfd){saver.restored, POLLIN}, 1, LONGEST_HOLD_MILLISECONDS) == 0)
+        eventfd_write(saver.restored, 1);
 }

@@ -9,3 +9,5 @@ void saver_note_file(int fd);
 /* `change` is 1 for a context that is being made, and -1 for one that is being freed. */
 void saver_note_context(int change);
 void saver_note_batch(void);
+/* Holds up a request until the slots have been restored, for a second at most. */
+void saver_await_slots(void);

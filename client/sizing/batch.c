@@ -9,6 +9,8 @@
 /* So many activations of a layer's greatest width are alive at once. A recurrent layer has more steps. */
 #define LIVE_ROWS 5
 #define LIVE_RECURRENT_ROWS 16
+/* llama.cpp's allocator leaves gaps, which are never touched. */
+#define WITH_GAPS 1.125
 
 /* In values for each token. */
 typedef struct {
@@ -24,8 +26,7 @@ static void note_tensor(Widths *widths, const GgufTensor *tensor, double embeddi
     if (!text_starts_with(tensor->name, "blk.") || strstr(tensor->name, ".nextn."))
         return;
     if (gguf_tensor_is_experts(tensor) && strstr(tensor->name, "down"))
-        widths->experts = fmax(widths->experts, 2 * (double)tensor->dims[0] + embedding +
-                                                    fmax((double)tensor->dims[0], embedding));
+        widths->experts = fmax(widths->experts, embedding + fmax(3 * (double)tensor->dims[0], embedding));
     else if (!gguf_tensor_is_experts(tensor))
         widths->widest = fmax(widths->widest, longest);
     if (strstr(tensor->name, ".ssm_"))
@@ -36,7 +37,9 @@ static void note_tensor(Widths *widths, const GgufTensor *tensor, double embeddi
 BatchCost batch_cost(const GgufModel *model, const BatchSettings *settings, uint64_t context_tokens) {
     const uint64_t *values = model->shards[0].values;
     double embedding = (double)values[GGUF_EMBEDDING_LENGTH], heads = 1, context = (double)context_tokens;
-    Widths widths = {.widest = embedding};
+    /* Lightning attention scores each token of a batch against all the others. */
+    Widths widths = {.widest = embedding,
+                     .scores_whole_context = strcmp(model->shards[0].architecture, "minimax-01") == 0};
 
     for (const GgufFile *shard = model->shards; shard < model->shards + model->n_shards; shard++)
         for (size_t i = 0; i < shard->n_tensors; i++)
@@ -51,7 +54,7 @@ BatchCost batch_cost(const GgufModel *model, const BatchSettings *settings, uint
     double layer = (double)values[GGUF_EXPERTS_USED] * widths.experts + LIVE_ROWS * widths.widest +
                    LIVE_RECURRENT_ROWS * widths.recurrent;
     double scores = keeps_scores ? (widths.scores_whole_context ? 2 : 1) * (heads + 1) * context : 0;
-    double masks = context * (settings->has_half_masks ? 0.5 : 1.5) * (values[GGUF_WINDOW] ? 2 : 1);
+    double masks = context * (settings->has_half_masks ? 0.5 : 3) * (values[GGUF_WINDOW] ? 2 : 1);
     double head = widths.vocabulary + 2 * LIVE_ROWS * embedding;
     double with_logits = fmax(layer + scores, head) + masks, without = layer + scores + masks;
 
@@ -59,5 +62,5 @@ BatchCost batch_cost(const GgufModel *model, const BatchSettings *settings, uint
     if (settings->computes_all_logits)
         without = with_logits += widths.vocabulary;
     return (BatchCost){without * sizeof(float),
-                       (settings->reserves_all_logits ? with_logits : without) * sizeof(float)};
+                       (settings->reserves_all_logits ? with_logits : without) * WITH_GAPS * sizeof(float)};
 }

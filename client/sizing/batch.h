@@ -9,7 +9,7 @@ typedef struct {
     bool has_flash_attention;
     bool computes_all_logits; /* and not only those of a prompt's last token */
     bool reserves_all_logits;
-    bool has_half_masks; /* Older builds keep each mask in two precisions. */
+    bool has_half_masks; /* Older builds keep each mask in two precisions, and copy both between backends. */
 } BatchSettings;
 
 /* On the CPU, what is reserved but never used takes no memory. A GPU's memory and --fit count it all. */

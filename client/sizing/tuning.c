@@ -4,7 +4,7 @@
 
 /* Beyond this, a batch's reads are a small part of its time, and it keeps other requests waiting. */
 #define LARGEST_BATCH 4096
-#define ARENA_SHARE 4
+#define ARENA_SHARE 0.3
 /* A cache that cannot hold one long prompt only copies what it will drop. */
 #define LONG_PROMPT 8192
 /* Each prompt ends with two checkpoints, and without them the next turn is computed from its start. */
@@ -159,7 +159,7 @@ Tuning tuning_for(const ModelSizes *model, const TuningRequest *request) {
     if (!model) {
         /* As `plan` would, this leaves half of the memory to the arena. */
         choose_cache(&tuning, request, &(Layout){.context.n_sequences = 1},
-                     (double)sizing.memory / 2 / ARENA_SHARE);
+                     (double)sizing.memory / 2 * ARENA_SHARE);
         return tuning;
     }
 
@@ -176,7 +176,7 @@ Tuning tuning_for(const ModelSizes *model, const TuningRequest *request) {
     uint64_t wanted = sizing.arena ? MIN(experts, sizing.arena) : experts;
     double spare = (double)tuning.sizing.spare, kept = (double)request->kept_bytes;
     double taken = request->is_arena_apart ? 0 : fmax((double)wanted, kept);
-    double allowance = fmax(fmax(spare - taken, (spare - kept) / ARENA_SHARE), 0);
+    double allowance = fmax(fmax(spare - taken, (spare - kept) * ARENA_SHARE), 0);
     bool is_read_again = wanted < experts || taken > spare;
     bool is_uploaded = experts && request->gpus.n && request->gpus.computes_prompts;
 

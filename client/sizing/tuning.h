@@ -1,7 +1,7 @@
 /* Chooses llama.cpp's batch sizes and llama-server's caches, from the model and the memory.
  *
  * Each batch of a prompt reads most of the experts again, so large batches read less. Their buffers and the
- * server's caches take their memory from the arena, and together they may take a quarter of it, or all that
+ * server's caches take their memory from the arena, and together they may take 30% of it, or all that
  * it has no use for. Only limits and settings go in, and nothing that passes, such as the free memory. So one
  * command always gets the same batches, and with them the same logits. */
 #pragma once

@@ -14,13 +14,11 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/system.h"
 #include "daemon/io/workers.h"
 
 #ifndef STATX_DIOALIGN
 #define STATX_DIOALIGN 0x2000U /* Linux 6.1 */
-#endif
-#ifndef STATX_MNT_ID_UNIQUE
-#define STATX_MNT_ID_UNIQUE 0x4000U /* Linux 6.8 */
 #endif
 
 #define N_BUCKETS 1024

@@ -22,6 +22,8 @@ os.environ["UBSAN_OPTIONS"] = "halt_on_error=1:print_stacktrace=1"
 # No test may reach the real Hub.
 os.environ["HF_ENDPOINT"] = "nowhere://hub"
 os.environ["HF_TOKEN_PATH"] = "/nonexistent"
+# The tests read from the summary how a run was computed.
+os.environ["EXPERTD_VERBOSE"] = "1"
 os.environ["GGML_NO_BACKTRACE"] = "1"
 # llama.cpp's log thread writes a line's prefix apart from its text, so a line of expertd's could follow it.
 os.environ["LLAMA_ARG_LOG_PREFIX"] = "0"

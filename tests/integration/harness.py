@@ -51,18 +51,17 @@ SUMMARY = re.compile(
     re.MULTILINE,
 )
 
+COMPUTES_AS = r"; it computes as with --no-repack(?P<added>( [-\w]+)*)$"
+
 PAGING = re.compile(
-    r"^expertd: paging (?P<name>.+): (?P<experts>.+) of experts, through an arena of (?P<arena>[^;\n]+)"
-    r"(; it computes as with --no-repack)?$",
+    r"^expertd: paging (?P<name>.+): (?P<experts>.+) of experts, "
+    rf"through (the arena|an arena of at most (?P<arena>[^;\n]+)){COMPUTES_AS}",
     re.MULTILINE,
 )
 
-MAPPING = re.compile(
-    r"^expertd: mapping .+: .+ of experts, which fit in memory; it computes as with --no-repack$",
-    re.MULTILINE,
-)
+MAPPING = re.compile(rf"^expertd: mapping .+: .+ of experts, which fit in memory{COMPUTES_AS}", re.MULTILINE)
 
-BATCH_ADVICE = re.compile(r"^expertd: prompts are limited by the disk: .* -ub (?P<batch>\d+) ", re.MULTILINE)
+ADDED = re.compile(r"^expertd: added (?P<added>.*)$", re.MULTILINE)
 
 VERDICT = re.compile(r"^expertctl: (generation is|prompts are) limited by .*x as fast$", re.MULTILINE)
 
@@ -118,19 +117,29 @@ def one_line(result, *words):
 
 
 def notices(result):
-    """What expertd said, apart from every paged run's two lines, and advice that depends on timing."""
+    """What expertd said, apart from every paged run's two lines, and a verdict that depends on timing."""
     lines = [line for line in result.stderr.splitlines() if line.startswith("expert")]
     return [
-        line
-        for line in lines
-        if not any(usual.match(line) for usual in (SUMMARY, PAGING, MAPPING, BATCH_ADVICE, VERDICT))
+        line for line in lines if not any(usual.match(line) for usual in (SUMMARY, PAGING, MAPPING, VERDICT))
     ]
+
+
+def added_flags(log):
+    """Those that the first line names, which stock needs to give the same logits."""
+    line = PAGING.search(log) or MAPPING.search(log) or ADDED.search(log)
+    return line["added"].split() if line else []
 
 
 def shared_file(name):
     if not (SHARED / name).exists():
         pytest.skip(f"there is no {SHARED / name}")
     return SHARED / name
+
+
+def old_build(version):
+    if not (DEPS / f"llama-{version}").exists():
+        pytest.skip(f"`scripts/test --all` installs llama.cpp {version}")
+    return DEPS / f"llama-{version}/bin"
 
 
 def form(name):
@@ -183,6 +192,7 @@ class Daemon:
         self.env = {
             "EXPERTD_SOCKET": str(self.socket),
             "XDG_STATE_HOME": str(self.folder),
+            "XDG_CACHE_HOME": str(self.folder / "cache"),
             "XDG_CONFIG_HOME": str(self.folder / "config"),
         }
         self.process = None
@@ -333,8 +343,8 @@ class Logits:
         assert result.logits.startswith(b"GGUF")
         return result
 
-    def stock(self):
-        return self.finish(self.start()).logits
+    def stock(self, *flags):
+        return self.finish(self.start(None, *flags)).logits
 
     def paged(self, daemon, *flags, **options):
         return self.finish(self.start(daemon, *flags, **options))
@@ -345,7 +355,7 @@ class Logits:
 
     def check_started(self, process):
         result = self.finish(process)
-        assert same(result.logits, self.stock())
+        assert same(result.logits, self.stock(*added_flags(result.stderr)))
         assert_paged(result)
         return result
 
@@ -377,12 +387,13 @@ class Server:
         eventually(lambda: self.process.poll() is not None or self.ready(), seconds=240)
         assert self.process.poll() is None, self.log.read_text()
 
-    def ask(self, path, body=None):
+    def ask(self, path, body=None, key=None):
+        headers = {"Authorization": f"Bearer {key}"} if key else {}
         connection = http.client.HTTPConnection("localhost")
         connection.sock = socket.socket(socket.AF_UNIX)
         with contextlib.closing(connection):
             connection.sock.connect(str(self.socket))
-            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None)
+            connection.request("POST" if body else "GET", path, json.dumps(body) if body else None, headers)
             response = connection.getresponse()
             return response.status, json.load(response)
 

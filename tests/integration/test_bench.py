@@ -8,7 +8,18 @@ import signal
 from pathlib import Path
 
 import pytest
-from harness import DEPS, EXPERTCTL, HOST, LLAMA, MIB, eventually, finish, one_line, process_state, start
+from harness import (
+    EXPERTCTL,
+    HOST,
+    LLAMA,
+    MIB,
+    eventually,
+    finish,
+    old_build,
+    one_line,
+    process_state,
+    start,
+)
 
 SHORT = ["--prompt-tokens", 40, "--tokens", 20]
 
@@ -67,9 +78,7 @@ def test_the_table_names_no_path_and_a_terminal_gets_a_bar(daemon, bench, model)
 
 @pytest.mark.plain_build
 def test_an_old_llama_server(bench, model):
-    if not (DEPS / "llama-6999").exists():
-        pytest.skip("`scripts/test --all` installs it")
-    server = DEPS / "llama-6999/bin/llama-server"
+    server = old_build("6999") / "llama-server"
     assert "the same as stock's" in finish(bench(model, *SHORT, "--stock", "--server", server)).stdout
 
 

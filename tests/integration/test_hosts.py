@@ -37,6 +37,7 @@ from harness import (
 from protocol import Connection, frame
 
 from tests.fixtures.cgroups import memory_limit
+from tests.fixtures.generate import generate_adapter
 
 
 @pytest.fixture
@@ -138,19 +139,7 @@ def test_strict_fails_when_nothing_is_paged(daemon, model, models):
 
 
 def test_lora_on_experts(daemon, model, scratch):
-    writer = gguf.GGUFWriter(scratch / "lora.gguf", "qwen3moe")
-    writer.add_type("adapter")
-    writer.add_string("adapter.type", "lora")
-    writer.add_float32("adapter.lora.alpha", 4)
-    rng = np.random.default_rng(0)
-    for name in "blk.0.ffn_up_exps", "blk.1.ffn_down_exps":
-        for half, shape in ("a", (64, 4, 256)), ("b", (64, 256, 4)):
-            writer.add_tensor(f"{name}.weight.lora_{half}", rng.standard_normal(shape, dtype=np.float32) / 20)
-    writer.write_header_to_file()
-    writer.write_kv_data_to_file()
-    writer.write_tensors_to_file()
-    writer.close()
-
+    generate_adapter(scratch / "lora.gguf")
     result = Logits(model, prompt(35), "-ub", 32, "--lora", scratch / "lora.gguf").check(daemon.start("1M"))
     assert notices(result) == []
     assert not same(result.logits, Logits(model, prompt(35), "-ub", 32).stock())

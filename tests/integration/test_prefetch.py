@@ -1,9 +1,7 @@
 """Router lookahead and streamed prompts. They change what is read and when, and never a logit."""
 
-import shutil
-
 import pytest
-from harness import BATCH_ADVICE, KIB, LLAMA, MIB, Logits, eventually, notices, prompt, summary
+from harness import KIB, LLAMA, Logits, eventually, notices, prompt, summary
 from protocol import Connection, frame
 
 from tests.fixtures import traces
@@ -100,16 +98,6 @@ def test_a_long_prompt_reads_its_next_layer_ahead(daemon, scratch, device, reque
     assert n_used < n_read <= LAYERS * 16 * 3
     daemon.stop()
     Logits(model, text, *flags, programs=programs).check(daemon.start("2M"))
-
-
-def test_a_prompt_that_the_disk_limits_gets_advice(daemon, model, loop, throttle):
-    """Two threads that wait for each other on busy cores can take longer than even this disk."""
-    own = shutil.copy(model, loop.folder)
-    daemon.start("2M", wrapper=throttle.wrapper)
-    with throttle.limited(8 * MIB):
-        result = Logits(own, prompt(128), "-ub", 64, "-t", 1).check(daemon)
-    [advice] = BATCH_ADVICE.finditer(result.stderr)
-    assert int(advice["batch"]) >= 128
 
 
 def test_a_prefetch_is_read_without_a_request(daemon, model):

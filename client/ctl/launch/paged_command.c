@@ -14,6 +14,7 @@
 #include "client/ctl/launch/installation.h"
 #include "client/ctl/launch/program.h"
 #include "client/ctl/output/say.h"
+#include "client/ctl/prompts/store.h"
 #include "client/flags/command.h"
 #include "client/formats/gguf_model.h"
 
@@ -66,6 +67,11 @@ static int set_up_paging(PagedCommand *paged, const Command *command) {
         r = run_stats_create(&run_stats);
     if (r >= 0 && paged->settings.prompt_bytes)
         r = installation_saver(run_stats->saver);
+    /* A launcher may clear the environment, and `expertctl prompts` must look in the same place. */
+    if (r >= 0 && paged->settings.prompt_bytes && store_find_folder(run_stats->prompt_folder) < 0) {
+        say("prompts are not kept: %s", error_text());
+        paged->settings.prompt_bytes = 0;
+    }
     if (r >= 0)
         r = installation_set_preload();
     if (r < 0)

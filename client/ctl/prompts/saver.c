@@ -31,7 +31,7 @@
 #define BUSY_PAUSE SECOND
 /* A long context takes seconds to save. The pause afterwards is this many times as long. */
 #define PAUSE_PER_SAVING 10
-#define HEALTH_INTERVAL (2 * MILLISECOND)
+#define HEALTH_INTERVAL (10 * MILLISECOND)
 #define FOREVER (3600 * SECOND)
 
 typedef struct {
@@ -90,6 +90,7 @@ static void stage(Saver *saver) {
     unstage(saver);
     saver->is_restoring = true;
     saver->n_stagings++;
+    eventfd_read(SAVER_RESTORED, &(eventfd_t){0});
     if (store_list(store) < 0)
         tell("no prompt is restored: %s", error_text());
     for (const KeptPrompt *prompt = store->prompts; prompt < store->prompts + store->n_prompts; prompt++) {
@@ -205,6 +206,7 @@ static void restore_slots(Saver *saver) {
     if (staging == saver->n_stagings) {
         unstage(saver);
         saver->is_restoring = false;
+        eventfd_write(SAVER_RESTORED, 1);
     }
 }
 
@@ -353,15 +355,16 @@ static int check_flags(const Command *command) {
 
 static int begin(Saver *saver) {
     double sleep = strtod(command_setting(&saver->command, "--sleep-idle-seconds", NULL).text, NULL);
-    int r = check_flags(&saver->command);
 
     /* The slots must be saved before the server sleeps. */
     saver->longest_pause = sleep > 0 ? (uint64_t)MIN(sleep * SECOND / 2, FOREVER) : FOREVER;
     saver->settings = key_of_settings(&saver->command);
+
+    int r = check_flags(&saver->command);
     if (r == 0)
         r = slot_api_init(&saver->api, &saver->command);
     if (r == 0)
-        r = store_open(&saver->store, true);
+        r = store_open(&saver->store, run_stats_current()->prompt_folder, true);
     if (r == 0)
         r = store_make_workspace(&saver->store, saver->workspace);
     return r < 0 ? r

@@ -56,12 +56,17 @@ static void remove_abandoned(const PromptStore *store) {
         closedir(listing);
 }
 
-int store_open(PromptStore *store, bool creates) {
+int store_find_folder(char ret[PATH_MAX]) {
+    return path_of_user("XDG_CACHE_HOME", ".cache", "expertd/prompts", ret)
+               ? 0
+               : fail(ENOENT, "neither $XDG_CACHE_HOME nor $HOME names a folder for prompts");
+}
+
+int store_open(PromptStore *store, const char *path, bool creates) {
     struct stat status;
 
     *store = (PromptStore){.fd = -1};
-    if (!path_of_user("XDG_CACHE_HOME", ".cache", "expertd/prompts", store->path))
-        return fail(ENOENT, "neither $XDG_CACHE_HOME nor $HOME names a folder for prompts");
+    snprintf(store->path, sizeof(store->path), "%s", path);
 
     int r = creates ? directory_make(store->path) : 0;
     if (r < 0)

@@ -29,9 +29,11 @@ typedef struct {
     size_t n_prompts, capacity;
 } PromptStore;
 
+/* The folder that this process's environment gives. */
+int store_find_folder(char ret[PATH_MAX]);
 /* It also deletes what dead servers have left. Returns -ENOENT if there is no folder, unless it `creates`
  * one. store_close() is needed after a failure too. */
-int store_open(PromptStore *store, bool creates);
+int store_open(PromptStore *store, const char *path, bool creates);
 void store_close(PromptStore *store);
 int store_list(PromptStore *store);
 int store_delete(PromptStore *store, const KeptPrompt *prompt);

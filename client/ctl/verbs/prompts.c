@@ -69,12 +69,15 @@ int verb_prompts(int argc, char **argv) {
     Option options[] = {{"clear"}, {"json"}, {"help"}};
     int status =
         check_usage(options_parse_all(argc, argv, options, N_ELEMENTS(options), 0), &options[HELP], usage);
-    PromptStore store;
+    PromptStore store = {.fd = -1};
+    char folder[PATH_MAX];
 
     if (status != KEEP_GOING)
         return status;
 
-    int r = store_open(&store, false);
+    int r = store_find_folder(folder);
+    if (r == 0)
+        r = store_open(&store, folder, false);
     r = r == 0 ? store_list(&store) : r == -ENOENT ? 0 : r;
     for (size_t i = 0; r == 0 && options[CLEAR].value && i < store.n_prompts; i++)
         r = store_delete(&store, &store.prompts[i]);

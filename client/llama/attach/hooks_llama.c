@@ -1,32 +1,56 @@
-/* Stands in for the one function of llama.cpp that paging needs and that is in no table. A static build calls
+/* Stands in for the functions of llama.cpp that expertd needs and that are in no table. A static build calls
  * its own, which only makes its start slower. */
 #include <dlfcn.h>
 
 #include "base/macros.h"
 #include "client/llama/load/registry.h"
+#include "client/llama/saver.h"
 #include "client/llama/symbols.h"
 
-#define NAME "llama_set_warmup"
-
-typedef void (*SetWarmup)(void *context, bool warmup);
-
 EXPORTED void llama_set_warmup(void *context, bool warmup);
+EXPORTED int32_t llama_tokenize(const void *vocabulary, const char *text, int32_t length, int32_t *tokens,
+                                int32_t most_tokens, bool adds_special, bool parses_special);
 
-static void take_original(const Library *library, void *ret) {
+typedef struct {
+    const char *name;
+    void *original;
+} Search;
+
+static void take_original(const Library *library, void *argument) {
+    Search *search = argument;
+
     if (library_function(library, "llama_model_default_params"))
-        *(SetWarmup *)ret = library_function(library, NAME);
+        search->original = library_function(library, search->name);
+}
+
+static void *original_of(const char *name, const void *hook, const void *caller) {
+    Search search = {name, dlsym(RTLD_NEXT, name)};
+
+    /* A host may have loaded llama.cpp privately. After a tail call, the caller is not even in that library.
+     */
+    if (!search.original)
+        search.original = function_beside(caller, name);
+    if (!search.original || search.original == hook)
+        libraries_visit(name, take_original, &search);
+    return search.original == hook ? NULL : search.original;
 }
 
 /* In older builds a warm-up routes to every expert, which would read the whole model. */
 void llama_set_warmup(void *context, bool warmup) {
-    SetWarmup original = dlsym(RTLD_NEXT, NAME);
+    __typeof__(&llama_set_warmup) original =
+        original_of(__func__, llama_set_warmup, __builtin_return_address(0));
 
-    /* A host may have loaded llama.cpp privately. After a tail call, the caller is not even in that library.
-     */
-    if (!original)
-        original = function_beside(__builtin_return_address(0), NAME);
-    if (!original || original == llama_set_warmup)
-        libraries_visit(NAME, take_original, &original);
-    if (original && original != llama_set_warmup)
+    if (original)
         original(context, warmup && registry_is_empty());
+}
+
+/* A request that has started or woken a server is there before any other can be. Its text is turned into
+ * tokens before it is given a slot, so that is where it waits for kept prompts. */
+int32_t llama_tokenize(const void *vocabulary, const char *text, int32_t length, int32_t *tokens,
+                       int32_t most_tokens, bool adds_special, bool parses_special) {
+    __typeof__(&llama_tokenize) original = original_of(__func__, llama_tokenize, __builtin_return_address(0));
+
+    saver_await_slots();
+    return original ? original(vocabulary, text, length, tokens, most_tokens, adds_special, parses_special)
+                    : INT32_MIN;
 }
