@@ -16,6 +16,7 @@ import numpy as np
 
 from bench import comparison, machine, report
 from bench.builds import BUILD, expert_bytes
+from bench.comparison import parse_limit
 from bench.runs import COMPLETION, Contender, RunFailed, Workload, measure
 from tests.fixtures import traces
 from tests.fixtures.devices import Unavailable
@@ -23,13 +24,6 @@ from tests.fixtures.generate import MIXED, Spec, generate, replay_prompt
 
 SPREAD_TOKENS = 1024
 LARGEST_EXPERTS = ("Q5_K", "Q5_K", "Q8_0")
-
-
-def parse_limit(text: str) -> int | None:
-    found = re.fullmatch(r"([\d.]+)([MG])(iB)?", text)
-    if not found and text != "none":
-        raise argparse.ArgumentTypeError(f"'{text}' is not like 512M, 2G or none")
-    return int(float(found[1]) * (1 << (20 if found[2] == "M" else 30))) if found else None
 
 
 def parse_arguments() -> argparse.Namespace:

@@ -1,6 +1,7 @@
 """What the benchmarks that compare builds share: their options, their order of runs and their tables."""
 
 import argparse
+import re
 import signal
 import statistics
 import sys
@@ -28,6 +29,13 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"'{text}' is not a positive number")
     return int(text)
+
+
+def parse_limit(text: str) -> int | None:
+    found = re.fullmatch(r"([\d.]+)([MG])(iB)?", text)
+    if not found and text != "none":
+        raise argparse.ArgumentTypeError(f"'{text}' is not like 512M, 2G or none")
+    return int(float(found[1]) * (1 << (20 if found[2] == "M" else 30))) if found else None
 
 
 def parser(

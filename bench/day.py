@@ -15,8 +15,7 @@ from typing import Any
 import openai
 
 from bench import comparison
-from bench.__main__ import parse_limit
-from bench.comparison import paired, spread
+from bench.comparison import paired, parse_limit, spread
 from bench.desktop import Server, bytes_read, desktop
 from bench.serving import PROMPT
 
@@ -24,6 +23,7 @@ CONTEXT, SYSTEM_TOKENS, FILE_TOKENS, ANSWER_TOKENS = 8704, 2000, 1360, 24
 CHUNKS_BEFORE_CANCELLING = 4
 # The turns between two restarts, by conversation. After a restart the user goes on where they were.
 SPELLS = (0, 0, 1), (1, 2, 2, 0, 0, 1), (1, 2, 2)
+TEMPLATE = Path(__file__).with_suffix(".jinja")
 FILES = ["cache.md", "router.md", "disk.md"]
 TOOLS: Any = [
     {
@@ -88,12 +88,17 @@ def stream(client: openai.OpenAI, day: Day, messages: list[Any], cancels: bool, 
 def take_turn(server: Server, day: Day, messages: list[Any], number: int) -> None:
     client = openai.OpenAI(base_url=f"{server.url}/v1", api_key="none", max_retries=0, timeout=None)
     answering: Any = {"tool_choice": "auto", "max_tokens": ANSWER_TOKENS, "extra_body": {"ignore_eos": True}}
-    messages.append({"role": "user", "content": f"Task {number}: read {FILES[number % 3]}, and sum it up."})
+    messages.append(
+        {
+            "role": "user",
+            "content": f"Task {number}: call the tool read_file with the path {FILES[number % 3]}.",
+        }
+    )
     try:
         if number % 3 == 1:
-            messages[-1]["content"] += " Be brief."
+            messages[-1]["content"] += " First tell me your plan."
             stream(client, day, messages, True, **answering)
-            messages[-1]["content"] += " No, read it first."
+            messages[-1]["content"] += " No, just call the tool."
         messages.append(
             stream(
                 client, day, messages, False, tool_choice="required", max_tokens=96, parallel_tool_calls=False
@@ -105,7 +110,7 @@ def take_turn(server: Server, day: Day, messages: list[Any], number: int) -> Non
         )
         messages.append(stream(client, day, messages, False, **answering))
     except (openai.APIError, OSError, KeyError) as error:
-        print(f"bench: a request failed: {error!r}")
+        print(f"bench: a request failed: {error!r}", messages[-1])
         day.n_failed += 1
 
 
@@ -115,7 +120,7 @@ def live(model: Path, limit: int, options: list[str] | None, flags: list[str]) -
     with desktop(model, limit) as machine:
         start, before = time.monotonic(), bytes_read()
         for spell in SPELLS:
-            with machine.server(options, "-c", CONTEXT, *flags) as server:
+            with machine.server(options, "-c", CONTEXT, "--chat-template-file", TEMPLATE, *flags) as server:
                 system = {"role": "system", "content": text_of(server, SYSTEM_TOKENS, -1)}
                 for which in spell:
                     take_turn(server, day, conversations.setdefault(which, [system]), next(numbers))
@@ -142,7 +147,7 @@ def row(name: str, days: list[Day], stock: list[Day]) -> list[object]:
 
 def parse_arguments() -> argparse.Namespace:
     parser = comparison.parser("day", __doc__, repeats=1, compares=False)
-    parser.add_argument("model", type=Path, help="a trained one, whose chat template has tools")
+    parser.add_argument("model", type=Path, help="a Granite model")
     parser.add_argument("--limit", type=parse_limit, help="like 2G (default: half of the model's size)")
     parser.add_argument("--stock", default="", metavar="FLAGS", help="for stock's llama-server")
     return parser.parse_args()

@@ -111,3 +111,21 @@ def test_an_interrupted_run_leaves_nothing_behind(daemon, bench, model, victim):
     assert victim == "bench" or "killed by signal 9" in result.stderr
     eventually(lambda: process_state(server) in ("gone", "Z"))
     assert (socket.name, socket.parent.exists()) == ("llama.sock", False)
+
+
+@pytest.mark.parametrize("way", ["variable", "flag"])
+def test_it_works_with_an_api_key_and_does_not_show_it(bench, model, monkeypatch, way):
+    if way == "variable":
+        monkeypatch.setenv("LLAMA_API_KEY", "secret")
+    flags = ["--", "--api-key", "secret", "--api-prefix", "/llm"] if way == "flag" else []
+    table = finish(bench(model, *SHORT, *flags)).stdout
+    assert "expertd  second" in table
+    assert "secret" not in table
+
+
+def test_both_sides_get_the_flags_that_run_adds(bench, model):
+    arguments = [model, "--arena", "2M", "--prompt-tokens", 700, "--tokens", 2, "--stock", "--json"]
+    tuned, untuned = (json.loads(finish(bench(*arguments, *flags)).stdout) for flags in ([], ["--no-tune"]))
+    assert " -ub 1024" in tuned["flags"]
+    assert "-ub" not in untuned["flags"]
+    assert tuned["same_text"]

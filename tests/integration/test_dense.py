@@ -1,11 +1,24 @@
 """A client's own memory: its dense weights stay in one copy, and what it does not use is left free."""
 
 import re
+import shutil
 from pathlib import Path
 
 import gguf
 import pytest
-from harness import GIB, KIB, LLAMA, MIB, Logits, Server, eventually, prompt, run, status_kib
+from harness import (
+    GIB,
+    KIB,
+    LLAMA,
+    MIB,
+    Logits,
+    Server,
+    eventually,
+    prompt,
+    run,
+    status_kib,
+    stock_completion,
+)
 from page_cache import cached_share, ranges_of
 
 from bench.machine import drop_from_page_cache
@@ -118,3 +131,17 @@ def test_a_lazy_table_is_not_locked_read_or_counted(daemon, limited, scratch, mo
     Logits(model, prompt(40)).check(daemon, "--load-mode", mode)
     assert cgroup.peak_bytes() < 512 * MIB
     assert cached_share(model, ranges_of(model, LAZY_TABLE)) < 0.01
+
+
+def test_a_tables_rows_are_read_ahead_and_their_neighbours_are_not(daemon, models, scratch):
+    """A fault would read around each row. Only the rows that are asked for beforehand come alone."""
+    model = Path(shutil.copy(models(layers=1, embedding=2048, experts=8, vocabulary=16384), scratch))
+    [(start, end)] = table = ranges_of(model, "token_embd")
+    tokens, flags = list(range(200, 16384, 64)), ["-m", model, "-nr", "-c", 512]
+    server = Server(scratch, daemon.start("64M"), *flags)
+    drop_from_page_cache(model)
+    assert cached_share(model, table) < 0.01
+    answer = server.complete(tokens, 1)
+    wanted = len(tokens) * (end - start) / 16384
+    assert wanted <= cached_share(model, table) * (end - start) < 2 * wanted
+    assert answer == stock_completion(scratch, flags, tokens, 1)

@@ -95,8 +95,8 @@ def test_a_described_machine_gets_the_speed_that_its_bytes_allow(daemon, model):
         < MIB / (plan["token_bytes"] * (1 - paged["hit_rate"]))
         < paged["generation"]["high"]
     )
-    assert paged["prompt"]["low"] < 512 * MIB / plan["expert_bytes"] < paged["prompt"]["high"]
-    assert paged["generation"]["high"] <= 2 * paged["generation"]["low"]
+    assert paged["prompt"]["low"] < 1000 * MIB / plan["expert_bytes"] < paged["prompt"]["high"]
+    assert paged["generation"]["high"] <= 1.6 * paged["generation"]["low"]
     for gain, flags in (
         ("second_drive", ["--arena", "2M", "--disk-speed", "2M"]),
         ("twice_the_memory", ["--arena", "4M"]),

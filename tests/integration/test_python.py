@@ -114,3 +114,12 @@ def test_a_failed_conversion_leaves_nothing(scratch):
     with pytest.raises(ValueError, match=shard.name):
         convert(source, scratch / "fp8")
     assert os.listdir(scratch) == ["source"]
+
+
+def test_a_layer_is_not_taken_for_a_token(checkpoint, generated, daemon):
+    """What lies between two layers is the engine's, and is not seen here."""
+    for layer in (1, 2) * 20:
+        checkpoint.run(layer, generated.states(1))
+    [client] = daemon.json("clients")
+    assert client["hits"] + client["misses"] > 0
+    assert (client["generation_speed"], client["prompt_speed"], client["verdict"]) == (0, 0, None)

@@ -14,6 +14,7 @@ from harness import (
     Logits,
     Server,
     added_flags,
+    eventually,
     notices,
     old_build,
     preloading,

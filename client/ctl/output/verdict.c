@@ -13,6 +13,9 @@
 #include "base/text.h"
 #include "client/ctl/remote/lookup.h"
 
+/* A layer that misses waits so many seconds on top of the transfer, for the daemon and for the drive to
+ * begin. */
+#define MISS_LATENCY 350e-6
 /* More threads do not shorten this share of the computing. */
 #define SERIAL_SHARE 0.3
 

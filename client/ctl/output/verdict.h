@@ -8,10 +8,6 @@
 
 #include "proto/pace.h"
 
-/* A layer that misses waits so many seconds on top of the transfer, for the daemon and for the drive to
- * begin. This was fitted to benchmarks, as docs/planning.md describes. */
-#define MISS_LATENCY 350e-6
-
 typedef struct {
     const char *limit; /* "disk", "compute" or "memory"; NULL if too little is known */
     double gain;       /* the speed after the change, over the speed now */

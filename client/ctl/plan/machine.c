@@ -6,11 +6,13 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/sysmacros.h>
 #include <unistd.h>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/kernel_files.h"
 #include "base/memory.h"
 #include "base/processors.h"
 #include "base/system.h"
@@ -21,8 +23,16 @@
 #define DISK_THREADS 8
 #define MOST_THREADS 64
 #define MEMORY_TIME (100 * MILLISECOND)
-#define DISK_TIME (400 * MILLISECOND)
+#define DISK_TIME (200 * MILLISECOND)
+#define LATENCY_TIME (20 * MILLISECOND)
+#define SMALL_READ (4 * KIB)
+/* It is an NVMe drive's, for one that is only described. */
+#define ASSUMED_LATENCY 100e-6
 #define KERNEL_TIME (5 * MILLISECOND)
+#define LEAST_KERNEL_CALLS 3
+/* A try counts if it had this share of the cores, or of the disk's traffic. */
+#define UNDISTURBED_SHARE 0.8
+#define N_TRIES 3
 #define SCRATCH_FILE (64 * MIB)
 
 #define TIMED_INPUTS ((size_t)2048)
@@ -36,9 +46,37 @@ typedef struct {
     char *buffer;
     size_t n_pieces;
     int fd; /* -1 for the memory's speed */
-    uint64_t file_size, deadline;
-    _Atomic uint64_t n_taken, n_bytes;
+    uint64_t read_size, file_size, deadline;
+    _Atomic uint64_t n_taken, n_bytes, running_ns;
 } Race;
+
+static uint64_t thread_time(void) {
+    struct timespec time;
+
+    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
+    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
+}
+
+/* The bytes that the file's drive has read and written for everyone, or 0 if that is not known. */
+static uint64_t drive_traffic(int fd) {
+    enum { SECTORS_READ = 2, SECTORS_WRITTEN = 6, SECTOR = 512 };
+    uint64_t sectors = 0;
+    struct stat status;
+    Contents contents;
+    char name[64];
+
+    if (fstat(fd, &status) < 0)
+        return 0;
+    snprintf(name, sizeof(name), "sys/dev/block/%u:%u/stat", major(status.st_dev), minor(status.st_dev));
+
+    char *at = (char *)kernel_file_read("", name, &contents);
+    for (int field = 0; field <= SECTORS_WRITTEN; field++) {
+        uint64_t value = strtoull(at, &at, 10);
+
+        sectors += field == SECTORS_READ || field == SECTORS_WRITTEN ? value : 0;
+    }
+    return sectors * SECTOR;
+}
 
 static uint64_t run_piece(const Race *race, uint64_t number) {
     char *piece = race->buffer + number % race->n_pieces * PIECE;
@@ -48,16 +86,18 @@ static uint64_t run_piece(const Race *race, uint64_t number) {
         return memchr(piece, 0, PIECE) ? 0 : PIECE;
 
     /* A large prime scatters the pieces over the file. */
-    ssize_t n = pread(race->fd, piece, PIECE,
+    ssize_t n = pread(race->fd, piece, race->read_size,
                       (off_t)(number * 2654435761U % MAX(race->file_size / PIECE, 1) * PIECE));
     return (uint64_t)MAX(n, 0);
 }
 
 static void *compete(void *argument) {
     Race *race = argument;
+    uint64_t start = thread_time();
 
     for (uint64_t n = 1; n && now_ns() < race->deadline; race->n_bytes += n)
         n = run_piece(race, race->n_taken++);
+    race->running_ns += thread_time() - start;
     return NULL;
 }
 
@@ -67,7 +107,7 @@ static uint64_t run_race(Race *race, size_t n_threads, uint64_t duration) {
     uint64_t start = now_ns();
     size_t n_started = 0;
 
-    race->n_bytes = 0;
+    race->n_bytes = race->running_ns = 0;
     race->deadline = start + duration;
     while (n_started + 1 < MIN(n_threads, MOST_THREADS) &&
            thread_start(&threads[n_started], "measure", compete, race) == 0)
@@ -76,6 +116,29 @@ static uint64_t run_race(Race *race, size_t n_threads, uint64_t duration) {
     while (n_started)
         pthread_join(threads[--n_started], NULL);
     return (uint64_t)((double)race->n_bytes * SECOND / (double)(now_ns() - start));
+}
+
+/* Returns the best of several tries. It is disturbed if other programs have left none of them alone. */
+static uint64_t measure(Race *race, size_t n_threads, uint64_t duration, bool *ret_disturbed) {
+    uint64_t best = 0;
+
+    *ret_disturbed = true;
+    for (int tries = 0; tries < N_TRIES; tries++) {
+        uint64_t traffic = drive_traffic(race->fd), speed = run_race(race, n_threads, duration);
+        double had = (double)(race->fd < 0 ? race->running_ns : race->n_bytes);
+        double all = (double)(race->fd < 0 ? duration * MIN(n_threads, MOST_THREADS)
+                                           : drive_traffic(race->fd) - traffic);
+
+        best = MAX(best, speed);
+        *ret_disturbed &= had < all * UNDISTURBED_SHARE;
+    }
+    return best;
+}
+
+const char *machine_disturbance(const Machine *machine) {
+    return machine->were_cores_busy ? (machine->was_disk_busy ? "the cores and the disk" : "the cores")
+           : machine->was_disk_busy ? "the disk"
+                                    : NULL;
 }
 
 /* The file has no name, so nothing is left behind. */
@@ -107,7 +170,9 @@ static int measure_disk(Machine *machine, Race *race, const char *model) {
     race->file_size = size;
     /* Where that is refused, the daemon also reads through the page cache. */
     fcntl(race->fd, F_SETFL, O_DIRECT);
-    machine->disk_speed = run_race(race, DISK_THREADS, DISK_TIME);
+    machine->disk_speed = measure(race, DISK_THREADS, DISK_TIME, &machine->was_disk_busy);
+    race->read_size = SMALL_READ;
+    machine->disk_latency = SMALL_READ / (double)MAX(run_race(race, 1, LATENCY_TIME), 1);
     close(race->fd);
     return machine->disk_speed ? 0 : fail(EIO, "cannot read from the drive");
 }
@@ -116,13 +181,14 @@ int machine_measure(Machine *machine, const char *model) {
     uint64_t n_cores = cores_available();
 
     machine->n_cores = machine->n_cores ? machine->n_cores : n_cores;
+    machine->disk_latency = machine->disk_latency > 0 ? machine->disk_latency : ASSUMED_LATENCY;
     if (machine->disk_speed && machine->memory_speed)
         return 0;
 
     /* Neither speed is the true one in a buffer that the processor's cache holds. */
     uint64_t wanted = MIN(MAX(4 * (uint64_t)MAX(sysconf(_SC_LEVEL3_CACHE_SIZE), 0), 128 * MIB), 512 * MIB);
     size_t size = align_up(MIN(wanted, memory_read("").available / 4) + 1, HUGE_PAGE);
-    Race race = {aligned_alloc(HUGE_PAGE, size), size / PIECE, -1};
+    Race race = {aligned_alloc(HUGE_PAGE, size), size / PIECE, -1, PIECE};
     if (!race.buffer)
         return fail_no_memory();
     madvise(race.buffer, size, MADV_HUGEPAGE);
@@ -132,21 +198,23 @@ int machine_measure(Machine *machine, const char *model) {
          at++)
         *at = (unsigned short)(nrand48(seed) | 0x101);
     if (!machine->memory_speed)
-        machine->memory_speed = MAX(run_race(&race, n_cores, MEMORY_TIME), 1);
+        machine->memory_speed = MAX(measure(&race, n_cores, MEMORY_TIME, &machine->were_cores_busy), 1);
 
     int r = machine->disk_speed ? 0 : measure_disk(machine, &race, model);
     free(race.buffer);
     return r;
 }
 
-/* The best of the calls counts, since any one may be interrupted. */
+/* Time without a core does not count, and the best call does, since the first finds cold caches. */
 static double time_kernel(const KernelPlan *plan, const KernelJob *job) {
-    uint64_t best = UINT64_MAX;
+    uint64_t best = UINT64_MAX, start = thread_time(), deadline = start + KERNEL_TIME;
 
-    for (uint64_t start = now_ns(), deadline = start + KERNEL_TIME, end; start < deadline; start = end) {
+    for (int n_calls = 0; n_calls < LEAST_KERNEL_CALLS || start < deadline; n_calls++) {
         kernel_multiply(plan, job);
-        end = now_ns();
+
+        uint64_t end = thread_time();
         best = MIN(best, end - start + 1);
+        start = end;
     }
     return (double)(TIMED_INPUTS * TIMED_OUTPUTS * job->n_rows) * SECOND / (double)best;
 }

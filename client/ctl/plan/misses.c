@@ -15,13 +15,16 @@
 #include "client/ctl/remote/remote.h"
 #include "proto/stored.h"
 
-/* These three were fitted to replays of real routing, and docs/performance.md checks them. */
+/* These were fitted to replays of real routing, and docs/performance.md checks them. */
 
 /* Every expert counts as used this much more often, since a short run has not met them all. */
 #define UNSEEN_USES 0.5
 /* The live policy also follows the topic, so it misses less than the most used experts alone would. */
-#define POLICY_EXPONENT 1.25
-#define USUAL_EXPONENT 3.3
+#define POLICY_EXPONENT 1.05
+/* Without a profile, misses are (1 - held^USUAL_SKEW)^exponent. The fewer of its experts a token uses, the
+ * more unevenly a model uses them, and the exponent follows that as far as it has been measured. */
+#define USUAL_SKEW 0.7
+#define USUAL_EXPONENT(used_share) fmin(0.73 / sqrt(used_share), 3.5)
 
 /* A shorter profile says less than the usual curve does. */
 #define LEAST_TOKENS 16
@@ -99,7 +102,7 @@ int miss_curve_read(MissCurve *curve, const Outline *model, const char *path) {
     char directory[PATH_MAX];
     Remote remote;
 
-    *curve = (MissCurve){0};
+    *curve = (MissCurve){.used_share = (double)model->token_bytes / (double)MAX(model->expert_bytes, 1)};
     if (path)
         return read_profile(curve, model, path, true);
     if (remote_open(&remote) == 0 && remote_stats(&remote, &answer) == 0)
@@ -117,7 +120,7 @@ double miss_curve_at(const MissCurve *curve, double held) {
     if (held >= 1)
         return 0;
     if (!curve->uses)
-        return pow(1 - held, USUAL_EXPONENT);
+        return pow(1 - pow(held, USUAL_SKEW), USUAL_EXPONENT(curve->used_share));
     for (size_t rank = 0; rank < curve->n_experts; rank++) {
         all += curve->uses[rank];
         absent += (double)rank < held * (double)curve->n_experts ? 0 : curve->uses[rank];

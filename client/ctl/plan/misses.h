@@ -6,6 +6,7 @@
 typedef struct {
     double *uses; /* by expert, the most used first; NULL without a profile */
     size_t n_experts;
+    double used_share; /* of the experts, by one token */
 } MissCurve;
 
 /* With `path` NULL, it looks for a profile of the model's name among the daemon's, and need not find one. */

@@ -31,6 +31,8 @@ static json_object *describe_speed(const Machine *machine, const ModelPlan *plan
     json_add_real(object, "gain_twice_the_memory",
                   plan->with_twice_the_memory.generation / plan->speed.generation);
     json_add_real(object, "gain_second_drive", plan->with_second_drive.generation / plan->speed.generation);
+    json_object_object_add(object, "disturbed",
+                           json_object_new_boolean(machine_disturbance(machine) != NULL));
     json_add_count(object, "cores", machine->n_cores);
     json_add_count(object, "disk_speed", machine->disk_speed);
     json_add_count(object, "memory_speed", machine->memory_speed);
@@ -52,8 +54,9 @@ static void print_speed(const Machine *machine, const ModelPlan *plan) {
                 size_format(machine->memory_speed).text, size_format(machine->disk_speed).text);
     print_field(stdout, "Hits", "about %.0f%%, %s", 100 * (1 - speed->miss_rate),
                 plan->has_profile ? "by this model's profile" : "if it routes as most models do");
-    print_field(stdout, "Speed", "%s tokens/s generating from a short context, and %s on a long prompt",
-                figure_range(speed->generation).text, figure_range(speed->prompt).text);
+    print_field(stdout, "Speed",
+                "%s tokens/s generating from a short context, and %s on a prompt of %d tokens",
+                figure_range(speed->generation).text, figure_range(speed->prompt).text, PROMPT_TOKENS);
     print_field(stdout, "Limit",
                 "the %s; twice the memory would generate %.1fx as fast, and a second drive %.1fx",
                 limit_names[speed->limit], plan->with_twice_the_memory.generation / speed->generation,

@@ -3,14 +3,14 @@
 #include <math.h>
 #include <string.h>
 
-#include "client/ctl/output/verdict.h"
+#include "client/kernels/formats.h"
 
 /* These were fitted to benchmarks, as docs/planning.md describes. */
 
 /* A layer's attention, its small operations and its barriers take so many seconds for one token. */
 #define LAYER_TIME 100e-6
-/* A prompt's attention and small operations grow with its dense weights. */
-#define DENSE_PROMPT_COST 4.0
+/* For a token of a prompt, they take as long as so many weights of Q4_K, for each value of the embedding. */
+#define PROMPT_LAYER_WEIGHTS 9000
 
 /* Slices take whole pages, and leave gaps. */
 #define ARENA_FILL 0.95
@@ -32,8 +32,7 @@ static void add_tensor(Products *products, const Outline *model, Machine *machin
     products->memory += share * (double)tensor->size / (double)machine->memory_speed;
     products->cores += for_each_core / kernel.one_row;
     /* A prompt needs logits only for its last token. */
-    products->in_batch +=
-        is_head ? 0 : for_each_core / kernel.many_rows * (is_experts ? 1 : DENSE_PROMPT_COST);
+    products->in_batch += is_head ? 0 : for_each_core / kernel.many_rows;
 }
 
 /* Embeddings are looked up and not multiplied, unless they also serve as the output layer. */
@@ -50,6 +49,9 @@ static Products time_products(const Outline *model, Machine *machine) {
             if ((is_head || !strstr(tensor->name, "token_embd")) && !gguf_model_only_drafts(gguf, tensor))
                 add_tensor(&products, model, machine, tensor, is_head);
         }
+    products.in_batch += PROMPT_LAYER_WEIGHTS * (double)gguf->shards[0].values[GGUF_EMBEDDING_LENGTH] *
+                         model->n_groups / (double)machine->n_cores /
+                         machine_kernel_speed(machine, Q4_K).many_rows;
     return products;
 }
 
@@ -64,13 +66,16 @@ Speed speed_predict(const Outline *model, Machine *machine, const MissCurve *mis
     /* The cores and the memory work side by side, but never quite hide each other. */
     double computing = hypot(products.memory, products.cores) + model->n_groups * LAYER_TIME;
     double layers_missing = model->n_groups * (1 - pow(1 - speed.miss_rate, model->top_k));
-    double waiting = speed.miss_rate * (double)model->token_bytes / disk + layers_missing * MISS_LATENCY;
+    double waiting =
+        speed.miss_rate * (double)model->token_bytes / disk + layers_missing * machine->disk_latency;
     speed.generation = 1 / (computing + waiting);
     speed.limit = waiting > computing                ? LIMIT_DISK
                   : products.memory > products.cores ? LIMIT_MEMORY_BANDWIDTH
                                                      : LIMIT_CORES;
 
     /* A full batch uses nearly every expert, and reads each layer while it computes the one before. */
-    speed.prompt = batch / hypot(batch * products.in_batch, fmax(1 - held, 0) * all_bytes / disk);
+    double n_batches = ceil((double)PROMPT_TOKENS / batch);
+    speed.prompt = PROMPT_TOKENS /
+                   fmax(PROMPT_TOKENS * products.in_batch, n_batches * fmax(1 - held, 0) * all_bytes / disk);
     return speed;
 }

@@ -5,7 +5,9 @@
 #include "client/ctl/plan/misses.h"
 
 /* A range runs from the prediction divided by this, to the prediction times this. */
-#define SPEED_SPREAD 1.4
+#define SPEED_SPREAD 1.26
+/* The speed of prompts is for one of this length. */
+#define PROMPT_TOKENS 1000
 
 typedef enum { LIMIT_DISK, LIMIT_MEMORY_BANDWIDTH, LIMIT_CORES } SpeedLimit;
 

@@ -40,6 +40,8 @@ static int examine(BenchResults *results, const char *path) {
         r = fail(ENODATA, "%s is truncated or still being downloaded", path);
     if (r == 0)
         r = machine_measure(&results->machine, outline_largest_file(model));
+    if (r == 0 && machine_disturbance(&results->machine))
+        say(DISTURBANCE_NOTICE, machine_disturbance(&results->machine));
     outline_close(model);
     return r;
 }

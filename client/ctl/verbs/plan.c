@@ -166,6 +166,8 @@ int verb_plan(int argc, char **argv) {
         request->memory = plan_default_memory();
 
     int r = plan(&planner, argv[first], options[JSON].value);
+    if (r == 0 && machine_disturbance(&planner.machine))
+        say(DISTURBANCE_NOTICE, machine_disturbance(&planner.machine));
     http_close(&planner.http);
     return conclude(r);
 }
