@@ -13,7 +13,6 @@
 #include "client/flags/program_help.h"
 #include "client/formats/model_stores.h"
 
-#define SERVERS_SLOTS 4
 #define DRAFT_FLAGS "-md --model-draft --spec-draft-model"
 
 static const struct {
@@ -253,9 +252,10 @@ Shortage tuned_shortage(const TunedCommand *tuned) {
     Shortage shortage;
 
     snprintf(shortage.text, sizeof(shortage.text),
-             "%.160s needs %s for %s%" PRIu64 " tokens of context%s, and %.160s has %s", tuned->model,
-             size_format(sizing->needed).text, tuned->tuning.is_context_cut ? "the roughly " : "",
-             sizing->n_tokens, tuned->tuning.is_context_cut ? " that --fit will choose" : "", memory.name,
-             size_format(memory.total).text);
+             "%s%" PRIu64 " tokens of context%s %s: %.160s would need %s, and %.160s has %s",
+             tuned->tuning.is_context_cut ? "the roughly " : "", sizing->n_tokens,
+             tuned->tuning.is_context_cut ? " that --fit will choose" : "",
+             sizing->is_hopeless ? "do not fit" : "leave too little for experts", tuned->model,
+             size_format(sizing->needed).text, memory.name, size_format(memory.total).text);
     return shortage;
 }

@@ -231,14 +231,16 @@ static TimingMark mark_of(const expertd_client *client) {
 
 void client_time_request(expertd_client *client, uint64_t bytes, bool has_misses) {
     const ActiveRequest *request = &client->request;
+    const expertd_catalog *catalog = request->model->catalog;
+    uint32_t layer = catalog->groups[request->group].layer;
 
     if (!timing_is_in_batch(&client->timing)) {
         add_late_reads(client);
-        timing_begin_batch(&client->timing, mark_of(client), request->n_tokens, request->group,
-                           expertd_catalog_n_groups(request->model->catalog));
+        timing_begin_batch(&client->timing, mark_of(client), request->n_tokens, layer,
+                           catalog->groups[0].layer != catalog->groups[catalog->n_groups - 1].layer);
         client->run_stats->model = expertd_model_id(request->model);
     }
-    timing_count_request(&client->timing, request->n_tokens, request->group, bytes, has_misses);
+    timing_count_request(&client->timing, request->n_tokens, layer, bytes, has_misses);
 }
 
 static void end_batch(expertd_client *client) {

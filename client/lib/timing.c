@@ -9,21 +9,21 @@
 #define WARM_UP_TOKENS 2
 #define SHORTEST_IDLE_TIME (20 * MILLISECOND)
 
-void timing_begin_batch(Timing *timing, TimingMark now, uint32_t n_tokens, uint32_t group,
-                        uint32_t n_groups) {
+void timing_begin_batch(Timing *timing, TimingMark now, uint32_t n_tokens, uint32_t layer,
+                        bool has_other_layers) {
     timing->batch = (Wire__Pace){.tokens = n_tokens, .batches = 1};
     timing->is_uneven = false;
-    timing->first_group = group;
-    timing->is_partial = n_groups > 1;
+    timing->first_layer = layer;
+    timing->is_partial = has_other_layers;
     timing->start = now;
     /* Sampling and the first dense layers lie between two tokens. A longer pause is a wait for the user. */
     if (now.at - timing->generated_at < MAX(timing->generation_ns, SHORTEST_IDLE_TIME))
         timing->batch.time_ns = now.at - timing->generated_at;
 }
 
-void timing_count_request(Timing *timing, uint32_t n_tokens, uint32_t group, uint64_t bytes,
+void timing_count_request(Timing *timing, uint32_t n_tokens, uint32_t layer, uint64_t bytes,
                           bool has_misses) {
-    timing->is_partial &= group == timing->first_group;
+    timing->is_partial &= layer == timing->first_layer;
     timing->is_uneven |= n_tokens != timing->batch.tokens;
     timing->batch.tokens = MAX(timing->batch.tokens, n_tokens);
     timing->batch.missing_requests += has_misses;

@@ -9,6 +9,9 @@
 #include "client/sizing/batch.h"
 #include "client/sizing/sizing.h"
 
+/* llama-server has so many slots by default. */
+#define SERVERS_SLOTS 4
+
 typedef enum {
     SETTING_BATCH,
     SETTING_UBATCH,

@@ -24,7 +24,7 @@ file, any shard of one, or a folder of safetensors. It may also be a name or id 
 If an engine has described a model to the daemon in a format of its own, you can
 give that model only by its name or id.
 
-*run* [*--arena* _SIZE_|_auto_] [*--strict*] *--* _COMMAND_...
+*run* [*--arena* _SIZE_|_auto_] [*--keep-prompts*[=_SIZE_]] [*--no-tune*] [*--strict*] [*--verbose*] *--* _COMMAND_...
 	Runs llama.cpp, or an engine that uses libexpertd, with its experts paged, and
 	passes on its exit status. The command gets each signal once. At the end, *run*
 	prints the hit rate, the speed and a verdict, as *stats* does. A program or model
@@ -32,8 +32,15 @@ give that model only by its name or id.
 	*--strict*, it fails instead. The same holds for each program that the command
 	starts.
 
-	The logits are those of the same command with --no-repack. With --repack, a model
-	that fits in memory is left to llama.cpp. See docs/llama.md.
+	It chooses llama.cpp's batch sizes and llama-server's caches to suit the memory,
+	unless you have set them or give *--no-tune*. The first line names the flags that it
+	added, and the logits are those of the same command with those flags. With --repack,
+	a model that fits in memory is left to llama.cpp. See docs/llama.md. If the context
+	does not fit in memory, *run* warns, and names one that does.
+
+	*--keep-prompts* saves llama-server's prompts on disk, in up to _SIZE_ (16G by
+	default), and restores them when it starts again. See docs/prompts.md. *--verbose*
+	adds the counts of operations, the routers and the kernels to the summary.
 
 	If no daemon is running, *run* starts an _automatic_ daemon for this user, which
 	exits after a minute without clients or pins. If another daemon is using the
@@ -50,15 +57,18 @@ give that model only by its name or id.
 	Ends an automatic daemon, and waits until it has saved its state. Commands that
 	still run go on without it, and do not start it again.
 
-*stats* [*--prometheus*], *models*, *clients*
-	Show the hit rate, bytes read, disk throughput, read latency, time stalled and
-	operations: in total, by model and by client. For each client they give its
+*prompts* [*--clear*]
+	Lists the prompts that *run --keep-prompts* has kept, or deletes them all.
+
+*stats* [*--verbose*|*--prometheus*], *models* [*--verbose*], *clients* [*--verbose*]
+	Show the hit rate, bytes read, disk throughput, read latency and time
+	stalled: in total, by model and by client. For each client they give its
 	recent speed in tokens a second, and a _verdict_, which says whether the disk,
 	compute or memory limits the client, and which one change would help most.
 
 	*stats* also shows how much the arena may hold now (the budget) and what sets that,
-	how many slices were read on a guess, each device and mirror of an open model, and
-	the longest turn of the daemon's event loop.
+	how many slices were read on a guess, and each device and mirror of an open model.
+	*--verbose* adds the figures for developers, which the JSON always has.
 
 	*stats* and *models* list your pins on models that are not loaded. An administrator
 	sees everyone's. In the JSON of *stats*, these are the _absent_pins_.
@@ -67,10 +77,11 @@ give that model only by its name or id.
 	Shows a live view, with maps of which experts are resident and which are used
 	most. *n* shows the next model, and *q* quits.
 
-*plan* _MODEL_ [*--memory* _SIZE_] [*--context* _N_] [_OPTIONS_...]
+*plan* _MODEL_ [*--memory* _SIZE_] [*-c*|*--context* _N_] [_OPTIONS_...]
 	Shows whether a model fits in memory, and if not, the largest context that does.
 	It gives the sizes of the dense weights, the experts, the KV cache and recurrent
-	state, and what is left for the arena. It needs no daemon. Its exit status is 0 even
+	state, what is left for the arena, and the flags that *run* would add. A model past
+	one of the daemon's limits does not fit, and that limit is named. It needs no daemon. Its exit status is 0 even
 	if the model does not fit, so a script should read _fits_ in the JSON.
 
 	It reads only headers, so _MODEL_ may also be an unfinished download, a URL, or a
@@ -79,7 +90,7 @@ give that model only by its name or id.
 	not counted, since it depends on the engine, and no speed is predicted.
 
 	*--cache-type-k* _TYPE_, *--cache-type-v* _TYPE_ and *--parallel* _N_ are as in
-	llama.cpp. *--arena* _SIZE_ limits the arena.
+	llama.cpp, and so are *-ctk*, *-ctv* and *-np*. *--arena* _SIZE_ limits the arena.
 
 	It also measures this machine, and predicts a range for the speed. *--cores* _N_,
 	*--disk-speed* _SIZE_ and *--memory-speed* _SIZE_ describe another machine, with
@@ -93,13 +104,14 @@ give that model only by its name or id.
 	_FLAGS_ go to llama-server. With *--stock*, it first times llama-server without
 	expertd, gives both runs --no-repack, and compares the text that they generate.
 
-	*--server* _PROGRAM_ names the llama-server, and *--arena* is as for *run*.
+	*--server* _PROGRAM_ names the llama-server, and *--arena* and *--no-tune* are as for *run*.
 	*--prompt-tokens* _N_ and *--tokens* _N_ set the size of a request, which by default
 	has 512 tokens of prompt and generates 64.
 
 *doctor* [*--* _COMMAND_...]
 	Checks the daemon, permissions, io_uring, O_DIRECT and huge pages, and
-	whether the command would be paged. Each fault comes with a remedy.
+	whether the command would be paged and fit in memory. It names the flags that *run*
+	would add. Each fault comes with a remedy.
 
 	The command's program is loaded, but is stopped before its main function, so a
 	script cannot be checked. If a daemon is running, *doctor* has it open the command's
@@ -214,8 +226,8 @@ EXPERTD_SOCKET
 
 EXPERTD_KERNELS
 	*0* leaves all weights and attention to ggml's kernels, and *avx2* keeps expertd's
-	from using AVX-512. The logits are the same either way. The summary that *run* prints at the
-	end says which kernels ran.
+	from using AVX-512. The logits are the same either way. The summary of *run --verbose*
+	says which kernels ran.
 
 EXPERTD_LOOKAHEAD
 	*0* turns off lookahead, which guesses the next layer's experts and reads them
@@ -224,6 +236,12 @@ EXPERTD_LOOKAHEAD
 EXPERTD_THREADS
 	By default, llama.cpp's *-t* is the most threads that run, and fewer do while
 	that is faster. *fixed* always runs them all. The logits are the same either way.
+
+EXPERTD_VERBOSE
+	*1* has the effect of *run --verbose*, also where the library is preloaded without *run*.
+
+XDG_CACHE_HOME
+	Kept prompts are in $XDG_CACHE_HOME/expertd/prompts, or else in ~/.cache/expertd/prompts.
 
 XDG_CONFIG_HOME
 	A daemon that *expertctl* starts reads $XDG_CONFIG_HOME/expertd/expertd.conf,

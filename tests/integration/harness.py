@@ -192,7 +192,6 @@ class Daemon:
         self.env = {
             "EXPERTD_SOCKET": str(self.socket),
             "XDG_STATE_HOME": str(self.folder),
-            "XDG_CACHE_HOME": str(self.folder / "cache"),
             "XDG_CONFIG_HOME": str(self.folder / "config"),
         }
         self.process = None

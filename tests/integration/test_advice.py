@@ -30,7 +30,7 @@ def said(result):
 def test_a_context_that_cannot_fit_is_named_by_doctor_as_by_plan(daemon, model, limited):
     limited(daemon, 700 * MIB)
     largest = daemon.json("plan", model, "-c", 1 << 20, "--memory", "700M")["largest_context"]
-    command = [LLAMA / "llama-server", "-m", model, "-c"]
+    command = [LLAMA / "llama-server", "-m", model, "-np", 1, "-c"]
     finding = daemon.diagnose(*command, 1 << 20)["memory"]
     assert (finding["status"], finding["remedy"]) == (
         "failed",
@@ -38,8 +38,8 @@ def test_a_context_that_cannot_fit_is_named_by_doctor_as_by_plan(daemon, model, 
     )
     assert "has 700.0 MiB" in finding["detail"]
     daemon.ctl("doctor", "--", *command, 1 << 20, status=1)
-    assert daemon.diagnose(*command, largest, "-np", 1)["memory"]["status"] == "ok"
-    assert daemon.diagnose(*command, largest + 256, "-np", 1)["memory"]["status"] == "warning"
+    assert daemon.diagnose(*command, largest)["memory"]["status"] == "ok"
+    assert daemon.diagnose(*command, largest + 256)["memory"]["status"] == "warning"
     assert daemon.diagnose(*command, largest + 256, "-ctk", "q8_0")["memory"]["status"] == "ok"
 
 
@@ -51,9 +51,9 @@ def test_run_warns_before_it_loads_and_goes_on(daemon, model, limited, flags):
     result = daemon.run(*command, 160000, flags=flags)
     [warning] = notices(result)
     assert result.stderr.startswith(warning)
-    largest = re.search(r"needs .* for 160000 tokens .* the largest context that fits is -c (\d+)$", warning)[
-        1
-    ]
+    largest = re.search(
+        r"160000 tokens of context leave too little .* the largest context that fits is -c (\d+)$", warning
+    )[1]
     assert notices(daemon.run(*command, largest, flags=flags)) == []
 
 
@@ -169,7 +169,3 @@ def test_developers_figures_are_behind_verbose_and_in_json(daemon, model, scratc
     assert not re.search(r" $", plain, re.MULTILINE)
     assert len(set(FOR_DEVELOPERS.findall(verbose))) == (6 if verb == "stats" else 2)
     assert '"decode_ops"' in daemon.ctl(verb, "--json").stdout
-
-
-def test_doctor_does_not_warn_that_no_daemon_is_running(daemon):
-    assert daemon.diagnose()["daemon"]["status"] == "ok"

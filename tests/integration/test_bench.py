@@ -45,8 +45,8 @@ def test_it_times_both_sides_on_the_same_work(daemon, bench, model):
     assert result["verdicts"]["prompt"]["text"].startswith("prompts are limited by")
 
     stats, requests = daemon.stats(), result["expertd"]["requests"]
-    # The server's warm-up has a few tokens more, and stock's are not among them.
-    assert stats["prompt_tokens"] + stats["generated_tokens"] == pytest.approx(2 * (40 + 19) + 3, abs=3)
+    # The model has no start token. Neither the warm-up's tokens nor stock's are counted.
+    assert stats["prompt_tokens"] + stats["generated_tokens"] == 2 * (39 + 19)
     assert (
         0.9 * stats["bytes_read"] < sum(request["bytes_read"] for request in requests) <= stats["bytes_read"]
     )

@@ -361,7 +361,7 @@ def test_models_clients_and_plan(daemon, model):
 def test_stats_show_the_device_and_the_longest_turn(daemon, model):
     daemon.start("2M").start_verifier(model, "--steps", 30, "--stay", stdin=-1).stdout.readline()
     [device] = daemon.stats()["devices"]
-    text, metrics = daemon.ctl("stats").stdout, daemon.ctl("stats", "--prometheus").stdout
+    text, metrics = daemon.ctl("stats", "--verbose").stdout, daemon.ctl("stats", "--prometheus").stdout
     assert re.search(rf"^DEVICE +READ .*\n{device['name']} +[\d.]+ MiB", text, re.MULTILINE)
     assert re.search(r"[\d.]+ [mu]?s of CPU in its longest turn", text)
     for name in f'device_read_bytes_total{{device="{device["name"]}"}}', "longest_turn_seconds":
@@ -374,7 +374,7 @@ def test_doctor(daemon, model, scratch):
         assert all(bool(finding["remedy"]) == (finding["status"] != "ok") for finding in answer)
         return {finding["check"]: finding["status"] for finding in answer}
 
-    assert findings()["daemon"] == "warning"
+    assert findings()["daemon"] == "ok"
     daemon.start("2M")
     healthy = findings("nice", LLAMA / "llama-server", "-m", model)
     assert healthy.pop("huge pages")

@@ -155,7 +155,9 @@ def test_stop_ends_an_older_automatic_daemon(use, daemon, model):
 def test_a_client_of_the_released_protocol_gives_stocks_logits(use, daemon, model, batch):
     use(OLD, TODAY)
     result = Logits(model, prompt(70), "-ub", batch).check(daemon.start("4M"))
-    assert notices(result) == []
+    assert notices(result) == [
+        f"expertd: paging {model.name}: 21.8 MiB of experts, through an arena of 4.0 MiB"
+    ]
     stats = daemon.stats()
     assert Path(f"/proc/{stats['pid']}/exe").samefile(TODAY.expertd)
     assert stats["evictions"] > 0

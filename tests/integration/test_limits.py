@@ -43,14 +43,16 @@ def fill(daemon, model):
     return daemon.stats()["committed_bytes"]
 
 
-def stop_cleanly(server):
+def stop_cleanly(server, is_too_long=False):
     result = server.stop()
-    assert (summary(result).private, notices(result)) == (0, [])
+    warnings = ["tokens of context leave too little for experts" in line for line in notices(result)]
+    assert (summary(result).private, warnings) == (0, [True] * is_too_long), notices(result)
 
 
 def test_the_arena_gives_way_to_a_growing_prompt_cache(daemon, large, limited, scratch):
     limited(daemon, LIMIT)
-    server = Server(scratch, daemon, "-m", large, "-c", 1024, "-np", 1, "-ctk", "f32", "-ctv", "f32")
+    flags = ["-c", 1024, "-np", 1, "-ctk", "f32", "-ctv", "f32", "--cache-ram", 8192]
+    server = Server(scratch, daemon, "-m", large, *flags)
     first, before = server.complete(prompt(64), 2), fill(daemon, large)
     for seed in range(1, 16):
         server.complete("abcdefghijklmnop"[seed] + prompt(320, seed), 1, cache_prompt=True)
@@ -69,7 +71,7 @@ def test_large_buffers_push_out_a_model_that_nobody_uses(daemon, large, limited,
     server = Server(scratch, daemon, "-m", large, *flags)
     server.complete(prompt(n_tokens), 2)
     assert daemon.stats()["committed_bytes"] < before - 64 * MIB
-    stop_cleanly(server)
+    stop_cleanly(server, is_too_long=2048 not in flags)
 
 
 def test_a_model_from_the_download_cache_needs_no_size(daemon, large, limited, scratch):
@@ -83,7 +85,7 @@ def test_a_model_from_the_download_cache_needs_no_size(daemon, large, limited, s
     server = Server(scratch, daemon, *flags, env={"LLAMA_CACHE": str(scratch)})
     server.complete(prompt(256), 2)
     assert 32 * MIB < fill(daemon, large) < 200 * MIB
-    stop_cleanly(server)
+    stop_cleanly(server, is_too_long=True)
 
 
 def test_more_servers_and_another_program_find_room(daemon, large, limited, scratch):

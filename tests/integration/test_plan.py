@@ -90,11 +90,10 @@ def test_a_described_machine_gets_the_speed_that_its_bytes_allow(daemon, model):
         < 10 * MIB / (plan["token_bytes"] + plan["dense_bytes"])
         < resident["generation"]["high"]
     )
-    assert (
-        paged["generation"]["low"]
-        < MIB / (plan["token_bytes"] * (1 - paged["hit_rate"]))
-        < paged["generation"]["high"]
-    )
+    seconds = plan["token_bytes"] * (1 - paged["hit_rate"]) / MIB + (
+        plan["token_bytes"] + plan["dense_bytes"]
+    ) / (10 * MIB)
+    assert paged["generation"]["low"] < 1 / seconds < paged["generation"]["high"]
     assert paged["prompt"]["low"] < 1000 * MIB / plan["expert_bytes"] < paged["prompt"]["high"]
     assert paged["generation"]["high"] <= 1.6 * paged["generation"]["low"]
     for gain, flags in (
@@ -131,7 +130,7 @@ def test_the_models_profile_is_found_and_used(daemon, model, models, scratch):
     assert speed_of(daemon, model)["from_profile"]
     for flags in [], ["--profile", scratch / "saved"]:
         assert speed_of(daemon, model, "--arena", "4M", *flags)["hit_rate"] > 0.99
-    assert (usual["from_profile"], usual["hit_rate"] < 0.6) == (False, True)
+    assert (usual["from_profile"], 0.6 < usual["hit_rate"] < 0.7) == (False, True)
     assert not speed_of(daemon, models(layers=2))["from_profile"]
     one_line(daemon.ctl("plan", models(layers=2), "--profile", scratch / "saved", status=1), "other experts")
 

@@ -20,6 +20,12 @@ KEEP = ["--keep-prompts"]
 LONG, SHORT = prompt(2000), prompt(200)
 
 
+@pytest.fixture
+def daemon(daemon):
+    daemon.env["XDG_CACHE_HOME"] = str(daemon.folder / "cache")
+    return daemon
+
+
 def serve(daemon, scratch, model, *arguments, flags=KEEP, **options):
     return Server(scratch, daemon, "-m", model, "-c", 4096, *arguments, flags=flags, **options)
 

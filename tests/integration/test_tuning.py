@@ -278,3 +278,11 @@ def test_the_estimate_of_the_buffers_is_never_too_low(daemon, scratch, models, l
     assert len(ratios) > 120
     assert {key: ratio for key, ratio in ratios.items() if ratio < 1} == {}
     assert statistics.median(ratios.values()) < 1.6
+
+
+def test_plan_doctor_and_run_agree(daemon, models, scratch, limited):
+    model = models(architecture="nemotron_h_moe")
+    limited(daemon, 2 * GIB)
+    planned = daemon.start("2M").json("plan", model, "-c", 4096, "--arena", "2M", "--no-speed")["added_flags"]
+    added = added_flags(Server(scratch, daemon, "-m", model, "-c", 4096).stop().stderr)
+    assert planned.split() == promised(daemon, LLAMA / "llama-server", "-m", model, "-c", 4096) == added != []

@@ -148,7 +148,7 @@ def test_llamas_tokens_are_counted_by_kind(daemon, model, scratch):
     assert (counts, one["threads"]) == ([10, 20], 1)
     assert one["generation"]["bytes_used"] >= 20 * token_bytes >= one["generation"]["bytes_read"] / 2 > 0
     read = one["prompt"]["bytes_read"] + one["generation"]["bytes_read"]
-    assert read == pytest.approx(one["bytes_read"], rel=0.2)
+    assert read == pytest.approx(one["bytes_read"] - before["bytes_read"], rel=0.2)
     assert 0 < one["generation"]["stall_ns"] < one["generation"]["time_ns"]
 
     server.complete([[3 + i] * 50 for i in range(4)], 11)

@@ -7,6 +7,7 @@
 /* What the user asked for, and what the plans of several models share. */
 typedef struct {
     SizingRequest request;
+    uint64_t limit, n_slots; /* `run` goes by these, and not by what is free. */
     bool predicts;
     const char *profile; /* NULL to look for one */
     Machine machine;

@@ -144,7 +144,8 @@ int verb_plan(int argc, char **argv) {
 
     int first = options_parse_all(argc, argv, options, N_ELEMENTS(options), 1);
     uint64_t total = memory_read("").total;
-    Planner planner = {{.cache.n_sequences = 1}, !options[NO_SPEED].value, options[PROFILE].value};
+    Planner planner = {
+        {.cache.n_sequences = 1}, .predicts = !options[NO_SPEED].value, .profile = options[PROFILE].value};
     SizingRequest *request = &planner.request;
 
     if (first >= 0 &&
@@ -162,6 +163,8 @@ int verb_plan(int argc, char **argv) {
     int status = check_usage(first, &options[HELP], usage);
     if (status != KEEP_GOING)
         return status;
+    planner.limit = request->memory ? request->memory : total;
+    planner.n_slots = options[PARALLEL].value ? request->cache.n_sequences : SERVERS_SLOTS;
     if (!request->memory)
         request->memory = plan_default_memory();
 

@@ -6,10 +6,10 @@
 #include "base/macros.h"
 #include "client/llama/load/registry.h"
 
-/* Only an input is known before the graph runs. */
+/* Only an input is known before the graph runs. A single row has nothing to be read beside. */
 static bool is_list_of_inputs(const Tensor *ids) {
     return (ids->view_src ? ids->view_src : ids)->op == OP_NONE && ids->type == TYPE_I32 && ids->data &&
-           ids->ne[1] * ids->ne[2] * ids->ne[3] == 1;
+           ids->ne[0] > 1 && ids->ne[1] * ids->ne[2] * ids->ne[3] == 1;
 }
 
 static void read_rows(const MappedTensor *mapped, const Tensor *table, const Tensor *ids) {
