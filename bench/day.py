@@ -6,6 +6,7 @@ import itertools
 import random
 import shlex
 import statistics
+import sys
 import time
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -57,7 +58,7 @@ def text_of(server: Server, n_tokens: int, seed: int) -> str:
 
 
 def stream(client: openai.OpenAI, day: Day, messages: list[Any], cancels: bool, **options: Any) -> Any:
-    """Returns the assistant's message. The first chunk comes with the first token."""
+    """Returns the assistant's message, with the call that was required. The first chunk has the first token."""
     start, times, content, arguments = time.monotonic(), [], "", ""
     with client.chat.completions.create(
         model="any", messages=messages, tools=TOOLS, temperature=0, stream=True, **options
@@ -66,7 +67,9 @@ def stream(client: openai.OpenAI, day: Day, messages: list[Any], cancels: bool, 
             times.append(time.monotonic())
             for delta in (choice.delta for choice in chunk.choices):
                 content += delta.content or ""
-                arguments += "".join(call.function.arguments or "" for call in delta.tool_calls or [])
+                arguments += "".join(
+                    call.function.arguments or "" for call in delta.tool_calls or [] if call.index == 0
+                )
             if timings := chunk.model_extra.get("timings"):
                 day.n_generated += timings["predicted_n"]
                 day.generating_seconds += timings["predicted_ms"] / 1000
@@ -82,7 +85,9 @@ def stream(client: openai.OpenAI, day: Day, messages: list[Any], cancels: bool, 
         "type": "function",
         "function": {"name": "read_file", "arguments": arguments},
     }
-    return {"role": "assistant", "content": content} | ({"tool_calls": [call]} if arguments else {})
+    return {"role": "assistant", "content": content} | (
+        {"tool_calls": [call]} if options["tool_choice"] == "required" else {}
+    )
 
 
 def take_turn(server: Server, day: Day, messages: list[Any], number: int) -> None:
@@ -98,6 +103,9 @@ def take_turn(server: Server, day: Day, messages: list[Any], number: int) -> Non
         if number % 3 == 1:
             messages[-1]["content"] += " First tell me your plan."
             stream(client, day, messages, True, **answering)
+            # The server notices a cancellation a little later, and until then that slot keeps its context.
+            while any(slot["is_processing"] for slot in server.ask("/slots")):
+                time.sleep(0.05)
             messages[-1]["content"] += " No, just call the tool."
         messages.append(
             stream(
@@ -109,8 +117,8 @@ def take_turn(server: Server, day: Day, messages: list[Any], number: int) -> Non
             {"role": "tool", "tool_call_id": messages[-1]["tool_calls"][0]["id"], "content": result}
         )
         messages.append(stream(client, day, messages, False, **answering))
-    except (openai.APIError, OSError, KeyError) as error:
-        print(f"bench: a request failed: {error!r}", messages[-1])
+    except (openai.APIError, OSError) as error:
+        print(f"bench: a request failed: {error!r}", file=sys.stderr)
         day.n_failed += 1
 
 

@@ -379,7 +379,8 @@ def test_doctor(daemon, model, scratch):
     healthy = findings("nice", LLAMA / "llama-server", "-m", model)
     assert healthy.pop("huge pages")
     assert healthy == dict.fromkeys(
-        ["daemon", "permissions", "io_uring", "llama.cpp", "flags", "model", "O_DIRECT"], "ok"
+        ["daemon", "permissions", "io_uring", "llama.cpp", "flags", "memory", "tuning", "model", "O_DIRECT"],
+        "ok",
     )
     assert findings(LLAMA / "llama-server", "--no-mmap")["flags"] == "warning"
     assert findings(LLAMA / "llama-server", "-m", scratch / "absent.gguf", status=1)["model"] == "failed"

@@ -31,6 +31,10 @@
 #define BUSY_PAUSE SECOND
 /* A long context takes seconds to save. The pause afterwards is this many times as long. */
 #define PAUSE_PER_SAVING 10
+/* Each saving writes a whole slot again, and an agent could wear a drive out with that. After a first burst,
+ * the pauses keep the writes to this many bytes a second. */
+#define WRITE_RATE (8 * MIB)
+#define BURST_TIME (512 * SECOND)
 #define HEALTH_INTERVAL (10 * MILLISECOND)
 #define FOREVER (3600 * SECOND)
 
@@ -53,6 +57,7 @@ typedef struct {
     unsigned n_stagings;
     uint64_t changed_since, changed_at; /* The first is 0 if all is saved. */
     uint64_t next_save;
+    uint64_t written_until; /* when all that was saved would have been written, at WRITE_RATE */
 
     /* What the server would have acted on by now. */
     int stop_signal;
@@ -249,6 +254,8 @@ static int save_slot(Saver *saver, unsigned id) {
         r = -EAGAIN;
     prompt.n_tokens = (unsigned)member(answer, "n_saved", 0);
     prompt.bytes = (uint64_t)member(answer, "n_written", 0);
+    saver->written_until =
+        MAX(saver->written_until, now_ns()) + prompt.bytes / (WRITE_RATE / 1000) * MILLISECOND;
     text_copy_plain(prompt.model, sizeof(prompt.model), saver->model);
     if (r == 0)
         r = prompt.n_tokens && !prompt.bytes ? fail(EIO, "llama-server could not write it")
@@ -302,6 +309,7 @@ static void save_slots(Saver *saver) {
     json_object_put(slots);
 
     uint64_t now = now_ns(), pause = MAX((now - start) * PAUSE_PER_SAVING, is_unfinished ? BUSY_PAUSE : 0);
+    pause = MAX(pause, saver->written_until - MIN(saver->written_until, now + BURST_TIME));
     saver->next_save = now + MIN(pause, saver->longest_pause);
     if (is_unfinished && !saver->changed_since)
         saver->changed_since = saver->changed_at = now;
