@@ -58,7 +58,7 @@ def text_of(server: Server, n_tokens: int, seed: int) -> str:
 
 
 def stream(client: openai.OpenAI, day: Day, messages: list[Any], cancels: bool, **options: Any) -> Any:
-    """Returns the assistant's message, with the call that was required. The first chunk has the first token."""
+    """Returns the assistant's message, with a call if one was required. A chunk holds a token."""
     start, times, content, arguments = time.monotonic(), [], "", ""
     with client.chat.completions.create(
         model="any", messages=messages, tools=TOOLS, temperature=0, stream=True, **options

@@ -187,7 +187,7 @@ int store_check(PromptStore *store, const KeptPrompt *prompt) {
 
 static int move_in(PromptStore *store, const char *path, KeptPrompt *prompt) {
     int fd = open(path, O_RDONLY | O_CLOEXEC);
-    struct stat status;
+    struct stat status = {0};
     int r = fd < 0 || fstat(fd, &status) < 0 || compute_checksum(fd, prompt, &prompt->checksum) < 0 ||
                     fdatasync(fd) < 0
                 ? fail_errno("cannot write to %s", store->path)
