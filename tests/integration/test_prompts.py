@@ -103,6 +103,7 @@ def test_every_slot_comes_back(daemon, model, scratch):
     assert len(kept(daemon)) == 3
 
 
+@pytest.mark.plain_build  # The launcher drops the sanitizers' runtime.
 def test_a_swap_and_back_under_a_launcher_that_signals_the_server_itself(daemon, model, models, scratch):
     counts = []
     for each in model, models(seed=1), model, models(seed=1):

@@ -127,6 +127,7 @@ def test_the_users_own_setting_wins(daemon, model, flags, env, config, added):
         )
 
 
+@pytest.mark.plain_build  # The wrapper drops the sanitizers' runtime.
 def test_through_a_wrapper_and_only_for_the_program_itself(daemon, model):
     wrapper = ["sh", "-c", 'cd "$0" && env -i "$@"', model.parent]
     result = daemon.start("2M").run(*wrapper, *completion(model.name))
