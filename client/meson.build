@@ -36,7 +36,8 @@ pkgconfig.generate(
 flags = declare_dependency(
   link_with: static_library(
     'flags',
-    'flags/command.c', 'flags/config_ini.c', 'flags/corrections.c', 'flags/program_help.c', 'flags/tuned.c',
+    'flags/command.c', 'flags/config_ini.c', 'flags/corrections.c', 'flags/names.c', 'flags/program_help.c',
+    'flags/tuned.c',
     'sizing/batch.c', 'sizing/context.c', 'sizing/sizing.c', 'sizing/tuning.c',
     dependencies: proto,
     gnu_symbol_visibility: 'hidden',

@@ -9,19 +9,6 @@
 #include "client/flags/config_ini.h"
 #include "client/formats/gguf_model.h"
 
-bool flag_is_one_of(const char *word, const char *names) {
-    for (const char *name = names; *name; name += strspn(name, " ")) {
-        size_t length = strcspn(name, " "), i = 0;
-
-        while (i < length && (word[i] == name[i] || (i > 1 && word[i] == '_' && name[i] == '-')))
-            i++;
-        if (i == length && !word[i])
-            return true;
-        name += length;
-    }
-    return false;
-}
-
 bool flag_takes_free_text(const char *flag) {
     return flag_is_one_of(flag,
                           "-p --prompt -sys --system-prompt -r --reverse-prompt --in-prefix --in-suffix");
@@ -121,8 +108,7 @@ Command command_inspect(char **argv) {
     if (model && !downloads && !(benchmark && strchr(model, ',')) &&
         (command.is_llama || text_ends_with(model, ".gguf")))
         command.model = model;
-    command.other_models = benchmark || flag_value(command.words, "-md --model-draft --spec-draft-model",
-                                                   "LLAMA_ARG_SPEC_DRAFT_MODEL");
+    command.other_models = benchmark || flag_value(command.words, DRAFT_FLAGS, "LLAMA_ARG_SPEC_DRAFT_MODEL");
     return command;
 }
 

@@ -5,6 +5,9 @@
 #include <stdbool.h>
 #include <stdint.h>
 
+#include "client/flags/names.h"
+
+#define DRAFT_FLAGS "-md --model-draft --spec-draft-model"
 #define TRUE_VALUES "1 on true enabled"
 #define FALSE_VALUES "0 off false disabled"
 
@@ -39,8 +42,6 @@ int command_switch(const Command *command, const char *on, const char *off, cons
 /* One of the keys that the command's llama-server accepts. */
 Given command_api_key(const Command *command);
 
-/* `names` is a list with spaces between. llama.cpp also accepts _ for - in long flags. */
-bool flag_is_one_of(const char *word, const char *names);
 /* Whether the next word is text, which must be left alone even if it looks like a flag. */
 bool flag_takes_free_text(const char *flag);
 /* The value of the last of `flags`, or else of `variable`, which may be NULL. NULL if it is absent or empty.

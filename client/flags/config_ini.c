@@ -7,16 +7,10 @@
 #include "base/file.h"
 #include "base/macros.h"
 #include "base/text.h"
+#include "client/flags/names.h"
 
 /* Keys before the first section belong to [default], which beats [*]. Other sections name single models. */
 typedef enum { SECTION_OTHER, SECTION_ALL, SECTION_DEFAULT } Section;
-
-static bool is_one_of(const char *name, const char *keys) {
-    for (const char *at = keys; (at = strstr(at, name)); at++)
-        if ((at == keys || at[-1] == ' ') && strchr(" ", at[strlen(name)]))
-            return true;
-    return false;
-}
 
 /* The preload library links no parser, and it needs only a key or two. */
 static void read_value(const char *path, const char *keys, Configured *ret) {
@@ -32,7 +26,7 @@ static void read_value(const char *path, const char *keys, Configured *ret) {
                       : strcmp(name, "default") == 0 ? SECTION_DEFAULT
                                                      : SECTION_OTHER;
         } else if (section >= best && sscanf(line, "%31[^= \t] = %4095[^;#]", name, value) == 2 &&
-                   is_one_of(name, keys)) {
+                   flag_is_one_of(name, keys)) {
             char *untrimmed = value;
 
             best = section;

@@ -9,7 +9,6 @@
 #include <unistd.h>
 
 #include "base/macros.h"
-#include "base/system.h"
 #include "base/text.h"
 
 #define DEFAULT "default:"

@@ -13,8 +13,6 @@
 #include "client/flags/program_help.h"
 #include "client/formats/model_stores.h"
 
-#define DRAFT_FLAGS "-md --model-draft --spec-draft-model"
-
 static const struct {
     const char *added, *known, *names, *variable;
 } flags[N_SETTINGS] = {
@@ -36,6 +34,14 @@ static int64_t number(const Command *command, const char *names, const char *var
 
 static bool is_off(const Command *command, const char *names, const char *variable) {
     return flag_is_one_of(command_setting(command, names, variable).text, FALSE_VALUES);
+}
+
+static GgufType cache_type(const Command *command, const char *names, const char *variable) {
+    GgufType type;
+
+    if (cache_type_parse(command_setting(command, names, variable).text, &type) < 0)
+        cache_type_parse(NULL, &type);
+    return type;
 }
 
 static void read_settings(TuningRequest *request, const Command *command, const char *help) {
@@ -69,14 +75,8 @@ static void read_context(TuningRequest *request, const Command *command, const c
     sizing->cache.n_sequences =
         parallel < 0 ? SERVERS_SLOTS : (uint64_t)MIN(MAX(parallel, 1), MOST_SEQUENCES);
     sizing->cache.has_full_windows = command_switch(command, "--swa-full", "", "LLAMA_ARG_SWA_FULL") > 0;
-    for (int i = 0; i < 2; i++) {
-        Given type = i ? command_setting(command, "-ctv --cache-type-v", "LLAMA_ARG_CACHE_TYPE_V")
-                       : command_setting(command, "-ctk --cache-type-k", "LLAMA_ARG_CACHE_TYPE_K");
-        GgufType *to = i ? &sizing->cache.value_type : &sizing->cache.key_type;
-
-        if (cache_type_parse(type.text, to) < 0)
-            cache_type_parse(NULL, to);
-    }
+    sizing->cache.key_type = cache_type(command, "-ctk --cache-type-k", "LLAMA_ARG_CACHE_TYPE_K");
+    sizing->cache.value_type = cache_type(command, "-ctv --cache-type-v", "LLAMA_ARG_CACHE_TYPE_V");
 
     uint64_t streams = is_unified ? 1 : sizing->cache.n_sequences;
     if (asked < 0 && per_slot > 0)

@@ -136,10 +136,12 @@ def shared_file(name):
     return SHARED / name
 
 
-def old_build(version):
-    if not (DEPS / f"llama-{version}").exists():
-        pytest.skip(f"`scripts/test --all` installs llama.cpp {version}")
-    return DEPS / f"llama-{version}/bin"
+def programs_of(build):
+    """`build` is "debian", or the number of one of conda-forge's."""
+    programs = LLAMA if build == "debian" else DEPS / f"llama-{build}/bin"
+    if build != "debian" and not programs.exists():
+        pytest.skip("scripts/test --all fetches this build")
+    return programs
 
 
 def form(name):

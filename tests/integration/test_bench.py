@@ -15,9 +15,9 @@ from harness import (
     MIB,
     eventually,
     finish,
-    old_build,
     one_line,
     process_state,
+    programs_of,
     start,
 )
 
@@ -78,7 +78,7 @@ def test_the_table_names_no_path_and_a_terminal_gets_a_bar(daemon, bench, model)
 
 @pytest.mark.plain_build
 def test_an_old_llama_server(bench, model):
-    server = old_build("6999") / "llama-server"
+    server = programs_of("6999") / "llama-server"
     assert "the same as stock's" in finish(bench(model, *SHORT, "--stock", "--server", server)).stdout
 
 

@@ -13,6 +13,7 @@ from harness import (
     MIB,
     Logits,
     Server,
+    assert_paged,
     eventually,
     prompt,
     run,
@@ -144,4 +145,5 @@ def test_a_tables_rows_are_read_ahead_and_their_neighbours_are_not(daemon, model
     answer = server.complete(tokens, 1)
     wanted = len(tokens) * (end - start) / 16384
     assert wanted <= cached_share(model, table) * (end - start) < 2 * wanted
+    assert_paged(server.stop())
     assert answer == stock_completion(scratch, flags, tokens, 1)

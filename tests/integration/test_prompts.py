@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from filesystems import make_image, mounted_image, require_root
-from harness import LLAMA, MIB, Server, eventually, notices, old_build, one_line, process_state, prompt, run
+from harness import LLAMA, MIB, Server, eventually, notices, one_line, process_state, programs_of, prompt, run
 
 from tests.fixtures.devices import mounted
 from tests.fixtures.generate import generate_adapter
@@ -63,7 +63,7 @@ def server_pid(daemon):
 
 @pytest.mark.parametrize("build", ["debian", "9222", "6999"])
 def test_a_restart_continues_as_if_there_had_been_none(daemon, model, scratch, build):
-    programs = LLAMA if build == "debian" else old_build(build)
+    programs = programs_of(build)
     follow_up = LONG + prompt(20, 1)
     unbroken = serve(daemon, scratch, model, programs=programs)
     assert answer(unbroken, LONG)[0] == 2000
@@ -226,7 +226,7 @@ def test_other_settings_never_get_the_state(daemon, model, models, scratch, chan
         "adapter": ["--lora", generate_adapter(scratch / "lora.gguf")],
     }.get(change, [])
     env = {"LLAMA_ARG_ROPE_FREQ_BASE": "500"} if change == "variable" else {}
-    programs = old_build("9222") if change == "build" else LLAMA
+    programs = programs_of("9222") if change == "build" else LLAMA
     n_computed, said = computed_after_a_start(daemon, scratch, own, *arguments, env=env, programs=programs)
     assert (n_computed, len(said)) == (200, change == "adapter")
 

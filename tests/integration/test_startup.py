@@ -4,21 +4,15 @@ import re
 import resource
 
 import pytest
-from harness import DEPS, GIB, LLAMA, MIB, PRELOAD, Logits, Server, prompt, run, same, summary
+from harness import GIB, MIB, PRELOAD, Logits, Server, programs_of, prompt, run, same, summary
 from page_cache import cached_share, expert_ranges
 
 from bench.machine import drop_from_page_cache
 from tests.fixtures.generate import Spec, generate
 
-BUILDS = {"debian": LLAMA, "9222": DEPS / "llama-9222/bin", "6999": DEPS / "llama-6999/bin"}
+BUILDS = "debian", "9222", "6999"
 
 pytestmark = pytest.mark.plain_build
-
-
-def programs_of(build):
-    if build != "debian" and not BUILDS[build].exists():
-        pytest.skip("scripts/test --all fetches this build")
-    return BUILDS[build]
 
 
 @pytest.fixture(scope="module")

@@ -14,10 +14,11 @@ from harness import (
     Logits,
     Server,
     added_flags,
+    assert_paged,
     eventually,
     notices,
-    old_build,
     preloading,
+    programs_of,
     prompt,
     run,
     same,
@@ -29,10 +30,6 @@ from bench.machine import busy_loops
 LARGE_BATCHES = ["-b", "4096", "-ub", "4096"]
 NO_TUNE = ["--no-tune"]
 BUILDS = pytest.mark.parametrize("build", ["debian", "9222", "6999"])
-
-
-def programs_of(build):
-    return LLAMA if build == "debian" else old_build(build)
 
 
 def completion(model, *flags, n_tokens=1):
@@ -60,6 +57,7 @@ def test_a_long_prompt_reads_the_model_once(daemon, model):
     for flags in [], NO_TUNE:
         before = daemon.stats()["bytes_read"]
         result = daemon.run(*completion(model, n_tokens=4000), flags=flags)
+        assert_paged(result)
         passes.append((daemon.stats()["bytes_read"] - before) / experts)
         assert (added_flags(result.stderr), notices(result)) == ([] if flags else LARGE_BATCHES, [])
     assert passes[0] < min(1.2, passes[1] / 3)
@@ -71,8 +69,10 @@ def test_the_logits_are_stocks_with_the_named_flags_whether_idle_or_busy(daemon,
     with busy_loops(os.cpu_count()):
         busy = job.paged(daemon)
     assert added_flags(idle.stderr) == added_flags(busy.stderr) == LARGE_BATCHES
+    assert_paged(busy)
     assert same(busy.logits, idle.logits)
-    assert same(job.paged(daemon, flags=NO_TUNE).logits, job.stock())
+    assert_paged(untuned := job.paged(daemon, flags=NO_TUNE))
+    assert same(untuned.logits, job.stock())
 
 
 @BUILDS
@@ -85,7 +85,8 @@ def test_a_server_of_each_build_gets_only_flags_that_it_has(daemon, models, scra
     flags = ["-m", model, "-c", 4096, "-nr"]
     server = Server(scratch, daemon.start("2M"), *flags, programs=programs)
     answer = server.complete(prompt(1500), 4)
-    added = added_flags(server.stop().stderr)
+    assert_paged(result := server.stop())
+    added = added_flags(result.stderr)
     assert added[:5] == [*LARGE_BATCHES, "--cache-ram"]
     assert added == promised(daemon, programs / "llama-server", *flags)
     stock = Server(scratch, None, *flags, *added, programs=programs)
@@ -145,7 +146,8 @@ def test_each_model_of_a_router_is_tuned_and_its_preset_wins(daemon, model, scra
     flags = ["--models-preset", scratch / "presets.ini", "-c", 4096, "-nr"]
     router = Server(scratch, daemon.start("2M"), *flags, env={"LLAMA_CACHE": str(scratch)})
     answers = [router.complete(prompt(1500), 2, model=name) for name in ("own", "free")]
-    lines = re.findall(r"expertd: paging .*", router.stop().stderr)
+    assert_paged(result := router.stop())
+    lines = re.findall(r"expertd: paging .*", result.stderr)
     assert [batch_flags(line) for line in lines] == [["-ub 1024"], ["-b 4096", "-ub 4096"]]
     assert answers[1] == stock_completion(scratch, ["-m", model, *flags[2:], *LARGE_BATCHES], prompt(1500), 2)
 
@@ -184,7 +186,8 @@ def test_many_conversations_leave_the_arena_its_budget(daemon, models, scratch, 
     cache = value_of("--cache-ram", added_flags(server.log.read_text())) * MIB
     assert (cache > 0) == has_cache
     eventually(lambda: daemon.stats()["arena_bytes"] >= 0.85 * max(budgets) - cache)
-    assert notices(server.stop()) == []
+    assert_paged(result := server.stop())
+    assert notices(result) == []
 
 
 def test_the_caches_shrink_with_the_memory(daemon, models, limited):

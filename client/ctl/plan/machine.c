@@ -50,13 +50,6 @@ typedef struct {
     _Atomic uint64_t n_taken, n_bytes, running_ns;
 } Race;
 
-static uint64_t thread_time(void) {
-    struct timespec time;
-
-    clock_gettime(CLOCK_THREAD_CPUTIME_ID, &time);
-    return (uint64_t)time.tv_sec * SECOND + (uint64_t)time.tv_nsec;
-}
-
 /* The bytes that the file's drive has read and written for everyone, or 0 if that is not known. */
 static uint64_t drive_traffic(int fd) {
     enum { SECTORS_READ = 2, SECTORS_WRITTEN = 6, SECTOR = 512 };
@@ -93,11 +86,11 @@ static uint64_t run_piece(const Race *race, uint64_t number) {
 
 static void *compete(void *argument) {
     Race *race = argument;
-    uint64_t start = thread_time();
+    uint64_t start = clock_ns(CLOCK_THREAD_CPUTIME_ID);
 
     for (uint64_t n = 1; n && now_ns() < race->deadline; race->n_bytes += n)
         n = run_piece(race, race->n_taken++);
-    race->running_ns += thread_time() - start;
+    race->running_ns += clock_ns(CLOCK_THREAD_CPUTIME_ID) - start;
     return NULL;
 }
 
@@ -207,12 +200,12 @@ int machine_measure(Machine *machine, const char *model) {
 
 /* Time without a core does not count, and the best call does, since the first finds cold caches. */
 static double time_kernel(const KernelPlan *plan, const KernelJob *job) {
-    uint64_t best = UINT64_MAX, start = thread_time(), deadline = start + KERNEL_TIME;
+    uint64_t best = UINT64_MAX, start = clock_ns(CLOCK_THREAD_CPUTIME_ID), deadline = start + KERNEL_TIME;
 
     for (int n_calls = 0; n_calls < LEAST_KERNEL_CALLS || start < deadline; n_calls++) {
         kernel_multiply(plan, job);
 
-        uint64_t end = thread_time();
+        uint64_t end = clock_ns(CLOCK_THREAD_CPUTIME_ID);
         best = MIN(best, end - start + 1);
         start = end;
     }
