@@ -11,6 +11,7 @@ executable('test_router', 'unit/test_router.c', '../client/llama/prefetch/router
 executable('test_pool', 'unit/test_pool.c', dependencies: [base, cmocka])
 executable('test_rounds', 'unit/test_rounds.c', '../client/llama/compute/rounds.c', dependencies: [base, cmocka])
 executable('test_thread_count', 'unit/test_thread_count.c', '../client/llama/compute/thread_count.c', dependencies: [base, cmocka])
+executable('test_pacing', 'unit/test_pacing.c', '../client/ctl/prompts/pacing.c', dependencies: [base, cmocka])
 executable('test_staging', 'unit/test_staging.c', '../client/llama/upload/staging.c', dependencies: [base, cmocka])
 executable('neighbour', 'hosts/neighbour.c', dependencies: base, override_options: ['b_sanitize=none'])
 executable('launcher', 'hosts/launcher.c', override_options: ['b_sanitize=none'])

@@ -11,7 +11,20 @@ from pathlib import Path
 
 import pytest
 from filesystems import make_image, mounted_image, require_root
-from harness import LLAMA, MIB, Server, eventually, notices, one_line, process_state, programs_of, prompt, run
+from harness import (
+    LLAMA,
+    MIB,
+    Server,
+    added_flags,
+    assert_paged,
+    eventually,
+    notices,
+    one_line,
+    process_state,
+    programs_of,
+    prompt,
+    run,
+)
 
 from tests.fixtures.devices import mounted
 from tests.fixtures.generate import generate_adapter
@@ -77,6 +90,20 @@ def test_a_restart_continues_as_if_there_had_been_none(daemon, model, scratch, b
     assert expected[0] <= 20
     assert (notices(result := again.stop()), result.returncode) == ([], 0)
     eventually(lambda: [path.suffix for path in store(daemon).iterdir()] == [".prompt"])
+
+
+def test_a_paged_model_continues_as_stock_would_without_a_restart(daemon, model, scratch):
+    follow_up = LONG + prompt(20, 1)
+    assert_paged(first := keep_one(daemon.start("2M"), scratch, model, "-nr", text=LONG))
+    again = serve(daemon, scratch, model, "-nr")
+    continued = answer(again, follow_up)
+    assert_paged(again.stop())
+
+    stock = Server(scratch, None, "-m", model, "-c", 4096, "-nr", *added_flags(first.stderr))
+    answer(stock, LONG)
+    assert continued == answer(stock, follow_up)
+    assert continued[0] <= 20
+    stock.stop()
 
 
 def test_a_hybrid_model_continues_too(daemon, models, scratch):
@@ -339,6 +366,16 @@ def test_a_flag_that_prevents_it_is_named(daemon, model, scratch, flag):
     [line] = notices(keep_one(daemon, scratch, model, flag))
     assert line.startswith("expertd: prompts are not kept: ")
     assert flag in line
+
+
+def test_long_rope_needs_a_context_of_the_users(daemon, models, scratch):
+    model = models(architecture="llama", long_rope=True)
+    server = Server(scratch, daemon, "-m", model, flags=KEEP)
+    answer(server, SHORT)
+    [line] = notices(server.stop())
+    assert (line.endswith("give -c"), kept(daemon)) == (True, [])
+    keep_one(daemon, scratch, model)
+    assert computed_after_a_start(daemon, scratch, model) == (1, [])
 
 
 def test_nothing_is_kept_unless_it_is_asked_for_and_only_a_server_can(daemon, model, scratch):

@@ -35,8 +35,7 @@
 #define N_TRIES 3
 #define SCRATCH_FILE (64 * MIB)
 
-#define TIMED_INPUTS ((size_t)2048)
-#define TIMED_OUTPUTS 128
+#define TIMED_WEIGHTS (256 * KIB)
 #define TIMED_ROWS 32
 /* It stands for ggml's own kernels where expertd has none at all. */
 #define ASSUMED_KERNEL ((KernelSpeed){8e9, 16e9})
@@ -209,7 +208,7 @@ static double time_kernel(const KernelPlan *plan, const KernelJob *job) {
         best = MIN(best, end - start + 1);
         start = end;
     }
-    return (double)(TIMED_INPUTS * TIMED_OUTPUTS * job->n_rows) * SECOND / (double)best;
+    return (double)(plan->n_inputs * job->end_output * job->n_rows) * SECOND / (double)best;
 }
 
 static Chain first_chain(const KernelPlan *plan, const Chain *choices) {
@@ -219,33 +218,40 @@ static Chain first_chain(const KernelPlan *plan, const Chain *choices) {
 }
 
 /* A kernel's time does not depend on its numbers, so all are zero, and so is the codebook. */
-static KernelSpeed measure_kernel(WeightType type) {
-    static _Alignas(CACHE_LINE) uint8_t zeros[sizeof(float) * TIMED_INPUTS * TIMED_OUTPUTS];
-    static float results[TIMED_ROWS][TIMED_OUTPUTS];
-    KernelPlan plan = {kernel_isa(), type, TIMED_INPUTS, .codebook = (const Codebook *)zeros, .few_rows = 1};
+static KernelSpeed measure_kernel(WeightType type, size_t n_inputs) {
+    static _Alignas(CACHE_LINE) float weights[TIMED_WEIGHTS + KERNEL_OUTPUTS * LONGEST_TIMED_ROW];
+    static _Alignas(CACHE_LINE) float rows[TIMED_ROWS * 2 * LONGEST_TIMED_ROW];
+    static float results[TIMED_ROWS][TIMED_WEIGHTS / TIMED_ROW_STEP];
+    KernelPlan plan = {kernel_isa(), type, n_inputs, .codebook = (const Codebook *)weights, .few_rows = 1};
+    size_t n_outputs = align_up(TIMED_WEIGHTS / n_inputs, KERNEL_OUTPUTS);
     const void *inputs[TIMED_ROWS];
     float *outputs[TIMED_ROWS];
 
     if (!plan.isa)
         return ASSUMED_KERNEL;
+    /* Pages that were never written are all one page, which caches treat quite differently. */
+    memset(weights, 0, n_outputs * format_row_size(format_of(type), n_inputs));
+    memset(rows, 0, TIMED_ROWS * kernel_input_size(&plan));
     plan.few = first_chain(&plan, (Chain[]){CHAIN_PAIRS, CHAIN_AVX512, CHAIN_AVX2, CHAIN_LANES});
     plan.many = kernel_has_chain(&plan, CHAIN_TILE) ? CHAIN_TILE : plan.few;
     for (size_t row = 0; row < TIMED_ROWS; row++) {
-        inputs[row] = zeros + row * kernel_input_size(&plan);
+        inputs[row] = (char *)rows + row * kernel_input_size(&plan);
         outputs[row] = results[row];
     }
-    return (KernelSpeed){
-        time_kernel(&plan, &(KernelJob){zeros, 0, TIMED_OUTPUTS, 1, inputs, outputs}),
-        time_kernel(&plan, &(KernelJob){zeros, 0, TIMED_OUTPUTS, TIMED_ROWS, inputs, outputs})};
+
+    KernelJob one = {(const uint8_t *)weights, 0, n_outputs, 1, inputs, outputs}, many = one;
+    many.n_rows = TIMED_ROWS;
+    return (KernelSpeed){time_kernel(&plan, &one), time_kernel(&plan, &many)};
 }
 
 /* ggml's kernels for the other types are taken to be half as fast as expertd's for Q4_K. */
-KernelSpeed machine_kernel_speed(Machine *machine, uint32_t type) {
+KernelSpeed machine_kernel_speed(Machine *machine, uint32_t type, uint64_t n_inputs) {
     bool is_own = format_of((int)type).size;
     WeightType timed = is_own ? (WeightType)type : Q4_K;
-    KernelSpeed *speed = &machine->kernels[timed];
+    size_t step = (MIN(MAX(n_inputs, 1), LONGEST_TIMED_ROW) - 1) / TIMED_ROW_STEP;
+    KernelSpeed *speed = &machine->kernels[timed][step];
 
     if (speed->one_row == 0)
-        *speed = measure_kernel(timed);
+        *speed = measure_kernel(timed, (step + 1) * TIMED_ROW_STEP);
     return is_own ? *speed : (KernelSpeed){speed->one_row / 2, speed->many_rows / 2};
 }

@@ -27,7 +27,7 @@ static void add_tensor(Products *products, const Outline *model, Machine *machin
     double share = is_experts ? fmin((double)model->top_k / (double)tensor->dims[2], 1) : 1;
     double for_each_core =
         share * (double)(tensor->dims[0] * tensor->dims[1] * tensor->dims[2]) / (double)machine->n_cores;
-    KernelSpeed kernel = machine_kernel_speed(machine, tensor->type);
+    KernelSpeed kernel = machine_kernel_speed(machine, tensor->type, tensor->dims[0]);
 
     products->memory += share * (double)tensor->size / (double)machine->memory_speed;
     products->cores += for_each_core / kernel.one_row;
@@ -39,6 +39,7 @@ static void add_tensor(Products *products, const Outline *model, Machine *machin
 static Products time_products(const Outline *model, Machine *machine) {
     const GgufModel *gguf = &model->gguf;
     const char *head = gguf_model_has_tensor(gguf, "output.weight") ? "output.weight" : "token_embd.weight";
+    uint64_t embedding = gguf->shards[0].values[GGUF_EMBEDDING_LENGTH];
     Products products = {0};
 
     for (const GgufFile *shard = gguf->shards; shard < gguf->shards + gguf->n_shards; shard++)
@@ -49,9 +50,8 @@ static Products time_products(const Outline *model, Machine *machine) {
             if ((is_head || !strstr(tensor->name, "token_embd")) && !gguf_model_only_drafts(gguf, tensor))
                 add_tensor(&products, model, machine, tensor, is_head);
         }
-    products.in_batch += PROMPT_LAYER_WEIGHTS * (double)gguf->shards[0].values[GGUF_EMBEDDING_LENGTH] *
-                         model->n_groups / (double)machine->n_cores /
-                         machine_kernel_speed(machine, Q4_K).many_rows;
+    products.in_batch += PROMPT_LAYER_WEIGHTS * (double)embedding * model->n_groups /
+                         (double)machine->n_cores / machine_kernel_speed(machine, Q4_K, embedding).many_rows;
     return products;
 }
 

@@ -18,23 +18,13 @@
 #include "base/text.h"
 #include "client/ctl/prompts/inbox.h"
 #include "client/ctl/prompts/key.h"
+#include "client/ctl/prompts/pacing.h"
 #include "client/ctl/prompts/slot_api.h"
 #include "client/ctl/prompts/store.h"
 #include "client/sizing/context.h"
 #include "proto/run_stats.h"
 #include "proto/saver.h"
 
-/* An agent's next request often follows at once, and would wait for the saving. */
-#define QUIET_TIME (250 * MILLISECOND)
-/* Other slots may keep the server from ever being quiet. */
-#define LONGEST_BUSY_TIME (10 * SECOND)
-#define BUSY_PAUSE SECOND
-/* A long context takes seconds to save. The pause afterwards is this many times as long. */
-#define PAUSE_PER_SAVING 10
-/* Each saving writes a whole slot again, and an agent could wear a drive out with that. After a first burst,
- * the pauses keep the writes to this many bytes a second. */
-#define WRITE_RATE (8 * MIB)
-#define BURST_TIME (512 * SECOND)
 #define HEALTH_INTERVAL (10 * MILLISECOND)
 #define FOREVER (3600 * SECOND)
 
@@ -46,7 +36,7 @@ typedef struct {
 typedef struct {
     Command command;
     pid_t server;
-    uint64_t limit, longest_pause, settings, key;
+    uint64_t limit, settings, key;
     char model[MODEL_NAME_BYTES], workspace[PATH_MAX];
     PromptStore store;
     Inbox inbox;
@@ -55,9 +45,7 @@ typedef struct {
 
     bool is_restoring, is_disabled, has_failed_to_save;
     unsigned n_stagings;
-    uint64_t changed_since, changed_at; /* The first is 0 if all is saved. */
-    uint64_t next_save;
-    uint64_t written_until; /* when all that was saved would have been written, at WRITE_RATE */
+    Pacing pacing;
 
     /* What the server would have acted on by now. */
     int stop_signal;
@@ -142,10 +130,8 @@ static void read_message(Saver *saver) {
 }
 
 static void read_activity(Saver *saver) {
-    if (eventfd_read(SAVER_ACTIVITY, &(eventfd_t){0}) < 0 || saver->is_disabled)
-        return;
-    saver->changed_at = now_ns();
-    saver->changed_since = saver->changed_since ? saver->changed_since : saver->changed_at;
+    if (eventfd_read(SAVER_ACTIVITY, &(eventfd_t){0}) == 0 && !saver->is_disabled)
+        pacing_note_change(&saver->pacing, now_ns());
 }
 
 /* Once something is unsaved, further tokens do not wake this process. */
@@ -155,7 +141,7 @@ static void wait_for_events(Saver *saver, uint64_t timeout) {
         {SAVER_SOCKET, CURL_WAIT_POLLIN},
         {saver->inbox.events, CURL_WAIT_POLLIN},
         {saver->relays_input && !saver->has_input ? STDIN_FILENO : -1, CURL_WAIT_POLLIN},
-        {saver->changed_since ? -1 : SAVER_ACTIVITY, CURL_WAIT_POLLIN}};
+        {saver->pacing.changed_since ? -1 : SAVER_ACTIVITY, CURL_WAIT_POLLIN}};
     struct pollfd ready[N_ELEMENTS(watched)];
 
     curl_multi_poll(saver->api.multi, watched, N_ELEMENTS(watched),
@@ -254,8 +240,7 @@ static int save_slot(Saver *saver, unsigned id) {
         r = -EAGAIN;
     prompt.n_tokens = (unsigned)member(answer, "n_saved", 0);
     prompt.bytes = (uint64_t)member(answer, "n_written", 0);
-    saver->written_until =
-        MAX(saver->written_until, now_ns()) + prompt.bytes / (WRITE_RATE / 1000) * MILLISECOND;
+    pacing_note_write(&saver->pacing, prompt.bytes, now_ns());
     text_copy_plain(prompt.model, sizeof(prompt.model), saver->model);
     if (r == 0)
         r = prompt.n_tokens && !prompt.bytes ? fail(EIO, "llama-server could not write it")
@@ -293,7 +278,7 @@ static void save_slots(Saver *saver) {
     json_object *slots = NULL;
     bool was_stopping = is_stopping(saver);
 
-    saver->changed_since = 0;
+    saver->pacing.changed_since = 0;
 
     int r = ask(saver, "/slots", NULL, &slots);
     uint64_t start = now_ns();
@@ -307,12 +292,7 @@ static void save_slots(Saver *saver) {
         is_unfinished |= saver->is_restoring || is_stopping(saver) != was_stopping ||
                          review_slot(saver, json_object_array_get_idx(slots, i));
     json_object_put(slots);
-
-    uint64_t now = now_ns(), pause = MAX((now - start) * PAUSE_PER_SAVING, is_unfinished ? BUSY_PAUSE : 0);
-    pause = MAX(pause, saver->written_until - MIN(saver->written_until, now + BURST_TIME));
-    saver->next_save = now + MIN(pause, saver->longest_pause);
-    if (is_unfinished && !saver->changed_since)
-        saver->changed_since = saver->changed_at = now;
+    pacing_note_saving(&saver->pacing, start, now_ns(), is_unfinished);
 }
 
 /* Lets the server have what was held back. */
@@ -332,12 +312,12 @@ static void release(Saver *saver) {
 
 static void serve(Saver *saver) {
     while (!saver->is_gone) {
-        uint64_t quiet = MIN(saver->changed_at + QUIET_TIME, saver->changed_since + LONGEST_BUSY_TIME);
-        uint64_t now = now_ns(), due = saver->changed_since ? MAX(quiet, saver->next_save) : now + FOREVER;
+        uint64_t now = now_ns(),
+                 due = saver->pacing.changed_since ? pacing_due(&saver->pacing) : now + FOREVER;
 
         if (is_stopping(saver)) {
             read_activity(saver);
-            if (saver->changed_since && !saver->is_restoring)
+            if (saver->pacing.changed_since && !saver->is_restoring)
                 save_slots(saver);
             release(saver);
         } else if (saver->is_restoring) {
@@ -345,7 +325,7 @@ static void serve(Saver *saver) {
         } else if (now >= due) {
             save_slots(saver);
         } else {
-            wait_for_events(saver, MIN(due - now, saver->changed_since ? QUIET_TIME : FOREVER));
+            wait_for_events(saver, MIN(due - now, saver->pacing.changed_since ? QUIET_TIME : FOREVER));
         }
     }
 }
@@ -365,7 +345,7 @@ static int begin(Saver *saver) {
     double sleep = strtod(command_setting(&saver->command, "--sleep-idle-seconds", NULL).text, NULL);
 
     /* The slots must be saved before the server sleeps. */
-    saver->longest_pause = sleep > 0 ? (uint64_t)MIN(sleep * SECOND / 2, FOREVER) : FOREVER;
+    saver->pacing.longest_pause = sleep > 0 ? (uint64_t)MIN(sleep * SECOND / 2, FOREVER) : FOREVER;
     saver->settings = key_of_settings(&saver->command);
 
     int r = check_flags(&saver->command);
