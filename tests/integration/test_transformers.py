@@ -81,7 +81,7 @@ def test_a_tensor_keeps_its_type(package, scratch):
 def test_the_example_swaps_the_blocks_of_a_model(package, daemon, scratch, kind):
     daemon.start("2M")
     torch.manual_seed(0)
-    sizes = {"vocab_size": 100, "num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    sizes = {"vocab_size": 100, "num_hidden_layers": 3, "num_attention_heads": 2, "num_key_value_heads": 2}
     sizes |= {"first_k_dense_replace": 1, "intermediate_size": 128}
     stock = transformers.AutoModelForCausalLM.from_config(
         transformers.AutoConfig.for_model(**moe.Model(kind).config, **sizes)
@@ -99,3 +99,7 @@ def test_the_example_swaps_the_blocks_of_a_model(package, daemon, scratch, kind)
     got, expected = (model(tokens).logits for model in (paged, stock))
     assert ((got - expected).norm(dim=-1) / expected.norm(dim=-1)).median() < moe.CONVERSION_TOLERANCE
     assert daemon.stats()["misses"] > 0
+    # Each call is one of several layers, and so says nothing of the time of a token.
+    paged.generate(tokens, max_new_tokens=8, min_new_tokens=8)
+    [client] = daemon.json("clients")
+    assert (client["generation_speed"], client["prompt_speed"]) == (0, 0)
