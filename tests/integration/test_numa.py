@@ -1,5 +1,6 @@
 """The arena on a machine with two NUMA nodes, which scripts/test-vm makes."""
 
+import os
 import re
 import shutil
 from pathlib import Path
@@ -37,8 +38,12 @@ def load(daemon, weights, *wrapper):
     return [(now - then) / committed for now, then in zip(on_nodes("Shmem"), before, strict=True)]
 
 
+@pytest.mark.skipif(os.getuid() != 0, reason="only root can drop the page cache")
 def test_the_arena_is_spread_over_the_nodes(daemon, weights):
     """Without a policy, all of it would be on the node of the daemon's processors."""
+    # The kernel takes a page from the other node sooner than it empties a node's page cache.
+    Path("/proc/sys/vm/drop_caches").write_text("1")
+    assert min(on_nodes("MemFree")) > 250 * MIB
     assert load(daemon, weights, "numactl", "--cpunodebind=0") == pytest.approx([0.5, 0.5], abs=0.1)
     stats = daemon.stats()
     assert (stats["limited_by"], stats["target_bytes"] > max(on_nodes("MemTotal"))) == ("the host", True)
