@@ -3,7 +3,7 @@ project(
   'c',
   version: '0.1.0',
   license: 'MIT',
-  meson_version: '>= 1.0.0',
+  meson_version: '>= 0.61.0',
   default_options: ['c_std=c17', 'buildtype=debugoptimized', 'warning_level=2'],
 )
 
@@ -24,7 +24,9 @@ add_project_arguments(
 top = include_directories('.')
 threads = dependency('threads')
 libm = cc.find_library('m')
-protobuf = dependency('libprotobuf-c')
+# A portable library hides these inside itself, so that they never meet the host program's own.
+protobuf = dependency('libprotobuf-c', static: get_option('portable'))
+json_c = dependency('json-c', static: get_option('portable'))
 
 subdir('base')
 subdir('proto')

@@ -67,7 +67,7 @@ libexpertd_llama = shared_library(
   'llama/compute/held.c', 'llama/compute/runner.c', 'llama/compute/thread_count.c', 'llama/compute/threads.c',
   'llama/prefetch/lookahead.c', 'llama/prefetch/router.c', 'llama/prefetch/streaming.c',
   'llama/upload/staging.c', 'llama/upload/uploads.c',
-  dependencies: [client, flags, kernels, scores, dependency('dl'), xxhash_inline],
+  dependencies: [client, flags, kernels, scores, xxhash_inline],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'llama/libexpertd-llama.map',
   link_depends: 'llama/libexpertd-llama.map',
@@ -75,7 +75,6 @@ libexpertd_llama = shared_library(
 )
 
 # Kept out of the two libraries above, which live in other people's processes and link little.
-json_c = dependency('json-c')
 safetensors = declare_dependency(
   link_with: static_library(
     'safetensors',

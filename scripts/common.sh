@@ -3,9 +3,12 @@
 
 top=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)
 deps=${EXPERTD_DEPS:-$top/.deps}
+debian_keyring=/usr/share/keyrings/debian-archive-keyring.gpg
 
-build_packages=(gcc libc6-dev meson ninja-build pkg-config liburing-dev libsystemd-dev libprotobuf-c-dev
-    protobuf-c-compiler libjson-c-dev libinih-dev libxxhash-dev libcurl4-openssl-dev scdoc)
+build_tools=(gcc meson ninja-build pkg-config protobuf-c-compiler scdoc)
+build_libraries=(libc6-dev liburing-dev libsystemd-dev libprotobuf-c-dev libjson-c-dev libinih-dev libxxhash-dev
+    libcurl4-openssl-dev)
+build_packages=("${build_tools[@]}" "${build_libraries[@]}")
 # shellcheck disable=SC2034 # the other scripts use it
 lint_packages=(clang-format clang-tidy shellcheck)
 
@@ -119,4 +122,73 @@ await_daemon() {
 debian_mirror() {
     # shellcheck disable=SC2016 # apt expands this
     apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sort -u | sed -n 1p
+}
+
+# Usage: unpack_debian FOLDER SUITE ARCHITECTURE PACKAGE...
+# Unpacks the packages and all that they need, with an apt of its own that believes that nothing is installed.
+# FOLDER/packages has the list of each one's files, under the name of its archive.
+unpack_debian() {
+    local folder=$1 state=$1/apt mirror package
+
+    [ -e "$debian_keyring" ] || die "this needs Debian"
+    [ -n "$(debian_mirror)" ] || as_root apt-get -qq update
+    mirror=$(debian_mirror)
+    [ -n "$mirror" ] || die "apt knows no Debian mirror"
+    mkdir -p "$state"/{lists,archives}/partial "$state/none" "$folder/packages"
+    touch "$state/status"
+    echo "deb [signed-by=$debian_keyring] $mirror $2 main" >"$state/sources.list"
+    cat >"$state/apt.conf" <<END
+Dir::Cache "$state";
+Dir::State::Lists "$state/lists";
+Dir::State::status "$state/status";
+Dir::Etc::SourceList "$state/sources.list";
+Dir::Etc::SourceParts "$state/none";
+APT::Architecture "$3";
+#clear APT::Architectures;
+APT::Install-Recommends "false";
+APT::Sandbox::User "$(id -un)";
+Acquire::Retries "3";
+END
+    apt-get -c "$state/apt.conf" -qq update
+    apt-get -c "$state/apt.conf" -qq --download-only install "${@:4}"
+    for package in "$state"/archives/*.deb; do
+        dpkg-deb --vextract "$package" "$folder" >"$folder/packages/$(basename "$package" .deb)"
+    done
+    rm -r "$state"
+}
+
+# Usage: build_portably FOLDER x86_64|aarch64 [MESON OPTIONS...]
+# Builds against Debian 12's libraries, whatever this system has, and sets `sysroot` to where they are.
+build_portably() {
+    local folder=$1 cpu=$2 architecture
+
+    case $cpu in
+    x86_64) architecture=amd64 ;;
+    aarch64) architecture=arm64 ;;
+    *) die "the processor must be x86_64 or aarch64, not '$cpu'" ;;
+    esac
+    [ "$cpu" = "$(uname -m)" ] || need_packages "gcc-${cpu/_/-}-linux-gnu"
+    sysroot=$deps/sysroot-$cpu
+    if [ ! -e "$sysroot/complete" ]; then
+        step "Unpacking Debian 12's libraries into $sysroot"
+        unpack_debian "$sysroot" bookworm "$architecture" "${build_libraries[@]}" libcmocka-dev base-files
+        find "$sysroot" -lname '/*' -exec sh -c 'ln -sfnr "$0$(readlink "$1")" "$1"' "$sysroot" {} ';'
+        touch "$sysroot/complete"
+    fi
+    cat >"$sysroot/meson.ini" <<END
+[binaries]
+c = ['$cpu-linux-gnu-gcc', '--sysroot=$sysroot']
+ar = '$cpu-linux-gnu-ar'
+strip = '$cpu-linux-gnu-strip'
+pkgconfig = 'pkg-config'
+[properties]
+sys_root = '$sysroot'
+pkg_config_libdir = '$sysroot/usr/lib/$cpu-linux-gnu/pkgconfig'
+[host_machine]
+system = 'linux'
+cpu_family = '$cpu'
+cpu = '$cpu'
+endian = 'little'
+END
+    build "$folder" --cross-file "$sysroot/meson.ini" -Dportable=true --prefix /usr --libdir lib "${@:3}"
 }

@@ -1,5 +1,5 @@
 # Each folder includes only those after it: verbs, bench, plan, model, trace, launch, prompts, hub, output, remote.
-commands_need = [cache, client, config, flags, kernels, mx_checkpoint, stored, dependency('libcurl', version: '>= 7.85')]
+commands_need = [cache, client, config, flags, kernels, mx_checkpoint, stored, dependency('libcurl', version: '>= 7.81')]
 commands = declare_dependency(
   link_with: static_library(
     'commands',

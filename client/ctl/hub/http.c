@@ -4,6 +4,7 @@
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 #include <unistd.h>
 
 #include "base/array.h"
@@ -48,6 +49,7 @@ typedef struct {
 
 void http_close(Http *http) {
     curl_easy_cleanup(http->curl);
+    curl_slist_free_all(http->headers);
     free(http->token);
 }
 
@@ -108,11 +110,32 @@ static long status_of(CURL *curl) {
     return status;
 }
 
-/* Returns "" if the last response has no such header. */
-static const char *header_of(CURL *curl, const char *name) {
-    struct curl_header *header = NULL;
+static size_t take_header(char *line, size_t one, size_t size, void *context) {
+    Http *http = context;
+    char *text = strndup(line, size);
 
-    return curl_easy_header(curl, name, 0, CURLH_HEADER, -1, &header) == CURLHE_OK ? header->value : "";
+    /* Each response of a chain of redirections begins with this. */
+    if (text && text_starts_with(text, "HTTP/")) {
+        curl_slist_free_all(http->headers);
+        http->headers = NULL;
+    }
+    if (text)
+        text[strcspn(text, "\r\n")] = '\0';
+
+    struct curl_slist *longer = text ? curl_slist_append(http->headers, text) : NULL;
+    http->headers = longer ? longer : http->headers;
+    free(text);
+    return longer ? size : 0;
+}
+
+/* Returns "" if the last response has no such header. libcurl can look them up only since 7.83. */
+static const char *header_of(const Http *http, const char *name) {
+    size_t n = strlen(name);
+
+    for (const struct curl_slist *header = http->headers; header; header = header->next)
+        if (strncasecmp(header->data, name, n) == 0 && header->data[n] == ':')
+            return header->data + n + 1 + strspn(header->data + n + 1, " \t");
+    return "";
 }
 
 /* A server that ignores the range starts at 0 and would send the whole file. Taking fewer bytes than are
@@ -123,7 +146,7 @@ static size_t take_body(char *data, size_t one, size_t size, void *context) {
     long status = status_of(file->http->curl);
 
     if (!transfer->has_begun && status == PARTIAL_CONTENT) {
-        const char *range = header_of(file->http->curl, "Content-Range");
+        const char *range = header_of(file->http, "Content-Range");
 
         transfer->at = strtoull(range + strcspn(range, "0123456789"), NULL, 10);
     }
@@ -144,14 +167,14 @@ static size_t take_body(char *data, size_t one, size_t size, void *context) {
 }
 
 /* Returns 0 if the server has not said. */
-static long seconds_to_wait(CURL *curl) {
-    const char *reset = strstr(header_of(curl, "RateLimit"), "t=");
+static long seconds_to_wait(const Http *http) {
+    const char *reset = strstr(header_of(http, "RateLimit"), "t=");
     curl_off_t seconds = 0;
 
-    curl_easy_getinfo(curl, CURLINFO_RETRY_AFTER, &seconds);
+    curl_easy_getinfo(http->curl, CURLINFO_RETRY_AFTER, &seconds);
     /* The Hub reports its limit with every answer. */
-    return reset && status_of(curl) == TOO_MANY_REQUESTS ? strtol(reset + strlen("t="), NULL, 10)
-                                                         : (long)seconds;
+    return reset && status_of(http->curl) == TOO_MANY_REQUESTS ? strtol(reset + strlen("t="), NULL, 10)
+                                                               : (long)seconds;
 }
 
 static bool is_passing(long status) {
@@ -159,19 +182,18 @@ static bool is_passing(long status) {
            (status >= BAD_GATEWAY && status <= GATEWAY_TIMEOUT);
 }
 
-static int explain_delay(CURL *curl, long status) {
+static int explain_delay(const Http *http, long status) {
     const char *cause = status == TOO_MANY_REQUESTS ? "too many requests" : "the server is in trouble";
 
-    if (seconds_to_wait(curl) > 0)
-        return fail(EAGAIN, "%s (HTTP %ld); try again in %ld s", cause, status, seconds_to_wait(curl));
+    if (seconds_to_wait(http) > 0)
+        return fail(EAGAIN, "%s (HTTP %ld); try again in %ld s", cause, status, seconds_to_wait(http));
     return fail(EAGAIN, "%s (HTTP %ld); try again later", cause, status);
 }
 
 static int explain_status(const Http *http, long status, bool is_hub) {
-    CURL *curl = http->curl;
     bool has_token = http->token;
 
-    if (strcmp(header_of(curl, "X-Error-Code"), "GatedRepo") == 0)
+    if (strcmp(header_of(http, "X-Error-Code"), "GatedRepo") == 0)
         return fail(EACCES, "the repository is gated (HTTP %ld); accept its terms on its page, and %s",
                     status,
                     has_token ? "check that HF_TOKEN, or else `hf auth login`, is for that account"
@@ -185,8 +207,18 @@ static int explain_status(const Http *http, long status, bool is_hub) {
         return fail(EACCES, "not authorised (HTTP %ld)", status);
     if (status == NOT_FOUND)
         return fail(ENOENT, "not found (HTTP 404)");
-    return is_passing(status) ? explain_delay(curl, status)
+    return is_passing(status) ? explain_delay(http, status)
                               : fail(EIO, "the server answered with HTTP %ld", status);
+}
+
+/* The tarball's libcurl knows only Debian's place for them. These are Red Hat's and SUSE's. */
+static const char *certificates(void) {
+    static const char *const places[] = {"/etc/pki/tls/certs/ca-bundle.crt", "/etc/ssl/ca-bundle.pem"};
+    const char *file = variable("SSL_CERT_FILE");
+
+    for (size_t i = 0; !file && i < N_ELEMENTS(places); i++)
+        file = access(places[i], R_OK) == 0 ? places[i] : NULL;
+    return file;
 }
 
 static int open_connection(Http *http) {
@@ -196,7 +228,15 @@ static int open_connection(Http *http) {
         return fail(ENOMEM, "cannot start libcurl");
     http->token = read_token();
     curl_easy_setopt(curl, CURLOPT_USERAGENT, "expertctl/" EXPERTD_VERSION);
+#if CURL_AT_LEAST_VERSION(7, 85, 0)
     curl_easy_setopt(curl, CURLOPT_PROTOCOLS_STR, "http,https");
+#else
+    curl_easy_setopt(curl, CURLOPT_PROTOCOLS, (long)(CURLPROTO_HTTP | CURLPROTO_HTTPS));
+#endif
+    if (certificates())
+        curl_easy_setopt(curl, CURLOPT_CAINFO, certificates());
+    curl_easy_setopt(curl, CURLOPT_HEADERFUNCTION, take_header);
+    curl_easy_setopt(curl, CURLOPT_HEADERDATA, http);
     curl_easy_setopt(curl, CURLOPT_FOLLOWLOCATION, 1L);
     curl_easy_setopt(curl, CURLOPT_MAXREDIRS, MOST_REDIRECTS);
     curl_easy_setopt(curl, CURLOPT_CONNECTTIMEOUT, TIMEOUT_SECONDS);
@@ -249,7 +289,7 @@ static int perform(Transfer *transfer, const char *url, const char *range) {
         *transfer = (Transfer){transfer->into, transfer->most};
 
         int r = perform_once(transfer, url, range);
-        long asked = r == -EAGAIN ? seconds_to_wait(transfer->into->http->curl) : 0;
+        long asked = r == -EAGAIN ? seconds_to_wait(transfer->into->http) : 0;
         if (r != -EAGAIN || n_retries == MOST_RETRIES || asked > LONGEST_WAIT_SECONDS)
             return r;
         poll(NULL, 0, asked > 0 ? (int)asked * 1000 : FIRST_PAUSE_MS << n_retries);
@@ -257,8 +297,8 @@ static int perform(Transfer *transfer, const char *url, const char *range) {
 }
 
 /* The header is like: <URL>; rel="next", <URL>; rel="last" */
-static char *next_page(CURL *curl) {
-    const char *links = header_of(curl, "Link"), *relation = strstr(links, "rel=\"next\"");
+static char *next_page(const Http *http) {
+    const char *links = header_of(http, "Link"), *relation = strstr(links, "rel=\"next\"");
     const char *start = relation ? memrchr(links, '<', (size_t)(relation - links)) : NULL;
 
     return start ? strndup(start + 1, strcspn(start + 1, ">")) : NULL;
@@ -272,7 +312,7 @@ int http_get_page(Http *http, const char *url, char **ret_body, char **ret_next)
     if (r == 0 && (transfer.is_cut_short || !page.size))
         r = fail(EPROTO, "the server's answer is empty or too long");
     *ret_body = page.bytes;
-    *ret_next = r == 0 ? next_page(http->curl) : NULL;
+    *ret_next = r == 0 ? next_page(http) : NULL;
     return r;
 }
 

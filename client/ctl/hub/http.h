@@ -10,7 +10,8 @@
 /* One connection that is used again and again. Zero it before the first request. */
 typedef struct {
     CURL *curl;
-    char *token; /* NULL if the user has none. */
+    char *token;                /* NULL if the user has none. */
+    struct curl_slist *headers; /* of the last response */
 } Http;
 
 void http_close(Http *http);

@@ -15,6 +15,7 @@
 
 #include "base/file.h"
 #include "base/macros.h"
+#include "base/system.h"
 
 /* A large compressed model has millions of extents, so only the start of each tensor is looked at. */
 #define EXTENTS_PER_TENSOR 64

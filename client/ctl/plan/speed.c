@@ -64,7 +64,8 @@ Speed speed_predict(const Outline *model, Machine *machine, const MissCurve *mis
     Speed speed = {.miss_rate = miss_curve_at(misses, held)};
 
     /* The cores and the memory work side by side, but never quite hide each other. */
-    double computing = hypot(products.memory, products.cores) + model->n_groups * LAYER_TIME;
+    double computing = sqrt(products.memory * products.memory + products.cores * products.cores) +
+                       model->n_groups * LAYER_TIME;
     double layers_missing = model->n_groups * (1 - pow(1 - speed.miss_rate, model->top_k));
     double waiting =
         speed.miss_rate * (double)model->token_bytes / disk + layers_missing * machine->disk_latency;
