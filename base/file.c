@@ -6,6 +6,7 @@
 #include <inttypes.h>
 #include <libgen.h>
 #include <limits.h>
+#include <pwd.h>
 #include <stdbool.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -296,21 +297,32 @@ void replacement_close(Replacement *replacement) {
         unlink(replacement->temporary);
 }
 
+int replacement_write(const Replacement *replacement, const struct iovec *pieces, size_t n_pieces) {
+    return write_pieces(replacement->fd, pieces, n_pieces) ? 0
+                                                           : fail_errno("cannot write %s", replacement->path);
+}
+
 int file_replace(const char *path, const struct iovec *pieces, size_t n_pieces) {
     Replacement replacement;
     int r = replacement_open(&replacement, path);
 
     if (r == 0)
-        r = write_pieces(replacement.fd, pieces, n_pieces) ? replacement_commit(&replacement)
-                                                           : fail_errno("cannot write %s", path);
+        r = replacement_write(&replacement, pieces, n_pieces);
+    if (r == 0)
+        r = replacement_commit(&replacement);
     replacement_close(&replacement);
     return r;
 }
 
 bool path_of_user(const char *variable, const char *in_home, const char *name, char ret[PATH_MAX]) {
     const char *base = getenv(variable), *home = getenv("HOME");
+    struct passwd entry, *user = NULL;
+    char strings[4 * KIB];
     struct stat status;
 
+    /* A launcher may have cleared the environment, and the user's limits must hold all the same. */
+    if (!base && !home && getpwuid_r(geteuid(), &entry, strings, sizeof(strings), &user) == 0 && user)
+        home = user->pw_dir;
     if (base && base[0] == '/')
         snprintf(ret, PATH_MAX, "%s/%s", base, name);
     /* sudo may have kept another user's $HOME. */

@@ -37,6 +37,7 @@ typedef struct {
 int replacement_open(Replacement *replacement, const char *path);
 /* Lets only the owner read a file that is new. */
 void replacement_make_private(const Replacement *replacement);
+int replacement_write(const Replacement *replacement, const struct iovec *pieces, size_t n_pieces);
 int replacement_commit(Replacement *replacement);
 void replacement_close(Replacement *replacement);
 

@@ -111,12 +111,15 @@ executable(
   install: true,
   install_dir: get_option('libdir') / 'expertd',
 )
-executable(
-  'signal-witness',
-  'ctl/signal_witness.c',
-  override_options: ['b_sanitize=none'],
-  install: true,
-  install_dir: get_option('libdir') / 'expertd',
-)
+foreach name : ['signal-witness', 'wrapper']
+  executable(
+    name,
+    'ctl' / name.underscorify() + '.c',
+    include_directories: top,
+    override_options: ['b_sanitize=none'],
+    install: true,
+    install_dir: get_option('libdir') / 'expertd',
+  )
+endforeach
 
 subdir('mx')

@@ -17,13 +17,21 @@ const char *address_from_environment(void) {
     return path && *path ? path : NULL;
 }
 
+static bool is_own_directory(const char *path) {
+    struct stat status;
+
+    return path && path[0] == '/' && stat(path, &status) == 0 && status.st_uid == geteuid();
+}
+
 SocketPath address_of_user_daemon(void) {
     const char *runtime = secure_getenv("XDG_RUNTIME_DIR");
-    struct stat status;
+    char usual[32];
     SocketPath path;
 
-    /* su and sudo can leave the variable pointing at another user's directory. */
-    if (runtime && runtime[0] == '/' && stat(runtime, &status) == 0 && status.st_uid == geteuid())
+    /* A launcher may have cleared the variable, and su and sudo can leave it pointing at another user's. */
+    snprintf(usual, sizeof(usual), "/run/user/%u", (unsigned)geteuid());
+    runtime = is_own_directory(runtime) ? runtime : is_own_directory(usual) ? usual : NULL;
+    if (runtime)
         snprintf(path.text, sizeof(path.text), "%s/expertd/expertd.sock", runtime);
     else
         snprintf(path.text, sizeof(path.text), "/tmp/expertd-%u/expertd.sock", (unsigned)geteuid());

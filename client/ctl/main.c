@@ -11,13 +11,14 @@ static const struct {
     const char *purpose;
 } verbs[] = {
     {"run", verb_run, "run llama.cpp with its experts paged through the daemon"},
+    {"wrap", verb_wrap, "make a llama.cpp program page whoever starts it"},
     {"stats", verb_stats, "show the arena, its models and its clients (the default)"},
     {"models", verb_models, "list the models"},
     {"clients", verb_clients, "list the clients"},
     {"top", verb_top, "watch the arena, with a map of experts"},
     {"plan", verb_plan, "show whether a model fits and how fast it would be, before you download it"},
     {"bench", verb_bench, "measure a model on this machine, and say what limits its speed"},
-    {"doctor", verb_doctor, "check the set-up, and whether a command would be paged"},
+    {"doctor", verb_doctor, "check the set-up, and whether your programs would be paged"},
     {"prompts", verb_prompts, "list or delete the prompts that run has kept"},
     {"pin", verb_pin, "keep experts in the arena"},
     {"unpin", verb_unpin, "let them be evicted again"},

@@ -12,14 +12,21 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "proto/wrapper.h"
 
 enum { STATUS_NOT_EXECUTABLE = 126, STATUS_NOT_FOUND = 127 };
 
-static _Noreturn void exec_command(char **command, const sigset_t *mask, pid_t parent, int errors) {
+static _Noreturn void exec_command(const char *program, char **command, const sigset_t *mask, pid_t parent,
+                                   int errors) {
+    const char *libraries = getenv(HELD_LIBRARY_PATH);
+
+    if (libraries)
+        setenv("LD_LIBRARY_PATH", libraries, true);
+    unsetenv(HELD_LIBRARY_PATH);
     prctl(PR_SET_PDEATHSIG, SIGKILL);
     sigprocmask(SIG_SETMASK, mask, NULL);
     if (getppid() == parent)
-        execvp(command[0], command);
+        execvp(program, command);
 
     int error = errno;
     _exit(write(errors, &error, sizeof(error)) < 0 ? EXIT_FAILURE : STATUS_NOT_FOUND);
@@ -29,7 +36,7 @@ int child_watch(const Child *child, int fd) {
     return epoll_ctl(child->events, EPOLL_CTL_ADD, fd, &(struct epoll_event){EPOLLIN});
 }
 
-int child_start(Child *child, char **command) {
+int child_start(Child *child, const char *program, char **command) {
     static const int watched[] = {SIGABRT, SIGALRM, SIGCHLD, SIGHUP, SIGINT,
                                   SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
     sigset_t blocked, original;
@@ -45,9 +52,9 @@ int child_start(Child *child, char **command) {
                      .events = epoll_create1(EPOLL_CLOEXEC),
                      .status = EXIT_FAILURE};
     if (child_watch(child, child->signals) < 0 || pipe2(errors, O_CLOEXEC) < 0 || (child->pid = fork()) < 0)
-        return fail_errno("cannot run %s", command[0]);
+        return fail_errno("cannot run %s", program);
     if (child->pid == 0)
-        exec_command(command, &original, parent, errors[1]);
+        exec_command(program, command, &original, parent, errors[1]);
 
     /* The command dies with this process, so a closed pipe must not end it. */
     signal(SIGPIPE, SIG_IGN);
@@ -61,7 +68,7 @@ int child_start(Child *child, char **command) {
         return 0;
     }
     child->status = error == ENOENT ? STATUS_NOT_FOUND : STATUS_NOT_EXECUTABLE;
-    return fail(error, "cannot run %s: %s", command[0], strerror(error));
+    return fail(error, "cannot run %s: %s", program, strerror(error));
 }
 
 /* A terminal signals its whole foreground group, except that a hangup may go to the session's leader alone.

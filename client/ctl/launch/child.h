@@ -23,7 +23,7 @@ typedef struct {
 } Child;
 
 /* On failure, `status` is what a shell would give. */
-int child_start(Child *child, char **command);
+int child_start(Child *child, const char *program, char **command);
 /* Has `events` be readable whenever `fd` is, too. */
 int child_watch(const Child *child, int fd);
 /* Handles what has made `events` readable. Returns true once the command has ended. */

@@ -9,6 +9,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/readers.h"
 
 static int find(const char *name, const char *installed, const char *built, char ret[PATH_MAX]) {
     const char *places[] = {installed, built};
@@ -35,6 +36,29 @@ int installation_witness(char ret[PATH_MAX]) {
 
 int installation_saver(char ret[PATH_MAX]) {
     return find("prompt-saver", LIBDIR_FROM_BINDIR "/expertd", ".", ret);
+}
+
+int installation_wrapper(char ret[PATH_MAX]) {
+    return find("wrapper", LIBDIR_FROM_BINDIR "/expertd", ".", ret);
+}
+
+int installation_expertctl(char ret[PATH_MAX]) {
+    return find("expertctl", ".", ".", ret);
+}
+
+int installation_drop_in(char ret[PATH_MAX]) {
+    return find("ollama.service.d", "../share/expertd", ".", ret);
+}
+
+bool installation_is_public(void) {
+    Readers readers = ALL_READERS;
+    char path[PATH_MAX];
+    struct stat status;
+
+    if (installation_expertctl(path) < 0 || stat(path, &status) < 0)
+        return false;
+    readers_narrow(&readers, path, status.st_dev, status.st_ino);
+    return readers.everyone;
 }
 
 /* setenv() never frees a value that it replaces. */

@@ -57,10 +57,11 @@ void run_settings_take_arena(RunSettings *settings, const Remote *remote) {
 }
 
 static int set_up_paging(PagedCommand *paged, const Command *command) {
+    const char *program = paged->program ? paged->program : *command->words;
     RunStats *run_stats = NULL;
 
-    if (command->is_llama && program_check_preloading(*command->words) < 0)
-        return fail(ENOTSUP, "%s cannot be paged: %s", *command->words, error_text());
+    if (command->is_llama && program_check_preloading(program) < 0)
+        return fail(ENOTSUP, "%s cannot be paged: %s", program, error_text());
 
     int r = find_daemon(paged);
     if (r >= 0)
@@ -88,7 +89,7 @@ int paged_command_prepare(PagedCommand *paged) {
     /* A wrapper or a script may run llama.cpp in another folder, or among other files. The preload library
      * then judges the model. */
     bool sees_model = command.model && command.words == paged->command && command.is_llama &&
-                      program_is_binary(*command.words);
+                      !paged->program && program_is_binary(*command.words);
     GgufModel model = {0};
     int r = sees_model ? gguf_model_open(&model, command.model) : 0;
 
@@ -124,7 +125,7 @@ int paged_command_start(PagedCommand *paged) {
     /* Processes whose parents have gone stay in sight. */
     prctl(PR_SET_CHILD_SUBREAPER, 1);
     if (r >= 0)
-        r = child_start(&paged->child, paged->command);
+        r = child_start(&paged->child, paged->program ? paged->program : *paged->command, paged->command);
     if (r < 0 || !paged->run_stats)
         return r;
     installation_unset_preload();

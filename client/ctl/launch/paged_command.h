@@ -11,6 +11,7 @@ typedef struct {
     char **command;
     uint64_t target; /* of an automatic daemon; 0 if the user gave none */
     bool strict, is_verbose;
+    const char *program;  /* the file to run; NULL if that is the command's first word */
     RunSettings settings; /* Those of the arena are filled in from the daemon. */
 
     Remote remote;       /* keeps an idle daemon from exiting */

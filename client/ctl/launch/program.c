@@ -18,22 +18,46 @@
 
 typedef enum { KIND_MISSING, KIND_SCRIPT, KIND_STATIC, KIND_PRIVILEGED, KIND_DYNAMIC } ProgramKind;
 
-static int open_program(const char *program) {
+bool program_find(const char *program, char ret[PATH_MAX]) {
     const char *folders = strchr(program, '/') ? NULL : getenv("PATH");
-    char path[2 * PATH_MAX];
-    size_t size;
 
     if (!folders)
-        return file_open_regular(program, &size);
+        return snprintf(ret, PATH_MAX, "%s", program) < PATH_MAX && strchr(program, '/');
     for (const char *folder = folders; *folder; folder += strspn(folder, ":")) {
         int length = (int)strcspn(folder, ":");
 
-        snprintf(path, sizeof(path), "%.*s/%s", length, folder, program);
-        if (access(path, X_OK) == 0)
-            return file_open_regular(path, &size);
+        if (snprintf(ret, PATH_MAX, "%.*s/%s", length, folder, program) < PATH_MAX && access(ret, X_OK) == 0)
+            return true;
         folder += length;
     }
-    return -ENOENT;
+    return false;
+}
+
+static int open_program(const char *program) {
+    char path[PATH_MAX];
+    size_t size;
+
+    return program_find(program, path) ? file_open_regular(path, &size) : -ENOENT;
+}
+
+bool program_is_wrapper(const char *program, WrapperTrailer *ret) {
+    int fd = open_program(program);
+    bool is_wrapper = fd >= 0 && wrapper_read_trailer(fd, ret);
+
+    if (fd >= 0)
+        close(fd);
+    return is_wrapper;
+}
+
+ProgramPath program_unwrapped(const char *program) {
+    char found[PATH_MAX], real[PATH_MAX];
+    bool is_wrapper = program_is_wrapper(program, &(WrapperTrailer){0}) && program_find(program, found) &&
+                      realpath(found, real);
+    ProgramPath path;
+
+    snprintf(path.text, sizeof(path.text), "%s%s", is_wrapper ? real : program,
+             is_wrapper ? WRAPPED_SUFFIX : "");
+    return path;
 }
 
 static bool gains_privileges(int fd) {
@@ -92,7 +116,7 @@ static int run_probe(const char *program) {
     for (int fd = STDIN_FILENO; fd <= STDERR_FILENO; fd++)
         posix_spawn_file_actions_addopen(&files, fd, "/dev/null", O_RDWR, 0);
 
-    int r = posix_spawnp(&pid, program, &files, NULL, argv, environ);
+    int r = posix_spawnp(&pid, program_unwrapped(program).text, &files, NULL, argv, environ);
     posix_spawn_file_actions_destroy(&files);
     if (r != 0)
         return fail(r, "cannot run %s: %s", program, strerror(r));
@@ -126,4 +150,12 @@ int program_probe(const char *program, bool is_llama, BuildReport *ret) {
     *ret = run_stats->build;
     ret->reason[sizeof(ret->reason) - 1] = '\0';
     return r;
+}
+
+const char *build_cut_off_remedy(BuildReport *build) {
+    char *remedy = strstr(build->reason, "; ");
+
+    if (remedy)
+        *remedy = '\0';
+    return remedy ? remedy + strlen("; ") : "";
 }

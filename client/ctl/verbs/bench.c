@@ -154,8 +154,10 @@ int verb_bench(int argc, char **argv) {
     if (status != KEEP_GOING)
         return status;
     results.has_stock = options[STOCK].value;
+
+    /* A wrapper would page stock's run too. */
+    ProgramPath server = program_unwrapped(options[SERVER].value ? options[SERVER].value : "llama-server");
     return conclude(
-        bench(&results, &(BenchRequest){options[SERVER].value ? options[SERVER].value : "llama-server",
-                                        argv[first], argv + flags, (size_t)(argc - flags), target,
-                                        options[JSON].value, options[NO_TUNE].value}));
+        bench(&results, &(BenchRequest){server.text, argv[first], argv + flags, (size_t)(argc - flags),
+                                        target, options[JSON].value, options[NO_TUNE].value}));
 }

@@ -14,6 +14,7 @@
 #include "base/size.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "client/ctl/launch/front_ends.h"
 #include "client/ctl/launch/paged_command.h"
 #include "client/ctl/launch/program.h"
 #include "client/ctl/model/checkpoint.h"
@@ -31,8 +32,9 @@ static const char usage[] =
     "Usage: expertctl doctor [--json] [-- COMMAND...]\n"
     "\n"
     "Check the daemon and this machine and, given a llama.cpp command, whether it would be\n"
-    "paged. Its program is loaded, but stopped before it begins. The status is 1 if something\n"
-    "would fail.\n";
+    "paged. Its program is loaded, but stopped before it begins. Without a command, look for\n"
+    "llama.cpp, Ollama, LM Studio and KoboldCpp, and say how to have each one paged. The status\n"
+    "is 1 if something would fail.\n";
 
 typedef enum { FINE, SLOWER, BROKEN } Verdict;
 
@@ -171,17 +173,15 @@ static void check_direct_reads(const GgufModel *model, const char *path) {
     find("O_DIRECT", FINE, "", "works for the model");
 }
 
-static void find_unpageable(const char *program, char *reason) {
-    char *remedy = strstr(reason, "; ");
+static void find_unpageable(const char *program, BuildReport *build) {
+    const char *remedy = build_cut_off_remedy(build);
 
-    if (remedy)
-        *remedy = '\0';
     /* Its main program has no symbols, but its runners load backends that do. */
     if (strcmp(path_last_component(program), "ollama") == 0)
         find("llama.cpp", SLOWER, "put `PARAMETER use_mmap true` in the Modelfile",
              "this Ollama is paged only with mmap on, and not for architectures that run on its own engine");
     else
-        find("llama.cpp", BROKEN, remedy ? remedy + 2 : "", "%s cannot be paged: %s", program, reason);
+        find("llama.cpp", BROKEN, remedy, "%s cannot be paged: %s", program, build->reason);
 }
 
 static BuildReport check_program(const Command *command) {
@@ -195,7 +195,7 @@ static BuildReport check_program(const Command *command) {
     else if (build.verdict == BUILD_PAGEABLE)
         find("llama.cpp", FINE, "", "%s can be paged", program);
     else if (build.verdict == BUILD_UNPAGEABLE)
-        find_unpageable(program, build.reason);
+        find_unpageable(program, &build);
     else if (build.verdict == BUILD_UNKNOWN && command->is_llama)
         find("llama.cpp", BROKEN, "see whether it starts by itself, and whether it is built for glibc",
              "%s did not start with expertd's library", program);
@@ -255,7 +255,8 @@ static void check_flags(const Command *command, bool has_load_modes) {
 }
 
 static void check_memory(const Command *command, const BuildReport *build) {
-    TunedCommand tuned = tuned_command(command, *command->words, build, &doctor.settings);
+    TunedCommand tuned =
+        tuned_command(command, program_unwrapped(*command->words).text, build, &doctor.settings);
     const Sizing *sizing = &tuned.tuning.sizing;
 
     if (!sizing->fits)
@@ -282,6 +283,16 @@ static const char *check_command(char **argv) {
     return command.model;
 }
 
+/* A program that is not paged does no harm, so none of these is a failure. */
+static void check_front_end(const FrontEnd *end) {
+    if (end->is_paged)
+        find(end->name, FINE, "", "%s is paged", end->path);
+    else if (end->problem)
+        find(end->name, SLOWER, end->remedy, "%s cannot be paged: %s", end->path, end->problem);
+    else
+        find(end->name, SLOWER, end->remedy, "%s is not paged by itself", end->path);
+}
+
 int verb_doctor(int argc, char **argv) {
     enum { JSON, HELP };
     Option options[] = {{"json"}, {"help"}};
@@ -305,6 +316,8 @@ int verb_doctor(int argc, char **argv) {
         check_direct_reads(&model.gguf, path);
     else
         check_direct_reads_so_far(stats);
+    if (first == argc)
+        front_ends_visit(check_front_end);
     checkpoint_close(&model);
     wire__to_client__free_unpacked(answer, NULL);
     return conclude(doctor.findings ? json_print(doctor.findings) : 0) | doctor.broken;

@@ -20,6 +20,7 @@ static const char usage[] =
     "  --keep-prompts[=SIZE]  keep llama-server's prompts on disk for its next start, in at\n"
     "                         most SIZE (default: " DEFAULT_PROMPT_SIZE ")\n"
     "  --no-tune              keep llama.cpp's batch sizes and caches\n"
+    "  --program FILE         run this, with the command's first word only as its name\n"
     "  --strict               fail if nothing is paged\n"
     "  --verbose              end with the figures for developers too\n";
 
@@ -33,12 +34,15 @@ static int parse_prompt_size(const char *text, const char *next, uint64_t *ret) 
 }
 
 int verb_run(int argc, char **argv) {
-    enum { ARENA, KEEP_PROMPTS, NO_TUNE, STRICT, VERBOSE, HELP };
-    Option options[] = {
-        {"arena", true}, {"keep-prompts", optional_argument}, {"no-tune"}, {"strict"}, {"verbose"}, {"help"}};
+    enum { ARENA, KEEP_PROMPTS, NO_TUNE, PROGRAM, STRICT, VERBOSE, HELP };
+    Option options[] = {{"arena", true}, {"keep-prompts", optional_argument},
+                        {"no-tune"},     {"program", true},
+                        {"strict"},      {"verbose"},
+                        {"help"}};
     int first = options_parse_leading(argc, argv, options, N_ELEMENTS(options));
     PagedCommand run = {.strict = options[STRICT].value,
                         .is_verbose = options[VERBOSE].value,
+                        .program = options[PROGRAM].value,
                         .settings.is_untuned = options[NO_TUNE].value};
 
     if (first == argc && !options[HELP].value)

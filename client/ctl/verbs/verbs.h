@@ -7,6 +7,7 @@
 #include "client/ctl/output/say.h"
 
 int verb_run(int argc, char **argv);
+int verb_wrap(int argc, char **argv);
 int verb_stats(int argc, char **argv);
 int verb_models(int argc, char **argv);
 int verb_clients(int argc, char **argv);

@@ -79,7 +79,9 @@ static size_t room_for(char *const *environment) {
 /* In another root directory the loader would only complain that the library is missing. */
 static char *const *restore(char *const *environment, void *room) {
     char *const *preload = find_entry(environment, PRELOAD);
-    bool has_library = preload && library && strstr(*preload, path_last_component(library));
+    /* In a folder whose name the loader cannot take, the library goes by a descriptor's path. */
+    bool has_library =
+        preload && library && (strstr(*preload, library) || strstr(*preload, "libexpertd-llama.so"));
     char **restored = room, **end = restored;
 
     find_libc();

@@ -3,6 +3,8 @@
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/auxv.h>
+#include <sys/prctl.h>
 #include <unistd.h>
 
 #include "base/error.h"
@@ -16,6 +18,7 @@
 #include "client/llama/load/repacking.h"
 #include "client/llama/notice.h"
 #include "client/llama/saver.h"
+#include "proto/wrapper.h"
 
 typedef int (*Main)(int argc, char **argv, char **environment);
 typedef int (*StartMain)(Main, int, char **, void *, void *, void *, void *);
@@ -113,6 +116,19 @@ static void explain_ollama_engine(char **argv) {
     gguf_model_close(&model);
 }
 
+/* The kernel names a process after its file, and a router starts its models by that file's path. */
+static void restore_name(char **argv) {
+    const char *file = (const char *)getauxval(AT_EXECFN); /* NOLINT(performance-no-int-to-ptr) */
+
+    if (!file || !text_ends_with(file, WRAPPED_SUFFIX))
+        return;
+
+    char *name =
+        text_ends_with(*argv, WRAPPED_SUFFIX) ? strndup(*argv, strlen(*argv) - strlen(WRAPPED_SUFFIX)) : NULL;
+    *argv = name ? name : *argv;
+    prctl(PR_SET_NAME, path_last_component(*argv));
+}
+
 static int before_main(int argc, char **argv, char **environment) {
     int saved_errno = errno;
 
@@ -121,6 +137,7 @@ static int before_main(int argc, char **argv, char **environment) {
         notice_run_stats()->build = discovery_report();
         _exit(EXIT_SUCCESS);
     }
+    restore_name(argv);
 
     Command command = command_inspect(argv);
     bool is_llama = command.is_llama && command.words == argv;
