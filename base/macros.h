@@ -7,7 +7,6 @@
 #define KIB ((uint64_t)1 << 10)
 #define MIB ((uint64_t)1 << 20)
 #define GIB ((uint64_t)1 << 30)
-#define HUGE_PAGE (2 * MIB)
 #define CACHE_LINE 64
 /* This is for bytes that are read once, from memory. The processor's own prefetching stops at every 4 KiB. */
 #define PREFETCH_DISTANCE (2 * KIB)

@@ -247,6 +247,10 @@ MemorySummary memory_read(const char *root) {
     for (size_t i = 0; i < gauge.n_limits; i++) {
         Memory memory = memory_limit_read(&gauge.limits[i]);
 
+        if (i == 0) {
+            summary.host_total = memory.total;
+            summary.host_available = memory.available;
+        }
         if (memory.total <= summary.total)
             memcpy(summary.name, gauge.limits[i].name, sizeof(summary.name));
         summary.total = MIN(summary.total, memory.total);

@@ -49,6 +49,7 @@ Memory memory_limit_read(const MemoryLimit *limit);
 typedef struct {
     uint64_t total, available;    /* each is the least of any limit */
     char name[MEMORY_NAME_BYTES]; /* of the limit with the least total */
+    uint64_t host_total, host_available;
 } MemorySummary;
 
 MemorySummary memory_read(const char *root);

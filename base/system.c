@@ -15,6 +15,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 
+#define LARGEST_HUGE_PAGE (32 * MIB)
 #define SHORTEST_TURN (100 * MICROSECOND)
 
 int fd_above_stdio(int fd) {
@@ -47,23 +48,39 @@ int fd_reopen_read_only(int fd) {
     return reopened < 0 ? fail_errno("cannot reopen %s", path) : reopened;
 }
 
+/* It is what one page of a page table maps. */
+static uint64_t kernels_huge_page(void) {
+    uint64_t page = (uint64_t)getpagesize();
+
+    return page * (page / sizeof(void *));
+}
+
+bool huge_pages_are_used(void) {
+    return kernels_huge_page() <= LARGEST_HUGE_PAGE;
+}
+
+uint64_t huge_page_size(void) {
+    return huge_pages_are_used() ? kernels_huge_page() : 2 * MIB;
+}
+
 void *map_huge_aligned(int fd, size_t size, int protection) {
     size = align_up(size, (uint64_t)getpagesize());
 
-    char *space = mmap(NULL, size + HUGE_PAGE, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
+    char *space =
+        mmap(NULL, size + huge_page_size(), PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     if (space == MAP_FAILED)
         return NULL;
 
-    size_t head = align_up((uintptr_t)space, HUGE_PAGE) - (uintptr_t)space;
+    size_t head = align_up((uintptr_t)space, huge_page_size()) - (uintptr_t)space;
     if (mmap(space + head, size, protection, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
         int code = errno;
-        munmap(space, size + HUGE_PAGE);
+        munmap(space, size + huge_page_size());
         errno = code;
         return NULL;
     }
     if (head)
         munmap(space, head);
-    munmap(space + head + size, HUGE_PAGE - head);
+    munmap(space + head + size, huge_page_size() - head);
     /* Gigabytes of other people's weights do not belong in a core dump. */
     madvise(space + head, size, MADV_DONTDUMP);
     return space + head;

@@ -4,6 +4,7 @@
 #include <limits.h>
 #include <linux/magic.h>
 #include <pthread.h>
+#include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 #include <sys/mman.h>
@@ -29,7 +30,13 @@ const char *fd_path(int fd, char buffer[PATH_MAX]);
 /* A new open file description of the same file, read-only: unlike dup(), it shares no flags. */
 int fd_reopen_read_only(int fd);
 
-/* A shared mapping at a 2 MiB boundary, without which the kernel maps no huge pages. NULL with errno set. */
+/* Pages of 4, 16 and 64 KiB come with huge ones of 2, 32 and 512 MiB. The last are too large for an arena to
+ * grow and shrink by, so they are not used, and this is then a step of 2 MiB in small pages. */
+uint64_t huge_page_size(void);
+bool huge_pages_are_used(void);
+
+/* A shared mapping that begins with a huge page, without which the kernel maps no huge pages. NULL with errno
+ * set. */
 void *map_huge_aligned(int fd, size_t size, int protection);
 
 /* These work between processes too. The wait may end early, and a `timeout` of 0 is none. */

@@ -11,6 +11,7 @@
 
 #include "base/clock.h"
 #include "base/macros.h"
+#include "base/system.h"
 #include "client/kernels/formats.h"
 #include "client/kernels/trial.h"
 #include "client/llama/compute/rounds.h"
@@ -47,7 +48,7 @@ typedef struct {
 } Layer;
 
 static void *allocate(size_t size) {
-    void *memory = aligned_alloc(HUGE_PAGE, align_up(size, HUGE_PAGE));
+    void *memory = aligned_alloc(huge_page_size(), align_up(size, huge_page_size()));
 
     if (!memory)
         err(EXIT_FAILURE, "cannot allocate");

@@ -37,7 +37,7 @@ flags = declare_dependency(
   link_with: static_library(
     'flags',
     'flags/command.c', 'flags/config_ini.c', 'flags/corrections.c', 'flags/names.c', 'flags/program_help.c',
-    'flags/tuned.c',
+    'flags/stock.c', 'flags/tuned.c',
     'sizing/batch.c', 'sizing/context.c', 'sizing/sizing.c', 'sizing/tuning.c',
     dependencies: proto,
     gnu_symbol_visibility: 'hidden',
@@ -57,7 +57,7 @@ libexpertd_llama = shared_library(
   'llama/elf_symbols.c', 'llama/ggml.c', 'llama/notice.c', 'llama/saver.c', 'llama/slots.c', 'llama/symbols.c',
   'llama/attach/devices.c', 'llama/attach/discovery.c', 'llama/attach/gpus.c', 'llama/attach/graph.c',
   'llama/attach/hooks_exec.c', 'llama/attach/hooks_files.c', 'llama/attach/hooks_llama.c', 'llama/attach/hooks_main.c',
-  'llama/attach/hooks_memory.c', 'llama/attach/routers.c',
+  'llama/attach/hooks_memory.c', 'llama/attach/integrated.c', 'llama/attach/routers.c',
   'llama/load/dense.c', 'llama/load/fixed_parts.c', 'llama/load/loading.c',
   'llama/load/registry.c', 'llama/load/repacking.c', 'llama/load/rows.c', 'llama/load/token.c',
   'llama/compute/attention_kernel.c', 'llama/compute/attention_nodes.c',

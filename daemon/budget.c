@@ -5,15 +5,16 @@
 
 #include "base/error.h"
 #include "base/size.h"
+#include "base/system.h"
 #include "daemon/base/log.h"
 #include "daemon/model/pins.h"
 
 static uint64_t target_of(const Daemon *daemon, uint64_t setting, const MemoryVerdict *verdict) {
     uint64_t ceiling = daemon->arena.memory.size;
-    uint64_t target = setting == ARENA_AUTO ? MIN(MAX(verdict->total, HUGE_PAGE), ceiling) : setting;
+    uint64_t target = setting == ARENA_AUTO ? MIN(MAX(verdict->total, huge_page_size()), ceiling) : setting;
 
     /* Only whole huge pages go back to the system. */
-    return align_down(target, target < ceiling && target >= HUGE_PAGE ? HUGE_PAGE : READ_UNIT);
+    return align_down(target, target < ceiling && target >= huge_page_size() ? huge_page_size() : READ_UNIT);
 }
 
 static void apply(void *userdata) {
@@ -23,7 +24,7 @@ static void apply(void *userdata) {
     bool has_new_target = sizes.target != cache_stats(daemon->cache).target;
     ModelRecord *model;
 
-    sizes.least = MIN(align_up(daemon->least, HUGE_PAGE), sizes.target);
+    sizes.least = MIN(align_up(daemon->least, huge_page_size()), sizes.target);
     sizes.budget = MIN(MAX(verdict.allowance, sizes.least), sizes.target);
     daemon->memory.kept = sizes.least;
     cache_set_sizes(daemon->cache, sizes);
@@ -88,7 +89,7 @@ MemoryVerdict budget_reason(Daemon *daemon) {
 
     if (cache.budget == cache.target)
         snprintf(verdict.limit, sizeof(verdict.limit), daemon->target == ARENA_AUTO ? "ArenaMax" : "Arena");
-    else if (cache.budget <= align_up(daemon->least, HUGE_PAGE))
+    else if (cache.budget <= align_up(daemon->least, huge_page_size()))
         snprintf(verdict.limit, sizeof(verdict.limit), "ArenaMin");
     return verdict;
 }

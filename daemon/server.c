@@ -268,8 +268,8 @@ static uint64_t ceiling_of(const Daemon *daemon) {
     uint64_t most = (uint64_t)get_phys_pages() * (uint64_t)getpagesize();
     /* `ulimit -f` applies to a memfd too. */
     if (getrlimit(RLIMIT_FSIZE, &file_size) == 0)
-        most = MIN(most, MAX(file_size.rlim_cur, HUGE_PAGE));
-    return MAX(align_down(most, HUGE_PAGE), align_down(asked, READ_UNIT));
+        most = MIN(most, MAX(file_size.rlim_cur, huge_page_size()));
+    return MAX(align_down(most, huge_page_size()), align_down(asked, READ_UNIT));
 }
 
 static int make_cache(Daemon *daemon) {
@@ -280,7 +280,7 @@ static int make_cache(Daemon *daemon) {
     if (r < 0)
         return r;
     daemon->cache = arena->cache =
-        cache_new(arena->memory.size, HUGE_PAGE, arena->memory.bytes, models_cache_hooks);
+        cache_new(arena->memory.size, huge_page_size(), arena->memory.bytes, models_cache_hooks);
     if (!daemon->cache)
         return fail_no_memory();
     cache_set_preload(daemon->cache, settings->preload);

@@ -48,8 +48,7 @@ shared_module(
   override_options: ['b_sanitize=none'],
 )
 
-shared_module('small_gpu', 'hosts/small_gpu.c', include_directories: top, override_options: ['b_sanitize=none'])
-shared_module('integrated', 'hosts/integrated.c', include_directories: top, override_options: ['b_sanitize=none'])
+shared_module('fake_gpu', 'hosts/fake_gpu.c', include_directories: top, override_options: ['b_sanitize=none'])
 
 # Programs that link the unpacked llama.cpp run on its loader and libraries, as its own programs do.
 llama_root = get_option('llama_root')
@@ -69,6 +68,13 @@ if llama_root != '' and fs.exists(llama_root / 'usr/include/llama.h')
     'uploader',
     'hosts/uploader.c',
     dependencies: [llama, dependency('libxxhash')],
+    override_options: ['b_sanitize=none'],
+  )
+  shared_module(
+    'fake_ggml',
+    'hosts/fake_ggml.c',
+    include_directories: top,
+    dependencies: llama.partial_dependency(compile_args: true),
     override_options: ['b_sanitize=none'],
   )
   live_ggml = declare_dependency(sources: 'unit/live_ggml.c', dependencies: [kernels, llama])

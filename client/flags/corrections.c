@@ -91,8 +91,6 @@ static void correct_flags(Corrections *corrections, char **word, bool has_load_m
             put(corrections, "--load-mode");
             put(corrections, "mmap+mlock");
         } else {
-            if (flag_is_one_of(*word, "--check-tensors"))
-                note(corrections, "--check-tensors reads the whole model, so it will be slow to load");
             put(corrections, *word);
         }
     }
@@ -144,6 +142,9 @@ int corrections_find(Corrections *ret, char **argv, bool has_load_modes) {
     correct_flags(ret, argv, has_load_modes);
     correct_old_variables(ret, has_load_modes);
     correct_default_mode(ret, has_load_modes);
+    ret->turns_mmap_off = ret->n_notes;
+    if (command_switch(&(Command){argv}, "--check-tensors", "", NULL) > 0)
+        note(ret, "--check-tensors reads the whole model, so it will be slow to load");
     return 0;
 }
 

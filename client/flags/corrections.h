@@ -13,6 +13,7 @@ typedef struct {
     const char *unwanted[MOST_NOTES]; /* These variables must go. The list ends with NULL. */
     char notes[MOST_NOTES][384];      /* Each is a sentence for the user. */
     size_t n_notes;                   /* It is 0 if nothing changes. */
+    bool turns_mmap_off;              /* as the command was given */
 } Corrections;
 
 /* Changes nothing yet. `has_load_modes` says that the build knows mmap+mlock, so that its --mlock alone turns

@@ -92,11 +92,24 @@ static void read_context(TuningRequest *request, const Command *command, const c
     request->fits_layers = has_fit;
 }
 
-static void count_gpus(Gpus *gpus, const Command *command, const char *executable, int n_leading) {
+static int n_leading_words(char **words) {
+    return 1 + (strcmp(path_last_component(*words), "llama") == 0 && words[1] && *words[1] != '-');
+}
+
+static char *list_devices(const Command *command, const char *executable, const Given *chosen) {
+    if (strcmp(chosen->text, "none") == 0)
+        return NULL;
+    if (chosen->is_given)
+        setenv(LISTED_DEVICES, chosen->text, true);
+
+    char *answer = program_ask(executable, command->words, n_leading_words(command->words), "--list-devices");
+    unsetenv(LISTED_DEVICES);
+    return answer;
+}
+
+static void count_gpus(Gpus *gpus, const Command *command, const char *executable) {
     Given chosen = command_setting(command, "-dev --device", "LLAMA_ARG_DEVICE");
-    char *answer = strcmp(chosen.text, "none") == 0
-                       ? NULL
-                       : program_ask(executable, command->words, n_leading, "--list-devices");
+    char *answer = list_devices(command, executable, &chosen);
     uint64_t bytes, smallest = UINT64_MAX;
     char name[32];
 
@@ -110,6 +123,18 @@ static void count_gpus(Gpus *gpus, const Command *command, const char *executabl
         strcmp(command_setting(command, "-sm --split-mode", "LLAMA_ARG_SPLIT_MODE").text, "none") == 0)
         *gpus = (Gpus){1, smallest};
     free(answer);
+}
+
+static bool offloads_ops(const Command *command) {
+    return command_switch(command, "--op-offload", "--no-op-offload", NULL) >= 0;
+}
+
+bool command_computes_prompts_on_gpu(const Command *command, const char *executable) {
+    Gpus gpus = {0};
+
+    if (offloads_ops(command))
+        count_gpus(&gpus, command, executable);
+    return gpus.n;
 }
 
 /* --fit leaves the layers alone once the user has placed any. */
@@ -129,7 +154,7 @@ static void read_placement(TuningRequest *request, const Command *command, const
     gpus->expert_share = fmax(fmin(gpus->dense_share, 1 - on_cpu / all), 0);
     gpus->is_unknown = (overrides.is_given && !moves_all_experts) ||
                        command_setting(command, "-ts --tensor-split", "LLAMA_ARG_TENSOR_SPLIT").is_given;
-    gpus->computes_prompts = command_switch(command, "--op-offload", "--no-op-offload", NULL) >= 0;
+    gpus->computes_prompts = offloads_ops(command);
     gpus->bytes -=
         MIN(gpus->bytes, (uint64_t)number(command, "--moe-cache-mib", "LLAMA_ARG_MOE_CACHE_MIB", 0) * MIB);
     request->fits_layers &=
@@ -181,8 +206,7 @@ static bool open_model(GgufModel *model, const Command *command) {
 TunedCommand tuned_command(const Command *command, const char *executable, const BuildReport *build,
                            const RunSettings *settings) {
     char **words = command->words;
-    bool has_subcommand = strcmp(path_last_component(*words), "llama") == 0 && words[1] && *words[1] != '-';
-    TunedCommand tuned = {.tuning.sizing.fits = true, .n_leading = 1 + has_subcommand};
+    TunedCommand tuned = {.tuning.sizing.fits = true, .n_leading = n_leading_words(words)};
     TuningRequest request =
         tuning_default_request((SizingRequest){memory_read("").total, 0, settings->arena_bytes});
     GgufModel model = {0};
@@ -210,7 +234,7 @@ TunedCommand tuned_command(const Command *command, const char *executable, const
         memcpy(tuned.model, model.name, sizeof(tuned.model));
         read_context(&request, command, help, &model);
         read_batch(&request, command, &tuned, build);
-        count_gpus(&request.gpus, command, executable, tuned.n_leading);
+        count_gpus(&request.gpus, command, executable);
         if (request.gpus.n)
             read_placement(&request, command, &model);
         tuned.tuning = tuning_for(&sizes, &request);

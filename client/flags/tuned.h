@@ -5,6 +5,9 @@
 #include "client/sizing/tuning.h"
 #include "proto/run_stats.h"
 
+/* While llama.cpp lists its devices for expertd, this has the user's -dev. The others must not be touched. */
+#define LISTED_DEVICES "EXPERTD_LISTED_DEVICES"
+
 typedef struct {
     Tuning tuning;
     int n_leading; /* The program's name and its subcommand, after which flags may be put. */
@@ -16,6 +19,8 @@ typedef struct {
  * is not known, is left as it is. */
 TunedCommand tuned_command(const Command *command, const char *executable, const BuildReport *build,
                            const RunSettings *settings);
+
+bool command_computes_prompts_on_gpu(const Command *command, const char *executable);
 
 typedef struct {
     char text[160];

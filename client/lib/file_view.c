@@ -10,6 +10,7 @@
 #include "base/clock.h"
 #include "base/macros.h"
 #include "base/memory.h"
+#include "base/system.h"
 #include "client/lib/helpers.h"
 
 #define LOOK_INTERVAL (250 * MILLISECOND)
@@ -109,12 +110,13 @@ static void *fill_some(void *argument) {
     return NULL;
 }
 
-/* With huge pages, a fault reads 2 MiB at a time, and on some file systems maps them as one. Only a view in
- * use may ask for them, since khugepaged then reads the 2 MiB around every cached page of the file. */
+/* With huge pages, a fault reads a whole one, and on some file systems maps it as one. Only a view in
+ * use may ask for them, since khugepaged then reads the huge page around every cached page of the file. */
 static void want_huge_pages(const FileView *view, bool wanted) {
     for (size_t i = 0; i < view->n_files; i++)
         if (view->files[i])
-            madvise(view->files[i], view->kept[i].size, wanted ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
+            madvise(view->files[i], view->kept[i].size,
+                    wanted && huge_pages_are_used() ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
 uint64_t file_view_fill(FileView *view, const _Atomic uint32_t *go_on) {
@@ -139,10 +141,10 @@ void file_view_leave(FileView *view) {
     for (const expertd_extent *range = view->ranges; range < end; range++)
         advise(view, range, MADV_DONTNEED);
     for (const expertd_extent *range = view->ranges; range < end; range++) {
-        uint64_t start = align_down(range->offset, HUGE_PAGE);
+        uint64_t start = align_down(range->offset, huge_page_size());
 
         posix_fadvise(kept_file_fd(&view->kept[range->file]), (off_t)start,
-                      (off_t)(align_up(range->offset + range->length, HUGE_PAGE) - start),
+                      (off_t)(align_up(range->offset + range->length, huge_page_size()) - start),
                       POSIX_FADV_DONTNEED);
     }
 }

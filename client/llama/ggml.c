@@ -41,7 +41,7 @@ static const char *learn_layout(Ggml *ggml, const Builders *build, void *context
     Tensor *node = build->set_name(build->mul_mat_id(context, weights, input, ids), "probe");
 
     if (node->src[0] != weights || node->src[2] != ids || node->ne[0] != 4 || weights->nb[2] != 512 ||
-        ids->type != TYPE_I32 || !weights->data || strncmp(node->name, "probe", sizeof(node->name)) != 0)
+        ids->type != TYPE_I32 || !weights->data || strncmp(node->name, "probe", SHORT_NAME) != 0)
         return "struct ggml_tensor";
 
     Tensor *custom = build->custom(context, TYPE_F32, 1, 1, 1, 1, NULL, 0, do_nothing, ALL_THREADS, ggml);
@@ -64,6 +64,8 @@ static const char *learn_layout(Ggml *ggml, const Builders *build, void *context
     ggml->op_mul = op_called(ggml, "MUL");
     ggml->op_view = op_called(ggml, "VIEW");
     ggml->compute_flag = node->flags;
+    /* The list of nodes follows the structure. */
+    ggml->has_graph_uid = (void *)graph->nodes == graph + 1 && !graph->uid;
     return NULL;
 }
 
@@ -130,9 +132,9 @@ static int resolve(Ggml *ggml, Builders *build, const Library *library) {
 }
 
 static const char *check_layout(Ggml *ggml, const Builders *build) {
-    const size_t object_header = 32;
+    const size_t object_header = 32, size = build->tensor_overhead() - object_header;
 
-    if (build->tensor_overhead() != sizeof(Tensor) + object_header)
+    if (size != sizeof(Tensor) && size != sizeof(Tensor) - (LONG_NAME - SHORT_NAME))
         return "struct ggml_tensor";
 
     void *context = build->init((InitParams){.mem_size = 64 * KIB});

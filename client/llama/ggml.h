@@ -8,8 +8,6 @@
 
 #define TRAITS_FUNCTION "ggml_get_type_traits_cpu"
 
-typedef const CpuTraits *(*TraitsOf)(int type);
-
 /* Only uploads to a GPU need these. */
 typedef struct {
     size_t (*n_bytes)(const Tensor *tensor);
@@ -40,13 +38,14 @@ typedef struct {
     size_t (*type_size)(int type);
     int op_add, op_mul, op_view, op_get_rows, op_mul_mat, op_mul_mat_id, op_attention, op_custom;
     int32_t compute_flag; /* 0 in builds that compute every node */
-    bool can_upload;      /* `transfer` and the slots of GPUs' backends are known. */
+    bool has_graph_uid;
+    bool can_upload; /* `transfer` and the slots of GPUs' backends are known. */
     TransferFunctions transfer;
 
     /* The rest is learnt from a CPU device, when it is attached. */
     size_t mmap_support_at; /* in a device's properties; 0 in builds that have no such flag */
     int (*compute)(void *backend, Graph *graph); /* ggml's own, which does not page */
-    TraitsOf traits_of;                          /* NULL if the build hides its traits */
+    TraitsOf traits_of;                          /* NULL if the build hides its traits, or has others */
     int context_at; /* The word of a backend that points at its number of threads; 0 if that is not known. */
 } Ggml;
 

@@ -55,6 +55,7 @@ static int learn_range(Slots *slots, const Library *library, Slot first, Slot en
         [SLOT_GET_MEMORY] = "ggml_backend_dev_memory",
         [SLOT_GET_PROPS] = "ggml_backend_dev_get_props",
         [SLOT_INIT_BACKEND] = "ggml_backend_dev_init",
+        [SLOT_HOST_BUFFER_TYPE] = "ggml_backend_dev_host_buffer_type",
         [SLOT_SUPPORTS_OP] = "ggml_backend_dev_supports_op",
         [SLOT_OFFLOAD_OP] = "ggml_backend_dev_offload_op",
         [SLOT_ALLOC_BUFFER] = "ggml_backend_buft_alloc_buffer",

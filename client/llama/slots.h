@@ -10,6 +10,7 @@ typedef enum {
     SLOT_GET_MEMORY,
     SLOT_GET_PROPS,
     SLOT_INIT_BACKEND,
+    SLOT_HOST_BUFFER_TYPE,
     SLOT_SUPPORTS_OP,
     SLOT_OFFLOAD_OP,
     SLOT_ALLOC_BUFFER,  /* of a buffer type */

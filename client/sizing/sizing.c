@@ -62,7 +62,8 @@ Sizing sizing_for(const ModelSizes *model, const SizingRequest *request) {
     sizing.needed = less(fixed + sizing.kv_cache + LEAST_ARENA, request->gpu_bytes);
     sizing.fits = sizing.needed <= request->memory;
     sizing.is_hopeless = sizing.kv_cache + sizing.state > request->memory + request->gpu_bytes;
-    sizing.arena = MIN(MAX(align_down(sizing.spare, HUGE_PAGE), LEAST_ARENA), model_arena_bytes(model));
+    sizing.arena =
+        MIN(MAX(align_down(sizing.spare, huge_page_size()), LEAST_ARENA), model_arena_bytes(model));
     if (request->arena)
         sizing.arena = MIN(sizing.arena, request->arena);
     return sizing;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "base/macros.h"
+#include "base/system.h"
 #include "client/sizing/context.h"
 
 typedef struct {
@@ -15,7 +16,7 @@ ModelSizes model_sizes(const GgufModel *model);
 
 /* The arena that holds every expert. Each slice may take two pages more than its length. */
 static inline uint64_t model_arena_bytes(const ModelSizes *model) {
-    return align_up(model->expert_bytes + model->n_slices * 8 * KIB, HUGE_PAGE);
+    return align_up(model->expert_bytes + model->n_slices * 8 * KIB, huge_page_size());
 }
 
 typedef struct {

@@ -2,6 +2,7 @@
 
 #include "base/clock.h"
 #include "base/macros.h"
+#include "base/system.h"
 
 #define LEAST_HEADROOM (192 * MIB)
 #define MOST_HEADROOM (4 * GIB)
@@ -91,7 +92,8 @@ bool memory_sample_is_tighter(const MemorySample *a, const MemorySample *b) {
 }
 
 static void set(Allowance *allowance, uint64_t room, const MemorySample *sample) {
-    allowance->bytes = MAX(align_down(share_of(room, sample->headroom, 7), HUGE_PAGE), HUGE_PAGE);
+    allowance->bytes =
+        MAX(align_down(share_of(room, sample->headroom, 7), huge_page_size()), huge_page_size());
 }
 
 static void begin_wait(Allowance *allowance, uint64_t now) {
@@ -125,11 +127,12 @@ void allowance_update(Allowance *allowance, const MemorySample *sample, uint64_t
         allowance->wait = SHORTEST_WAIT;
         set(allowance, room, sample);
         begin_wait(allowance, now);
-    } else if (allowance->bytes > MAX(share_of(room, sample->headroom, 6), HUGE_PAGE)) {
+    } else if (allowance->bytes > MAX(share_of(room, sample->headroom, 6), huge_page_size())) {
         fall(allowance, sample, (uint64_t)taken_soon, now);
     } else if (now >= allowance->rises_at) {
         if (allowance->bytes <
-            align_down(share_of(allowance->least_room, sample->headroom, 8), HUGE_PAGE) + HUGE_PAGE) {
+            align_down(share_of(allowance->least_room, sample->headroom, 8), huge_page_size()) +
+                huge_page_size()) {
             uint64_t before = allowance->bytes;
 
             set(allowance, allowance->least_room, sample);

@@ -15,10 +15,10 @@
 
 /* One core can be slower to get new memory than the drive is to fill it, above all in a virtual machine. */
 #define MOST_COMMITS 8
-#define AWAITED_COMMIT (4 * HUGE_PAGE)
+#define AWAITED_COMMIT MAX(8 * MIB, huge_page_size())
 /* Each takes a few milliseconds at most, so the count of committed bytes keeps up. */
-#define QUICK_RELEASE (16 * HUGE_PAGE)
-#define SLOW_RELEASE (2 * HUGE_PAGE)
+#define QUICK_RELEASE MAX(32 * MIB, huge_page_size())
+#define SLOW_RELEASE MAX(4 * MIB, huge_page_size())
 
 typedef struct Change {
     Job job;
@@ -34,7 +34,7 @@ typedef struct Change {
 static size_t first_touch(const Arena *arena, uint64_t offset) {
     uint64_t small_page = (uint64_t)getpagesize(), n = arena->n_nodes;
 
-    return (offset / HUGE_PAGE % n + n - offset / small_page % n) % n * small_page % HUGE_PAGE;
+    return (offset / huge_page_size() % n + n - offset / small_page % n) % n * small_page % huge_page_size();
 }
 
 /* MADV_COLLAPSE works even where shmem_enabled is "never", but needs one page of the range to exist. Returns
@@ -44,10 +44,10 @@ static bool commit_page(const Arena *arena, uint64_t offset, size_t size) {
     size_t small_page = (size_t)getpagesize();
     unsigned char is_huge = 0;
 
-    if (size == HUGE_PAGE) {
+    if (size == huge_page_size() && huge_pages_are_used()) {
         ((volatile char *)page)[first_touch(arena, offset)] = 0;
         madvise(page, size, MADV_COLLAPSE);
-        mincore(page + size - small_page, small_page, &is_huge);
+        mincore(page + size - small_page, 1, &is_huge);
     }
     /* Linux has had this advice since 5.14. */
     if (madvise(page, size, MADV_POPULATE_WRITE) < 0)
@@ -57,7 +57,7 @@ static bool commit_page(const Arena *arena, uint64_t offset, size_t size) {
 }
 
 static uint64_t end_of_page(uint64_t at, uint64_t end) {
-    return MIN(align_down(at, HUGE_PAGE) + HUGE_PAGE, end);
+    return MIN(align_down(at, huge_page_size()) + huge_page_size(), end);
 }
 
 static void commit(Job *job) {
@@ -70,9 +70,9 @@ static void commit(Job *job) {
         bool is_huge = commit_page(arena, at, size);
 
         arena->committed += size;
-        if (!is_huge && size == HUGE_PAGE) {
-            arena->is_small[at / HUGE_PAGE] = true;
-            arena->small_bytes += HUGE_PAGE;
+        if (!is_huge && size == huge_page_size()) {
+            arena->is_small[at / huge_page_size()] = true;
+            arena->small_bytes += huge_page_size();
         }
     }
 }
@@ -98,7 +98,8 @@ void arena_commit(Arena *arena, MemoryNeed need) {
         Change *change = malloc(sizeof(*change));
         PageRange range;
 
-        if (!change || !cache_next_commit(arena->cache, is_awaited ? AWAITED_COMMIT : HUGE_PAGE, &range)) {
+        if (!change ||
+            !cache_next_commit(arena->cache, is_awaited ? AWAITED_COMMIT : huge_page_size(), &range)) {
             free(change);
             break;
         }
@@ -120,8 +121,8 @@ static bool release_some(Arena *arena, Change *change, uint64_t most) {
     if (range->is_sweep)
         return true;
     arena->committed -= size;
-    for (uint64_t page = start / HUGE_PAGE; page * HUGE_PAGE < start + size; page++) {
-        arena->small_bytes -= arena->is_small[page] ? HUGE_PAGE : 0;
+    for (uint64_t page = start / huge_page_size(); page * huge_page_size() < start + size; page++) {
+        arena->small_bytes -= arena->is_small[page] ? huge_page_size() : 0;
         arena->is_small[page] = false;
     }
     return change->released == range->size;
@@ -164,7 +165,7 @@ static void release_done(Job *job) {
 
 static bool is_slow(const Arena *arena, const PageRange *range) {
     return range->is_sweep ||
-           memchr(arena->is_small + range->offset / HUGE_PAGE, true, range->size / HUGE_PAGE);
+           memchr(arena->is_small + range->offset / huge_page_size(), true, range->size / huge_page_size());
 }
 
 void arena_release(Arena *arena) {
@@ -202,14 +203,14 @@ int arena_init(Arena *arena, uint64_t size) {
     STAILQ_INIT(&arena->commits);
     TAILQ_INIT(&arena->quick);
     TAILQ_INIT(&arena->slow);
-    arena->is_small = calloc(size / HUGE_PAGE + 1, sizeof(bool));
+    arena->is_small = calloc(size / huge_page_size() + 1, sizeof(bool));
 
     int r = arena->is_small ? sealed_memfd_init(&arena->memory, "expertd-arena", size) : fail_no_memory();
     if (r < 0)
         return r;
     /* Any thread of a client may need any slice, so each node should serve its share. */
     arena->n_nodes = nodes_interleave(arena->memory.bytes, size);
-    madvise(arena->memory.bytes, size, MADV_HUGEPAGE);
+    madvise(arena->memory.bytes, size, huge_pages_are_used() ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
     /* A core dump would fill every hole. */
     madvise(arena->memory.bytes, size, MADV_DONTDUMP);
     return thread_start(&arena->releaser, "expertd-release", run_releaser, arena);

@@ -9,6 +9,8 @@
  *     full          writes to temporary files find no space
  *     killed        the process is killed as it writes to a temporary file
  *     paused        the process stops itself as it submits its fiftieth read
+ *     corrupt       a slice is read from the wrong place now and then
+ *     pages-N       the kernel seems to have pages of N KiB
  *     turns         nothing fails, but the work of each turn of the event loop is logged */
 #include <dlfcn.h>
 #include <errno.h>
@@ -107,6 +109,10 @@ static int refuse(int error) {
 
 /* NOLINTBEGIN(readability-inconsistent-declaration-parameter-name) */
 
+int getpagesize(void) {
+    return has("pages-64") ? 64 << 10 : has("pages-16") ? 16 << 10 : (int)sysconf(_SC_PAGESIZE);
+}
+
 int fcntl64(int fd, int command, ...) {
     va_list arguments;
 
@@ -148,6 +154,8 @@ static void spoil_reads(struct io_uring *ring) {
         entry->len = (unsigned)shortened(entry->len);
         if (has("einval"))
             entry->off = (uint64_t)INT64_MIN;
+        if (strikes("corrupt"))
+            entry->off -= UNIT;
         if (strikes("eio"))
             entry->fd = -1;
         if (strikes("eagain")) {

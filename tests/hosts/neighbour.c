@@ -12,6 +12,7 @@
 
 #include "base/clock.h"
 #include "base/macros.h"
+#include "base/system.h"
 
 #define MOST (64 * GIB)
 
@@ -39,11 +40,12 @@ int main(int argc, char **argv) {
     if (memory == MAP_FAILED)
         return EXIT_FAILURE;
     madvise(memory, MOST, argc > 1 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-    memory += -(uintptr_t)memory % HUGE_PAGE;
+    memory += -(uintptr_t)memory % huge_page_size();
     stride = (size_t)getpagesize();
     while (fgets(line, sizeof(line), stdin)) {
-        uint64_t wanted = align_up(MIN(strtoull(line, NULL, 10), MOST / 2), HUGE_PAGE), start = now_ns();
-        uint64_t middle = align_down((held + wanted) / 2, HUGE_PAGE);
+        uint64_t wanted = align_up(MIN(strtoull(line, NULL, 10), MOST / 2), huge_page_size()),
+                 start = now_ns();
+        uint64_t middle = align_down((held + wanted) / 2, huge_page_size());
         pthread_t other;
 
         if (wanted < held) {

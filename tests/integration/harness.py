@@ -26,6 +26,7 @@ EXPERTD = BUILD / "daemon/expertd"
 EXPERTCTL = BUILD / "client/expertctl"
 PRELOAD = BUILD / "client/libexpertd-llama.so"
 EMBEDDER = BUILD / "tests/host"
+FAKE_GPU = BUILD / "tests/libfake_gpu.so"
 VERIFIER = BUILD / "tests/verifier"
 SANITIZED = b"libasan.so" in EXPERTD.read_bytes()
 CPU = Path("/proc/cpuinfo").read_text().split()
@@ -142,6 +143,16 @@ def programs_of(build):
     if build != "debian" and not programs.exists():
         pytest.skip("scripts/test --all fetches this build")
     return programs
+
+
+def copy_llama(folder):
+    """Programs of their own, for a test to change. Each finds ggml's backends only beside itself."""
+    folder.mkdir(parents=True)
+    for name in "llama-server", "llama-results":
+        shutil.copy(LLAMA / name, folder)
+    for backend in LLAMA.glob("libggml-*.so"):
+        (folder / backend.name).symlink_to(backend)
+    return folder
 
 
 def form(name):

@@ -36,7 +36,7 @@ def test_it_times_both_sides_on_the_same_work(daemon, bench, model):
     result = json.loads(
         finish(bench(model, *SHORT, "--stock", "--arena", "2M", "--json", "--", "-t", 1)).stdout
     )
-    assert (result["same_text"], result["arena_bytes"]) == (True, 2 * MIB)
+    assert (result["same_text"], result["same_logits"], result["arena_bytes"]) == (True, True, 2 * MIB)
     assert result["flags"] == "-c 256 -np 1 --no-repack -t 1"
     assert min(result["disk_speed"], result["memory_speed"], result["cores"]) > 0
     for request in result["stock"]["requests"] + result["expertd"]["requests"]:
@@ -46,7 +46,8 @@ def test_it_times_both_sides_on_the_same_work(daemon, bench, model):
 
     stats, requests = daemon.stats(), result["expertd"]["requests"]
     # The model has no start token. Neither the warm-up's tokens nor stock's are counted.
-    assert stats["prompt_tokens"] + stats["generated_tokens"] == 2 * (39 + 19)
+    # The comparison of logits then takes 8 more.
+    assert stats["prompt_tokens"] + stats["generated_tokens"] == 2 * (39 + 19) + 8
     assert (
         0.9 * stats["bytes_read"] < sum(request["bytes_read"] for request in requests) <= stats["bytes_read"]
     )

@@ -3,6 +3,7 @@
 import re
 import shutil
 import struct
+import sys
 
 import pytest
 from harness import (
@@ -55,6 +56,23 @@ def test_a_host_is_paged(daemon, model, scratch, name):
     host = form("hosts") / f"host-{name}"
     assert_served(daemon, run_host(daemon.start("1M"), scratch, host, model))
     assert daemon.diagnose(host)["llama.cpp"]["status"] == "ok"
+
+
+@pytest.mark.plain_build
+def test_a_library_like_koboldcpps_is_paged(daemon, model, scratch):
+    """Python loads it privately. Only its dynamic symbols are left, and its tensors are longer."""
+    library = form("hosts") / "host-kobold.so"
+    assert "no symbols" in run("nm", library).stderr
+    (scratch / "host").write_text(f"""#!{sys.executable}
+import ctypes, sys
+library = ctypes.CDLL({str(library)!r})
+assert library.ggml_tensor_overhead() == 432
+library.main(len(sys.argv), (ctypes.c_char_p * 5)(*map(str.encode, sys.argv)))
+""")
+    (scratch / "host").chmod(0o755)
+    assert_served(daemon, run_host(daemon.start("1M"), scratch, scratch / "host", model))
+    [notice] = notices(run_host(daemon, scratch, scratch / "host", model, "copy"))
+    assert "--usemmap" in notice
 
 
 def test_a_choice_of_no_expert_gives_zeros(daemon, model, scratch):

@@ -4,7 +4,6 @@ import json
 
 import pytest
 from harness import (
-    BUILD,
     EMBEDDER,
     LLAMA,
     MIB,
@@ -14,7 +13,6 @@ from harness import (
     notices,
     one_line,
     output_of,
-    preloading,
     prompt,
     same,
     start,
@@ -24,7 +22,6 @@ from harness import (
 
 LIMIT = 400 * MIB
 SMALL = ["-c", 256, "-t", 2]
-INTEGRATED = BUILD / "tests/libintegrated.so"
 
 
 @pytest.fixture
@@ -120,20 +117,6 @@ def test_mlock_locks_no_expert(daemon, model, scratch):
     Server(scratch, daemon.start("1M"), "-m", model, "-c", 512, "--load-mode", "mmap+mlock")
     locked = status_kib(daemon.stats()["clients"][0]["pid"], "VmLck") * 1024
     assert 0 < locked < 3 * daemon.json("plan", model)["dense_bytes"]
-
-
-@pytest.mark.plain_build
-def test_an_integrated_gpu(confined, oversized_model, gpu):
-    """With no flag at all, stock turns mmap off and puts every expert in the GPU's share of the same RAM."""
-    env = preloading(INTEGRATED)
-    job = Logits(oversized_model, prompt(6), *SMALL, programs=gpu)
-    expected = job.finish(job.start(None, "--cpu-moe", "--load-mode", "mmap", env=env)).logits
-    result = job.paged(confined, env=env)
-    assert same(result.logits, expected)
-    assert summary(result).decode > 0
-    mmap, placement = notices(result)
-    assert "mmap stays on" in mmap
-    assert "the experts stay on the CPU" in placement
 
 
 def test_a_host_that_copies_the_model_is_told(daemon, model, scratch):

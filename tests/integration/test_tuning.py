@@ -8,6 +8,7 @@ import statistics
 import pytest
 from harness import (
     BUILD,
+    FAKE_GPU,
     GIB,
     LLAMA,
     MIB,
@@ -207,7 +208,7 @@ def test_the_caches_shrink_with_the_memory(daemon, models, limited):
 
 
 def with_vram(mebibytes):
-    return preloading(BUILD / "tests/libsmall_gpu.so") | {"VRAM_MIB": str(mebibytes)}
+    return preloading(FAKE_GPU) | {"VRAM_MIB": str(mebibytes)}
 
 
 def fitted(log):

@@ -22,6 +22,7 @@ typedef struct {
 } FakeModel;
 
 /* Tiny arenas have pages of this size, so that they too have many. */
+#define FIXTURE_HUGE_PAGE (2 * MIB)
 #define FIXTURE_SMALL_PAGE (4 * READ_UNIT)
 
 /* A device that takes any slice in one piece. */
@@ -33,7 +34,7 @@ static inline void fixture_free_model(void *model) {
 }
 
 static inline Cache *fixture_cache(uint64_t budget, char *arena) {
-    Cache *cache = cache_new(budget, budget < 64 * MIB ? FIXTURE_SMALL_PAGE : HUGE_PAGE, arena,
+    Cache *cache = cache_new(budget, budget < 64 * MIB ? FIXTURE_SMALL_PAGE : FIXTURE_HUGE_PAGE, arena,
                              (CacheHooks){free, fixture_free_model});
 
     if (!cache)

@@ -187,7 +187,7 @@ static size_t serve_with_late_memory(Cache *cache, CacheClient *client, const St
         PageRange range;
 
         assert_int_equal(cache_needs(cache).memory, MEMORY_AWAITED);
-        assert_true(cache_next_commit(cache, 4 * HUGE_PAGE, &range));
+        assert_true(cache_next_commit(cache, 4 * FIXTURE_HUGE_PAGE, &range));
         cache_pages_done(cache, &range, true);
     }
     cache_request_end(client);
@@ -195,7 +195,7 @@ static size_t serve_with_late_memory(Cache *cache, CacheClient *client, const St
 }
 
 static void nothing_is_evicted_below_the_budget(void **state) {
-    Cache *cache = cache_new(3 * GIB, HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
+    Cache *cache = cache_new(3 * GIB, FIXTURE_HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
     FakeModel *model = fixture_model(cache, 1, (FakeShape){1, 2048, 1, 2 * MIB});
     CacheClient *client = fixture_client(model, &fixture_device);
     size_t n_commits = 0;
@@ -206,7 +206,7 @@ static void nothing_is_evicted_below_the_budget(void **state) {
         n_commits += serve_with_late_memory(cache, client, &step);
         assert_true(!cache_stats(cache).evictions || cache_stats(cache).capacity == 3 * GIB);
     }
-    assert_int_equal(n_commits, 3 * GIB / (4 * HUGE_PAGE));
+    assert_int_equal(n_commits, 3 * GIB / (4 * FIXTURE_HUGE_PAGE));
     assert_true(cache_stats(cache).evictions > 0);
     assert_int_equal(cache_needs(cache).memory, MEMORY_UNWANTED);
     cache_client_free(client);
@@ -219,13 +219,13 @@ static uint64_t grow_at(Cache *cache, uint64_t now) {
     PageRange range;
 
     assert_false(cache_next_read(cache, now, &(CacheRead){0}));
-    while (cache_needs(cache).memory && cache_next_commit(cache, HUGE_PAGE, &range))
+    while (cache_needs(cache).memory && cache_next_commit(cache, FIXTURE_HUGE_PAGE, &range))
         cache_pages_done(cache, &range, true);
     return cache_stats(cache).capacity;
 }
 
 static void a_resting_client_gets_the_memory_that_its_model_lacks(void **state) {
-    Cache *cache = cache_new(8 * GIB, HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
+    Cache *cache = cache_new(8 * GIB, FIXTURE_HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
     FakeModel *model = fixture_model(cache, 1, (FakeShape){1, 2048, 1, 2 * MIB});
     CacheClient *client = fixture_client(model, &fixture_device);
     Step step = fixture_step(model, 0, &(uint32_t){0}, 1);
@@ -242,7 +242,7 @@ static void a_resting_client_gets_the_memory_that_its_model_lacks(void **state) 
 }
 
 static void a_commit_that_is_under_way_does_not_outlast_a_trim(void **state) {
-    Cache *cache = cache_new(GIB, HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
+    Cache *cache = cache_new(GIB, FIXTURE_HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
     PageRange range;
 
     assert_true(cache_next_commit(cache, 8 * MIB, &range));

@@ -75,7 +75,8 @@ static void large_pins_keep_their_bytes_as_they_move(void **state) {
     pins &= 0xEDEDEDED;
     cache_model_pin(model->cached, &pins);
 
-    uint64_t size = align_up(cache_stats(cache).pinned_blocks + 4 * model->layout.largest_block, HUGE_PAGE);
+    uint64_t size =
+        align_up(cache_stats(cache).pinned_blocks + 4 * model->layout.largest_block, FIXTURE_HUGE_PAGE);
     cache_set_sizes(cache, (ArenaSizes){size, size});
     do {
         uint64_t before = cache_stats(cache).compacted_bytes;

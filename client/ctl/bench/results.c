@@ -58,6 +58,7 @@ static json_object *run_json(const TimedRun *run, bool is_paged) {
             json_add_count(each, "hits", request->hits);
             json_add_count(each, "misses", request->misses);
             json_add_count(each, "bytes_read", request->bytes_read);
+            json_add_count(each, "bytes_uploaded", request->bytes_uploaded);
         }
         json_object_array_add(requests, each);
     }
@@ -67,6 +68,10 @@ static json_object *run_json(const TimedRun *run, bool is_paged) {
 
 static bool has_same_text(const BenchResults *results) {
     return results->stock.text_hash == results->paged.text_hash;
+}
+
+static bool has_same_logits(const BenchResults *results) {
+    return has_same_text(results) && results->stock.probability_hash == results->paged.probability_hash;
 }
 
 static int print_json(const BenchResults *results, const Setting *setting) {
@@ -88,9 +93,14 @@ static int print_json(const BenchResults *results, const Setting *setting) {
     json_add_count(object, "prompt_tokens", results->work.prompt_tokens);
     json_add_count(object, "generated_tokens", results->work.generated_tokens);
     json_object_object_add(object, "expertd", run_json(&results->paged, true));
-    json_object_object_add(object, "stock", results->has_stock ? run_json(&results->stock, false) : NULL);
+    json_object_object_add(object, "stock",
+                           results->work.is_compared ? run_json(&results->stock, false) : NULL);
     json_object_object_add(object, "same_text",
-                           results->has_stock ? json_object_new_boolean(has_same_text(results)) : NULL);
+                           results->work.is_compared ? json_object_new_boolean(has_same_text(results))
+                                                     : NULL);
+    json_object_object_add(object, "same_logits",
+                           results->work.is_compared ? json_object_new_boolean(has_same_logits(results))
+                                                     : NULL);
     for (Phase phase = 0; phase < N_PHASES; phase++)
         json_object_object_add(verdicts, phase_names[phase],
                                overview_verdict_json(&results->paged.verdicts[phase]));
@@ -134,14 +144,20 @@ static int print_text(const BenchResults *results, const Setting *setting) {
                 results->work.prompt_tokens, results->work.generated_tokens, setting->flags);
     putchar('\n');
     table_init(&table, "RUN\tREQUEST\t>LOADING\t>PROMPT TOKENS/S\t>GENERATED TOKENS/S\t>HITS\t>READ");
-    if (results->has_stock)
+    if (results->work.is_compared)
         add_rows(&table, "stock", &results->stock, NULL);
-    add_rows(&table, "expertd", &results->paged, results->has_stock ? &results->stock : NULL);
+    add_rows(&table, "expertd", &results->paged, results->work.is_compared ? &results->stock : NULL);
 
     int r = table_print(&table, stdout);
     putchar('\n');
-    if (results->has_stock)
+    if (results->paged.requests[N_REQUESTS - 1].bytes_uploaded)
+        print_field(stdout, "Uploaded", "%s in the second request",
+                    size_format(results->paged.requests[N_REQUESTS - 1].bytes_uploaded).text);
+    if (results->work.is_compared) {
         print_field(stdout, "Text", "%s stock's", has_same_text(results) ? "the same as" : "not the same as");
+        print_field(stdout, "Logits", "%s stock's",
+                    has_same_logits(results) ? "the same as" : "not the same as");
+    }
     for (Phase phase = 0; phase < N_PHASES; phase++)
         if (results->paged.verdicts[phase].limit)
             print_field(stdout, "Verdict", "%s", results->paged.verdicts[phase].text);

@@ -10,7 +10,6 @@ typedef struct {
     Machine machine;
     Workload work;
     uint64_t arena_bytes; /* the daemon's budget at the end; 0 if it was gone */
-    bool has_stock;
     TimedRun stock, paged;
 } BenchResults;
 

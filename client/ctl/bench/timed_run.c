@@ -12,6 +12,9 @@
 #include "client/ctl/output/json.h"
 #include "client/ctl/output/progress.h"
 
+#define COMPARED_TOKENS 8
+#define COMPARED_CHOICES 32
+
 typedef struct {
     const Workload *work;
     PagedCommand *paged;
@@ -33,11 +36,11 @@ static void on_token(size_t n_tokens, void *running) {
 }
 
 /* Sampling keeps the model out of loops, in which it would use the same few experts again and again. */
-static json_object *make_request(const Running *running, json_object *tokens) {
+static json_object *make_request(const Running *running, json_object *tokens, unsigned request) {
     json_object *body =
         json_tokener_parse("{\"stream\": true, \"ignore_eos\": true, \"cache_prompt\": false, "
                            "\"temperature\": 0.8, \"seed\": 1, \"prompt\": [\"\"]}");
-    size_t n = json_object_array_length(tokens), first = running->request * n / N_REQUESTS;
+    size_t n = json_object_array_length(tokens), first = request * n / N_REQUESTS;
 
     /* The empty text in front makes the server begin with the model's start token. */
     for (size_t i = 1; i < running->work->prompt_tokens; i++)
@@ -75,18 +78,52 @@ static int time_request(Running *running, json_object *tokens) {
 
     /* The server is idle, so nothing is being counted. */
     memset(stats->paces, 0, sizeof(stats->paces));
-    stats->counters[RUN_HITS] = stats->counters[RUN_MISSES] = stats->counters[RUN_BYTES_READ] = 0;
+    stats->counters[RUN_HITS] = stats->counters[RUN_MISSES] = stats->counters[RUN_BYTES_READ] =
+        stats->counters[RUN_BYTES_UPLOADED] = 0;
     draw(running, "reading a prompt", 0);
 
-    int r = llama_server_ask(&running->server, "/completion", make_request(running, tokens), on_token,
-                             running, &events);
+    int r = llama_server_ask(&running->server, "/completion", make_request(running, tokens, running->request),
+                             on_token, running, &events);
     if (r == 0)
         r = read_events(running, events);
     request->hits = stats->counters[RUN_HITS];
     request->misses = stats->counters[RUN_MISSES];
     request->bytes_read = stats->counters[RUN_BYTES_READ];
+    request->bytes_uploaded = stats->counters[RUN_BYTES_UPLOADED];
     json_object_put(events);
     return r;
+}
+
+/* Asking for probabilities slows the server down, so it is a request of its own. It goes on from the last
+ * one's prompt, and so depends on all that was computed for that. */
+static int hash_probabilities(Running *running, json_object *tokens) {
+    json_object *body = make_request(running, tokens, N_REQUESTS - 1), *answer = NULL;
+
+    json_object_object_add(body, "stream", json_object_new_boolean(false));
+    json_object_object_add(body, "cache_prompt", json_object_new_boolean(true));
+    json_add_count(body, "n_predict", MIN(running->work->generated_tokens, COMPARED_TOKENS));
+    json_add_count(body, "n_probs", COMPARED_CHOICES);
+    draw(running, "comparing", 0);
+
+    int r = llama_server_ask(&running->server, "/completion", body, NULL, NULL, &answer);
+    json_object *found = json_object_object_get(answer, "completion_probabilities");
+    const char *text = json_object_to_json_string(found);
+    if (r == 0 && (!json_object_is_type(found, json_type_array) || !json_object_array_length(found)))
+        r = fail(EIO, "%s gave no probabilities", running->server.program);
+    running->result->probability_hash = XXH64(text, strlen(text), 0);
+    json_object_put(answer);
+    return r;
+}
+
+static int judge(const Running *running) {
+    TimedRun *result = running->result;
+
+    if (!result->requests->hits && !result->requests->misses)
+        return fail(ENOTSUP, "nothing was paged; `expertctl doctor -- %s` may say why",
+                    text_quote(running->server.program).text);
+    for (Phase phase = 0; phase < N_PHASES; phase++)
+        result->verdicts[phase] = paged_command_verdict(running->paged, running->server.pid, phase);
+    return 0;
 }
 
 static int note_build(Running *running) {
@@ -110,6 +147,10 @@ static int time_requests(Running *running) {
         r = fail(EIO, "%s cannot turn text into this model's tokens", running->server.program);
     for (; r == 0 && running->request < N_REQUESTS; running->request++)
         r = time_request(running, tokens);
+    if (r == 0 && running->paged)
+        r = judge(running);
+    if (r == 0 && running->work->is_compared)
+        r = hash_probabilities(running, tokens);
     json_object_put(answer);
     return r;
 }
@@ -126,11 +167,6 @@ int timed_run(const Workload *work, PagedCommand *paged, TimedRun *ret) {
         r = note_build(&running);
     if (r == 0)
         r = time_requests(&running);
-    if (r == 0 && paged && !ret->requests->hits && !ret->requests->misses)
-        r = fail(ENOTSUP, "nothing was paged; `expertctl doctor -- %s` may say why",
-                 text_quote(running.server.program).text);
-    for (Phase phase = 0; r == 0 && paged && phase < N_PHASES; phase++)
-        ret->verdicts[phase] = paged_command_verdict(paged, running.server.pid, phase);
     llama_server_stop(&running.server);
     progress_clear();
     return r;

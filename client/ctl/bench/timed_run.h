@@ -9,18 +9,19 @@
 typedef struct {
     char **command;
     uint64_t prompt_tokens, generated_tokens;
+    bool is_compared; /* with stock llama.cpp */
 } Workload;
 
 typedef struct {
     double speeds[N_PHASES]; /* by llama.cpp's own clock */
-    uint64_t hits, misses, bytes_read;
+    uint64_t hits, misses, bytes_read, bytes_uploaded;
 } TimedRequest;
 
 typedef struct {
     char build[64]; /* of llama.cpp */
     uint64_t loading_ns;
     TimedRequest requests[N_REQUESTS];
-    uint64_t text_hash;
+    uint64_t text_hash, probability_hash;
     SpeedVerdict verdicts[N_PHASES]; /* on the last request */
 } TimedRun;
 

@@ -107,7 +107,7 @@ static int write_wrapper(const char *program, const char *to) {
     return r;
 }
 
-/* A process that is running follows its file to the new name, so a router can still start itself again. */
+/* A process that is running follows its file to the new name, so it can still start itself again. */
 static int swap_in_wrapper(const Place *place) {
     const char *path = place->wrapping->path;
     int r = write_wrapper(path, place->kept);

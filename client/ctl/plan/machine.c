@@ -179,8 +179,8 @@ int machine_measure(Machine *machine, const char *model) {
 
     /* Neither speed is the true one in a buffer that the processor's cache holds. */
     uint64_t wanted = MIN(MAX(4 * (uint64_t)MAX(sysconf(_SC_LEVEL3_CACHE_SIZE), 0), 128 * MIB), 512 * MIB);
-    size_t size = align_up(MIN(wanted, memory_read("").available / 4) + 1, HUGE_PAGE);
-    Race race = {aligned_alloc(HUGE_PAGE, size), size / PIECE, -1, PIECE};
+    size_t size = align_up(MIN(wanted, memory_read("").available / 4) + 1, huge_page_size());
+    Race race = {aligned_alloc(huge_page_size(), size), size / PIECE, -1, PIECE};
     if (!race.buffer)
         return fail_no_memory();
     madvise(race.buffer, size, MADV_HUGEPAGE);

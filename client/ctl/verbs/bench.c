@@ -22,7 +22,7 @@ static const char usage[] =
     "Measure this machine, and time two requests to llama-server with the model paged.\n"
     "The output has what a bug report about speed needs.\n"
     "\n"
-    "  --stock            first time llama-server alone; both sides then get --no-repack\n"
+    "  --stock            compare speed and logits with llama-server alone; both get --no-repack\n"
     "  --server PROGRAM   the llama-server to run (default: the one in $PATH)\n"
     "  --arena SIZE       as for `run`\n"
     "  --no-tune          as for `run`; otherwise both sides get the flags that it adds\n"
@@ -61,7 +61,7 @@ static void choose_daemon(const char *path) {
 static int run_both(BenchResults *results, const char *path, uint64_t target) {
     PagedCommand paged = {results->work.command, target, .strict = true, .settings.is_untuned = true};
     Wire__ToClient *answer = NULL;
-    int r = results->has_stock ? timed_run(&results->work, NULL, &results->stock) : 0;
+    int r = results->work.is_compared ? timed_run(&results->work, NULL, &results->stock) : 0;
 
     if (r < 0)
         return r;
@@ -107,7 +107,7 @@ static int bench(BenchResults *results, const BenchRequest *asked) {
     char path[PATH_MAX], context[24];
     Workload *work = &results->work;
     const char *own[] = {asked->server, "-m", path, "-c", context, "-np", "1", "--no-repack"};
-    size_t n_own = N_ELEMENTS(own) - !results->has_stock;
+    size_t n_own = N_ELEMENTS(own) - !results->work.is_compared;
     int r = http_is_url(asked->model) ? fail(EINVAL, "bench needs the model's file; `plan` takes a URL")
                                       : naming_find_file(asked->model, path);
 
@@ -153,7 +153,7 @@ int verb_bench(int argc, char **argv) {
     int status = check_usage(first, &options[HELP], usage);
     if (status != KEEP_GOING)
         return status;
-    results.has_stock = options[STOCK].value;
+    results.work.is_compared = options[STOCK].value;
 
     /* A wrapper would page stock's run too. */
     ProgramPath server = program_unwrapped(options[SERVER].value ? options[SERVER].value : "llama-server");

@@ -25,6 +25,7 @@
 #include "client/ctl/verbs/verbs.h"
 #include "client/flags/command.h"
 #include "client/flags/corrections.h"
+#include "client/flags/stock.h"
 #include "client/flags/tuned.h"
 #include "proto/address.h"
 
@@ -114,21 +115,27 @@ static void check_io_uring(const Wire__Stats *stats) {
 }
 
 static void check_huge_pages(void) {
+    if (!huge_pages_are_used()) {
+        find("huge pages", FINE, "", "not needed, since this kernel's ordinary pages have %d KiB",
+             getpagesize() / 1024);
+        return;
+    }
+
     int fd = memfd_create("expertd-doctor", MFD_CLOEXEC);
-    char *page = fd >= 0 && ftruncate(fd, HUGE_PAGE) == 0
-                     ? map_huge_aligned(fd, HUGE_PAGE, PROT_READ | PROT_WRITE)
+    char *page = fd >= 0 && ftruncate(fd, huge_page_size()) == 0
+                     ? map_huge_aligned(fd, huge_page_size(), PROT_READ | PROT_WRITE)
                      : NULL;
 
     if (page)
         *page = 1;
-    if (page && madvise(page, HUGE_PAGE, MADV_COLLAPSE) == 0)
+    if (page && madvise(page, huge_page_size(), MADV_COLLAPSE) == 0)
         find("huge pages", FINE, "", "available for the arena");
     else
         find("huge pages", SLOWER,
              "use Linux 6.1 or later, or write 'advise' to /sys/kernel/mm/transparent_hugepage/shmem_enabled",
              "MADV_COLLAPSE failed (%s), so the arena may have small pages", strerror(errno));
     if (page)
-        munmap(page, HUGE_PAGE);
+        munmap(page, huge_page_size());
     if (fd >= 0)
         close(fd);
 }
@@ -239,17 +246,23 @@ static bool check_model(Checkpoint *model, const char *path, bool is_wrapped, bo
 
 static void check_flags(const Command *command, bool has_load_modes) {
     Corrections corrections;
+    int r = corrections_find(&corrections, command->words, has_load_modes);
+    bool is_pinned = corrections.turns_mmap_off && command->is_llama &&
+                     stock_pins_experts(command, program_unwrapped(*command->words).text, &doctor.settings);
 
-    if (corrections_find(&corrections, command->words, has_load_modes) < 0)
+    if (r < 0)
         find("flags", BROKEN, "free some memory", "%s", error_text());
     else if (flags_ask_to_repack(command->words))
         find("flags", SLOWER, "leave it out",
              "--repack leaves a model that fits in memory to llama.cpp alone, and is ignored for any other");
+    else if (is_pinned)
+        find("flags", FINE, "",
+             "mmap is off for a GPU and the model fits, so llama.cpp will compute it alone");
     else if (!corrections.n_notes && flag_value(command->words, "--models-preset", "LLAMA_ARG_MODELS_PRESET"))
         find("flags", FINE, "", "the presets were not read; mmap is turned back on as each model starts");
     else if (!corrections.n_notes)
         find("flags", FINE, "", "nothing in the command, its variables or config.ini turns mmap off");
-    for (size_t i = 0; i < corrections.n_notes; i++)
+    for (size_t i = 0; !is_pinned && i < corrections.n_notes; i++)
         find("flags", SLOWER, "leave it out", "under `expertctl run`, %s", corrections.notes[i]);
     free(corrections.argv);
 }

@@ -7,6 +7,7 @@
 #include "base/error.h"
 #include "client/llama/attach/gpus.h"
 #include "client/llama/attach/graph.h"
+#include "client/llama/attach/integrated.h"
 #include "client/llama/load/loading.h"
 #include "client/llama/load/registry.h"
 #include "client/llama/load/token.h"
@@ -16,6 +17,12 @@
 
 #define PROPS_BYTES 1024
 
+/* The start of a device's properties. */
+typedef struct {
+    const char *name, *description;
+    size_t free, total;
+} Props;
+
 /* A device or a buffer type, with the functions that it had. */
 typedef struct Patched Patched;
 struct Patched {
@@ -23,11 +30,15 @@ struct Patched {
     const void *object;
     _Atomic(const void *) guid; /* It is the first word of each backend of a CPU device. */
     Ggml ggml;
-    bool is_cpu, is_integrated;
+    int type;
+    /* These are learnt when llama.cpp asks for the properties. Asking makes a context on a CUDA device. */
+    atomic_bool turns_mmap_off;
+    _Atomic uint64_t own_bytes;
 
     void (*get_memory)(void *device, size_t *free, size_t *total);
     void (*get_props)(void *device, void *props);
     void *(*init_backend)(void *device, const char *parameters);
+    void *(*host_buffer_type)(void *device);
     bool (*supports_op)(void *device, const Tensor *node);
     bool (*offload_op)(void *device, const Tensor *node);
     void *(*alloc_buffer)(void *buffer_type, size_t size);
@@ -37,6 +48,7 @@ struct Patched {
 /* The list only grows, so it is read without a lock. A record is in it before any hook can ask for it, and
  * the newest comes first in case an address is used again. */
 static _Atomic(Patched *) patched;
+static pthread_mutex_t patching = PTHREAD_MUTEX_INITIALIZER;
 
 static Patched *record_of(const void *key) {
     Patched *record = patched;
@@ -61,6 +73,14 @@ static const Tensor *unloaded_experts(const Ggml *ggml, const Tensor *node) {
                : NULL;
 }
 
+static const MappedTensor *paged_experts(const Ggml *ggml, const Tensor *node) {
+    /* llama.cpp also asks about nodes that have no weights. */
+    const MappedTensor *weights =
+        node->op == ggml->op_mul_mat_id && node->src[0] ? registry_find(node->src[0]->data) : NULL;
+
+    return weights && weights->kind == TENSOR_EXPERTS ? weights : NULL;
+}
+
 static bool has_weights_off_host(const Ggml *ggml, const Tensor *node) {
     const Tensor *weights = node->src[0];
 
@@ -74,49 +94,62 @@ static bool supports_op(void *device, const Tensor *node) {
     if (is_loaders_trial(node))
         loading_note_trial();
     /* The CPU's other buffers hold repacked copies in private memory, where experts could not be paged. */
-    if (record->is_cpu && has_weights_off_host(&record->ggml, node) &&
+    if (record->type == DEVICE_CPU && has_weights_off_host(&record->ggml, node) &&
         (experts || (is_loaders_trial(node) && loading_forbids_repacking())))
         return false;
-    if (experts && record->is_integrated && loading_exceeds_memory()) {
+    if (experts && record->turns_mmap_off && loading_exceeds_memory(record->own_bytes)) {
         NOTICE_ONCE("the experts stay on the CPU: the model is larger than memory, which the GPU shares");
         return false;
     }
-    if (experts && record->is_cpu && is_loaders_trial(node))
+    if (experts && record->type == DEVICE_CPU && is_loaders_trial(node))
         loading_note_experts(experts);
 
     bool is_supported = record->supports_op(device, node);
     if (is_supported && experts && is_loaders_trial(node) && !record->ggml.buffer_is_host(experts->buffer))
         loading_note_upload(experts);
+    /* Only that device gives stock's bits, so it keeps the node. */
+    if (is_supported && record->type == DEVICE_ACCELERATOR && paged_experts(&record->ggml, node))
+        TROUBLE_ONCE(
+            "not paging large batches: an accelerator such as ZenDNN reads their experts through the page "
+            "cache; use a llama.cpp without that backend");
     return is_supported;
 }
 
 /* --fit compares this with the whole model's size, and would cut the context to make room for experts that
  * will never be in this process. */
-static void get_memory(void *device, size_t *free, size_t *total) {
+static void get_cpu_memory(void *device, size_t *free, size_t *total) {
     record_of(device)->get_memory(device, free, total);
     *free = loading_memory_to_fit(*free);
     *total = loading_memory_to_fit(*total);
 }
 
+static void get_integrated_memory(void *device, size_t *free, size_t *total) {
+    record_of(device)->get_memory(device, free, total);
+    *free = integrated_free_bytes(*free, *total);
+}
+
 static void get_props(void *device, void *props) {
-    const Patched *record = record_of(device);
+    Patched *record = record_of(device);
+    bool *supports_mmap = (bool *)props + record->ggml.mmap_support_at;
 
     record->get_props(device, props);
+    if (*supports_mmap)
+        return;
+    record->own_bytes = integrated_own_bytes(((const Props *)props)->total);
+    record->turns_mmap_off = true;
     if (loading_has_experts()) {
         NOTICE_ONCE("mmap stays on, though llama.cpp's default is to turn it off for an integrated GPU");
-        ((bool *)props)[record->ggml.mmap_support_at] = true;
+        *supports_mmap = true;
     }
 }
 
 static bool offload_op(void *device, const Tensor *node) {
     const Patched *record = record_of(device);
-    /* llama.cpp also asks about nodes that have no weights. */
-    const MappedTensor *weights =
-        node->op == record->ggml.op_mul_mat_id && node->src[0] ? registry_find(node->src[0]->data) : NULL;
+    const MappedTensor *weights = paged_experts(&record->ggml, node);
 
     if (!record->offload_op(device, node))
         return false;
-    if (!weights || weights->kind != TENSOR_EXPERTS)
+    if (!weights)
         return true;
     if (record->ggml.can_upload)
         uploads_expect(weights, (uint32_t)node->ne[2]);
@@ -205,25 +238,28 @@ static void attach_buffer_type(const Ggml *ggml, void *type) {
     replace(slot, alloc_buffer);
 }
 
+/* Vulkan starts its first device for this, so it is left to llama.cpp to ask. */
+static void *host_buffer_type(void *device) {
+    const Patched *record = record_of(device);
+    void *type = record->host_buffer_type(device);
+
+    pthread_mutex_lock(&patching);
+    attach_buffer_type(&record->ggml, type);
+    pthread_mutex_unlock(&patching);
+    return type;
+}
+
 /* The properties hold five flags, of which a CPU sets the third and the last. Older builds have only four. */
 void device_learn_props(Ggml *ggml, void *device) {
     static const bool of_cpu[] = {false, false, true, false, true};
     _Alignas(void *) char props[PROPS_BYTES] = {0};
-    /* Two names and two sizes come first, and the sizes could be any bytes. */
-    const size_t first = 4 * sizeof(void *);
+    /* The sizes could be any bytes. */
+    const size_t first = sizeof(Props);
 
     ggml->device_props(device, props);
 
     const char *flags = memmem(props + first, sizeof(props) - first, of_cpu, sizeof(of_cpu));
     ggml->mmap_support_at = flags ? (size_t)(flags - props) + sizeof(of_cpu) - 1 : 0;
-}
-
-static bool turns_mmap_off(const Ggml *ggml, void *device) {
-    _Alignas(void *) char props[PROPS_BYTES] = {0};
-
-    if (ggml->mmap_support_at)
-        ggml->device_props(device, props);
-    return ggml->mmap_support_at && !props[ggml->mmap_support_at];
 }
 
 static int attach_locked(const Ggml *ggml, void *device) {
@@ -237,39 +273,43 @@ static int attach_locked(const Ggml *ggml, void *device) {
     Patched *record = record_new(ggml, device);
     if (!record)
         return fail_no_memory();
-    record->is_cpu = ggml->device_type(device) == DEVICE_CPU;
-    record->is_integrated = turns_mmap_off(ggml, device);
+    record->type = ggml->device_type(device);
     record->get_memory = *slot_in(slots, device, SLOT_GET_MEMORY);
     record->get_props = *slot_in(slots, device, SLOT_GET_PROPS);
     record->init_backend = *slot_in(slots, device, SLOT_INIT_BACKEND);
+    record->host_buffer_type = *slot_in(slots, device, SLOT_HOST_BUFFER_TYPE);
     record->supports_op = *slot_in(slots, device, SLOT_SUPPORTS_OP);
     record->offload_op = *slot_in(slots, device, SLOT_OFFLOAD_OP);
     if (!ggml->traits_of)
         record->ggml.traits_of = function_beside(record->init_backend, TRAITS_FUNCTION);
+    if (record->ggml.traits_of && !cpu_traits_are_known(record->ggml.traits_of))
+        record->ggml.traits_of = NULL;
     patched = record;
 
     replace(slot_in(slots, device, SLOT_SUPPORTS_OP), supports_op);
-    if (record->is_cpu) {
-        replace(slot_in(slots, device, SLOT_GET_MEMORY), get_memory);
-        replace(slot_in(slots, device, SLOT_INIT_BACKEND), init_cpu_backend);
-    } else if (ggml->can_upload) {
-        replace(slot_in(slots, device, SLOT_INIT_BACKEND), init_gpu_backend);
-    }
-    if (record->is_integrated)
-        replace(slot_in(slots, device, SLOT_GET_PROPS), get_props);
     if (record->offload_op)
         replace(slot_in(slots, device, SLOT_OFFLOAD_OP), offload_op);
-    attach_buffer_type(ggml, record->is_cpu ? ggml->device_buffer_type(device)
-                                            : ggml->device_host_buffer_type(device));
+    if (record->type == DEVICE_CPU) {
+        replace(slot_in(slots, device, SLOT_GET_MEMORY), get_cpu_memory);
+        replace(slot_in(slots, device, SLOT_INIT_BACKEND), init_cpu_backend);
+        attach_buffer_type(ggml, ggml->device_buffer_type(device));
+        return 0;
+    }
+    if (ggml->can_upload)
+        replace(slot_in(slots, device, SLOT_INIT_BACKEND), init_gpu_backend);
+    if (ggml->mmap_support_at)
+        replace(slot_in(slots, device, SLOT_GET_PROPS), get_props);
+    if (record->type == DEVICE_INTEGRATED)
+        replace(slot_in(slots, device, SLOT_GET_MEMORY), get_integrated_memory);
+    if (record->host_buffer_type)
+        replace(slot_in(slots, device, SLOT_HOST_BUFFER_TYPE), host_buffer_type);
     return 0;
 }
 
 int device_attach(const Ggml *ggml, void *device) {
-    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-
-    pthread_mutex_lock(&lock);
+    pthread_mutex_lock(&patching);
 
     int r = attach_locked(ggml, device);
-    pthread_mutex_unlock(&lock);
+    pthread_mutex_unlock(&patching);
     return r;
 }

@@ -1,12 +1,15 @@
 /* Stands in for the functions of llama.cpp that expertd needs and that are in no table. A static build calls
  * its own, which only makes its start slower. */
 #include <dlfcn.h>
+#include <stdlib.h>
 
 #include "base/macros.h"
+#include "client/flags/tuned.h"
 #include "client/llama/load/registry.h"
 #include "client/llama/saver.h"
 #include "client/llama/symbols.h"
 
+EXPORTED void ggml_backend_dev_memory(void *device, size_t *free, size_t *total);
 EXPORTED void llama_set_warmup(void *context, bool warmup);
 EXPORTED int32_t llama_tokenize(const void *vocabulary, const char *text, int32_t length, int32_t *tokens,
                                 int32_t most_tokens, bool adds_special, bool parses_special);
@@ -19,7 +22,7 @@ typedef struct {
 static void take_original(const Library *library, void *argument) {
     Search *search = argument;
 
-    if (library_function(library, "llama_model_default_params"))
+    if (library_function(library, "ggml_init"))
         search->original = library_function(library, search->name);
 }
 
@@ -53,4 +56,16 @@ int32_t llama_tokenize(const void *vocabulary, const char *text, int32_t length,
     saver_await_slots();
     return original ? original(vocabulary, text, length, tokens, most_tokens, adds_special, parses_special)
                     : INT32_MIN;
+}
+
+/* Asking a CUDA device for its memory makes a context on it. */
+void ggml_backend_dev_memory(void *device, size_t *free, size_t *total) {
+    __typeof__(&ggml_backend_dev_memory) original =
+        original_of(__func__, ggml_backend_dev_memory, __builtin_return_address(0));
+    const char *listed = getenv(LISTED_DEVICES);
+    const char *(*name_of)(void *) = listed ? function_beside(original, "ggml_backend_dev_name") : NULL;
+
+    *free = *total = 0;
+    if (original && (!name_of || strstr(listed, name_of(device))))
+        original(device, free, total);
 }

@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "client/flags/command.h"
 #include "client/flags/corrections.h"
+#include "client/flags/stock.h"
 #include "client/flags/tuned.h"
 #include "client/formats/gguf_model.h"
 #include "client/llama/attach/discovery.h"
@@ -45,8 +46,13 @@ static void correct_flags(int *argc, char ***argv, const Command *command) {
 
     BuildReport build = corrections.n_notes ? discovery_report() : (BuildReport){0};
     free(corrections.argv);
-    if (build.verdict != BUILD_PAGEABLE || !build.is_llama || is_left_to_stock(command) ||
+    if (build.verdict != BUILD_PAGEABLE || !build.is_llama ||
         corrections_find(&corrections, *argv, build.has_load_modes) < 0)
+        return;
+    if (corrections.turns_mmap_off && command->is_llama &&
+        stock_pins_experts(command, "/proc/self/exe", &notice_run_stats()->settings))
+        repacking_note_pinning();
+    if (is_left_to_stock(command))
         return;
     for (size_t i = 0; i < corrections.n_notes; i++)
         notice("%s", corrections.notes[i]);

@@ -116,7 +116,7 @@ static Kernel find_short_cuts(const Runner *runner, const Tensor *node) {
     if (!kernel.dot)
         return kernel;
 
-    Trial trial = {.runner = runner, .node = *node, .weights = *node->src[0]};
+    Trial trial = {.runner = runner, .node = tensor_copy(node), .weights = tensor_copy(node->src[0])};
     size_t n_inputs = (size_t)trial.weights.ne[0],
            n_outputs = MIN((size_t)trial.weights.ne[1], TRIAL_OUTPUTS);
     trial.node.src[0] = &trial.weights;
@@ -144,7 +144,7 @@ typedef struct {
 
 static bool multiply_with_ggml(void *userdata, const Product *product) {
     const LiveGgml *live = userdata;
-    Tensor model = *live->node, weights = *model.src[0];
+    Tensor model = tensor_copy(live->node), weights = tensor_copy(model.src[0]);
     OneExpert op;
 
     weights.ne[0] = (int64_t)product->n_inputs;

@@ -8,14 +8,17 @@ static int run_on(const Runner *runner, Tensor **nodes, int n_nodes, int n_threa
     Graph *graph = runner->graph;
     Tensor **own_nodes = graph->nodes;
     int n_own = graph->n_nodes, own_threads = *setting;
+    uint64_t *uid = runner->ggml->has_graph_uid ? &graph->uid : &(uint64_t){0}, own_uid = *uid;
 
     if (!n_nodes)
         return STATUS_SUCCESS;
     graph->nodes = nodes;
     graph->n_nodes = n_nodes;
     *setting = n_threads;
+    *uid = 0;
 
     int status = runner->ggml->compute(runner->backend, graph);
+    *uid = own_uid;
     *setting = own_threads;
     graph->nodes = own_nodes;
     graph->n_nodes = n_own;

@@ -104,8 +104,8 @@ bool loading_forbids_repacking(void) {
     return loading_has_experts() || !registry_is_empty();
 }
 
-bool loading_exceeds_memory(void) {
-    return load.file_bytes > memory_read("").total;
+bool loading_exceeds_memory(uint64_t gpus_own) {
+    return load.file_bytes > memory_read("").total + gpus_own;
 }
 
 void loading_note_trial(void) {
@@ -228,8 +228,10 @@ LoadingVerdict loading_note_mapping(int fd, char *base) {
 bool loading_admit_copy(const char *name) {
     static atomic_bool has_told;
 
-    error_describe("it is loaded without mmap, so its experts are copied into private memory; turn mmap on "
-                   "(use_mmap in llama-cpp-python and in Ollama)");
+    error_describe(
+        "it is loaded without mmap, so its experts are copied into private memory; turn mmap on "
+        "(use_mmap in llama-cpp-python and in Ollama, --usemmap in KoboldCpp), or if Ollama rewrites this "
+        "model as it loads, use a GGUF that was made for llama.cpp");
     return atomic_exchange(&has_told, true) ? !notice_run_stats()->strict : notice_not_paging(name);
 }
 

@@ -22,7 +22,7 @@ bool loading_has_experts(void);
 /* It has experts, but repacking.h leaves it alone. The function above then says that it has none. */
 bool loading_is_left_to_stock(void);
 bool loading_forbids_repacking(void);
-bool loading_exceeds_memory(void);
+bool loading_exceeds_memory(uint64_t gpus_own);
 
 void loading_note_trial(void);
 /* Records that the loader has put these experts on the CPU. */

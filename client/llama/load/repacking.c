@@ -3,20 +3,21 @@
 #include <pthread.h>
 
 #include "base/error.h"
-#include "base/memory.h"
 #include "client/flags/corrections.h"
+#include "client/flags/stock.h"
 #include "client/kernels/kernels.h"
 #include "client/llama/load/registry.h"
 #include "client/llama/notice.h"
 
-/* A repacked copy can never give way, so it must leave room for the context and for other programs. */
-#define MOST_PERCENT_OF_MEMORY 75
-
 static char **arguments;
-static bool asks;
+static bool asks, pins;
 
 void repacking_note_flags(char **argv) {
     arguments = argv;
+}
+
+void repacking_note_pinning(void) {
+    pins = true;
 }
 
 static void read_flags(void) {
@@ -34,15 +35,16 @@ static bool is_asked_for(void) {
 bool repacking_is_allowed(uint64_t file_bytes) {
     const RunStats *run = notice_run_stats();
 
-    return !run->strict && !run->settings.has_sized_arena && registry_is_empty() &&
-           (!kernel_isa() || is_asked_for()) &&
-           file_bytes <= memory_read("").total / 100 * MOST_PERCENT_OF_MEMORY;
+    return !run->strict && registry_is_empty() && (!kernel_isa() || pins || is_asked_for()) &&
+           stock_has_room(file_bytes, &run->settings);
 }
 
 void repacking_explain(const char *model, bool is_allowed) {
     if (is_allowed) {
         error_describe("it fits in memory, and %s, so llama.cpp computes it alone",
-                       is_asked_for() ? "--repack was given" : "expertd has no kernels for this processor");
+                       is_asked_for() ? "--repack was given"
+                       : pins         ? "mmap was turned off for a GPU"
+                                      : "expertd has no kernels for this processor");
         ONCE(notice_not_paging(model));
     } else if (is_asked_for()) {
         NOTICE_ONCE("--repack is ignored: it would copy the experts into private memory");

@@ -10,8 +10,9 @@
 
 /* Call this before main(). */
 void repacking_note_flags(char **argv);
-/* Whether a model with experts, in files of this size, is left to stock. The answer follows from the memory's
- * limit and not from its use, so that one command always gives the same logits. */
+/* Call this before main() too, if stock_pins_experts(). */
+void repacking_note_pinning(void);
+/* Whether a model with experts, in files of this size, is left to stock. */
 bool repacking_is_allowed(uint64_t file_bytes);
 /* Says why the model is left to stock, or why the user's --repack is not followed. */
 void repacking_explain(const char *model, bool is_allowed);

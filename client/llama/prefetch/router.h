@@ -9,7 +9,7 @@
 
 /* The tensor may be in VRAM, so its bytes come from the model's file, where it has this name. */
 typedef struct {
-    char name[sizeof(((Tensor *)0)->name)];
+    char name[SHORT_NAME];
     const void *data;
 } FileTensor;
 

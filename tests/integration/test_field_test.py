@@ -1,0 +1,68 @@
+"""scripts/field-test, and the comparison of `expertctl bench` that it rests on."""
+
+import re
+import shutil
+
+import pytest
+from harness import LLAMA, TOP, copy_llama, one_line, run
+
+pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(600)]
+
+
+@pytest.fixture
+def field_test(scratch):
+    def test(*arguments, status=0, **options):
+        """Returns the report, and each row's case and verdict on the logits."""
+        run(TOP / "scripts/field-test", *arguments, cwd=scratch, status=status, **options)
+        report = (scratch / "expertd-field-test.txt").read_text()
+        rows = report.split("\n\n")[2].splitlines()[1:]
+        return report, [(row[:30].strip(), row[52:65].strip()) for row in rows]
+
+    return test
+
+
+def test_it_compares_each_number_of_threads_and_keeps_paths_private(field_test, model, scratch):
+    folder = copy_llama(scratch / "home of alice")
+    report, rows = field_test(folder / "llama-server", shutil.copy(model, folder))
+    assert "Result: passed" in report
+    assert {verdict for _, verdict in rows} == {"same"}
+    cores = int(re.search(r"(\d+) cores", report)[1])
+    assert {name for name, _ in rows} >= {"CPU, -t 1", f"CPU, -t {cores}"}
+    assert re.search(r"auto +520 \+ 64 +same +[\d.]+ \([\d.]+x\) +[\d.]+ \([\d.]+x\)", report)
+    assert "alice" not in report
+    assert scratch.name not in report
+
+
+def test_it_compares_on_a_gpu(field_test, models, gpu):
+    report, rows = field_test("--quick", gpu / "llama-server", models(layers=2))
+    assert {verdict for _, verdict in rows} == {"same"}
+    assert {name for name, _ in rows} >= {"Vulkan0, prompts uploaded", "Vulkan0, experts on the CPU"}
+    assert "Uploaded:" in report
+
+
+def test_a_corrupted_slice_fails_it(field_test, model, faults):
+    report, rows = field_test("--quick", LLAMA / "llama-server", model, env=faults("corrupt"), status=1)
+    assert "Result: FAILED" in report
+    assert {verdict for _, verdict in rows} == {"DIFFERENT"}
+
+
+def test_a_server_that_fails_is_reported_without_its_paths(field_test, model, scratch):
+    flags = ["--", "--lora", scratch / "of alice/absent.gguf"]
+    report, rows = field_test("--quick", LLAMA / "llama-server", model, *flags, status=1)
+    assert {verdict for _, verdict in rows} == {"FAILED"}
+    assert "lora" in report.lower()
+    assert "alice" not in report
+
+
+def test_bad_input_is_named_and_no_file_is_lost(model, scratch):
+    (scratch / "notes").write_text("mine\n")
+    server = LLAMA / "llama-server"
+    for arguments, words in (
+        ([server], "give a llama-server and a model"),
+        ([scratch / "absent", model], "there is no program"),
+        ([server, scratch / "notes"], "notes"),
+        (["--minutes", "ten", server, model], "whole number"),
+        (["--report", scratch / "notes", server, model], "is no report"),
+    ):
+        one_line(run(TOP / "scripts/field-test", *arguments, cwd=scratch, status=2), words)
+    assert (scratch / "notes").read_text() == "mine\n"
