@@ -162,6 +162,13 @@ def form(name):
     return DEPS / "forms" / name
 
 
+def system_named(name):
+    """The folder of one of the systems that scripts/get-systems makes."""
+    if not (DEPS / "systems" / name / "complete").exists():
+        pytest.skip("scripts/get-systems has not been run")
+    return DEPS / "systems" / name
+
+
 def process_state(pid):
     with contextlib.suppress(FileNotFoundError, ProcessLookupError):
         return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0]

@@ -1,26 +1,30 @@
 """The Debian package, installed in a sandbox: the README's first run and the recipes, as they are typed."""
 
 import json
-import os
 import re
 import shutil
-from pathlib import Path
 
 import pytest
-from harness import DEPS, LLAMA, TOP, eventually, finish, form, run, start
+from harness import DEPS, TOP, copy_llama, form, run
+from system import System, recipe
 
 from tests.fixtures.pages import code_block
 from tests.fixtures.sandbox import sandbox
 
 pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(600)]
 
-REQUEST = {"prompt": "abcdefgh" * 5, "n_predict": 5, "ignore_eos": True}
-# scripts/test-service runs the unit, since it has a systemd.
-NOT_RUN_HERE = {"A systemd unit for llama-server"}
-
-
-def recipe(heading):
-    return code_block(TOP / "docs/recipes.md", r"\w+", heading)
+# scripts/test-service runs the unit, since it has a systemd. No registry has KoboldCpp, so test_forms has a stand-in.
+NOT_RUN_HERE = {"A systemd unit for llama-server", "KoboldCpp"}
+# It has the flags that LM Studio is seen to pass.
+LM_STUDIO = """env -i .lmstudio/extensions/backends/llama.cpp-linux-x86_64-avx2-2.79.0/llama-server --model model.gguf \
+    --port 8080 --ctx-size 8192 --parallel 4 --kv-unified --flash-attn on --batch-size 2048 --ubatch-size 512 \
+    --ctx-checkpoints 32 --load-mode mmap+mlock"""
+# The sandbox has no systemd, so this starts what the unit and its drop-ins say. scripts/test-service has a real one.
+SYSTEMCTL = """systemctl() {
+    [ "$1" != restart ] || eval "$(cat /etc/systemd/system/"$2".service{,.d/*} | sed -n 's/^ExecStart=//p' | tail -n 1)"
+}
+printf '[Service]\\nExecStart=ollama serve\\n' >/etc/systemd/system/ollama.service
+"""
 
 
 @pytest.fixture(scope="session")
@@ -28,50 +32,6 @@ def package_file(tmp_path_factory):
     folder = tmp_path_factory.mktemp("package")
     run(TOP / "scripts/build-deb", folder, env={"DEB_BUILD_OPTIONS": "noopt nostrip"})
     return next(folder.glob("*.deb"))
-
-
-class System:
-    """Root's shell in /srv/models, which has model.gguf. The checkout's programs are not in its PATH."""
-
-    def __init__(self, enter, log):
-        self.enter, self.log, self.programs = enter, log, [LLAMA]
-
-    def start(self, commands, **options):
-        path = ":".join(map(str, [*self.programs, "/usr/sbin:/usr/bin:/sbin:/bin"]))
-        env = {"PATH": path, "HOME": "/srv/models", "XDG_RUNTIME_DIR": "/run", "OLLAMA_NO_CLOUD": "1"}
-        # Mesa finds the shaders that other tests have compiled.
-        env["XDG_CACHE_HOME"] = os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")
-        script = f'sudo() {{ "$@"; }}\ncd\n{commands}'
-        return start(*self.enter, "bash", "-ec", script, env=env, **options)
-
-    def run(self, commands, status=0):
-        return finish(self.start(commands), status)
-
-    def serve(self, commands, ports=(8080,)):
-        with self.log.open("a") as log:
-            shell = self.start(commands, stdout=log, stderr=log)
-        for port in ports:
-            probe = self.start(f"until curl -sf --noproxy '*' localhost:{port}/health; do sleep 0.1; done")
-            eventually(lambda p=probe: shell.poll() is not None or p.poll() is not None, 240)
-            assert shell.poll() is None, self.log.read_text()
-            assert self.post(f"{port}/completion", REQUEST)["tokens_predicted"] == 5
-        return shell
-
-    def post(self, place, body):
-        return json.loads(
-            self.run(f"curl -sf --noproxy '*' localhost:{place} -d '{json.dumps(body)}'").stdout
-        )
-
-    def paged(self, n_clients=1):
-        """Asserts that the installed daemon has served so many clients, and returns its statistics."""
-        stats = json.loads(self.run("expertctl stats --json").stdout)
-        assert self.run(f"readlink /proc/{stats['pid']}/exe").stdout == "/usr/bin/expertd\n"
-        served = [client for client in stats["clients"] if client["generated_tokens"] > 0]
-        assert len(served) == n_clients
-        # The daemon also reads ahead by itself, so its bytes alone would not show that a client was paged.
-        assert all(client["hits"] + client["misses"] > 0 for client in served)
-        assert stats["private_reads"] == 0 < stats["bytes_read"]
-        return stats
 
 
 @pytest.fixture
@@ -123,7 +83,7 @@ def test_the_first_run(systems):
 
 def test_every_recipe_has_a_test():
     headings = set(re.findall(r"^## (.*)", (TOP / "docs/recipes.md").read_text(), re.MULTILINE))
-    own = (TOP / "tests/integration/test_package.py").read_text()
+    own = "".join((TOP / f"tests/integration/test_{name}.py").read_text() for name in ("package", "portable"))
     assert headings - set(re.findall(r'recipe\("(.*?)"\)', own)) == NOT_RUN_HERE
 
 
@@ -158,10 +118,33 @@ def test_llama_swaps_command_leaves_the_arena_warm(systems):
     assert second["misses"] < first["misses"] / 2
 
 
-def test_ollama(systems, models):
+def advice(system, name):
+    findings = json.loads(system.run("expertctl doctor --json").stdout)
+    return [(each["status"], each["remedy"]) for each in findings if each["check"] == name]
+
+
+def test_an_ollama_that_has_llama_server(systems, scratch):
+    copy_llama(scratch / "ollama/lib/ollama")
+    (scratch / "ollama/bin").mkdir()
+    shutil.copy(TOP / "tests/service/ollama", scratch / "ollama/bin")
+    system = systems(binds={"/opt/ollama": scratch / "ollama"})
+    system.programs = ["/opt/ollama/bin"]
+    assert advice(system, "Ollama") == [("warning", "expertctl wrap /opt/ollama/lib/ollama/llama-server")]
+    system.run(SYSTEMCTL)
+    assert advice(system, "Ollama") == [("warning", " && ".join(recipe("Ollama").splitlines()))]
+    system.serve(SYSTEMCTL + recipe("Ollama"), [11434])
+    system.paged()
+    assert advice(system, "Ollama") == [("ok", "")]
+
+
+def test_an_older_ollama(systems, models):
     system = systems(models(architecture="llama"))
     system.programs = [form("ollama") / "root/bin"]
-    assert system.serve(recipe("Ollama"), ()).wait() == 0, system.log.read_text()
+    assert advice(system, "Ollama") == [("warning", "update it to 0.30 or later")]
+    system.serve(SYSTEMCTL + recipe("Ollama"), ())
+    system.run("""until ollama list; do sleep 0.1; done
+        printf 'FROM ./model.gguf\\nPARAMETER use_mmap true\\n' >Modelfile
+        ollama create paged -f Modelfile""")
     # Ollama cannot ignore the end of the text, and a token that is drawn at random may be that end.
     options = {"temperature": 0, "num_predict": 5, "num_ctx": 256}
     answer = system.post(
@@ -173,13 +156,43 @@ def test_ollama(systems, models):
     assert "expertd: paging paged:latest" in system.log.read_text()
 
 
-def test_a_containers_command(systems):
-    """Docker's part is played by namespaces, in which the model has another path."""
-    system, command = systems(), recipe("A container").partition("--entrypoint")[2].replace(" IMAGE", "")
-    system.start("mkdir /models /run/expertd; expertd --socket /run/expertd/expertd.sock --arena 20M")
-    eventually(lambda: not system.run("expertctl stats", None).returncode)
-    hide = "mount --bind -o ro /srv/models /models; cd /; mount -t tmpfs tmpfs /srv"
-    system.serve(f"unshare --mount --pid --fork --mount-proc bash -ec '{hide}; {command}'")
+def test_lm_studio(systems, scratch):
+    """With no environment at all, the server still gets the user's usual daemon and configuration."""
+    system = systems()
+    system.run("mkdir -p /run/user; ln -s /run /run/user/0; cp -r .config ~root")
+    for runtime in "avx2-2.79.0", "vulkan-avx2-2.79.0":
+        copy_llama(scratch / f"home/.lmstudio/extensions/backends/llama.cpp-linux-x86_64-{runtime}")
+    [(_, first), (_, second)] = advice(system, "LM Studio")
+    system.run(second)
+    assert advice(system, "LM Studio") == [("warning", first), ("ok", "")]
+    system.run(recipe("LM Studio"))
+    system.serve(LM_STUDIO)
+    assert system.paged()["arena_bytes"] == 20 << 20
+    assert advice(system, "LM Studio") == [("ok", "")] * 2
+
+
+def test_doctor_finds_only_what_is_there(systems):
+    system = systems()
+    system.programs = []
+    assert [advice(system, name) for name in ("llama.cpp", "Ollama", "LM Studio", "KoboldCpp")] == [[]] * 4
+    system.run(
+        "mkdir -p .cache/lm-studio/extensions/backends Downloads; touch 'Downloads/koboldcpp-linux-x64 (1)'"
+    )
+    system.run(f"cp {form('hosts')}/host-stripped /usr/bin/llama-server")
+    assert advice(system, "LM Studio") == [("warning", "update LM Studio and its runtimes")]
+    assert advice(system, "KoboldCpp") == [
+        ("warning", "expertctl run -- '/srv/models/Downloads/koboldcpp-linux-x64 (1)' --usemmap")
+    ]
+    assert "BUILD_SHARED_LIBS=ON" in advice(system, "llama.cpp")[0][1]
+
+
+def test_llama_cpp_python(systems):
+    system = systems()
+    system.programs = [form("conda-python") / "root/bin"]
+    system.serve(recipe("llama-cpp-python"), ())
+    system.run("until curl -sf --noproxy '*' localhost:8080/v1/models; do sleep 0.1; done")
+    answer = system.post("8080/v1/completions", {"prompt": "abcdefgh" * 5, "max_tokens": 5, "temperature": 0})
+    assert answer["usage"]["completion_tokens"] == 5
     system.paged()
 
 
