@@ -24,7 +24,7 @@ file, any shard of one, or a folder of safetensors. It may also be a name or id 
 If an engine has described a model to the daemon in a format of its own, you can
 give that model only by its name or id.
 
-*run* [*--arena* _SIZE_|_auto_] [*--keep-prompts*[=_SIZE_]] [*--no-tune*] [*--strict*] [*--verbose*] *--* _COMMAND_...
+*run* [*--arena* _SIZE_|_auto_] [*--keep-prompts*[=_SIZE_]] [*--no-tune*] [*--program* _FILE_] [*--strict*] [*--verbose*] *--* _COMMAND_...
 	Runs llama.cpp, or an engine that uses libexpertd, with its experts paged, and
 	passes on its exit status. The command gets each signal once. At the end, *run*
 	prints the hit rate, the speed and a verdict, as *stats* does. A program or model
@@ -41,6 +41,7 @@ give that model only by its name or id.
 	*--keep-prompts* saves llama-server's prompts on disk, in up to _SIZE_ (16G by
 	default), and restores them when it starts again. See docs/prompts.md. *--verbose*
 	adds the counts of operations, the routers and the kernels to the summary.
+	*--program* runs _FILE_, and the command's first word is then only its name.
 
 	If no daemon is running, *run* starts an _automatic_ daemon for this user, which
 	exits after a minute without clients or pins. If another daemon is using the
@@ -52,6 +53,12 @@ give that model only by its name or id.
 	is running already. If the automatic daemon dies, *run* starts it again, after a
 	pause that begins at 0.5 s and doubles up to 64 s. If the kernel kills the command
 	for lack of memory, *run* says so, and names the memory limit.
+
+*wrap* [*--undo*] _PROGRAM_...
+	Makes a llama.cpp program run as under *run*, whoever starts it and with whatever
+	environment. A wrapper takes its place, and it is kept beside that as
+	_PROGRAM_.before-expertd. *--undo* puts it back, unless an update has replaced the
+	wrapper. If expertd is removed, the program still starts. See docs/llama.md.
 
 *stop*
 	Ends an automatic daemon, and waits until it has saved its state. Commands that
@@ -102,7 +109,8 @@ give that model only by its name or id.
 	Measures this machine, starts llama-server with the model paged, and times two
 	requests. It prints a table with what a bug report needs, and a verdict.
 	_FLAGS_ go to llama-server. With *--stock*, it first times llama-server without
-	expertd, gives both runs --no-repack, and compares the text that they generate.
+	expertd, gives both runs --no-repack, and compares the text that they generate,
+	and the probabilities of the likeliest tokens.
 
 	*--server* _PROGRAM_ names the llama-server, and *--arena* and *--no-tune* are as for *run*.
 	*--prompt-tokens* _N_ and *--tokens* _N_ set the size of a request, which by default
@@ -111,7 +119,9 @@ give that model only by its name or id.
 *doctor* [*--* _COMMAND_...]
 	Checks the daemon, permissions, io_uring, O_DIRECT and huge pages, and
 	whether the command would be paged and fit in memory. It names the flags that *run*
-	would add. Each fault comes with a remedy.
+	would add. Each fault comes with a remedy. Without a command, it looks for llama.cpp,
+	Ollama, LM Studio and KoboldCpp in their usual places, and says for each whether it
+	is paged, or which command makes it so.
 
 	The command's program is loaded, but is stopped before its main function, so a
 	script cannot be checked. If a daemon is running, *doctor* has it open the command's
@@ -220,6 +230,9 @@ HF_TOKEN, HF_ENDPOINT, MODEL_ENDPOINT
 HF_TOKEN_PATH, HF_HOME, HF_HUB_DISABLE_IMPLICIT_TOKEN
 	Without HF_TOKEN, *plan* uses the token that *hf auth login* has saved. These
 	variables move that file or turn it off, as they do for Hugging Face's tools.
+
+SSL_CERT_FILE
+	For *plan*: the certificates to trust, in place of the system's.
 
 EXPERTD_SOCKET
 	The daemon to use. Otherwise the system's is tried, then the user's.

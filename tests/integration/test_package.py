@@ -13,15 +13,16 @@ from tests.fixtures.sandbox import sandbox
 
 pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(600)]
 
-# scripts/test-service runs the unit, since it has a systemd. No registry has KoboldCpp, so test_forms has a stand-in.
+# scripts/test-service runs the unit, since it has a systemd. test_forms has a stand-in for KoboldCpp.
 NOT_RUN_HERE = {"A systemd unit for llama-server", "KoboldCpp"}
 # It has the flags that LM Studio is seen to pass.
-LM_STUDIO = """env -i .lmstudio/extensions/backends/llama.cpp-linux-x86_64-avx2-2.79.0/llama-server --model model.gguf \
-    --port 8080 --ctx-size 8192 --parallel 4 --kv-unified --flash-attn on --batch-size 2048 --ubatch-size 512 \
-    --ctx-checkpoints 32 --load-mode mmap+mlock"""
-# The sandbox has no systemd, so this starts what the unit and its drop-ins say. scripts/test-service has a real one.
+LM_STUDIO = """env -i .lmstudio/extensions/backends/llama.cpp-linux-x86_64-avx2-2.79.0/llama-server \
+    --model model.gguf --port 8080 --ctx-size 8192 --parallel 4 --kv-unified --flash-attn on \
+    --batch-size 2048 --ubatch-size 512 --ctx-checkpoints 32 --load-mode mmap+mlock"""
+# This starts what a unit and its drop-ins say. scripts/test-service has a real systemd.
 SYSTEMCTL = """systemctl() {
-    [ "$1" != restart ] || eval "$(cat /etc/systemd/system/"$2".service{,.d/*} | sed -n 's/^ExecStart=//p' | tail -n 1)"
+    [ "$1" != restart ] ||
+        eval "$(sed -n 's/^ExecStart=//p' /etc/systemd/system/"$2".service{,.d/*} | tail -n 1)"
 }
 printf '[Service]\\nExecStart=ollama serve\\n' >/etc/systemd/system/ollama.service
 """

@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 import signal
+import ssl
 from pathlib import Path
 
 import pytest
@@ -99,6 +100,35 @@ def test_a_program_can_be_built_against_it(kit, daemon, model, scratch):
     flags = shlex.split(run("pkg-config", "--cflags", "--libs", "expertd-mx", env=env).stdout)
     run("cc", kit / "share/doc/expertd/examples/checksum.c", *flags, "-o", scratch / "checksum")
     assert "% hits" in run(kit / "bin/expertctl", "run", "--", scratch / "checksum", model, 1, env=env).stderr
+
+
+def test_it_finds_the_certificates_of_other_distributions(kit, model, scratch, cleanup):
+    certificate, key, tls = scratch / "certificate", scratch / "key", ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    subject = ["-subj", "/CN=test", "-addext", "subjectAltName=IP:127.0.0.1"]
+    run("openssl", "req", "-x509", "-nodes", *subject, "-keyout", key, "-out", certificate)
+    tls.load_cert_chain(certificate, key)
+    url = f"{cleanup.enter_context(hub.serving(model.parent, tls)).url}/owner/name/resolve/main/{model.name}"
+
+    def plan(place, variable="", status=0):
+        script = f'mount -t tmpfs tmpfs /etc; install -D "$0" {place}; exec "$@"'
+        command = [
+            "unshare",
+            "-m",
+            "sh",
+            "-ec",
+            script,
+            certificate,
+            kit / "bin/expertctl",
+            "plan",
+            "--no-speed",
+            url,
+        ]
+        return run(*command, env={"SSL_CERT_FILE": variable}, status=status)
+
+    for place in "ssl/certs/ca-certificates.crt", "pki/tls/certs/ca-bundle.crt", "ssl/ca-bundle.pem":
+        assert "Fits" in plan(f"/etc/{place}").stdout
+    assert "certificate" in plan("/etc/other", status=1).stderr
+    assert "Fits" in plan("/etc/other", "/etc/other").stdout
 
 
 @pytest.mark.parametrize("name", ["debian-12", "debian-13", "glibc-2.34"])

@@ -250,6 +250,7 @@ static void check_flags(const Command *command, bool has_load_modes) {
     bool is_pinned = corrections.turns_mmap_off && command->is_llama &&
                      stock_pins_experts(command, program_unwrapped(*command->words).text, &doctor.settings);
 
+    doctor.settings.is_untuned |= is_pinned;
     if (r < 0)
         find("flags", BROKEN, "free some memory", "%s", error_text());
     else if (flags_ask_to_repack(command->words))
