@@ -4,7 +4,9 @@ import re
 import shutil
 
 import pytest
-from harness import LLAMA, TOP, copy_llama, one_line, run
+from harness import LLAMA, MIB, TOP, copy_llama, one_line, run
+
+from tests.fixtures.cgroups import memory_limit
 
 pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(600)]
 
@@ -26,8 +28,9 @@ def test_it_compares_each_number_of_threads_and_keeps_paths_private(field_test, 
     report, rows = field_test(folder / "llama-server", shutil.copy(model, folder))
     assert "Result: passed" in report
     assert {verdict for _, verdict in rows} == {"same"}
-    cores = int(re.search(r"(\d+) cores", report)[1])
-    assert {name for name, _ in rows} >= {"CPU, -t 1", f"CPU, -t {cores}"}
+    counts = {int(name.removeprefix("CPU, -t ")) for name, _ in rows}
+    assert min(counts) == 1
+    assert max(counts) >= int(re.search(r"(\d+) cores", report)[1])
     assert re.search(r"auto +520 \+ 64 +same +[\d.]+ \([\d.]+x\) +[\d.]+ \([\d.]+x\)", report)
     assert "alice" not in report
     assert scratch.name not in report
@@ -38,6 +41,12 @@ def test_it_compares_on_a_gpu(field_test, models, gpu):
     assert {verdict for _, verdict in rows} == {"same"}
     assert {name for name, _ in rows} >= {"Vulkan0, prompts uploaded", "Vulkan0, experts on the CPU"}
     assert "Uploaded:" in report
+
+
+def test_it_compares_a_model_that_is_larger_than_memory(oversized_model, scratch):
+    with memory_limit(400 * MIB) as cgroup:
+        words = [TOP / "scripts/field-test", "--quick", LLAMA / "llama-server", oversized_model]
+        assert "Result: passed" in run(*cgroup.wrap(words), cwd=scratch).stdout
 
 
 def test_a_corrupted_slice_fails_it(field_test, model, faults):
