@@ -12,9 +12,9 @@
 
 #include "base/clock.h"
 #include "base/macros.h"
-#include "base/system.h"
 
 #define MOST (64 * GIB)
+#define STEP (2 * MIB) /* a huge page, where pages are 4 KiB */
 
 typedef struct {
     volatile char *start, *end;
@@ -40,12 +40,11 @@ int main(int argc, char **argv) {
     if (memory == MAP_FAILED)
         return EXIT_FAILURE;
     madvise(memory, MOST, argc > 1 ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
-    memory += -(uintptr_t)memory % huge_page_size();
+    memory += -(uintptr_t)memory % STEP;
     stride = (size_t)getpagesize();
     while (fgets(line, sizeof(line), stdin)) {
-        uint64_t wanted = align_up(MIN(strtoull(line, NULL, 10), MOST / 2), huge_page_size()),
-                 start = now_ns();
-        uint64_t middle = align_down((held + wanted) / 2, huge_page_size());
+        uint64_t wanted = align_up(MIN(strtoull(line, NULL, 10), MOST / 2), STEP), start = now_ns();
+        uint64_t middle = align_down((held + wanted) / 2, STEP);
         pthread_t other;
 
         if (wanted < held) {
