@@ -44,14 +44,20 @@ def test_it_times_both_sides_on_the_same_work(daemon, bench, model):
     assert result["verdicts"]["generation"]["text"].startswith("generation is limited by")
     assert result["verdicts"]["prompt"]["text"].startswith("prompts are limited by")
 
-    stats, requests = daemon.stats(), result["expertd"]["requests"]
+    stats = daemon.stats()
     # The model has no start token. Neither the warm-up's tokens nor stock's are counted.
     # The comparison of logits then takes 8 more.
     assert stats["prompt_tokens"] + stats["generated_tokens"] == 2 * (39 + 19) + 8
+    assert stats["private_reads"] == 0
+
+
+def test_the_timed_requests_account_for_what_the_daemon_read(daemon, bench, model):
+    result = json.loads(finish(bench(model, *SHORT, "--arena", "2M", "--json", "--", "-t", 1)).stdout)
+    stats, requests = daemon.stats(), result["expertd"]["requests"]
+    assert stats["prompt_tokens"] + stats["generated_tokens"] == 2 * (39 + 19)
     assert (
         0.9 * stats["bytes_read"] < sum(request["bytes_read"] for request in requests) <= stats["bytes_read"]
     )
-    assert stats["private_reads"] == 0
 
 
 def test_a_difference_in_the_text_is_seen(daemon, bench, model, scratch):
