@@ -87,7 +87,7 @@ def test_hits_make_no_system_call(daemon, models, scratch):
 
 def test_the_libraries_need_and_export_little():
     for library, exported in (
-        (PRELOAD, "__libc_start_main|f(d?open)|f?exec|llama_|m|posix_"),
+        (PRELOAD, "__libc_start_main|f(d?open)|f?exec|ggml_backend_dev_memory$|llama_|m|posix_"),
         (PRELOAD.with_name("libexpertd.so"), "(?i:expertd_)"),
     ):
         needed = re.findall(r"NEEDED.*\[lib([\w-]+)", run("readelf", "-d", library).stdout)
