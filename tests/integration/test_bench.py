@@ -48,6 +48,7 @@ def test_it_times_both_sides_on_the_same_work(daemon, bench, model):
     # The model has no start token. Neither the warm-up's tokens nor stock's are counted.
     # The comparison of logits then takes 8 more.
     assert stats["prompt_tokens"] + stats["generated_tokens"] == 2 * (39 + 19) + 8
+    assert 0 < sum(request["bytes_read"] for request in result["expertd"]["requests"]) <= stats["bytes_read"]
     assert stats["private_reads"] == 0
 
 
