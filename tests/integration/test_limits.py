@@ -63,9 +63,11 @@ def test_the_arena_gives_way_to_a_growing_prompt_cache(daemon, large, limited, s
 
 @pytest.mark.parametrize(
     ("n_tokens", "flags"),
-    [(16, ["-c", 15000]), (16, ["-c", 0]), (600, ["-c", 2048, "-ub", 2048, "-fa", "off"])],
+    [(16, ["-c", 15000]), (16, ["-c", 0]), (2000, ["-c", 2048, "-ub", 2048, "-fa", "off"])],
 )
 def test_large_buffers_push_out_a_model_that_nobody_uses(daemon, large, limited, scratch, n_tokens, flags):
+    """The arena may rest anywhere within a quarter of its headroom, so each case takes far more than the
+    bound asks. A batch's buffer takes memory only as far as the prompt fills it."""
     limited(daemon, LIMIT)
     before = fill(daemon, large)
     server = Server(scratch, daemon, "-m", large, *flags)
