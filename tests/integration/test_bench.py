@@ -121,6 +121,22 @@ def test_an_interrupted_run_leaves_nothing_behind(daemon, bench, model, victim):
     assert (socket.name, socket.parent.exists()) == ("llama.sock", False)
 
 
+def test_a_run_that_is_killed_before_its_server_listens_leaves_nothing(bench, model, scratch):
+    slow, named = scratch / "llama-server", scratch / "socket"
+    slow.write_text(
+        f'#!/bin/bash\nif [[ ${{@: -1}} = *.sock ]]; then ln -s "${{@: -1}}" {named}; sleep 600; fi\n'
+        f'exec {LLAMA}/llama-server "$@"\n'
+    )
+    slow.chmod(0o755)
+    process = bench(model, "--server", slow, start_new_session=True)
+    eventually(named.is_symlink)
+    folder = named.readlink().parent
+    assert folder.exists()
+    os.killpg(process.pid, signal.SIGKILL)
+    finish(process, -signal.SIGKILL)
+    assert not folder.exists()
+
+
 @pytest.mark.parametrize("way", ["variable", "flag"])
 def test_it_works_with_an_api_key_and_does_not_show_it(bench, model, monkeypatch, way):
     if way == "variable":

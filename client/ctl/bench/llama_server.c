@@ -63,18 +63,32 @@ static int check_running(LlamaServer *server, int flags) {
                 WTERMSIG(status) == SIGKILL ? ", perhaps for lack of memory" : "");
 }
 
-/* The socket is reached through a descriptor from then on, so that an interrupted run leaves no file behind.
- */
+/* Removes the socket and its folder when the parent closes the pipe or dies. */
+static _Noreturn void clean_up(const int ends[2], const char *folder, const char *socket) {
+    char byte;
+
+    close(ends[1]);
+    while (read(ends[0], &byte, 1) > 0)
+        continue;
+    unlink(socket);
+    _exit(rmdir(folder) == 0 ? EXIT_SUCCESS : EXIT_FAILURE);
+}
+
+/* Once the socket exists it is reached through a descriptor, so that an interrupted run leaves no file
+ * behind. */
 static int spawn(LlamaServer *server, char **command) {
     char folder[] = "/tmp/expertctl-bench-XXXXXX", socket[sizeof(folder) + 16];
-    pid_t parent = getpid();
-    int r = 0;
+    pid_t parent = getpid(), cleaner;
+    int ends[2] = {-1, -1}, r = 0;
 
     if (!mkdtemp(folder))
         return fail_errno("cannot make a folder in /tmp");
     snprintf(socket, sizeof(socket), "%s/llama.sock", folder);
     signal(SIGCHLD, SIG_DFL);
-    if ((server->pid = fork()) < 0)
+    if ((cleaner = pipe2(ends, O_CLOEXEC) == 0 ? fork() : -1) == 0)
+        clean_up(ends, folder, socket);
+    /* A process group of its own keeps Ctrl-C from the cleaner. */
+    if (cleaner < 0 || setpgid(cleaner, cleaner) < 0 || (server->pid = fork()) < 0)
         r = fail_errno("cannot run %s", server->program);
     else if (server->pid == 0)
         exec_server(command, socket, server->log, parent);
@@ -82,8 +96,12 @@ static int spawn(LlamaServer *server, char **command) {
         usleep(POLL_MICROSECONDS);
         r = check_running(server, WNOHANG);
     }
-    unlink(socket);
-    rmdir(folder);
+    close(ends[0]);
+    close(ends[1]);
+    if (cleaner > 0)
+        waitpid(cleaner, NULL, 0);
+    else
+        rmdir(folder);
     return r;
 }
 
