@@ -1,5 +1,6 @@
 """Real daemons and real llama.cpp processes, for the tests."""
 
+import atexit
 import contextlib
 import http.client
 import json
@@ -389,6 +390,7 @@ class Server:
 
     def __init__(self, folder, daemon, *arguments, wrapper=(), programs=LLAMA, **options):
         self.socket = Path(tempfile.mktemp(suffix=".sock"))
+        atexit.register(self.socket.unlink, missing_ok=True)
         self.log = Path(tempfile.mktemp(dir=folder))
         with self.log.open("w") as log:
             launch = daemon.launch if daemon else start
