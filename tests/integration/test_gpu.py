@@ -104,14 +104,27 @@ def test_the_gpus_cache_is_filled_from_the_arena(daemon, model, gpu):
     assert stats["hits"] + stats["misses"] < 16 * 9 * 4, "the daemon saw the cache's hits too"
 
 
-@pytest.mark.plain_build
-@pytest.mark.parametrize("kind", JOBS)
-def test_two_gpus(daemon, model, gpu, kind):
+def two_gpu_job(model, gpu, kind):
     if "Vulkan1" not in run(gpu / "llama-results", "--list-devices", env=TWO_DEVICES).stdout:
         pytest.skip("this is not a Vulkan build")
     job = JOBS[kind](model, gpu)
     job.command += ["-dev", "Vulkan0,Vulkan1", "-ts", "1,1"]
+    return job
+
+
+@pytest.mark.plain_build
+@pytest.mark.parametrize("kind", JOBS)
+def test_two_gpus(daemon, model, gpu, kind):
+    job = two_gpu_job(model, gpu, kind)
     assert check(daemon.start(TENTH), model, job, env=TWO_DEVICES)["bytes_uploaded"] > 3 * MIB
+
+
+@pytest.mark.plain_build
+def test_each_gpu_has_its_staging_memory_pinned(daemon, model, gpu):
+    """ggml logs host memory under the GPU that pins it. Nothing else here is as large."""
+    env = TWO_DEVICES | {"GGML_VK_MEMORY_LOGGER": "1"}
+    result = two_gpu_job(model, gpu, "cache").paged(daemon.start(TENTH), env=env)
+    assert sorted(re.findall(r"memory: (Vulkan\d): \+32\.00 MiB", result.stderr)) == ["Vulkan0", "Vulkan1"]
 
 
 @pytest.mark.plain_build
