@@ -2,6 +2,7 @@
 
 import re
 import resource
+import time
 
 import pytest
 from harness import GIB, MIB, PRELOAD, Logits, Server, programs_of, prompt, run, same, summary
@@ -70,19 +71,27 @@ def test_build_6999_gives_its_own_logits(daemon, model, scratch, batch):
 def test_hits_make_no_system_call(daemon, models, scratch):
     model = models(layers=12)
     Logits(model, prompt(100), "-ub", 1).check(daemon.start("128M"))
+    tracer = ["strace", "-y", "-o", scratch / "calls", "-E", f"LD_PRELOAD={PRELOAD}"]
+    look = r"clock_gettime\(CLOCK_PROCESS_CPUTIME_ID.*\ngetpriority.*\n(.*(/proc/|/sys/).*\n)+"
 
-    def count_calls(n_tokens):
+    def count(n_tokens):
+        """Returns the looks at the processors' load, which come with time, and the other calls."""
         command = [*Logits(model, prompt(n_tokens), "-ub", 1, "-t", 1).command, "-o", scratch / "out"]
-        result = run(
-            "strace", "-o", scratch / "calls", "-E", f"LD_PRELOAD={PRELOAD}", *command, env=daemon.env
-        )
-        assert summary(result).hit_rate == 100
-        calls = (scratch / "calls").read_text().splitlines()
+        assert summary(run(*tracer, *command, env=daemon.env)).hit_rate == 100
+        # Before the client connects, its threads hash the weights, and this one's share of that varies.
+        _, connected = (scratch / "calls").read_text().split("\nconnect(")
+        calls, n_looks = re.subn(look, "", connected)
         # On a processor with AMX, ggml itself asks for permission to use it at every dense matmul.
-        return sum(not call.startswith(("futex", "brk", "mmap", "munmap", "arch_prctl")) for call in calls)
+        ignored = "futex", "brk", "mmap", "munmap", "arch_prctl"
+        return n_looks, sum(not call.startswith(ignored) for call in calls.splitlines())
 
+    short_looks, short_calls = count(20)
+    start = time.monotonic()
+    long_looks, long_calls = count(100)
+    # Looks are at least a tenth of a second apart, on any machine.
+    assert long_looks - short_looks <= 10 * (time.monotonic() - start)
     # A token has 36 paged ops, sends its usage once, and checks the file before and after.
-    assert count_calls(100) - count_calls(20) < 80 * 3.5
+    assert long_calls - short_calls < 80 * 3.5
 
 
 def test_the_libraries_need_and_export_little():
