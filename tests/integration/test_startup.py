@@ -5,7 +5,7 @@ import resource
 import time
 
 import pytest
-from harness import GIB, MIB, PRELOAD, Logits, Server, programs_of, prompt, run, same, summary
+from harness import GIB, MIB, PRELOAD, Logits, Server, assert_paged, programs_of, prompt, run, same, summary
 from page_cache import cached_share, expert_ranges
 
 from bench.machine import drop_from_page_cache
@@ -77,7 +77,8 @@ def test_hits_make_no_system_call(daemon, models, scratch):
     def count(n_tokens):
         """Returns the looks at the processors' load, which come with time, and the other calls."""
         command = [*Logits(model, prompt(n_tokens), "-ub", 1, "-t", 1).command, "-o", scratch / "out"]
-        assert summary(run(*tracer, *command, env=daemon.env)).hit_rate == 100
+        assert_paged(result := run(*tracer, *command, env=daemon.env))
+        assert summary(result).hit_rate == 100
         # Before the client connects, its threads hash the weights, and this one's share of that varies.
         _, connected = (scratch / "calls").read_text().split("\nconnect(")
         calls, n_looks = re.subn(look, "", connected)
