@@ -12,8 +12,8 @@
 #include "base/clock.h"
 #include "base/macros.h"
 #include "client/kernels/kernels.h"
-#include "tests/unit/live_ggml.h"
-#include "tests/unit/random.h"
+#include "tests/kernels/live_ggml.h"
+#include "tests/support/random.h"
 
 /* One token goes through as many layers as fit here, so that no cache holds them. */
 #define CACHE_BYTES (512 * MIB)

@@ -15,8 +15,8 @@
 #include "client/kernels/formats.h"
 #include "client/kernels/trial.h"
 #include "client/llama/compute/rounds.h"
-#include "tests/unit/live_ggml.h"
-#include "tests/unit/random.h"
+#include "tests/kernels/live_ggml.h"
+#include "tests/support/random.h"
 
 #define N_INPUTS ((size_t)2048)
 #define N_OUTPUTS ((size_t)512)

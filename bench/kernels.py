@@ -15,7 +15,7 @@ from bench.builds import BUILD
 TOP = Path(__file__).resolve().parents[1]
 FORMS = Path(os.environ.get("EXPERTD_DEPS", TOP / ".deps")) / "forms"
 BUILDS = ["debian", "native", "avx2"]
-SOURCES = ["client/llama/compute/rounds.c", "tests/unit/live_ggml.c"]
+SOURCES = ["client/llama/compute/rounds.c", "tests/kernels/live_ggml.c"]
 MANY_ROWS = [16, 32, 64, 128]
 
 Turns = dict[str, dict[int, list[dict[str, float]]]]

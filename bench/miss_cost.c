@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "tests/unit/fixture.h"
+#include "tests/cache/fixture.h"
 
 #define GROUPS 520
 #define EXPERTS 256

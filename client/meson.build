@@ -51,22 +51,11 @@ scores = declare_dependency(
 )
 
 subdir('kernels')
+subdir('llama')
 
 libexpertd_llama = shared_library(
   'expertd-llama',
-  'llama/elf_symbols.c', 'llama/ggml.c', 'llama/notice.c', 'llama/saver.c', 'llama/slots.c', 'llama/symbols.c',
-  'llama/attach/devices.c', 'llama/attach/discovery.c', 'llama/attach/gpus.c', 'llama/attach/graph.c',
-  'llama/attach/hooks_exec.c', 'llama/attach/hooks_files.c', 'llama/attach/hooks_llama.c', 'llama/attach/hooks_main.c',
-  'llama/attach/hooks_memory.c', 'llama/attach/integrated.c', 'llama/attach/routers.c',
-  'llama/load/dense.c', 'llama/load/fixed_parts.c', 'llama/load/loading.c',
-  'llama/load/registry.c', 'llama/load/repacking.c', 'llama/load/rows.c', 'llama/load/token.c',
-  'llama/compute/attention_kernel.c', 'llama/compute/attention_nodes.c',
-  'llama/compute/direct.c', 'llama/compute/kernel.c', 'llama/compute/matmul.c', 'llama/compute/gathered.c',
-  'llama/compute/rounds.c', 'llama/compute/routing.c', 'llama/compute/session.c', 'llama/compute/dense_matmul.c',
-  'llama/compute/expert_sums.c', 'llama/compute/replacements.c',
-  'llama/compute/held.c', 'llama/compute/runner.c', 'llama/compute/thread_count.c', 'llama/compute/threads.c',
-  'llama/prefetch/lookahead.c', 'llama/prefetch/router.c', 'llama/prefetch/streaming.c',
-  'llama/upload/staging.c', 'llama/upload/uploads.c',
+  llama_sources,
   dependencies: [client, flags, kernels, scores, xxhash_inline],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'llama/libexpertd-llama.map',
@@ -84,24 +73,13 @@ safetensors = declare_dependency(
   ),
   dependencies: [base, descriptors, json_c, libm],
 )
-mx_checkpoint = declare_dependency(
-  link_whole: static_library(
-    'mx-checkpoint',
-    'mx/architectures.c', 'mx/checkpoint.c', 'mx/config.c', 'mx/names.c',
-    include_directories: 'lib/include',
-    dependencies: safetensors,
-    gnu_symbol_visibility: 'hidden',
-  ),
-  include_directories: 'lib/include',
-  dependencies: safetensors,
-)
-
 libdir_from_bindir = run_command(
   'realpath', '--canonicalize-missing', '--no-symlinks',
   '--relative-to', get_option('prefix') / get_option('bindir'), get_option('prefix') / get_option('libdir'),
   check: true,
 ).stdout().strip()
 
+subdir('mx')
 subdir('ctl')
 executable('expertctl', 'ctl/main.c', dependencies: commands, install: true)
 executable(
@@ -121,5 +99,3 @@ foreach name : ['signal-witness', 'wrapper']
     install_dir: get_option('libdir') / 'expertd',
   )
 endforeach
-
-subdir('mx')

@@ -53,7 +53,7 @@ RULES = (
         "the cache is used through cache/cache.h",
         hidden=("cache",),
         except_headers=("cache/cache",),
-        except_sources=("cache", "tests/unit"),
+        except_sources=("cache", "tests/cache"),
     ),
     Rule(
         "libexpertd is used through its public header, and its ledger",

@@ -1,18 +1,18 @@
 # pytest runs all of these.
 cmocka = dependency('cmocka')
 
-executable('test_base', 'unit/test_base.c', dependencies: [base, cmocka])
-executable('test_budget', 'unit/test_budget.c', '../daemon/memory/allowance.c', dependencies: [cache, cmocka])
-executable('test_allocator', 'unit/test_allocator.c', dependencies: [cache, cmocka])
-executable('test_cache', 'unit/test_cache.c', dependencies: [cache, cmocka])
-executable('test_cache_random', 'unit/test_cache_random.c', dependencies: [cache, cmocka])
-executable('test_queues', 'unit/test_queues.c', '../daemon/io/meter.c', dependencies: [cache, cmocka])
-executable('test_router', 'unit/test_router.c', '../client/llama/prefetch/router.c', dependencies: [base, cmocka, scores])
-executable('test_pool', 'unit/test_pool.c', dependencies: [base, cmocka])
-executable('test_rounds', 'unit/test_rounds.c', '../client/llama/compute/rounds.c', dependencies: [base, cmocka])
-executable('test_thread_count', 'unit/test_thread_count.c', '../client/llama/compute/thread_count.c', dependencies: [base, cmocka])
-executable('test_pacing', 'unit/test_pacing.c', '../client/ctl/prompts/pacing.c', dependencies: [base, cmocka])
-executable('test_staging', 'unit/test_staging.c', '../client/llama/upload/staging.c', dependencies: [base, cmocka])
+executable('test_base', 'base/test_base.c', dependencies: [base, cmocka])
+executable('test_budget', 'cache/test_budget.c', dependencies: [server, cmocka])
+executable('test_allocator', 'cache/test_allocator.c', dependencies: [cache, cmocka])
+executable('test_cache', 'cache/test_cache.c', dependencies: [cache, cmocka])
+executable('test_cache_random', 'cache/test_cache_random.c', dependencies: [cache, cmocka])
+executable('test_queues', 'cache/test_queues.c', dependencies: [server, cmocka])
+executable('test_router', 'llama/test_router.c', '../client/llama/prefetch/router.c', dependencies: [base, cmocka, scores])
+executable('test_pool', 'base/test_pool.c', dependencies: [base, cmocka])
+executable('test_rounds', 'llama/test_rounds.c', '../client/llama/compute/rounds.c', dependencies: [base, cmocka])
+executable('test_thread_count', 'llama/test_thread_count.c', '../client/llama/compute/thread_count.c', dependencies: [base, cmocka])
+executable('test_pacing', 'ctl/test_pacing.c', dependencies: [commands, cmocka])
+executable('test_staging', 'llama/test_staging.c', '../client/llama/upload/staging.c', dependencies: [base, cmocka])
 executable('neighbour', 'hosts/neighbour.c', dependencies: base, override_options: ['b_sanitize=none'])
 executable('launcher', 'hosts/launcher.c', override_options: ['b_sanitize=none'])
 executable('batch_cost', 'hosts/batch_cost.c', dependencies: commands)
@@ -27,14 +27,14 @@ executable(
 )
 
 mx = declare_dependency(include_directories: '../client/lib/include', link_with: [libexpertd, libexpertd_mx])
-executable('test_mx', 'unit/test_mx.c', dependencies: [base, cmocka, mx])
-executable('test_catalog', 'unit/test_catalog.c', dependencies: [base, cmocka, mx])
+executable('test_mx', 'mx/test_mx.c', dependencies: [base, cmocka, mx])
+executable('test_catalog', 'lib/test_catalog.c', dependencies: [base, cmocka, mx])
 executable('mixer', 'hosts/mixer.c', dependencies: [base, mx])
 
 # Only clang can link it, and only an instrumented build asks for it.
 executable(
   'fuzz',
-  'fuzz/fuzz.c', '../client/llama/elf_symbols.c',
+  'hosts/fuzz.c', '../client/llama/elf_symbols.c',
   dependencies: [commands, server],
   link_args: '-fsanitize=fuzzer',
   build_by_default: false,
@@ -77,15 +77,15 @@ if llama_root != '' and fs.exists(llama_root / 'usr/include/llama.h')
     dependencies: llama.partial_dependency(compile_args: true),
     override_options: ['b_sanitize=none'],
   )
-  live_ggml = declare_dependency(sources: 'unit/live_ggml.c', dependencies: [kernels, llama])
-  executable('test_kernels', 'unit/test_kernels.c', dependencies: [cmocka, live_ggml])
-  executable('test_attention', 'unit/test_attention.c', dependencies: [cmocka, live_ggml])
+  live_ggml = declare_dependency(sources: 'kernels/live_ggml.c', dependencies: [kernels, llama])
+  executable('test_kernels', 'kernels/test_kernels.c', dependencies: [cmocka, live_ggml])
+  executable('test_attention', 'kernels/test_attention.c', dependencies: [cmocka, live_ggml])
   executable(
     'test_expert_sums',
-    'unit/test_expert_sums.c', '../client/llama/compute/expert_sums.c', '../client/llama/compute/replacements.c',
+    'llama/test_expert_sums.c', '../client/llama/compute/expert_sums.c', '../client/llama/compute/replacements.c',
     dependencies: [cmocka, live_ggml],
   )
   executable('attention_speed', '../bench/attention_speed.c', dependencies: live_ggml)
   executable('kernel_speed', '../bench/kernel_speed.c', '../client/llama/compute/rounds.c', dependencies: live_ggml)
-  executable('test_abi', 'unit/test_abi.c', dependencies: [base, cmocka, llama])
+  executable('test_abi', 'llama/test_abi.c', dependencies: [base, cmocka, llama])
 endif

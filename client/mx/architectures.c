@@ -9,7 +9,7 @@
 #define QWEN2 (HAS_SHARED | GATES_SHARED | READS_NORM)
 #define SCALE "routed_scaling_factor"
 
-/* tests/integration/test_model_types.py checks every row, and that every other type is refused. */
+/* tests/mx/test_model_types.py checks every row, and that every other type is refused. */
 static const Architecture architectures[] = {
     {"axk2", DEEPSEEK_V3 | MASKS_WITH_ZERO | NULL_GROUPS, 8, 2.5F, SCALE},
     {"beam", DEEPSEEK_V3 & ~HAS_SHARED, 8, 2.5F, SCALE, 8, 4},

@@ -1,14 +1,26 @@
+mx_checkpoint = declare_dependency(
+  link_whole: static_library(
+    'mx-checkpoint',
+    'architectures.c', 'checkpoint.c', 'config.c', 'names.c',
+    include_directories: '../lib/include',
+    dependencies: safetensors,
+    gnu_symbol_visibility: 'hidden',
+  ),
+  include_directories: '../lib/include',
+  dependencies: safetensors,
+)
+
 mx_flags = {'portable': []}
 if host_machine.cpu_family() == 'x86_64'
   mx_flags += {'avx2': ['-mavx2', '-mfma', '-mf16c'], 'avx512': ['-mavx512f', '-mavx512bw', '-mfma']}
 endif
 
 mx_paths = []
-foreach name, flags : mx_flags
+foreach name, isa_flags : mx_flags
   mx_paths += static_library(
     'mx-' + name,
     'path_@0@.c'.format(name),
-    c_args: flags + '-ffp-contract=fast',
+    c_args: isa_flags + '-ffp-contract=fast',
     dependencies: mx_checkpoint.partial_dependency(includes: true, compile_args: true),
     gnu_symbol_visibility: 'hidden',
   )

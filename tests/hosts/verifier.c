@@ -18,7 +18,7 @@
 
 #include "base/clock.h"
 #include "base/options.h"
-#include "tests/unit/random.h"
+#include "tests/support/random.h"
 
 #define MOST_EXPERTS 1024
 #define EXIT_WRONG_BYTES 3

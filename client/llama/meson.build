@@ -1,0 +1,15 @@
+llama_sources = files(
+  'elf_symbols.c', 'ggml.c', 'notice.c', 'saver.c', 'slots.c', 'symbols.c',
+  'attach/devices.c', 'attach/discovery.c', 'attach/gpus.c', 'attach/graph.c',
+  'attach/hooks_exec.c', 'attach/hooks_files.c', 'attach/hooks_llama.c', 'attach/hooks_main.c',
+  'attach/hooks_memory.c', 'attach/integrated.c', 'attach/routers.c',
+  'load/dense.c', 'load/fixed_parts.c', 'load/loading.c',
+  'load/registry.c', 'load/repacking.c', 'load/rows.c', 'load/token.c',
+  'compute/attention_kernel.c', 'compute/attention_nodes.c',
+  'compute/direct.c', 'compute/kernel.c', 'compute/matmul.c', 'compute/gathered.c',
+  'compute/rounds.c', 'compute/routing.c', 'compute/session.c', 'compute/dense_matmul.c',
+  'compute/expert_sums.c', 'compute/replacements.c',
+  'compute/held.c', 'compute/runner.c', 'compute/thread_count.c', 'compute/threads.c',
+  'prefetch/lookahead.c', 'prefetch/router.c', 'prefetch/streaming.c',
+  'upload/staging.c', 'upload/uploads.c',
+)
