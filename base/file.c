@@ -172,10 +172,10 @@ int file_check_replaceable(const char *path, const char *kind, bool (*is_of_kind
     return r ? MIN(r, 0) : fail(EEXIST, "will not overwrite %s, which is not a %s", path, kind);
 }
 
-static bool write_pieces(int fd, const struct iovec *pieces, size_t n_pieces) {
-    for (const struct iovec *piece = pieces; piece < pieces + n_pieces; piece++)
-        for (size_t done = 0; done < piece->iov_len;) {
-            ssize_t n = write(fd, (const char *)piece->iov_base + done, piece->iov_len - done);
+static bool write_buffers(int fd, const struct iovec *buffers, size_t n_buffers) {
+    for (const struct iovec *buffer = buffers; buffer < buffers + n_buffers; buffer++)
+        for (size_t done = 0; done < buffer->iov_len;) {
+            ssize_t n = write(fd, (const char *)buffer->iov_base + done, buffer->iov_len - done);
 
             if (n < 0 && errno != EINTR)
                 return false;
@@ -297,17 +297,18 @@ void replacement_close(Replacement *replacement) {
         unlink(replacement->temporary);
 }
 
-int replacement_write(const Replacement *replacement, const struct iovec *pieces, size_t n_pieces) {
-    return write_pieces(replacement->fd, pieces, n_pieces) ? 0
-                                                           : fail_errno("cannot write %s", replacement->path);
+int replacement_write(const Replacement *replacement, const struct iovec *buffers, size_t n_buffers) {
+    return write_buffers(replacement->fd, buffers, n_buffers)
+               ? 0
+               : fail_errno("cannot write %s", replacement->path);
 }
 
-int file_replace(const char *path, const struct iovec *pieces, size_t n_pieces) {
+int file_replace(const char *path, const struct iovec *buffers, size_t n_buffers) {
     Replacement replacement;
     int r = replacement_open(&replacement, path);
 
     if (r == 0)
-        r = replacement_write(&replacement, pieces, n_pieces);
+        r = replacement_write(&replacement, buffers, n_buffers);
     if (r == 0)
         r = replacement_commit(&replacement);
     replacement_close(&replacement);

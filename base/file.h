@@ -37,12 +37,12 @@ typedef struct {
 int replacement_open(Replacement *replacement, const char *path);
 /* Lets only the owner read a file that is new. */
 void replacement_make_private(const Replacement *replacement);
-int replacement_write(const Replacement *replacement, const struct iovec *pieces, size_t n_pieces);
+int replacement_write(const Replacement *replacement, const struct iovec *buffers, size_t n_buffers);
 int replacement_commit(Replacement *replacement);
 void replacement_close(Replacement *replacement);
 
 /* Opens, writes and commits a replacement in one call. */
-int file_replace(const char *path, const struct iovec *pieces, size_t n_pieces);
+int file_replace(const char *path, const struct iovec *buffers, size_t n_buffers);
 
 /* Works like mkdir -p. Only the owner may use the new directories. */
 int directory_make(const char *path);

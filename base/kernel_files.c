@@ -30,14 +30,14 @@ bool kernel_files_lacked_descriptors(void) {
     return lacked;
 }
 
-const char *kernel_file_reread(int fd, Contents *ret) {
+const char *kernel_file_reread(int fd, KernelFile *ret) {
     ssize_t n = fd < 0 ? 0 : pread(fd, ret->text, sizeof(ret->text) - 1, 0);
 
     ret->text[MAX(n, 0)] = '\0';
     return ret->text;
 }
 
-const char *kernel_file_read(const char *directory, const char *name, Contents *ret) {
+const char *kernel_file_read(const char *directory, const char *name, KernelFile *ret) {
     int fd = kernel_file_open(directory, name);
 
     kernel_file_reread(fd, ret);
@@ -87,7 +87,7 @@ static void enter_mount(Ancestry *ancestry, const char *root, const char *contro
 /* If /proc hides the cgroup, the mount point is the best guess, since a container finds its own there. */
 static bool guess_mount(Ancestry *ancestry, const char *root, const char *controller) {
     char name[32];
-    Contents contents;
+    KernelFile contents;
 
     snprintf(name, sizeof(name), "%s.stat", controller);
     for (ancestry->version = 1; ancestry->version <= 2; ancestry->version++) {
@@ -99,7 +99,7 @@ static bool guess_mount(Ancestry *ancestry, const char *root, const char *contro
 }
 
 bool ancestry_begin(Ancestry *ancestry, const char *root, const char *controller) {
-    Contents cgroups;
+    KernelFile cgroups;
 
     if (!*kernel_file_read(root, "proc/self/cgroup", &cgroups))
         return guess_mount(ancestry, root, controller);

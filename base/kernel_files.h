@@ -8,7 +8,7 @@
 
 typedef struct {
     char text[8192];
-} Contents;
+} KernelFile;
 
 /* Returns -1 on failure, and for a NULL name. */
 int kernel_file_open(const char *directory, const char *name);
@@ -16,8 +16,8 @@ int kernel_file_open(const char *directory, const char *name);
 bool kernel_files_lacked_descriptors(void);
 
 /* The text is empty if there is no such file. */
-const char *kernel_file_reread(int fd, Contents *ret);
-const char *kernel_file_read(const char *directory, const char *name, Contents *ret);
+const char *kernel_file_reread(int fd, KernelFile *ret);
+const char *kernel_file_read(const char *directory, const char *name, KernelFile *ret);
 /* The number after `key` on the first line that starts with it. */
 uint64_t kernel_file_number(const char *text, const char *key, uint64_t otherwise);
 

@@ -36,7 +36,7 @@ static void parse_stat(Memory *memory, const Hierarchy *h, const char *stat) {
 }
 
 static Memory read_cgroup(const MemoryLimit *limit) {
-    Contents contents;
+    KernelFile contents;
     Memory memory = {.total =
                          kernel_file_number(kernel_file_reread(limit->limit, &contents), "", UINT64_MAX)};
 
@@ -60,7 +60,7 @@ static Memory read_cgroup(const MemoryLimit *limit) {
 static Memory read_host_without_proc(const MemoryLimit *limit) {
     struct sysinfo system = {0};
     Memory memory = {0};
-    Contents contents;
+    KernelFile contents;
 
     if (limit->hierarchy)
         parse_stat(&memory, limit->hierarchy, kernel_file_reread(limit->stat, &contents));
@@ -81,7 +81,7 @@ static uint64_t kib_of_node(const char *text, unsigned node, const char *name) {
 
 static Memory read_nodes(const MemoryLimit *limit) {
     Memory sum = {0};
-    Contents contents;
+    KernelFile contents;
     char path[64];
 
     for (unsigned node = 0; node < MOST_NODES; node++) {
@@ -113,7 +113,7 @@ static uint64_t zfs_figure(const char *text, const char *line_start) {
 
 /* ZFS gives its cache back on demand, down to a least size, but the kernel counts it as used. */
 static uint64_t zfs_reclaimable(const MemoryLimit *limit) {
-    Contents contents;
+    KernelFile contents;
     const char *text = kernel_file_reread(limit->zfs_cache, &contents);
     uint64_t size = zfs_figure(text, "\nsize ");
 
@@ -121,7 +121,7 @@ static uint64_t zfs_reclaimable(const MemoryLimit *limit) {
 }
 
 Memory memory_limit_read(const MemoryLimit *limit) {
-    Contents contents;
+    KernelFile contents;
 
     if (limit->root)
         return read_nodes(limit);
@@ -151,7 +151,7 @@ static const Hierarchy *hierarchy_of(const Ancestry *at) {
 }
 
 static bool is_limited(const Ancestry *at, uint64_t host_total) {
-    Contents contents;
+    KernelFile contents;
     uint64_t limit = kernel_file_number(kernel_file_read(at->directory, hierarchy_of(at)->limit, &contents),
                                         "", UINT64_MAX);
 
@@ -165,8 +165,8 @@ static bool is_limited(const Ancestry *at, uint64_t host_total) {
     return limit < host_total;
 }
 
-static void add_cgroup(MemoryGauge *gauge, const Ancestry *at) {
-    MemoryLimit *limit = &gauge->limits[gauge->n_limits++];
+static void add_cgroup(MemoryLimits *limits, const Ancestry *at) {
+    MemoryLimit *limit = &limits->each[limits->n++];
 
     *limit = (MemoryLimit){
         .hierarchy = hierarchy_of(at),
@@ -180,37 +180,37 @@ static void add_cgroup(MemoryGauge *gauge, const Ancestry *at) {
     snprintf(limit->name, sizeof(limit->name), CGROUP_NAME "%s", *at->path ? at->path : "/");
 }
 
-static void add_nodes(MemoryGauge *gauge, const char *root) {
+static void add_nodes(MemoryLimits *limits, const char *root) {
     Nodes all = nodes_listed(root, "has_memory"), own = nodes_in_both(nodes_allowed(), &all);
 
     if (nodes_count(&own) && nodes_count(&own) < nodes_count(&all))
-        gauge->limits[gauge->n_limits++] =
+        limits->each[limits->n++] =
             (MemoryLimit){"its NUMA nodes", NULL, false, -1, -1, -1, -1, -1, -1, root, own};
 }
 
-void memory_gauge_open(MemoryGauge *gauge, const char *root) {
-    MemoryLimit *host = gauge->limits;
+void memory_limits_open(MemoryLimits *limits, const char *root) {
+    MemoryLimit *host = limits->each;
     Ancestry at;
 
     kernel_files_lacked_descriptors();
     *host = (MemoryLimit){"the host", NULL, true,
                           -1,         -1,   kernel_file_open(root, "proc/meminfo"),
                           -1,         -1,   kernel_file_open(root, "proc/spl/kstat/zfs/arcstats")};
-    gauge->n_limits = 1;
-    gauge->blind_spot = NULL;
+    limits->n = 1;
+    limits->blind_spot = NULL;
     /* Containers hide a file by putting an empty one over it. */
     if (host->usage >= 0 && !memory_limit_read(host).total) {
         close(host->usage);
         host->usage = -1;
     }
 
-    add_nodes(gauge, root);
+    add_nodes(limits, root);
 
     uint64_t host_total = memory_limit_read(host).total;
     bool has_cgroup = ancestry_begin(&at, root, "memory");
     for (bool more = has_cgroup; more; more = ancestry_step(&at))
-        if (gauge->n_limits < MOST_MEMORY_LIMITS && is_limited(&at, host_total))
-            add_cgroup(gauge, &at);
+        if (limits->n < MOST_MEMORY_LIMITS && is_limited(&at, host_total))
+            add_cgroup(limits, &at);
     if (has_cgroup && host->usage < 0) {
         host->hierarchy = hierarchy_of(&at);
         host->stat = kernel_file_open(at.directory, "memory.stat");
@@ -220,16 +220,16 @@ void memory_gauge_open(MemoryGauge *gauge, const char *root) {
     if (procs >= 0)
         close(procs);
     else if (host->usage < 0)
-        gauge->blind_spot =
+        limits->blind_spot =
             "the page cache or any cgroup's limit, as /proc/meminfo and /sys/fs/cgroup are hidden";
     else if (has_cgroup)
-        gauge->blind_spot = "any cgroup's limit, as /sys/fs/cgroup is hidden";
-    gauge->lacked_descriptors = kernel_files_lacked_descriptors();
+        limits->blind_spot = "any cgroup's limit, as /sys/fs/cgroup is hidden";
+    limits->lacked_descriptors = kernel_files_lacked_descriptors();
 }
 
-void memory_gauge_close(MemoryGauge *gauge) {
-    for (; gauge->n_limits; gauge->n_limits--) {
-        const MemoryLimit *limit = &gauge->limits[gauge->n_limits - 1];
+void memory_limits_close(MemoryLimits *limits) {
+    for (; limits->n; limits->n--) {
+        const MemoryLimit *limit = &limits->each[limits->n - 1];
         int fds[] = {limit->limit, limit->soft_limit, limit->usage,
                      limit->stat,  limit->swap,       limit->zfs_cache};
 
@@ -241,28 +241,28 @@ void memory_gauge_close(MemoryGauge *gauge) {
 
 MemorySummary memory_read(const char *root) {
     MemorySummary summary = {UINT64_MAX, UINT64_MAX};
-    MemoryGauge gauge;
+    MemoryLimits limits;
 
-    memory_gauge_open(&gauge, root);
-    for (size_t i = 0; i < gauge.n_limits; i++) {
-        Memory memory = memory_limit_read(&gauge.limits[i]);
+    memory_limits_open(&limits, root);
+    for (size_t i = 0; i < limits.n; i++) {
+        Memory memory = memory_limit_read(&limits.each[i]);
 
         if (i == 0) {
             summary.host_total = memory.total;
             summary.host_available = memory.available;
         }
         if (memory.total <= summary.total)
-            memcpy(summary.name, gauge.limits[i].name, sizeof(summary.name));
+            memcpy(summary.name, limits.each[i].name, sizeof(summary.name));
         summary.total = MIN(summary.total, memory.total);
         summary.available = MIN(summary.available, memory.available);
     }
-    memory_gauge_close(&gauge);
+    memory_limits_close(&limits);
     return summary;
 }
 
 uint64_t memory_oom_kills(const char *root) {
     uint64_t kills = UINT64_MAX;
-    Contents contents;
+    KernelFile contents;
     Ancestry at;
 
     for (bool more = ancestry_begin(&at, root, "memory"); more && kills == UINT64_MAX;
@@ -277,7 +277,7 @@ uint64_t memory_oom_kills(const char *root) {
 bool memory_is_shared_with(pid_t pid) {
     MemorySummary tightest = memory_read("");
     char name[32];
-    Contents cgroups;
+    KernelFile cgroups;
 
     if (!text_starts_with(tightest.name, CGROUP_NAME))
         return true;

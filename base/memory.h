@@ -24,11 +24,11 @@ typedef struct {
 } MemoryLimit;
 
 typedef struct {
-    MemoryLimit limits[MOST_MEMORY_LIMITS]; /* the host is the first */
-    size_t n_limits;
+    MemoryLimit each[MOST_MEMORY_LIMITS]; /* the host is the first */
+    size_t n;
     bool lacked_descriptors; /* so it may have missed a limit */
     const char *blind_spot;  /* what is hidden from this process, or NULL */
-} MemoryGauge;
+} MemoryLimits;
 
 typedef struct {
     uint64_t total;
@@ -40,10 +40,10 @@ typedef struct {
     uint64_t swapped;
 } Memory;
 
-/* Here and below, `root` is put before /proc and /sys: "" for the running system. It must outlast the gauge.
- * A limit that is set after the gauge has been opened is not seen. */
-void memory_gauge_open(MemoryGauge *gauge, const char *root);
-void memory_gauge_close(MemoryGauge *gauge);
+/* Here and below, `root` is put before /proc and /sys: "" for the running system. It must outlast the limits.
+ * A limit that is set after they have been opened is not seen. */
+void memory_limits_open(MemoryLimits *limits, const char *root);
+void memory_limits_close(MemoryLimits *limits);
 Memory memory_limit_read(const MemoryLimit *limit);
 
 typedef struct {

@@ -26,7 +26,7 @@ Nodes nodes_allowed(void) {
 /* A list is like "0-3,8". */
 Nodes nodes_listed(const char *root, const char *name) {
     char path[64], *at;
-    Contents list;
+    KernelFile list;
     Nodes nodes = {0};
 
     snprintf(path, sizeof(path), "sys/devices/system/node/%s", name);

@@ -20,11 +20,11 @@ typedef struct {
 } Signal;
 
 struct Pool {
-    /* Pieces are numbered through all jobs, so a helper that comes late cannot take one twice. A job stays as
-     * it is while any of its pieces is unfinished. */
+    /* Chunks are numbered through all jobs, so a helper that comes late cannot take one twice. A job stays as
+     * it is while any of its chunks is unfinished. */
     _Atomic uint64_t next, end, done;
     uint64_t first;
-    PieceFunction function;
+    ChunkFunction function;
     const void *job;
 
     Signal begun, finished;
@@ -50,10 +50,10 @@ static void signal_await(Signal *signal, uint32_t seen, void (*pause)(void)) {
     }
 }
 
-static void take_pieces(Pool *pool, unsigned thread) {
-    for (uint64_t piece, end; piece = pool->next, end = pool->end, piece < end;)
-        if (atomic_compare_exchange_weak(&pool->next, &piece, piece + 1)) {
-            pool->function(pool->job, piece - pool->first, thread);
+static void take_chunks(Pool *pool, unsigned thread) {
+    for (uint64_t chunk, end; chunk = pool->next, end = pool->end, chunk < end;)
+        if (atomic_compare_exchange_weak(&pool->next, &chunk, chunk + 1)) {
+            pool->function(pool->job, chunk - pool->first, thread);
             if (++pool->done == end)
                 signal_raise(&pool->finished);
         }
@@ -69,24 +69,24 @@ static void *help(void *argument) {
     unsigned thread = ++pool->n_named;
 
     for (uint32_t seen; seen = pool->begun.count, !pool->is_stopping;) {
-        take_pieces(pool, thread);
+        take_chunks(pool, thread);
         signal_await(&pool->begun, seen, give_way);
     }
     return NULL;
 }
 
-void pool_share(Pool *pool, PieceFunction function, const void *job, size_t n_pieces) {
+void pool_share(Pool *pool, ChunkFunction function, const void *job, size_t n_chunks) {
     uint32_t seen = pool->finished.count;
 
-    if (!n_pieces)
+    if (!n_chunks)
         return;
     pool->function = function;
     pool->job = job;
     pool->first = pool->end;
-    pool->end += n_pieces;
-    if (n_pieces > 1)
+    pool->end += n_chunks;
+    if (n_chunks > 1)
         signal_raise(&pool->begun);
-    take_pieces(pool, 0);
+    take_chunks(pool, 0);
     signal_await(&pool->finished, seen, processor_relax);
 }
 

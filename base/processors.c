@@ -43,7 +43,7 @@ unsigned processors_allowed(void) {
 
 /* Without a quota, the file starts with "max" or with -1. */
 static double quota_of(const Ancestry *at) {
-    Contents first, second;
+    KernelFile first, second;
     char *rest;
     const char *text =
         kernel_file_read(at->directory, at->version == 1 ? "cpu.cfs_quota_us" : "cpu.max", &first);
@@ -73,7 +73,7 @@ unsigned processors_available(void) {
 }
 
 unsigned cores_available(void) {
-    Contents active;
+    KernelFile active;
     bool has_siblings = *kernel_file_read("/sys/devices/system/cpu", "smt/active", &active) == '1';
 
     return within_quota(processors_allowed() / (has_siblings ? 2 : 1));

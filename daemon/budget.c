@@ -51,7 +51,7 @@ int budget_resize(Daemon *daemon, uint64_t target, uint64_t least) {
 
     if (target != ARENA_AUTO && align_down(target, READ_UNIT) > ceiling)
         return fail(ERANGE,
-                    "the arena cannot grow past %s, its maximum since the daemon started; set Arena or "
+                    "the arena cannot grow past %s while this daemon runs; set Arena or "
                     "ArenaMax, and restart it",
                     size_format(ceiling).text);
     if (bytes < ARENA_SMALLEST)

@@ -107,7 +107,7 @@ static int apply_flags(const Origin *origin, Settings *settings) {
                     size_format(settings->least_bytes).text,
                     size_format(MIN(settings->arena_bytes, most)).text);
     if (settings->arena_bytes != ARENA_AUTO && settings->arena_bytes > most)
-        return fail(EINVAL, "the arena, %s, is larger than its maximum, %s",
+        return fail(EINVAL, "the arena, %s, is larger than ArenaMax, %s",
                     size_format(settings->arena_bytes).text, size_format(settings->ceiling_bytes).text);
     return 0;
 }

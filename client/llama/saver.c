@@ -145,7 +145,7 @@ static bool add_identity(const struct stat *file, uint64_t mount) {
  * even that. */
 static uint64_t identify_mount(int fd) {
     struct statx file;
-    Contents boot;
+    KernelFile boot;
     bool is_known = statx(fd, "", AT_EMPTY_PATH, STATX_MNT_ID_UNIQUE, &file) == 0 &&
                     (file.stx_mask & STATX_MNT_ID_UNIQUE);
     const char *id = kernel_file_read("", "proc/sys/kernel/random/boot_id", &boot);

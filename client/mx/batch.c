@@ -65,7 +65,7 @@ typedef struct {
     expertd_mx_activation activation;
 } BatchStep;
 
-static void run(PieceFunction function, const BatchStep *job, size_t n_pieces) {
+static void run(ChunkFunction function, const BatchStep *job, size_t n_pieces) {
     if (!job->team->alone)
         pool_share(job->team->engine->pool, function, job, n_pieces);
     for (size_t piece = 0; job->team->alone && piece < n_pieces; piece++)

@@ -25,8 +25,8 @@ static MemorySample sample(MemoryWatch *watch, MemoryVerdict *ret) {
         uint64_t committed = watch->arena->committed;
 
         ret->total = UINT64_MAX;
-        for (size_t i = 0; i < watch->gauge.n_limits; i++) {
-            Memory memory = memory_limit_read(&watch->gauge.limits[i]);
+        for (size_t i = 0; i < watch->limits.n; i++) {
+            Memory memory = memory_limit_read(&watch->limits.each[i]);
             SwapGuard *guard = &watch->swap_guards[i];
 
             memory.mapped -= MIN(memory.mapped, watch->mapped);
@@ -37,7 +37,7 @@ static MemorySample sample(MemoryWatch *watch, MemoryVerdict *ret) {
             if (i && !memory_sample_is_tighter(&each, &tightest))
                 continue;
             tightest = each;
-            memcpy(ret->limit, watch->gauge.limits[i].name, sizeof(ret->limit));
+            memcpy(ret->limit, watch->limits.each[i].name, sizeof(ret->limit));
         }
 
         uint64_t after = watch->arena->committed;
@@ -49,17 +49,17 @@ static MemorySample sample(MemoryWatch *watch, MemoryVerdict *ret) {
 
 /* Without descriptors to spare, the files that are open serve better than none. */
 static void reopen(MemoryWatch *watch, uint64_t now) {
-    MemoryGauge fresh;
+    MemoryLimits fresh;
 
-    memory_gauge_open(&fresh, "");
-    if (fresh.lacked_descriptors && watch->gauge.n_limits) {
-        memory_gauge_close(&fresh);
+    memory_limits_open(&fresh, "");
+    if (fresh.lacked_descriptors && watch->limits.n) {
+        memory_limits_close(&fresh);
     } else {
-        for (size_t i = 0; i < fresh.n_limits; i++)
-            if (strcmp(fresh.limits[i].name, watch->gauge.limits[i].name) != 0)
+        for (size_t i = 0; i < fresh.n; i++)
+            if (strcmp(fresh.each[i].name, watch->limits.each[i].name) != 0)
                 watch->swap_guards[i] = (SwapGuard){0};
-        memory_gauge_close(&watch->gauge);
-        watch->gauge = fresh;
+        memory_limits_close(&watch->limits);
+        watch->limits = fresh;
     }
     watch->opened_at = now;
 }
@@ -68,7 +68,7 @@ static void reopen(MemoryWatch *watch, uint64_t now) {
 static uint64_t look(MemoryWatch *watch, unsigned n_processors) {
     MemoryVerdict verdict;
 
-    if (!watch->gauge.n_limits || now_ns() >= watch->opened_at + REOPEN_INTERVAL)
+    if (!watch->limits.n || now_ns() >= watch->opened_at + REOPEN_INTERVAL)
         reopen(watch, now_ns());
 
     MemorySample tightest = sample(watch, &verdict);
@@ -135,8 +135,9 @@ int memory_watch_start(MemoryWatch *watch, sd_event *loop, const Arena *arena, v
     if (r < 0)
         return fail(-r, "cannot watch the memory");
     look(watch, 1);
-    if (watch->gauge.blind_spot)
-        log_line(LOG_WARNING, "cannot see %s; set Arena= if memory is limited here", watch->gauge.blind_spot);
+    if (watch->limits.blind_spot)
+        log_line(LOG_WARNING, "cannot see %s; set Arena= if memory is limited here",
+                 watch->limits.blind_spot);
     return thread_start(&watch->thread, "expertd-memory", run, watch);
 }
 
@@ -153,7 +154,7 @@ void memory_watch_stop(MemoryWatch *watch) {
     pthread_join(watch->thread, NULL);
     sd_event_source_disable_unref(watch->source);
     close(watch->changed_fd);
-    memory_gauge_close(&watch->gauge);
+    memory_limits_close(&watch->limits);
 }
 
 MemoryVerdict memory_watch_verdict(MemoryWatch *watch) {

@@ -26,7 +26,7 @@ typedef struct {
 
     /* These are the thread's own. */
     pthread_t thread;
-    MemoryGauge gauge;
+    MemoryLimits limits;
     SwapGuard swap_guards[MOST_MEMORY_LIMITS];
     uint64_t opened_at;
     Allowance allowance;

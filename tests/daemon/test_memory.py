@@ -141,7 +141,7 @@ def test_an_explicit_size_gives_way_down_to_the_minimum(daemon, weights, limited
         eventually(lambda: daemon.stats()["limited_by"] == "ArenaMin")
         stats = settled(daemon)
         assert (stats["committed_bytes"], stats["target_bytes"]) == (160 * MIB, 300 * MIB)
-        assert "160.0 MiB of a target of 300.0 MiB, set by ArenaMin" in daemon.ctl("stats").stdout
+        assert "160.0 MiB of a limit of 300.0 MiB, set by ArenaMin" in daemon.ctl("stats").stdout
         assert "set by ArenaMin" in daemon.ctl("top").stdout
         metrics = daemon.ctl("stats", "--prometheus").stdout
         assert 'expertd_limited_by{limit="ArenaMin"} 1\n' in metrics

@@ -43,14 +43,14 @@ OverviewText overview_guesses(const Wire__Counters *counters) {
     return guesses;
 }
 
-OverviewText overview_budget(const Wire__Stats *stats) {
-    OverviewText budget;
+OverviewText overview_size(const Wire__Stats *stats) {
+    OverviewText size;
 
-    snprintf(budget.text, sizeof(budget.text), "%s of a target of %s%s, set by %s%s",
+    snprintf(size.text, sizeof(size.text), "%s of a limit of %s%s, set by %s%s",
              size_format(stats->arena_bytes).text, size_format(stats->target_bytes).text,
              stats->auto_size ? " (auto)" : "", stats->limited_by,
              stats->pins_give_way ? "; pins are giving way" : "");
-    return budget;
+    return size;
 }
 
 void overview_totals(FILE *to, const Wire__Stats *stats, bool is_verbose) {
@@ -59,7 +59,7 @@ void overview_totals(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     print_field(to, "Daemon", "process %u, up %s", stats->pid, figure_duration(stats->uptime_ns).text);
     print_field(to, "Arena", "%s of %s in use, %s pinned", size_format(stats->resident_bytes).text,
                 size_format(stats->arena_bytes).text, size_format(stats->pinned_bytes).text);
-    print_field(to, "Budget", "%s", overview_budget(stats).text);
+    print_field(to, "Size", "%s", overview_size(stats).text);
     print_field(to, "Hits", "%s of %" PRIu64 " slices, %" PRIu64 " evictions", hit_rate(n).text,
                 n->hits + n->misses, stats->evictions);
     print_field(to, "Read", "%s at %s/s, %s a read", size_format(n->bytes_read).text, throughput(n).text,

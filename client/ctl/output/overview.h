@@ -22,7 +22,7 @@ typedef struct {
 } OverviewText;
 
 /* The budget, the target, and what limits it now. */
-OverviewText overview_budget(const Wire__Stats *stats);
+OverviewText overview_size(const Wire__Stats *stats);
 /* Gives "-" if `pace` has no tokens. */
 SpeedText overview_speed(const Wire__Pace *pace);
 OverviewText overview_guesses(const Wire__Counters *counters);

@@ -39,9 +39,9 @@ static const Metric counters[] = {
 
 static const Metric of_daemon[] = {
     {"uptime_seconds", offsetof(Wire__Stats, uptime_ns), "Time since the daemon started."},
-    {"arena_bytes", offsetof(Wire__Stats, arena_bytes), "The arena's budget."},
-    {"target_bytes", offsetof(Wire__Stats, target_bytes), "The most that the budget can be."},
-    {"min_bytes", offsetof(Wire__Stats, min_bytes), "The least that the budget can be."},
+    {"arena_bytes", offsetof(Wire__Stats, arena_bytes), "The arena's size."},
+    {"target_bytes", offsetof(Wire__Stats, target_bytes), "The arena's limit."},
+    {"min_bytes", offsetof(Wire__Stats, min_bytes), "The least that the size can be."},
     {"committed_bytes", offsetof(Wire__Stats, committed_bytes), "Memory that the arena really takes."},
     {"resident_bytes", offsetof(Wire__Stats, resident_bytes), "Expert weights in the arena."},
     {"pinned_bytes", offsetof(Wire__Stats, pinned_bytes), "Expert weights that are pinned."},
@@ -135,11 +135,11 @@ static void print_by_device(const Wire__Stats *stats, const Metric *metric) {
 }
 
 static void print_limit(const Wire__Stats *stats) {
-    print_heading("", &(Metric){"limited_by", 0, "1 for what sets the budget now."});
+    print_heading("", &(Metric){"limited_by", 0, "1 for what sets the arena's size now."});
     printf("expertd_limited_by{");
     print_label("limit", stats->limited_by);
     puts("} 1");
-    print_heading("", &(Metric){"pins_give_way", 0, "1 while the budget has no room for all pins."});
+    print_heading("", &(Metric){"pins_give_way", 0, "1 while the arena has no room for all pins."});
     printf("expertd_pins_give_way %d\n", stats->pins_give_way);
 }
 

@@ -54,7 +54,7 @@ static uint64_t drive_traffic(int fd) {
     enum { SECTORS_READ = 2, SECTORS_WRITTEN = 6, SECTOR = 512 };
     uint64_t sectors = 0;
     struct stat status;
-    Contents contents;
+    KernelFile contents;
     char name[64];
 
     if (fstat(fd, &status) < 0)

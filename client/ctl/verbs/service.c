@@ -37,7 +37,7 @@ static int await_arena(Remote *remote, bool json) {
         json_add_count(object, "ceiling_bytes", answer->stats->ceiling_bytes);
         r = json_print(object);
     } else if (answer->stats->arena_bytes < answer->stats->target_bytes) {
-        printf("The arena's budget is %s.\n", overview_budget(answer->stats).text);
+        printf("The arena's size is %s.\n", overview_size(answer->stats).text);
     } else {
         printf("The arena is %s, of at most %s.\n", size_format(answer->stats->arena_bytes).text,
                size_format(answer->stats->ceiling_bytes).text);

@@ -79,7 +79,7 @@ static void draw_rates(FILE *to, const Wire__Stats *now, const Wire__Stats *befo
     print_field(to, "Arena", "%s of %s in use, %s pinned; up %s", size_format(now->resident_bytes).text,
                 size_format(now->arena_bytes).text, size_format(now->pinned_bytes).text,
                 figure_duration(now->uptime_ns).text);
-    print_field(to, "Budget", "%s", overview_budget(now).text);
+    print_field(to, "Size", "%s", overview_size(now).text);
     print_field(to, before ? "Now" : "Overall", "%s hits, %s/s read, %s a read, stalled %s",
                 figure_share(hits, lookups).text,
                 size_format((uint64_t)((double)(n->bytes_read - b->bytes_read) * SECOND / elapsed)).text,
