@@ -16,7 +16,7 @@ executable('test_staging', 'llama/test_staging.c', '../client/llama/upload/stagi
 executable('neighbour', 'hosts/neighbour.c', dependencies: base, override_options: ['b_sanitize=none'])
 executable('launcher', 'hosts/launcher.c', override_options: ['b_sanitize=none'])
 executable('batch_cost', 'hosts/batch_cost.c', dependencies: commands)
-executable('miss_cost', '../bench/miss_cost.c', dependencies: cache)
+executable('miss_cost', '../bench/cache/miss_cost.c', dependencies: cache)
 
 executable(
   'verifier',
@@ -85,7 +85,7 @@ if llama_root != '' and fs.exists(llama_root / 'usr/include/llama.h')
     'llama/test_expert_sums.c', '../client/llama/compute/expert_sums.c', '../client/llama/compute/replacements.c',
     dependencies: [cmocka, live_ggml],
   )
-  executable('attention_speed', '../bench/attention_speed.c', dependencies: live_ggml)
-  executable('kernel_speed', '../bench/kernel_speed.c', '../client/llama/compute/rounds.c', dependencies: live_ggml)
+  executable('attention_speed', '../bench/kernels/attention_speed.c', dependencies: live_ggml)
+  executable('kernel_speed', '../bench/kernels/kernel_speed.c', '../client/llama/compute/rounds.c', dependencies: live_ggml)
   executable('test_abi', 'llama/test_abi.c', dependencies: [base, cmocka, llama])
 endif

@@ -5,7 +5,7 @@ import re
 import pytest
 from harness import BUILD, CPU, LLAMA, TOP, form, run
 
-from bench.kernels import link_with
+from bench.kernels.kernels import link_with
 
 pytestmark = pytest.mark.every_case
 

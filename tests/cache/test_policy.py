@@ -24,7 +24,7 @@ from harness import (
     summary,
 )
 
-from bench.replay import Replay
+from bench.support.replay import Replay
 from tests.fixtures import traces
 from tests.fixtures.generate import Spec, generate, replay_prompt
 

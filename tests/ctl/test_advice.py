@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 from harness import LLAMA, MIB, PAGING, VERDICT, Server, eventually, notices, prompt, start
 
-from bench.machine import busy_loops
+from bench.support.machine import busy_loops
 
 QUIET = {"EXPERTD_VERBOSE": "0"}
 FOR_DEVELOPERS = re.compile(r"\bops\b|routers|kernels|attention|Ops:|Loop:|DECODE|PREFILL|IN FLIGHT|WINDOW")

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from harness import BUILD, MIB, Server, eventually, process_state, prompt, run, start
 
-from bench.replay import write_experts
+from bench.support.replay import write_experts
 from tests.fixtures.devices import write_random
 
 SWAP = os.environ.get("EXPERTD_SWAP_DEVICE")

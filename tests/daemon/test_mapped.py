@@ -24,7 +24,7 @@ from harness import (
 from page_cache import cached_share, expert_ranges
 from protocol import Connection, frame, request
 
-from bench.machine import drop_from_page_cache
+from bench.support.machine import drop_from_page_cache
 from tests.fixtures.cgroups import memory_limit, neighbour
 
 FLAGS = ["-c", 512, "-nr", "-np", 1, "-t", 1, "--cache-ram", 0]

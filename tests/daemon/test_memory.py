@@ -14,8 +14,8 @@ import pytest
 from harness import BUILD, GIB, MIB, eventually, finish, one_line, run
 from protocol import Connection
 
-from bench.machine import busy_loops, drop_from_page_cache
-from bench.replay import write_experts
+from bench.support.machine import busy_loops, drop_from_page_cache
+from bench.support.replay import write_experts
 from tests.fixtures.cgroups import memory_limit, neighbour
 from tests.fixtures.devices import write_random
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import pytest
 from harness import KIB, MIB
 
-from bench.replay import write_experts
+from bench.support.replay import write_experts
 
 NODES = sorted(Path("/sys/devices/system/node").glob("node[0-9]*"))
 

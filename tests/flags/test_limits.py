@@ -22,7 +22,7 @@ from harness import (
 )
 from protocol import Connection
 
-from bench.machine import drop_from_page_cache
+from bench.support.machine import drop_from_page_cache
 from tests.fixtures.cgroups import memory_limit, neighbour
 
 LIMIT = 600 * MIB

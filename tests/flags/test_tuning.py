@@ -26,7 +26,7 @@ from harness import (
     stock_completion,
 )
 
-from bench.machine import busy_loops
+from bench.support.machine import busy_loops
 
 LARGE_BATCHES = ["-b", "4096", "-ub", "4096"]
 NO_TUNE = ["--no-tune"]

@@ -17,7 +17,7 @@ from harness import (
     summary,
 )
 
-from bench import kernels as kernel_bench
+from bench.kernels import kernels as kernel_bench
 
 TYPES = (
     ("Q4_K", "Q6_K", "Q5_K"),

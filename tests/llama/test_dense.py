@@ -22,7 +22,7 @@ from harness import (
 )
 from page_cache import cached_share, ranges_of
 
-from bench.machine import drop_from_page_cache
+from bench.support.machine import drop_from_page_cache
 
 pytestmark = pytest.mark.plain_build
 

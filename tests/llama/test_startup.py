@@ -8,7 +8,7 @@ import pytest
 from harness import GIB, MIB, PRELOAD, Logits, Server, assert_paged, programs_of, prompt, run, same, summary
 from page_cache import cached_share, expert_ranges
 
-from bench.machine import drop_from_page_cache
+from bench.support.machine import drop_from_page_cache
 from tests.fixtures.generate import Spec, generate
 
 BUILDS = "debian", "9222", "6999"

@@ -7,7 +7,7 @@ import time
 import pytest
 from harness import Logits, Server, assert_paged, eventually, notices, prompt, same
 
-from bench.machine import busy_loops
+from bench.support.machine import busy_loops
 from tests.fixtures.cgroups import processor_limit
 
 pytestmark = pytest.mark.plain_build

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from harness import BUILD, MIB, finish, one_line, run, shared_file, start
 
-from bench.mx_library import Kernel
+from bench.mx.mx_library import Kernel
 from tests.fixtures import mx
 
 TOOL, MIXER = BUILD / "client/mx/expertd-mlp", BUILD / "tests/mixer"

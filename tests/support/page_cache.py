@@ -8,7 +8,7 @@ import re
 import gguf
 import numpy as np
 
-from bench.machine import drop_from_page_cache
+from bench.support.machine import drop_from_page_cache
 
 STDIO_BUFFER = 64 << 10
 
