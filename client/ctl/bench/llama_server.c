@@ -13,8 +13,8 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/text.h"
-#include "client/ctl/hub/http.h"
-#include "client/ctl/output/progress.h"
+#include "client/ctl/output/console.h"
+#include "client/ctl/remote/llama_api.h"
 
 #define POLL_MICROSECONDS 20000
 #define SHOWN_LOG 1500

@@ -3,8 +3,10 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
+#include <poll.h>
 #include <signal.h>
 #include <spawn.h>
+#include <stddef.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,12 +18,90 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/macros.h"
+#include "base/memory.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "client/ctl/launch/installation.h"
-#include "client/ctl/launch/scope.h"
-#include "client/ctl/output/say.h"
+#include "client/ctl/output/console.h"
 #include "proto/address.h"
+
+/* Gives an automatic daemon a systemd scope of its own. When the kernel kills a process for lack of memory,
+ * systemd may end all others in its unit, and the daemon would otherwise share a terminal's or a server's. */
+
+#define SCOPE_WORDS 8
+
+typedef struct {
+    char slice[272];
+} Scope;
+
+#define SYSTEMD_RUN "/usr/bin/systemd-run"
+
+/* systemd gives every unit a limit on its tasks, so that one says nothing of the user's wishes. */
+static bool has_limit(const char *cgroup) {
+    static const char *const files[] = {"memory.max",  "memory.high", "memory.swap.max", "cpu.max",
+                                        "cpuset.cpus", "cpuset.mems", "io.max"};
+    bool is_limited = false;
+
+    for (size_t i = 0; i < N_ELEMENTS(files) && !is_limited; i++) {
+        char path[PATH_MAX], *text = NULL;
+        size_t size;
+
+        snprintf(path, sizeof(path), "/sys/fs/cgroup%s/%s", cgroup, files[i]);
+        is_limited = file_read_whole(path, MIB, &text, &size) == 0 && text[strspn(text, "\n")] &&
+                     !text_starts_with(text, "max");
+        free(text);
+    }
+    return is_limited;
+}
+
+/* The new scope goes into this process's slice, so it leaves only the cgroups below that. A login session
+ * lies beside the user's systemd, in the slice that holds both. */
+static bool find_slice(char *cgroup, Scope *scope) {
+    char manager[32], own[32];
+
+    snprintf(own, sizeof(own), "/user-%u.slice/", (unsigned)geteuid());
+    snprintf(manager, sizeof(manager), "/user@%u.service/", (unsigned)geteuid());
+    if (!strstr(cgroup, own))
+        return false;
+    for (; !text_ends_with(cgroup, ".slice"); *strrchr(cgroup, '/') = '\0')
+        if (has_limit(cgroup))
+            return false;
+    snprintf(scope->slice, sizeof(scope->slice), "--slice=%s",
+             strstr(cgroup, manager) ? path_last_component(cgroup) : "app.slice");
+    return true;
+}
+
+/* Fills in the words that go before the daemon's command, and returns their number. They point into `scope`.
+ * There are none without a user's systemd, or if the daemon would escape a limit that this process is under.
+ */
+static size_t scope_prefix(Scope *scope, char *words[SCOPE_WORDS]) {
+    char *prefix[SCOPE_WORDS] = {SYSTEMD_RUN,
+                                 "--user",
+                                 "--scope",
+                                 "--quiet",
+                                 "--collect",
+                                 scope->slice,
+                                 "--description=Automatic expertd",
+                                 "--property=MemorySwapMax=0"};
+    const char *runtime = getenv("XDG_RUNTIME_DIR");
+    char path[PATH_MAX], *cgroups = NULL, *rest;
+    size_t size;
+
+    snprintf(path, sizeof(path), "%s/systemd/private", runtime ? runtime : "");
+    if (!runtime || access(path, W_OK) < 0 || access(SYSTEMD_RUN, X_OK) < 0 ||
+        file_read_whole("/proc/self/cgroup", MIB, &cgroups, &size) < 0)
+        return 0;
+
+    /* systemd learns of such kills only under cgroup v2, whose line is then the only one. */
+    rest = cgroups;
+    bool has_scope =
+        text_starts_with(cgroups, "0::/") && find_slice(text_next_line(&rest) + strlen("0::"), scope);
+    free(cgroups);
+    if (has_scope)
+        memcpy(words, prefix, sizeof(prefix));
+    return has_scope ? SCOPE_WORDS : 0;
+}
 
 #define START_TIMEOUT (10 * SECOND)
 #define POLL_MICROSECONDS 2000
@@ -217,4 +297,86 @@ int autostart_or_connect(Remote *remote, uint64_t target, bool *ret_started) {
         say("another daemon is using %s, so the one started at %s keeps no pins or profiles", autostart.state,
             autostart.socket);
     return r;
+}
+
+/* The pause doubles with each daemon that does not last. */
+#define SHORTEST_PAUSE (500 * MILLISECOND)
+#define LONGEST_PAUSE (64 * SECOND)
+#define LASTING (60 * SECOND)
+
+static void watch(Keeper *keeper) {
+    Wire__AwaitStop message = WIRE__AWAIT_STOP__INIT;
+    Remote *remote = keeper->remote;
+
+    keeper->connected_at = now_ns();
+    keeper->target = remote->target_is_auto ? ARENA_AUTO : remote->target_bytes;
+    keeper->is_watching =
+        remote->is_automatic &&
+        channel_queue(&remote->channel, &TO_DAEMON(AWAIT_STOP, await_stop, &message)->base) == 0;
+    if (keeper->is_watching)
+        channel_flush(&remote->channel);
+}
+
+void keeper_begin(Keeper *keeper, Remote *remote) {
+    keeper->remote = remote;
+    watch(keeper);
+}
+
+static void plan_restart(Keeper *keeper) {
+    bool has_lasted = keeper->connected_at && now_ns() >= keeper->connected_at + LASTING;
+
+    keeper->pause = has_lasted || !keeper->pause ? SHORTEST_PAUSE : MIN(2 * keeper->pause, LONGEST_PAUSE);
+    keeper->restart_at = now_ns() + keeper->pause;
+    keeper->connected_at = 0;
+    remote_close(keeper->remote);
+}
+
+static void hear(Keeper *keeper) {
+    Wire__ToClient *answer = NULL;
+    int r =
+        exchange_receive(&keeper->remote->channel, now_ns() + SECOND, WIRE__TO_CLIENT__BODY_DONE, &answer);
+
+    wire__to_client__free_unpacked(answer, NULL);
+    keeper->is_watching = false;
+    if (r == 0)
+        return;
+    if (memory_oom_kills("") > keeper->oom_kills) {
+        MemorySummary memory = memory_read("");
+
+        keeper->oom_kills++;
+        say("the daemon was killed for lack of memory: %s has %s", memory.name,
+            size_format(memory.total).text);
+    }
+    plan_restart(keeper);
+}
+
+static void restart(Keeper *keeper) {
+    bool started;
+
+    keeper->restart_at = 0;
+    if (autostart_or_connect(keeper->remote, keeper->target, &started) < 0) {
+        say("%s", error_text());
+        plan_restart(keeper);
+        return;
+    }
+    if (started)
+        say("started the daemon again");
+    watch(keeper);
+}
+
+void keeper_wait(Keeper *keeper, int fd, bool may_restart) {
+    for (;;) {
+        struct pollfd sources[] = {{fd, POLLIN},
+                                   {keeper->is_watching ? keeper->remote->channel.fd : -1, POLLIN}};
+        bool is_due = keeper->restart_at && may_restart;
+        uint64_t now = now_ns(), left = keeper->restart_at - MIN(keeper->restart_at, now);
+
+        poll(sources, N_ELEMENTS(sources), is_due ? (int)(left / MILLISECOND) + 1 : -1);
+        if (sources[1].revents)
+            hear(keeper);
+        if (sources[0].revents)
+            return;
+        if (is_due && now_ns() >= keeper->restart_at)
+            restart(keeper);
+    }
 }

@@ -5,9 +5,21 @@
 
 #include <signal.h>
 #include <stdbool.h>
+#include <stdint.h>
 #include <sys/types.h>
 
-#include "client/ctl/launch/witness.h"
+/* Tells a signal for expertctl alone from one that its command has had too.
+ *
+ * llama-server aborts on a second SIGTERM, and nothing in a signal says who else got it. So a small process
+ * stands beside the command, in its process group and cgroup and with its arguments. Whoever signals a whole
+ * group, a unit, or every process that matches a pattern, hits that witness as well. It is a program of its
+ * own, so that looking for expertctl by name or by file does not find it. */
+
+typedef struct {
+    pid_t pid;
+    int reports;            /* -1 if there is no witness */
+    uint64_t seen_at[NSIG]; /* 0 unless a report is waiting for its signal */
+} Witness;
 
 /* A shell's status for a command that a signal killed is this plus the signal. */
 #define STATUS_SIGNALLED 128

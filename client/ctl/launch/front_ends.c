@@ -9,7 +9,6 @@
 #include "base/text.h"
 #include "client/ctl/launch/installation.h"
 #include "client/ctl/launch/program.h"
-#include "client/ctl/launch/wrapping.h"
 
 #define UNITS "/etc/systemd/system"
 #define LM_STUDIO "{.lmstudio,.cache/lm-studio}/extensions/backends"

@@ -13,7 +13,7 @@
 #include "client/ctl/launch/autostart.h"
 #include "client/ctl/launch/installation.h"
 #include "client/ctl/launch/program.h"
-#include "client/ctl/output/say.h"
+#include "client/ctl/output/console.h"
 #include "client/ctl/prompts/store.h"
 #include "client/flags/command.h"
 #include "client/formats/gguf_model.h"

@@ -1,9 +1,9 @@
 /* A command that runs with the preload library, under `run` or `trace`. */
 #pragma once
 
+#include "client/ctl/launch/autostart.h"
 #include "client/ctl/launch/child.h"
-#include "client/ctl/launch/keeper.h"
-#include "client/ctl/launch/strays.h"
+#include "client/ctl/launch/descendants.h"
 #include "client/ctl/output/verdict.h"
 #include "proto/run_stats.h"
 

@@ -1,13 +1,14 @@
 /* Finds out whether a program's llama.cpp can be paged, without running its main(). */
 #pragma once
 
+#include <limits.h>
+#include <stdbool.h>
+
 #include "proto/run_stats.h"
 #include "proto/wrapper.h"
 
 /* Looks in $PATH, unless the name has a slash. */
 bool program_find(const char *program, char ret[PATH_MAX]);
-
-bool program_is_wrapper(const char *program, WrapperTrailer *ret);
 
 typedef struct {
     char text[PATH_MAX + sizeof(WRAPPED_SUFFIX)];
@@ -28,3 +29,19 @@ bool program_is_binary(const char *program);
 int program_probe(const char *program, bool is_llama, BuildReport *ret);
 /* Leaves only the cause in `reason`, and returns what to change. */
 const char *build_cut_off_remedy(BuildReport *build);
+
+/* Puts the wrapper in a program's place, and takes it away. At every moment the name leads to one of them. */
+
+typedef struct {
+    char path[PATH_MAX]; /* of the file, past any symbolic link */
+    bool was_wrapped;
+    bool was_replaced; /* An update had taken the wrapper's place. */
+    bool is_unchecked; /* It does not start by itself, so nothing is known of its llama.cpp. */
+} Wrapping;
+
+/* `program` is looked for in $PATH. After a failure nothing has changed. */
+int wrapping_add(const char *program, Wrapping *ret);
+int wrapping_remove(const char *program, Wrapping *ret);
+
+/* Whether it is wrapped, and the expertctl that its wrapper names is still there. */
+bool wrapping_works(const char *path);

@@ -1,6 +1,9 @@
 /* A model that the user named, in any format that expertctl reads. */
 #pragma once
 
+#include <limits.h>
+#include <stdbool.h>
+
 #include "client/formats/gguf_model.h"
 #include "client/mx/checkpoint.h"
 
@@ -22,3 +25,11 @@ int checkpoint_try_in_daemon(const Checkpoint *model);
 /* The paths of its shards, with symbolic links unresolved. NULL after the last. */
 const char *checkpoint_file(const Checkpoint *model, size_t index);
 uint64_t checkpoint_expert_bytes(const Checkpoint *model, uint32_t group, uint32_t expert);
+
+/* Turns what the user calls a model into its file. */
+
+/* Whether `model` is no file here, and may be a name or an id. Ollama's names can hold slashes. */
+bool naming_is_name(const char *model);
+
+/* Gives a path as it is. A name is looked for in the daemon, and then among the downloaded models. */
+int naming_find_file(const char *model, char ret[PATH_MAX]);

@@ -1,7 +1,7 @@
 /* Turns --layers, --experts, --size and --profile into a list of experts. */
 #pragma once
 
-#include "client/ctl/model/target.h"
+#include "client/ctl/model/remote_model.h"
 
 /* Each is NULL if it was not given. */
 typedef struct {

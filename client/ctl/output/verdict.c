@@ -11,7 +11,7 @@
 #include "base/size.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "client/ctl/remote/lookup.h"
+#include "client/ctl/remote/remote.h"
 
 /* A layer that misses waits so many seconds on top of the transfer, for the daemon and for the drive to
  * begin. */

@@ -24,3 +24,9 @@ typedef struct {
 
 uint64_t plan_default_memory(void);
 int plan_make(Planner *planner, const char *path_or_url, ModelPlan *ret);
+
+/* Prints plans, as text or as JSON. */
+
+int report_plan(const Planner *planner, const ModelPlan *plan, bool json);
+/* Sorts them by size, and gives each a row. */
+int report_comparison(const Planner *planner, ModelPlan *plans, size_t n, bool json);

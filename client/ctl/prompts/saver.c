@@ -1,13 +1,19 @@
 #include "client/ctl/prompts/saver.h"
 
+#include <dirent.h>
 #include <errno.h>
 #include <fcntl.h>
+#include <inttypes.h>
+#include <limits.h>
 #include <poll.h>
 #include <signal.h>
 #include <stdarg.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/eventfd.h>
+#include <sys/inotify.h>
+#include <sys/random.h>
 #include <sys/stat.h>
 #include <sys/statvfs.h>
 #include <unistd.h>
@@ -16,14 +22,69 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "client/ctl/prompts/inbox.h"
-#include "client/ctl/prompts/key.h"
 #include "client/ctl/prompts/pacing.h"
-#include "client/ctl/prompts/slot_api.h"
 #include "client/ctl/prompts/store.h"
+#include "client/ctl/remote/llama_api.h"
 #include "client/sizing/context.h"
 #include "proto/run_stats.h"
 #include "proto/saver.h"
+
+/* The folder of --slot-save-path, which any client of the server can read and write through it.
+ *
+ * No state ever lies there. For one call it holds a link to a file elsewhere, under a name that nobody can
+ * guess.
+ */
+
+typedef struct {
+    char path[PATH_MAX];
+    int fd;
+    int events; /* It is readable when something has strayed in. It is -1 for a folder of the user's. */
+} Inbox;
+
+typedef struct {
+    char text[48];
+} LinkName;
+
+/* `given` is the user's folder, or empty to have one made in `workspace`. */
+static int inbox_open(Inbox *inbox, const char *given, const char *workspace) {
+    snprintf(inbox->path, sizeof(inbox->path), *given ? "%s" : "%s/slots", *given ? given : workspace);
+    inbox->events = *given ? -1 : inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
+    if (!*given && (inbox->events < 0 || mkdir(inbox->path, S_IRWXU) < 0 ||
+                    inotify_add_watch(inbox->events, inbox->path, IN_CREATE | IN_MOVED_TO) < 0))
+        return fail_errno("cannot make and watch %s", inbox->path);
+    inbox->fd = open(inbox->path, O_DIRECTORY | O_CLOEXEC);
+    return inbox->fd < 0 ? fail_errno("cannot open %s", inbox->path) : 0;
+}
+
+static int inbox_link(const Inbox *inbox, const char *target, LinkName *ret) {
+    uint64_t random[2];
+
+    if (getrandom(random, sizeof(random), 0) != sizeof(random))
+        return fail_errno("cannot get random numbers");
+    snprintf(ret->text, sizeof(ret->text), "expertd-%016" PRIx64 "%016" PRIx64, random[0], random[1]);
+    return symlinkat(target, inbox->fd, ret->text) < 0 ? fail_errno("cannot make a link in %s", inbox->path)
+                                                       : 0;
+}
+
+static void inbox_unlink(const Inbox *inbox, const LinkName *name) {
+    unlinkat(inbox->fd, name->text, 0);
+}
+
+/* Deletes what clients have saved. */
+static void inbox_sweep(const Inbox *inbox) {
+    _Alignas(struct inotify_event) char events[4096];
+    struct stat status;
+
+    while (read(inbox->events, events, sizeof(events)) > 0)
+        continue;
+
+    DIR *listing = opendir(inbox->path);
+    for (const struct dirent *entry; listing && (entry = readdir(listing));)
+        if (fstatat(inbox->fd, entry->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0 && S_ISREG(status.st_mode))
+            unlinkat(inbox->fd, entry->d_name, 0);
+    if (listing)
+        closedir(listing);
+}
 
 #define HEALTH_INTERVAL (10 * MILLISECOND)
 #define FOREVER (3600 * SECOND)

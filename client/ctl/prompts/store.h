@@ -13,6 +13,8 @@
 #include <stdint.h>
 #include <time.h>
 
+#include "client/flags/command.h"
+
 typedef struct {
     char name[NAME_MAX + 1];
     char model[128]; /* This and the next four are unset for a name of another version. */
@@ -47,3 +49,12 @@ int store_check(PromptStore *store, const KeptPrompt *prompt);
 /* Moves the file at `path` in, as `prompt` describes it. That replaces what the slot had, and then the least
  * recently used files go until all fit in `limit`. A prompt without tokens only deletes. */
 int store_commit(PromptStore *store, const char *path, KeptPrompt *prompt, uint64_t limit);
+
+/* What shapes a slot's state, apart from the files: llama-server's flags, variables and config.ini.
+ *
+ * Everything counts unless it is known not to matter, so a flag that is new costs a recomputation at worst.
+ */
+
+uint64_t key_of_settings(const Command *command);
+/* Fails, and says why, if the state would depend on something that no key can hold. */
+int key_check_model(const Command *command, const char *path);

@@ -1,9 +1,11 @@
 /* expertctl's connection to the daemon. It gets no arena, and is not listed among the clients. */
 #pragma once
 
+#include <stdbool.h>
 #include <sys/types.h>
 
 #include "proto/exchange.h"
+#include "proto/expertd.pb-c.h"
 
 typedef struct {
     Channel channel;
@@ -32,3 +34,26 @@ int remote_stats(Remote *remote, Wire__ToClient **ret);
 int remote_usage(Remote *remote, uint64_t model, bool with_sizes, Wire__ToClient **ret);
 /* `target` may be ARENA_AUTO. */
 int remote_resize(Remote *remote, uint64_t target);
+
+/* Finds models in the daemon's statistics. */
+
+/* Returns NULL if the daemon holds no such model. */
+const Wire__ModelStats *stats_find_model(const Wire__Stats *stats, uint64_t id);
+/* Whether `wanted` is the name, or the id in decimal. */
+bool model_is_called(const char *name, uint64_t id, const char *wanted);
+/* `name` may also be an id. Fails with -ENOENT, or -ENOTUNIQ if several models match. */
+int stats_find_named(const Wire__Stats *stats, const char *name, uint64_t *ret_id);
+
+/* The daemon stores one name for all files with one fingerprint, so it may be that of another file. This
+ * returns the name of the file that was pinned. */
+const char *absent_pins_name(const Wire__AbsentPins *pins);
+
+/* Pins that the daemon has stored for a model that it does not hold, perhaps because the file is gone. Such a
+ * model has no id, so its pins are found by the path that was pinned, its name or its fingerprint. */
+
+/* Finds the entry that the user means by `model`, or sets `ret` to NULL. A path takes precedence over a name.
+ * Fails with -ENOTUNIQ if a name or fingerprint fits several files. */
+int absent_pins_find(const Wire__Stats *stats, const char *model, const Wire__AbsentPins **ret);
+
+/* Removes the caller's pins on that file, or everyone's for an administrator. `ret` gets a Done. */
+int absent_pins_remove(Remote *remote, const Wire__AbsentPins *pins, Wire__ToClient **ret);

@@ -6,8 +6,27 @@
 #pragma once
 
 #include <stdio.h>
+#include <sys/types.h>
 
-#include "client/ctl/trace/following.h"
+#include "client/ctl/remote/remote.h"
+
+/* Decides whose routing belongs in a trace: that of one model, in one process or below it.
+ * A server that wakes from sleep is a new client, and its model may have a new id. */
+
+typedef struct {
+    uint64_t client, model;
+    bool is_followed;
+} Verdict;
+
+typedef struct {
+    pid_t ancestor;     /* 0 for the first process that routes */
+    const char *wanted; /* a model's name or id; NULL for the first that routes */
+
+    Wire__ToClient *answer;
+    const Wire__Profile *model; /* points into `answer`; NULL until one is chosen */
+    Verdict *verdicts;
+    size_t n_verdicts, capacity;
+} Following;
 
 typedef struct {
     uint32_t group, n_tokens, n_experts, top_k;

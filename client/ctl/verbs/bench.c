@@ -5,10 +5,9 @@
 
 #include "base/error.h"
 #include "base/size.h"
-#include "client/ctl/bench/results.h"
+#include "client/ctl/bench/benchmark.h"
 #include "client/ctl/launch/program.h"
 #include "client/ctl/model/checkpoint.h"
-#include "client/ctl/model/naming.h"
 #include "client/ctl/verbs/verbs.h"
 #include "client/flags/tuned.h"
 #include "client/sizing/context.h"

@@ -7,9 +7,9 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
-#include "client/ctl/model/target.h"
+#include "client/ctl/model/remote_model.h"
+#include "client/ctl/output/console.h"
 #include "client/ctl/output/json.h"
-#include "client/ctl/output/table.h"
 #include "client/ctl/verbs/verbs.h"
 #include "proto/stored.h"
 

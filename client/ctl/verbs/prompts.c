@@ -2,8 +2,8 @@
 
 #include "base/clock.h"
 #include "base/size.h"
+#include "client/ctl/output/console.h"
 #include "client/ctl/output/json.h"
-#include "client/ctl/output/table.h"
 #include "client/ctl/prompts/store.h"
 #include "client/ctl/verbs/verbs.h"
 

@@ -8,7 +8,7 @@
 #include "base/error.h"
 #include "base/size.h"
 #include "client/ctl/output/json.h"
-#include "client/ctl/output/overview.h"
+#include "client/ctl/output/statistics.h"
 #include "client/ctl/remote/remote.h"
 #include "client/ctl/verbs/verbs.h"
 #include "proto/address.h"

@@ -1,18 +1,140 @@
 #include <errno.h>
+#include <langinfo.h>
 #include <locale.h>
+#include <math.h>
+#include <stdio.h>
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/size.h"
-#include "client/ctl/output/heatmap.h"
+#include "client/ctl/output/console.h"
 #include "client/ctl/output/json.h"
-#include "client/ctl/output/overview.h"
 #include "client/ctl/output/screen.h"
-#include "client/ctl/output/table.h"
-#include "client/ctl/remote/lookup.h"
+#include "client/ctl/output/statistics.h"
 #include "client/ctl/remote/remote.h"
 #include "client/ctl/verbs/verbs.h"
+#include "proto/expertd.pb-c.h"
+#include "proto/messages.h"
+
+/* Two maps side by side, of what is resident and of what is hot: layers down, experts across.
+ * Where a model has more of either than there is room for, a cell stands for several. */
+
+#define LABEL_WIDTH 8
+#define GAP 2
+#define LEVELS 5
+#define PINNED_GLYPH "P"
+
+typedef struct {
+    double n_experts, resident, pinned, heat;
+} HeatmapCell;
+
+typedef struct {
+    const Wire__Usage *usage;
+    size_t n_rows, n_columns, most_experts;
+    double hottest;
+} Heatmap;
+
+static const char *glyph(unsigned level) {
+    static const char *const unicode[LEVELS] = {"\u00b7", "\u2591", "\u2592", "\u2593", "\u2588"};
+    static const char *const ascii[LEVELS] = {".", ":", "+", "*", "#"};
+
+    return (strcmp(nl_langinfo(CODESET), "UTF-8") == 0 ? unicode : ascii)[level];
+}
+
+static size_t first_group(const Heatmap *map, size_t row) {
+    return row * map->usage->profile->n_groups / map->n_rows;
+}
+
+static HeatmapCell cell_at(const Heatmap *map, size_t row, size_t column) {
+    const Wire__Usage *usage = map->usage;
+    size_t first = column * map->most_experts / map->n_columns,
+           end = (column + 1) * map->most_experts / map->n_columns;
+    size_t number = 0, n_all = MIN(usage->residence.len, usage->heat.len);
+    HeatmapCell cell = {0};
+
+    for (size_t g = 0; g < first_group(map, row + 1); number += usage->profile->groups[g++]->n_hits)
+        for (size_t e = first; g >= first_group(map, row) &&
+                               e < MIN(end, usage->profile->groups[g]->n_hits) && number + e < n_all;
+             e++) {
+            uint8_t residence = usage->residence.data[number + e];
+
+            cell.n_experts++;
+            cell.resident += residence >= RESIDENCE_RESIDENT ? 1 : residence == RESIDENCE_IN_PART ? 0.5 : 0;
+            cell.pinned += residence == RESIDENCE_PINNED;
+            cell.heat += usage->heat.data[number + e];
+        }
+    return cell;
+}
+
+static unsigned level_of(double share) {
+    return (unsigned)ceil(MIN(share, 1) * (LEVELS - 1));
+}
+
+static void draw_cell(FILE *to, const Heatmap *map, HeatmapCell cell, bool of_heat) {
+    if (cell.n_experts == 0) {
+        fputc(' ', to);
+    } else if (of_heat) {
+        unsigned level = level_of(cell.heat / cell.n_experts / map->hottest);
+
+        fprintf(to, "%s%s", style(level > 2 ? STYLE_BAD : level ? STYLE_WARNING : STYLE_WEAK), glyph(level));
+    } else if (2 * cell.pinned >= cell.n_experts) {
+        fprintf(to, "%s" PINNED_GLYPH, style(STYLE_HEADING));
+    } else {
+        fprintf(to, "%s%s", style(cell.resident > 0 ? STYLE_GOOD : STYLE_WEAK),
+                glyph(level_of(cell.resident / cell.n_experts)));
+    }
+    fputs(style(STYLE_PLAIN), to);
+}
+
+static void draw_row(FILE *to, const Heatmap *map, size_t row, size_t panel) {
+    Wire__GroupProfile *const *groups = map->usage->profile->groups;
+    unsigned first = groups[first_group(map, row)]->layer,
+             last = groups[first_group(map, row + 1) - 1]->layer;
+    char label[32];
+
+    snprintf(label, sizeof(label), first == last ? "%u" : "%u-%u", first, last);
+    fprintf(to, "%*s ", LABEL_WIDTH - 1, label);
+    for (size_t column = 0; column < map->n_columns; column++)
+        draw_cell(to, map, cell_at(map, row, column), false);
+    fprintf(to, "%*s", (int)(panel - map->n_columns), "");
+    for (size_t column = 0; column < map->n_columns; column++)
+        draw_cell(to, map, cell_at(map, row, column), true);
+    fputc('\n', to);
+}
+
+/* The fewest cells, up to `room`, that each stand for the same number of things. */
+static size_t cells_for(size_t n, size_t room) {
+    size_t per_cell = (n + room - 1) / room;
+
+    return (n + per_cell - 1) / per_cell;
+}
+
+/* Takes at most `height` lines of `width` columns, its heading and legend included. */
+static void heatmap_draw(FILE *to, const Wire__Usage *usage, unsigned width, unsigned height) {
+    Heatmap map = {.usage = usage, .hottest = 1};
+
+    for (size_t g = 0; usage->profile && g < usage->profile->n_groups; g++)
+        map.most_experts = MAX(map.most_experts, usage->profile->groups[g]->n_hits);
+    if (!map.most_experts || height < 3 || width < LABEL_WIDTH + GAP + 2)
+        return;
+    map.n_rows = cells_for(usage->profile->n_groups, height - 2);
+    map.n_columns = cells_for(map.most_experts, (width - LABEL_WIDTH - GAP) / 2);
+    for (size_t i = 0; i < map.n_rows * map.n_columns; i++) {
+        HeatmapCell cell = cell_at(&map, i / map.n_columns, i % map.n_columns);
+
+        map.hottest = MAX(map.hottest, cell.heat / MAX(cell.n_experts, 1));
+    }
+
+    size_t panel = MAX(map.n_columns, strlen("RESIDENT")) + GAP;
+    fprintf(to, "%s%*s %-*sHEAT%s\n", style(STYLE_HEADING), LABEL_WIDTH - 1, "LAYER", (int)panel, "RESIDENT",
+            style(STYLE_PLAIN));
+    for (size_t row = 0; row < map.n_rows; row++)
+        draw_row(to, &map, row, panel);
+    fprintf(to,
+            "%*sexperts 0-%zu across; %s none %s%s%s%s most, " PINNED_GLYPH " pinned; n next model, q quit\n",
+            LABEL_WIDTH, "", map.most_experts - 1, glyph(0), glyph(1), glyph(2), glyph(3), glyph(4));
+}
 
 #define INTERVAL_MILLISECONDS 1000
 #define HEADER_LINES 5
@@ -69,88 +191,6 @@ static int sample(Top *top, bool next) {
     if (top->model)
         remote_usage(&top->remote, top->model, false, &top->usage);
     return 0;
-}
-
-static void draw_rates(FILE *to, const Wire__Stats *now, const Wire__Stats *before) {
-    const Wire__Counters *n = now->counters, *b = before ? before->counters : &(Wire__Counters){0};
-    double elapsed = (double)(now->uptime_ns - (before ? before->uptime_ns : 0)) + 1;
-    double hits = (double)(n->hits - b->hits), lookups = hits + (double)(n->misses - b->misses);
-
-    print_field(to, "Arena", "%s of %s in use, %s pinned; up %s", size_format(now->resident_bytes).text,
-                size_format(now->arena_bytes).text, size_format(now->pinned_bytes).text,
-                figure_duration(now->uptime_ns).text);
-    print_field(to, "Size", "%s", overview_size(now).text);
-    print_field(to, before ? "Now" : "Overall", "%s hits, %s/s read, %s a read, stalled %s",
-                figure_share(hits, lookups).text,
-                size_format((uint64_t)((double)(n->bytes_read - b->bytes_read) * SECOND / elapsed)).text,
-                figure_duration((n->read_ns - b->read_ns) / MAX(n->reads - b->reads, 1)).text,
-                figure_share((double)(n->stall_ns - b->stall_ns), elapsed).text);
-}
-
-/* Returns the increase in the device's counts since `before`, which may be NULL. */
-static Wire__DeviceStats device_change(const Wire__DeviceStats *now, const Wire__Stats *before) {
-    Wire__DeviceStats change = *now;
-
-    for (size_t i = 0; before && i < before->n_devices; i++) {
-        const Wire__DeviceStats *then = before->devices[i];
-
-        if (strcmp(then->name, now->name) == 0 && then->age_ns < now->age_ns &&
-            then->bytes_read <= now->bytes_read) {
-            change.bytes_read -= then->bytes_read;
-            change.busy_ns -= then->busy_ns;
-            change.age_ns -= then->age_ns;
-        }
-    }
-    return change;
-}
-
-static unsigned draw_devices(FILE *to, const Wire__Stats *now, const Wire__Stats *before,
-                             unsigned most_lines) {
-    unsigned n_shown = (unsigned)MIN(now->n_devices, most_lines);
-    uint64_t total = 0;
-
-    for (size_t i = 0; i < now->n_devices; i++)
-        total += device_change(now->devices[i], before).bytes_read;
-    for (unsigned i = 0; i < n_shown; i++) {
-        Wire__DeviceStats change = device_change(now->devices[i], before);
-
-        print_field(to, "Device", "%s, %s of the reads, busy %s", change.name,
-                    figure_share((double)change.bytes_read, (double)total).text,
-                    figure_share((double)change.busy_ns, (double)change.age_ns).text);
-    }
-    return n_shown;
-}
-
-/* A verdict takes two lines, since a narrow terminal would cut its advice off. */
-static unsigned draw_verdict(FILE *to, const Wire__ClientStats *client, const Wire__Stats *stats) {
-    SpeedVerdict verdict = verdict_on(client, stats);
-    const char *advice = strstr(verdict.text, "; ");
-
-    if (!advice)
-        return 0;
-    print_field(to, "Verdict", "%.*s", (int)(advice - verdict.text), verdict.text);
-    print_field(to, "Advice", "%s", advice + strlen("; "));
-    return 2;
-}
-
-static unsigned draw_clients(FILE *to, const Wire__Stats *stats, unsigned most_clients) {
-    unsigned n_shown = (unsigned)MIN(stats->n_clients, most_clients), n_lines = n_shown;
-
-    for (unsigned i = 0; i < n_shown; i++) {
-        const Wire__ClientStats *client = stats->clients[i];
-        const Wire__Counters *n = client->counters;
-
-        if (i + 1 == n_shown && stats->n_clients > n_shown) {
-            print_field(to, "Clients", "%zu more", stats->n_clients - i);
-            continue;
-        }
-        print_field(to, "Client", "%u %s, %s tokens/s, %s hits, %s read, %s stalled", client->pid,
-                    client->program, overview_speed(client->generation).text,
-                    figure_share((double)n->hits, (double)(n->hits + n->misses)).text,
-                    size_format(n->bytes_read).text, figure_duration(n->stall_ns).text);
-        n_lines += draw_verdict(to, client, stats);
-    }
-    return n_lines;
 }
 
 static void draw(FILE *to, const Top *top, const Screen *screen) {

@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/options.h"
-#include "client/ctl/output/say.h"
+#include "client/ctl/output/console.h"
 
 int verb_run(int argc, char **argv);
 int verb_wrap(int argc, char **argv);

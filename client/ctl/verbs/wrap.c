@@ -3,7 +3,7 @@
 
 #include "base/error.h"
 #include "client/ctl/launch/installation.h"
-#include "client/ctl/launch/wrapping.h"
+#include "client/ctl/launch/program.h"
 #include "client/ctl/output/json.h"
 #include "client/ctl/verbs/verbs.h"
 #include "proto/wrapper.h"

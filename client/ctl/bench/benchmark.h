@@ -1,0 +1,43 @@
+/* One llama-server's life in a benchmark: it loads the model, and answers two requests. */
+#pragma once
+
+#include "client/ctl/launch/paged_command.h"
+#include "client/ctl/plan/machine.h"
+#include "client/ctl/plan/model_summary.h"
+
+/* The first request meets caches that are cold, and the second has another text. */
+#define N_REQUESTS 2
+
+typedef struct {
+    char **command;
+    uint64_t prompt_tokens, generated_tokens;
+    bool is_compared; /* with stock llama.cpp */
+} Workload;
+
+typedef struct {
+    double speeds[N_PHASES]; /* by llama.cpp's own clock */
+    uint64_t hits, misses, bytes_read, bytes_uploaded;
+} TimedRequest;
+
+typedef struct {
+    char build[64]; /* of llama.cpp */
+    uint64_t loading_ns;
+    TimedRequest requests[N_REQUESTS];
+    uint64_t text_hash, probability_hash;
+    SpeedVerdict verdicts[N_PHASES]; /* on the last request */
+} TimedRun;
+
+/* `paged` has been prepared, or is NULL for stock llama.cpp. */
+int timed_run(const Workload *work, PagedCommand *paged, TimedRun *ret);
+
+/* Prints what `bench` found, with all that a reader of a bug report would ask about the machine. */
+
+typedef struct {
+    Outline model;
+    Machine machine;
+    Workload work;
+    uint64_t arena_bytes; /* the daemon's budget at the end; 0 if it was gone */
+    TimedRun stock, paged;
+} BenchResults;
+
+int results_print(const BenchResults *results, bool json);

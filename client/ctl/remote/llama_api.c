@@ -1,0 +1,101 @@
+#include "client/ctl/remote/llama_api.h"
+
+#include <errno.h>
+#include <netdb.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/un.h>
+
+#include "base/error.h"
+
+enum { OK = 200, STILL_LOADING = 503 };
+
+struct curl_slist *http_server_headers(const char *api_key) {
+    char authorization[PATH_MAX + 32];
+    /* As a form, which is libcurl's default, a body could have only 8 KiB. */
+    struct curl_slist *headers = curl_slist_append(NULL, "Content-Type: application/json");
+
+    snprintf(authorization, sizeof(authorization), "Authorization: Bearer %s", api_key);
+    if (headers && *api_key)
+        curl_slist_append(headers, authorization);
+    return headers;
+}
+
+int slot_api_init(SlotApi *api, const Command *command) {
+    *api = (SlotApi){curl_multi_init(), http_server_headers(command_api_key(command).text),
+                     command_setting(command, "--ssl-key-file", "LLAMA_ARG_SSL_KEY_FILE").is_given,
+                     command_setting(command, "--api-prefix", "LLAMA_ARG_API_PREFIX")};
+    return api->multi && api->headers ? 0 : fail_no_memory();
+}
+
+void slot_api_set_address(SlotApi *api, const struct sockaddr_storage *address) {
+    const struct sockaddr_un *local = (const struct sockaddr_un *)address;
+    char host[64] = "localhost", port[8] = "80";
+    bool is_v6 = address->ss_family == AF_INET6;
+
+    if (address->ss_family == AF_UNIX)
+        snprintf(api->socket, sizeof(api->socket), "%.*s", (int)sizeof(local->sun_path), local->sun_path);
+    else
+        getnameinfo((const struct sockaddr *)address, sizeof(*address), host, sizeof(host), port,
+                    sizeof(port), NI_NUMERICHOST | NI_NUMERICSERV);
+    if (flag_is_one_of(host, "0.0.0.0 ::"))
+        snprintf(host, sizeof(host), is_v6 ? "::1" : "127.0.0.1");
+    snprintf(api->base, sizeof(api->base), is_v6 ? "%s://[%s]:%s" : "%s://%s:%s",
+             api->has_tls ? "https" : "http", host, port);
+}
+
+void slot_api_deinit(SlotApi *api) {
+    curl_multi_cleanup(api->multi);
+    curl_slist_free_all(api->headers);
+}
+
+void slot_call_begin(SlotApi *api, SlotCall *call, const char *path, const char *file) {
+    char url[2 * PATH_MAX], body[NAME_MAX + 32];
+
+    *call = (SlotCall){curl_easy_init()};
+    call->stream = open_memstream(&call->text, &call->size);
+    if (!call->curl || !call->stream)
+        return;
+    snprintf(url, sizeof(url), "%s%s%s", api->base, api->prefix.text, path);
+    snprintf(body, sizeof(body), "{\"filename\": \"%s\"}", file ? file : "");
+    curl_easy_setopt(call->curl, CURLOPT_URL, url);
+    curl_easy_setopt(call->curl, CURLOPT_UNIX_SOCKET_PATH, *api->socket ? api->socket : NULL);
+    curl_easy_setopt(call->curl, CURLOPT_PROXY, "");
+    curl_easy_setopt(call->curl, CURLOPT_HTTPHEADER, api->headers);
+    curl_easy_setopt(call->curl, CURLOPT_WRITEDATA, call->stream);
+    /* An open connection would hold one of the server's threads, and delay its end. */
+    curl_easy_setopt(call->curl, CURLOPT_FORBID_REUSE, 1L);
+    /* The address is that of the server's own socket, whatever name its certificate has. */
+    curl_easy_setopt(call->curl, CURLOPT_SSL_VERIFYPEER, 0L);
+    curl_easy_setopt(call->curl, CURLOPT_SSL_VERIFYHOST, 0L);
+    if (file)
+        curl_easy_setopt(call->curl, CURLOPT_COPYPOSTFIELDS, body);
+    curl_multi_add_handle(api->multi, call->curl);
+}
+
+bool slot_api_is_busy(SlotApi *api) {
+    int n_running = 0;
+
+    return curl_multi_perform(api->multi, &n_running) == CURLM_OK && n_running;
+}
+
+int slot_call_end(SlotApi *api, SlotCall *call, json_object **ret) {
+    long status = 0;
+    int r = 0;
+
+    curl_easy_getinfo(call->curl, CURLINFO_RESPONSE_CODE, &status);
+    curl_multi_remove_handle(api->multi, call->curl);
+    curl_easy_cleanup(call->curl);
+    if (call->stream)
+        fclose(call->stream);
+    *ret = call->text ? json_tokener_parse(call->text) : NULL;
+    free(call->text);
+
+    const char *message =
+        json_object_get_string(json_object_object_get(json_object_object_get(*ret, "error"), "message"));
+    if (!status || status == STILL_LOADING || (status == OK && !*ret))
+        r = fail(EAGAIN, "llama-server did not answer");
+    else if (status != OK)
+        r = fail(EIO, "llama-server answered with HTTP %ld: %.200s", status, message ? message : "no reason");
+    return r;
+}
