@@ -1,9 +1,11 @@
-"""Runs a benchmark by its name. Each is a module with a main(), in the folder of the part that it measures."""
+"""Runs a benchmark by its name. Each is a module with a main(), in the folder of what it measures."""
 
 import ast
 import importlib
 import sys
 from pathlib import Path
+
+from bench.support import machine
 
 HERE = Path(__file__).parent
 
@@ -12,6 +14,7 @@ def main() -> None:
     found = {path.stem: path for path in sorted(HERE.rglob("[a-z]*.py")) if "\ndef main(" in path.read_text()}
     name = sys.argv.pop(1) if len(sys.argv) > 1 else "--help"
     if name in found:
+        print(machine.describe(), flush=True)
         importlib.import_module(".".join(found[name].relative_to(HERE.parent).with_suffix("").parts)).main()
     elif name == "--help":
         print("Usage: scripts/bench NAME [OPTIONS...]\n")

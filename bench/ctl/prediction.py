@@ -13,10 +13,9 @@ from typing import Any
 
 import numpy as np
 
-from bench.llama.lookahead import PROMPTS
-from bench.llama.serving import PROMPT, REQUEST, ask, server, time_generation
 from bench.support import comparison
 from bench.support.builds import BUILD, Daemon, expert_bytes, running_daemon
+from bench.support.servers import OTHER_PROMPTS, PROMPT, REQUEST, serve, time_generation
 from tests.fixtures import devices, traces
 from tests.fixtures.generate import Spec, generate, replay_prompt
 
@@ -53,14 +52,13 @@ def replay_subject(path: Path, folder: Path) -> Subject:
 
 def learn_profile(subject: Subject, profile: Path) -> None:
     with running_daemon(BUILD, "256M") as daemon:
-        with server(
-            daemon.socket.with_name("server.sock"),
+        with serve(
             subject.path,
             daemon,
             "--no-warmup",
             wrapper=subject.wrapper,
-        ) as address:
-            ask(address, "/completion", REQUEST | {"prompt": subject.learnt, "n_predict": LEARNT_TOKENS})
+        ) as server:
+            server.ask("/completion", REQUEST | {"prompt": subject.learnt, "n_predict": LEARNT_TOKENS})
         daemon.ctl("profile", "save", subject.path, profile)
 
 
@@ -82,24 +80,24 @@ def measure(
     arena, wrapper = int(expert_bytes(model) * share), throttle.wrapper if limit else []
     with (
         running_daemon(BUILD, arena, wrapper=wrapper) as daemon,
-        server(daemon.socket.with_name("server.sock"), model, daemon, wrapper=subject.wrapper) as address,
+        serve(model, daemon, wrapper=subject.wrapper) as server,
     ):
         # The arena gets its memory and its contents at full speed.
         daemon.ctl("load", model)
         daemon.ctl("profile", "load", model, profile)
-        tokens = ask(address, "/tokenize", {"content": subject.long})["tokens"][:LONG_TOKENS]
-        ask(address, "/completion", REQUEST | {"prompt": tokens, "n_predict": 1})
-        time_generation(address, daemon, subject.learnt, LEARNT_TOKENS)
-        time_generation(address, daemon, subject.timed[0], WARMING_TOKENS)
+        tokens = server.ask("/tokenize", {"content": subject.long})["tokens"][:LONG_TOKENS]
+        server.ask("/completion", REQUEST | {"prompt": tokens, "n_predict": 1})
+        time_generation(server, daemon, subject.learnt, LEARNT_TOKENS)
+        time_generation(server, daemon, subject.timed[0], WARMING_TOKENS)
         with throttle.limited(limit * 10**6) if limit else nullcontext():
             blind, informed = (
                 predict(daemon, wrapper, model, "--arena", arena, "-c", 2048, *flags)
                 for flags in ([], ["--profile", profile])
             )
             speed = statistics.median(
-                time_generation(address, daemon, text, TIMED_TOKENS).speed for text in subject.timed[1:4]
+                time_generation(server, daemon, text, TIMED_TOKENS).speed for text in subject.timed[1:4]
             )
-            answer = ask(address, "/completion", REQUEST | {"prompt": tokens, "n_predict": 1})
+            answer = server.ask("/completion", REQUEST | {"prompt": tokens, "n_predict": 1})
     prompt_speed = answer["timings"]["prompt_per_second"]
     generation = (against(speed, plan["generation"]) for plan in (blind, informed))
     disk = f"{limit} MB/s" if limit else "Fast"
@@ -131,7 +129,7 @@ def rows(
 
 def all_rows(paths: list[Path], set_ups: Sequence[tuple[float, int | None]]) -> Iterator[list[object]]:
     for path in paths:
-        trained = Subject(path.stem, path, PROMPT, PROMPTS, " ".join([PROMPT, *PROMPTS] * 20))
+        trained = Subject(path.stem, path, PROMPT, OTHER_PROMPTS, " ".join([PROMPT, *OTHER_PROMPTS] * 20))
         with comparison.workspace() as folder:
             yield from rows(
                 trained if path.suffix == ".gguf" else replay_subject(path, folder), folder, set_ups

@@ -11,11 +11,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from bench.llama.lookahead import PROMPTS
-from bench.llama.serving import server, time_generation
 from bench.support import comparison
 from bench.support.builds import BUILD, expert_bytes, running_daemon
 from bench.support.comparison import spread
+from bench.support.servers import OTHER_PROMPTS, serve, time_generation
 from tests.fixtures import devices
 
 MIB = 1 << 20
@@ -44,14 +43,13 @@ def measure(drives: Drives, set_up: SetUp) -> tuple[float, Any]:
         daemon = stack.enter_context(running_daemon(BUILD, set_up.arena, wrapper=drives.throttle.wrapper))
         if set_up.has_mirror:
             daemon.ctl("mirror", drives.model, drives.second.folder)
-        socket = daemon.socket.with_name("server.sock")
-        address = stack.enter_context(server(socket, drives.model, daemon, "-t", str(set_up.threads)))
+        server = stack.enter_context(serve(drives.model, daemon, "-t", str(set_up.threads)))
         daemon.ctl("load", drives.model)
         if set_up.is_slow:
             for throttle in drives.throttle, drives.throttle.of(drives.second.device):
                 stack.enter_context(throttle.limited(BANDWIDTH))
-        time_generation(address, daemon, PROMPTS[0], WARMING_TOKENS)
-        speed = time_generation(address, daemon, PROMPTS[1], TIMED_TOKENS).speed
+        time_generation(server, daemon, OTHER_PROMPTS[0], WARMING_TOKENS)
+        speed = time_generation(server, daemon, OTHER_PROMPTS[1], TIMED_TOKENS).speed
         return speed, daemon.stats()["clients"][0]
 
 

@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.integration.protocol import Connection
-
 from bench.support import comparison, machine
 from bench.support.builds import Daemon, every_expert_once, running_daemon
 from bench.support.comparison import spread
 from bench.support.machine import MIB
 from bench.support.replay import PARTS, write_experts
+from tests.support.protocol import Connection
 
 ARENA = 2304 * MIB
 TOP_K = 8

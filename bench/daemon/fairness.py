@@ -6,13 +6,12 @@ from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.integration.protocol import Connection
-
 from bench.support import comparison
 from bench.support.builds import every_expert_once, running_daemon
 from bench.support.comparison import spread
 from bench.support.machine import MIB
 from tests.fixtures import devices
+from tests.support.protocol import Connection
 
 ARENA = 128 * MIB
 BANDWIDTH = 100_000_000

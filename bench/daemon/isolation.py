@@ -12,13 +12,12 @@ from contextlib import AbstractContextManager, ExitStack, contextmanager, nullco
 from dataclasses import dataclass
 from pathlib import Path
 
-from tests.integration.protocol import Connection, frame, request
-
 from bench.support import comparison
 from bench.support.builds import Daemon, every_expert_once, running_daemon
 from bench.support.comparison import spread
 from bench.support.machine import MIB
 from tests.fixtures import devices
+from tests.support.protocol import Connection, frame, request
 
 ARENA = 128 * MIB
 LAYERS, EXPERTS, PARTS, SIZE, TOP_K = 18, 128, 3, 300 << 10, 8

@@ -1,4 +1,4 @@
-"""The budget under a memory limit: beside a greedy neighbour, at rest, among daemons, and at the start."""
+"""The arena under a memory limit: beside a greedy neighbour, at rest, among daemons, and at the start."""
 
 import argparse
 import itertools
@@ -12,19 +12,17 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from bench.llama import serving
 from bench.support import comparison, machine
 from bench.support.builds import BUILD, Daemon, running_daemon
 from bench.support.comparison import spread
-from bench.support.machine import MIB
+from bench.support.machine import GIB, MIB
+from bench.support.servers import REQUEST, serve
 from tests.fixtures import traces
 from tests.fixtures.cgroups import Cgroup, memory_limit, neighbour
 from tests.fixtures.generate import Spec, generate, replay_prompt
 
-GIB = 1 << 30
 TRACE_TOKENS = 256
 SERVER_FLAGS = ("-c", "512", "-np", "1", "--cache-ram", "0")
-_servers = itertools.count()
 
 
 def make_model(path: Path) -> Path:
@@ -37,14 +35,12 @@ def make_model(path: Path) -> Path:
 
 
 @contextmanager
-def serve(model: Path, daemon: Daemon, cgroup: Cgroup) -> Iterator[Callable[[int, int, int], object]]:
+def replaying(model: Path, daemon: Daemon, cgroup: Cgroup) -> Iterator[Callable[[int, int, int], object]]:
     """Gives a function that asks for a prompt from a place in the trace, and then for some tokens."""
-    address = daemon.socket.with_name(f"{next(_servers)}.sock")
-    with serving.server(address, model, daemon, *SERVER_FLAGS, wrapper=cgroup.wrap()):
-        yield lambda start, n_prompt, n_tokens: serving.ask(
-            address,
+    with serve(model, daemon, *SERVER_FLAGS, wrapper=cgroup.wrap()) as server:
+        yield lambda start, n_prompt, n_tokens: server.ask(
             "/completion",
-            serving.REQUEST | {"prompt": replay_prompt(start, n_prompt), "n_predict": n_tokens},
+            REQUEST | {"prompt": replay_prompt(start, n_prompt), "n_predict": n_tokens},
         )["content"]
 
 
@@ -67,7 +63,7 @@ def survive(model: Path, limit: int, huge: bool, frozen: bool, repeats: int) -> 
         with (
             memory_limit(limit) as cgroup,
             running_daemon(BUILD, "auto", wrapper=cgroup.wrap()) as daemon,
-            serve(model, daemon, cgroup) as ask,
+            replaying(model, daemon, cgroup) as ask,
             ThreadPoolExecutor() as pool,
         ):
             expected = ask(0, 16, 2)
@@ -113,21 +109,21 @@ def survival(model: Path, arguments: argparse.Namespace) -> None:
 
 
 def decode_for_long(model: Path, limit: int, size: int | None) -> tuple[int, list[int], list[int]]:
-    """Returns the bytes read after warming up, with samples of the budget and of the unused memory."""
+    """Returns the bytes read after warming up, with samples of the arena's size and of the unused memory."""
     flags = ["--arena-min", str(size)] if size else []
-    budgets, unused, done = [], [], threading.Event()
+    sizes, unused, done = [], [], threading.Event()
     machine.drop_from_page_cache(model)
     with (
         memory_limit(limit) as cgroup,
         running_daemon(BUILD, size or "auto", *flags, wrapper=cgroup.wrap()) as daemon,
-        serve(model, daemon, cgroup) as ask,
+        replaying(model, daemon, cgroup) as ask,
         ThreadPoolExecutor() as pool,
     ):
         ask(0, 16, 48)
 
         def watch() -> None:
             while not done.wait(0.25):
-                budgets.append(daemon.stats()["arena_bytes"])
+                sizes.append(daemon.stats()["arena_bytes"])
                 unused.append(cgroup.unused_bytes())
 
         before, watcher = daemon.stats()["bytes_read"], pool.submit(watch)
@@ -137,18 +133,18 @@ def decode_for_long(model: Path, limit: int, size: int | None) -> tuple[int, lis
         finally:
             done.set()
         watcher.result()
-        return daemon.stats()["bytes_read"] - before, budgets, unused
+        return daemon.stats()["bytes_read"] - before, sizes, unused
 
 
 def steady(model: Path, arguments: argparse.Namespace) -> None:
     def row(limit: int) -> list[object]:
-        read, budgets, unused = decode_for_long(model, limit, None)
-        fixed, _, _ = decode_for_long(model, limit, sorted(budgets)[len(budgets) // 2])
-        changes = sum(a != b for a, b in itertools.pairwise(budgets))
-        sizes = (spread((each / MIB for each in samples), ".0f") for samples in (budgets, unused))
-        return [f"{limit // GIB} GiB", *sizes, changes, f"{read / fixed:.3f}"]
+        read, sizes, unused = decode_for_long(model, limit, None)
+        fixed, _, _ = decode_for_long(model, limit, sorted(sizes)[len(sizes) // 2])
+        changes = sum(a != b for a, b in itertools.pairwise(sizes))
+        cells = (spread((each / MIB for each in samples), ".0f") for samples in (sizes, unused))
+        return [f"{limit // GIB} GiB", *cells, changes, f"{read / fixed:.3f}"]
 
-    headings = ["Limit", "Budget MiB", "Unused MiB", "Changes of budget", "Bytes read, times a fixed arena's"]
+    headings = ["Limit", "Size MiB", "Unused MiB", "Changes of size", "Bytes read, times a fixed arena's"]
     comparison.print_table(headings, map(row, (GIB, 4 * GIB)))
 
 
@@ -161,7 +157,7 @@ def sharing(model: Path, arguments: argparse.Namespace) -> None:
             ]
             asks = []
             for daemon in itertools.islice(itertools.cycle(daemons), n_servers):
-                asks.append(stack.enter_context(serve(model, daemon, cgroup)))
+                asks.append(stack.enter_context(replaying(model, daemon, cgroup)))
                 asks[-1](0, 16, 2)
             rounds = []
             for start in 32, 96, 160:
@@ -175,16 +171,18 @@ def sharing(model: Path, arguments: argparse.Namespace) -> None:
 
 def first_request(model: Path, rests: bool) -> list[float]:
     """Returns the seconds of rest, the arena's GiB after it, and the speeds of prompt and generation."""
-    request = serving.REQUEST | {"prompt": replay_prompt(0, 32), "n_predict": 128, "n_probs": 0}
+    request = REQUEST | {"prompt": replay_prompt(0, 32), "n_predict": 128, "n_probs": 0}
     machine.drop_from_page_cache(model)
-    with memory_limit(8 * GIB) as cgroup, running_daemon(BUILD, "auto", wrapper=cgroup.wrap()) as daemon:
-        address = daemon.socket.with_name("server.sock")
-        with serving.server(address, model, daemon, *SERVER_FLAGS, wrapper=cgroup.wrap()):
-            began, committed = time.monotonic(), None
-            while rests and committed != (committed := daemon.stats()["committed_bytes"]):
-                time.sleep(1)
-            rest = [time.monotonic() - began, daemon.stats()["committed_bytes"] / GIB]
-            timings = serving.ask(address, "/completion", request)["timings"]
+    with (
+        memory_limit(8 * GIB) as cgroup,
+        running_daemon(BUILD, "auto", wrapper=cgroup.wrap()) as daemon,
+        serve(model, daemon, *SERVER_FLAGS, wrapper=cgroup.wrap()) as server,
+    ):
+        began, committed = time.monotonic(), None
+        while rests and committed != (committed := daemon.stats()["committed_bytes"]):
+            time.sleep(1)
+        rest = [time.monotonic() - began, daemon.stats()["committed_bytes"] / GIB]
+        timings = server.ask("/completion", request)["timings"]
     return [*rest, timings["prompt_per_second"], timings["predicted_per_second"]]
 
 
@@ -203,33 +201,31 @@ def start(model: Path, arguments: argparse.Namespace) -> None:
 def squeeze(model: Path, arguments: argparse.Namespace) -> None:
     """The model fits, until a neighbour leaves it half of its size."""
     size = model.stat().st_size
-    limit, request = size + GIB, serving.REQUEST | {"n_predict": 96, "n_probs": 5}
-    with comparison.workspace() as folder:
-        with serving.server(folder / "stock.sock", model, None, *SERVER_FLAGS) as address:
-            stock = serving.ask(address, "/completion", request)["completion_probabilities"]
+    limit, request = size + GIB, REQUEST | {"n_predict": 96, "n_probs": 5}
+    with comparison.workspace():
+        with serve(model, None, *SERVER_FLAGS) as server:
+            stock = server.ask("/completion", request)["completion_probabilities"]
         machine.drop_from_page_cache(model)
         with (
             memory_limit(limit) as cgroup,
             running_daemon(BUILD, "auto", wrapper=cgroup.wrap()) as daemon,
-            serving.server(
-                folder / "paged.sock", model, daemon, *SERVER_FLAGS, wrapper=cgroup.wrap()
-            ) as address,
+            serve(model, daemon, *SERVER_FLAGS, wrapper=cgroup.wrap()) as server,
         ):
 
             def speed() -> float:
-                answer = serving.ask(address, "/completion", request)
+                answer = server.ask("/completion", request)
                 if answer["completion_probabilities"] != stock:
                     raise SystemExit("bench: the probabilities are not stock's")
                 return float(answer["timings"]["predicted_per_second"])
 
-            first, squeezed, budgets = [speed() for _ in range(5)], [], []
+            first, squeezed, sizes = [speed() for _ in range(5)], [], []
             was_mapped, room = daemon.stats()["models"][0]["mapped"], daemon.stats()["arena_bytes"]
             for _ in range(10):
                 with neighbour(BUILD, cgroup) as greedy:
                     if greedy.hold(room - size // 2) is None:
                         raise SystemExit("bench: the neighbour was killed")
                     squeezed.append(speed())
-                    budgets.append(daemon.stats()["arena_bytes"] / MIB)
+                    sizes.append(daemon.stats()["arena_bytes"] / MIB)
                 while daemon.stats()["arena_bytes"] < size:
                     time.sleep(0.1)
                 speed()
@@ -238,11 +234,11 @@ def squeeze(model: Path, arguments: argparse.Namespace) -> None:
             row = [
                 was_mapped,
                 *cells,
-                spread(budgets, ".0f"),
+                spread(sizes, ".0f"),
                 comparison.ratio(last, first),
                 cgroup.oom_kills(),
             ]
-    headings = "First tok/s", "Squeezed", "Last", "Squeezed budget, MiB", "Last, times first", "Kills"
+    headings = "First tok/s", "Squeezed", "Last", "Squeezed size, MiB", "Last, times first", "Kills"
     comparison.print_table(["Mapped at first", *headings], [row])
 
 

@@ -6,10 +6,10 @@ from collections import defaultdict
 from contextlib import ExitStack
 from pathlib import Path
 
-from bench.llama.serving import PROMPT, Generation, server, time_generation
 from bench.support import comparison
 from bench.support.builds import BUILD, expert_bytes, running_daemon
 from bench.support.comparison import ratio, spread
+from bench.support.servers import PROMPT, Generation, serve, time_generation
 from tests.fixtures import devices
 from tests.fixtures.generate import Spec, generate
 
@@ -28,8 +28,8 @@ def measure(model: Path, throttle: devices.Throttle, second: devices.LoopDisk, b
     ):
         if bandwidth:
             daemon.ctl("mirror", model, second.folder)
-        with server(daemon.socket.with_name("server.sock"), model, daemon) as address:
-            return time_generation(address, daemon, PROMPT[:8], TOKENS)
+        with serve(model, daemon) as server:
+            return time_generation(server, daemon, PROMPT[:8], TOKENS)
 
 
 def main() -> None:

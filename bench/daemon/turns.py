@@ -10,12 +10,11 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TextIO
 
-from tests.integration.protocol import MOST_EXPERTS, MOST_SLICES, Connection, frame, sparse_file
-
 from bench.support import comparison
 from bench.support.builds import BUILD, running_daemon
 from bench.support.comparison import spread
 from bench.support.machine import MIB
+from tests.support.protocol import MOST_EXPERTS, MOST_SLICES, Connection, frame, sparse_file
 
 SIZE = 64 << 10  # so that the largest group has 4 GiB
 N_STEPS = 2000

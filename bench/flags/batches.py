@@ -3,41 +3,31 @@
 import os
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import replace
 from pathlib import Path
-
-import numpy as np
 
 from bench.support import comparison
 from bench.support.comparison import paired, spread
-from bench.support.desktop import bytes_read, desktop
-from tests.fixtures import traces
-from tests.fixtures.generate import Spec, generate, replay_prompt
+from bench.support.desktop import desktop
+from bench.support.machine import bytes_read
+from bench.support.servers import serve_on
+from bench.support.workloads import ReplayModel, replay_model
 
 LIMIT = 4 << 30
-SKEWED, EVEN, GENERATED = 512, 1024, 256
-SPEC = Spec(layers=48, experts=128, top_k=6, embedding=2048, width=512, context=8448)
+GENERATED = 256
 SIDES = {"expertd": [], "--no-tune": ["--no-tune"]}
 
 
-def make_model(path: Path) -> None:
-    shape = SPEC.layers, SPEC.experts, SPEC.top_k
-    skewed, even = traces.synthetic(SKEWED, *shape), traces.spread(EVEN, *shape)
-    generate(path, SPEC, replace(skewed, choices=np.concatenate([skewed.choices, even.choices])))
-
-
-def measure(model: Path, options: list[str], n_tokens: int) -> tuple[str, dict[str, float]]:
-    """The prompt uses every expert, and its last token leads into the skewed part of the trace."""
-    prompt = "".join(f"[{SKEWED + i % EVEN}]" for i in range(n_tokens - 1)) + replay_prompt(0, 1)
-    with desktop(model, LIMIT) as machine, machine.server(options) as server:
+def measure(model: ReplayModel, options: list[str], n_tokens: int) -> tuple[str, dict[str, float]]:
+    prompt = model.long_prompt(n_tokens)
+    with desktop(model.path, LIMIT) as machine, serve_on(machine, options) as server:
         before = bytes_read()
         speed = server.complete(prompt, 1)["prompt_per_second"]
-        passes = (bytes_read() - before) / model.stat().st_size
+        passes = (bytes_read() - before) / model.path.stat().st_size
         generation = server.complete(prompt, GENERATED)["predicted_per_second"]
         return server.added_flags(), {"passes": passes, "prompt": speed, "generation": generation}
 
 
-def rows(model: Path, lengths: list[int], repeats: int) -> Iterator[list[object]]:
+def rows(model: ReplayModel, lengths: list[int], repeats: int) -> Iterator[list[object]]:
     for n_tokens in lengths:
         flags: dict[str, str] = {}
         runs: dict[tuple[str, str], list[float]] = defaultdict(list)
@@ -59,9 +49,7 @@ def main() -> None:
     # A replay model's next layer is far easier to guess than a trained model's.
     os.environ["EXPERTD_LOOKAHEAD"] = "0"
     with comparison.workspace() as folder:
-        model = arguments.keep or folder / "generated.gguf"
-        if not model.exists():
-            make_model(model)
+        model = replay_model(arguments.keep or folder / "generated.gguf")
         comparison.print_table(
             [
                 "Prompt",

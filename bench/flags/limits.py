@@ -8,8 +8,9 @@ from contextlib import suppress
 from pathlib import Path
 
 from bench.support import comparison
-from bench.support.desktop import Server, bytes_read, desktop
-from bench.support.machine import MIB
+from bench.support.desktop import desktop
+from bench.support.machine import MIB, bytes_read
+from bench.support.servers import Server, serve_on
 
 LIMITS = 500, 700, 900, 1400, 2000
 CONTEXTS: tuple[list[str], ...] = ["-c", "4096"], ["-c", "8192"], ["-c", "16384"], []
@@ -24,31 +25,31 @@ def converse(server: Server, seed: int, n_tokens: int) -> None:
 def last_a_day(model: Path, options: list[str]) -> list[object]:
     """The README's command, in 900 MiB."""
     reads: list[int] = []
-    budgets: list[int] = []
+    sizes: list[int] = []
     with (
         desktop(model, 900 * MIB) as machine,
         suppress(OSError),
-        machine.server(options, "-c", 8192) as server,
+        serve_on(machine, options, "-c", 8192) as server,
     ):
         flags = server.added_flags()
-        # The budget is cut ahead of a program that grows, and rises again once that has stopped.
+        # The arena is cut ahead of a program that grows, and rises again once that has stopped.
         time.sleep(SETTLING_SECONDS)
-        budgets.append(machine.stats()["arena_bytes"] // MIB)
+        sizes.append(machine.stats()["arena_bytes"] // MIB)
         for seed in range(N_CONVERSATIONS):
             before = bytes_read()
             converse(server, seed, LENGTH)
             reads.append(bytes_read() - before)
-            budgets.append(machine.stats()["arena_bytes"] // MIB)
+            sizes.append(machine.stats()["arena_bytes"] // MIB)
         assert not machine.cgroup.oom_kills(), "the daemon was killed"
     growth = f"{sum(reads[-10:]) / sum(reads[:10]):.2f}" if len(reads) >= 20 else "-"
-    return [flags, len(reads), budgets[0], budgets[-1], growth]
+    return [flags, len(reads), sizes[0], sizes[-1], growth]
 
 
 def survives(model: Path, limit: int, context: list[str], options: list[str]) -> str:
     """Two prompts fill the largest batch and then the cache."""
     with desktop(model, limit * MIB) as machine:
         flags = ""
-        with suppress(OSError), machine.server(options, *context) as server:
+        with suppress(OSError), serve_on(machine, options, *context) as server:
             for seed in range(2):
                 converse(server, seed, 4000)
             flags = server.added_flags()
@@ -70,7 +71,7 @@ def main() -> None:
             [
                 "Flags added",
                 "Conversations served",
-                "First budget, MiB",
+                "Arena's first size, MiB",
                 "Last",
                 "Last ten's reads over first ten's",
             ],

@@ -10,7 +10,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 from bench.support import comparison
-from bench.support.builds import BUILD
+from bench.support.builds import BUILD, LLAMA
 
 TOP = Path(__file__).resolve().parents[2]
 FORMS = Path(os.environ.get("EXPERTD_DEPS", TOP / ".deps")) / "forms"
@@ -40,7 +40,7 @@ def program_on(ggml: str, name: str, folder: Path) -> list[str | Path]:
         return [link_with(f"ggml-{ggml}", f"bench/kernels/{name}.c", folder), "-"]
     flags = Path("/proc/cpuinfo").read_text().split()
     variant = "icelake" if "avx512vbmi" in flags else "cascadelake" if "avx512_vnni" in flags else "haswell"
-    return [BUILD / "tests" / name, Path(os.environ["LLAMA_BIN"], f"libggml-cpu-{variant}.so")]
+    return [BUILD / "tests" / name, LLAMA / f"libggml-cpu-{variant}.so"]
 
 
 def command_for(ggml: str, folder: Path) -> list[str | Path]:

@@ -15,10 +15,11 @@ from typing import Any
 
 import openai
 
-from bench.llama.serving import PROMPT
 from bench.support import comparison
 from bench.support.comparison import paired, parse_limit, spread
-from bench.support.desktop import Server, bytes_read, desktop
+from bench.support.desktop import desktop
+from bench.support.machine import bytes_read
+from bench.support.servers import PROMPT, Server, serve_on
 
 CONTEXT, SYSTEM_TOKENS, FILE_TOKENS, ANSWER_TOKENS = 8704, 2000, 1360, 24
 CHUNKS_BEFORE_CANCELLING = 4
@@ -128,7 +129,9 @@ def live(model: Path, limit: int, options: list[str] | None, flags: list[str]) -
     with desktop(model, limit) as machine:
         start, before = time.monotonic(), bytes_read()
         for spell in SPELLS:
-            with machine.server(options, "-c", CONTEXT, "--chat-template-file", TEMPLATE, *flags) as server:
+            with serve_on(
+                machine, options, "-c", CONTEXT, "--chat-template-file", TEMPLATE, *flags
+            ) as server:
                 system = {"role": "system", "content": text_of(server, SYSTEM_TOKENS, -1)}
                 for which in spell:
                     take_turn(server, day, conversations.setdefault(which, [system]), next(numbers))

@@ -9,21 +9,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.llama.serving import Generation, server, time_generation
 from bench.support import comparison
 from bench.support.builds import BUILD, expert_bytes, running_daemon
 from bench.support.comparison import ratio, spread
+from bench.support.servers import OTHER_PROMPTS, Generation, serve, time_generation
 from tests.fixtures import devices
 from tests.fixtures.generate import Spec, generate
 
-# Lookahead is tuned with the prompt of bench.serving, and never with these.
-PROMPTS = (
-    "To make a good loaf of sourdough bread at home, you need",
-    'def merge_intervals(intervals):\n    """Merges overlapping intervals."""\n',
-    "Die Geschichte der Eisenbahn in Europa begann",
-    "Dear Sir or Madam, I am writing to complain about",
-    "Theorem. There are infinitely many primes. Proof.",
-)
 UNGUESSABLE = Spec(layers=24, experts=32, top_k=8, embedding=1024, width=512, unguessable=True)
 SLOW_BANDWIDTH = 300_000_000
 CASES = "20%", "50%", "resident", "slow", "unguessable"
@@ -53,8 +45,8 @@ def measure(case: Case, build: Path, setting: str, prompt: str) -> Generation:
         if case.share > 1:
             daemon.ctl("load", case.model)
         wrapper = "env", f"EXPERTD_LOOKAHEAD={setting}"
-        with server(daemon.socket.with_name("server.sock"), case.model, daemon, wrapper=wrapper) as address:
-            return time_generation(address, daemon, prompt, case.n_tokens)
+        with serve(case.model, daemon, wrapper=wrapper) as server:
+            return time_generation(server, daemon, prompt, case.n_tokens)
 
 
 def cells(runs: list[Generation], on: list[Generation]) -> list[str]:
@@ -72,7 +64,7 @@ def cells(runs: list[Generation], on: list[Generation]) -> list[str]:
 
 
 def main() -> None:
-    parser = comparison.parser("lookahead", __doc__, repeats=len(PROMPTS))
+    parser = comparison.parser("lookahead", __doc__, repeats=len(OTHER_PROMPTS))
     parser.add_argument("model", type=Path, help="a trained one")
     parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES, metavar="CASE", help=str(CASES))
     parser.add_argument("--tokens", type=int, default=96, help="to generate (default: %(default)s)")
@@ -80,7 +72,7 @@ def main() -> None:
     arguments = parser.parse_args()
     sides = {"on": (BUILD, "1"), "off": (BUILD, "0")}
     sides |= {"other": (arguments.against, "1")} if arguments.against else {}
-    prompts = [arguments.prompt] if arguments.prompt else PROMPTS
+    prompts = [arguments.prompt] if arguments.prompt else OTHER_PROMPTS
     runs: dict[tuple[str, str], list[Generation]] = defaultdict(list)
 
     for name in arguments.cases:

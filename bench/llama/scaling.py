@@ -1,16 +1,14 @@
 """llama-bench on more and more threads, with the model in memory: expertd against stock."""
 
 import json
-import os
 import subprocess
 import sys
 from collections import defaultdict
 from pathlib import Path
 
 from bench.support import comparison, machine
-from bench.support.builds import BUILD, expert_bytes, running_daemon
+from bench.support.builds import BUILD, LLAMA, expert_bytes, running_daemon
 from bench.support.comparison import paired, spread
-from bench.support.runs import COMPLETION
 from tests.fixtures.generate import Spec, generate
 
 # These are a quarter of Qwen3-30B-A3B's layers.
@@ -42,7 +40,7 @@ def measure(side: str, command: list[str], model: Path) -> Speeds:
 
 
 def main() -> None:
-    n_cores = len(os.sched_getaffinity(0))
+    n_cores = machine.n_cores()
     doubling = sorted({n_cores, *(1 << i for i in range(n_cores.bit_length()))})
     parser = comparison.parser("scaling", __doc__, repeats=3, compares=False)
     add = parser.add_argument
@@ -56,7 +54,7 @@ def main() -> None:
 
     with comparison.workspace() as folder:
         model = arguments.model or generate(folder / "generated.gguf", SPEC)
-        command = [str(Path(COMPLETION).with_name("llama-bench")), "-m", str(model), "--no-warmup"]
+        command = [str(LLAMA / "llama-bench"), "-m", str(model), "--no-warmup"]
         command += ["-p", str(arguments.prompt_tokens), "-n", str(arguments.tokens)]
         # The first count is there twice, since its first turn touches the memory and tries the kernels out.
         counts = sorted(arguments.threads, reverse=True)

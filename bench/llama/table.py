@@ -10,8 +10,9 @@ import gguf
 
 from bench.support import comparison
 from bench.support.comparison import paired, spread
-from bench.support.desktop import Server, bytes_read, desktop
-from bench.support.machine import MIB
+from bench.support.desktop import desktop
+from bench.support.machine import MIB, bytes_read
+from bench.support.servers import Server, serve_on
 from tests.fixtures.generate import Spec, generate
 
 # The table takes 2 GiB, and everything else 200 MiB.
@@ -30,7 +31,7 @@ def time_prompt(server: Server, tokens: list[int]) -> tuple[float, object]:
 def measure(model: Path, options: list[str] | None, seed: int) -> tuple[float, float, object]:
     """A prompt that repeats one token needs one row, and otherwise the same work."""
     [table] = (each for each in gguf.GGUFReader(model).tensors if each.name == "token_embd.weight")
-    with desktop(model, LIMIT) as machine, machine.server(options, "--no-repack", "-c", 1024) as server:
+    with desktop(model, LIMIT) as machine, serve_on(machine, options, "--no-repack", "-c", 1024) as server:
         warm = statistics.median(time_prompt(server, [100] * N_TOKENS)[0] for _ in range(WARM_RUNS))
         with model.open("rb") as file:
             os.posix_fadvise(file.fileno(), table.data_offset, table.n_bytes, os.POSIX_FADV_DONTNEED)

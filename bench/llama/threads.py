@@ -1,6 +1,5 @@
 """llama-server beside busy loops and under a quota: expertd's choice of threads, against each fixed one."""
 
-import os
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -8,10 +7,10 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from bench.llama import serving
 from bench.support import comparison, machine
 from bench.support.builds import BUILD, expert_bytes, running_daemon
 from bench.support.comparison import paired, spread
+from bench.support.servers import PROMPT, REQUEST, Server, serve
 from tests.fixtures.cgroups import processor_limit
 
 CONDITIONS = {"Idle": 0, "One busy loop": 1, "Two busy loops": 2, "A quota of one core": 0}
@@ -29,40 +28,39 @@ class Side:
 
 
 @contextmanager
-def serve(side: Side, model: Path, folder: Path, wrapper: Sequence[str]) -> Iterator[Path]:
+def start(side: Side, model: Path, wrapper: Sequence[str]) -> Iterator[Server]:
     flags = ["-t", str(side.threads)] if side.threads else []
     fixed = ["env", "EXPERTD_THREADS=fixed"] if side.threads else []
-    address, daemon = folder / "server.sock", None
-    address.unlink(missing_ok=True)
+    daemon = None
     with ExitStack() as stack:
         if side.share:
             size = int(expert_bytes(model) * side.share)
             daemon = stack.enter_context(running_daemon(BUILD, size, wrapper=wrapper))
             daemon.ctl("load", model)
-        yield stack.enter_context(serving.server(address, model, daemon, *flags, wrapper=[*wrapper, *fixed]))
+        yield stack.enter_context(serve(model, daemon, *flags, wrapper=[*wrapper, *fixed]))
 
 
-def speeds(address: Path, prompt: str, n_tokens: int) -> tuple[float, float]:
+def speeds(server: Server, prompt: str, n_tokens: int) -> tuple[float, float]:
     """Of the prompt and of generation. llama-server keeps its time limit at the end of a line, so the tokens
     come in several requests."""
-    request = serving.REQUEST | {"prompt": prompt, "n_probs": 0, "n_predict": 1}
-    answer = serving.ask(address, "/completion", request)
+    request = REQUEST | {"prompt": prompt, "n_probs": 0, "n_predict": 1}
+    answer = server.ask("/completion", request)
     prompt_speed, done, ms = answer["timings"]["prompt_per_second"], 0, 0.0
     while done < n_tokens and ms < LONGEST_MS:
         request |= {"prompt": request["prompt"] + answer["content"], "cache_prompt": True}
         request["n_predict"] = min(max(2 * done, 4), n_tokens - done)
-        answer = serving.ask(address, "/completion", request)
+        answer = server.ask("/completion", request)
         done += answer["timings"]["predicted_n"]
         ms += 1000 * answer["timings"]["predicted_n"] / answer["timings"]["predicted_per_second"]
     return prompt_speed, 1000 * done / ms
 
 
-def recovery(address: Path) -> float:
+def recovery(server: Server) -> float:
     """The speed soon after two busy loops have ended, over the speed before they began."""
 
     def generate() -> float:
-        request = serving.REQUEST | {"n_probs": 0, "n_predict": RECOVERY_TOKENS, "cache_prompt": True}
-        return float(serving.ask(address, "/completion", request)["timings"]["predicted_per_second"])
+        request = REQUEST | {"n_probs": 0, "n_predict": RECOVERY_TOKENS, "cache_prompt": True}
+        return float(server.ask("/completion", request)["timings"]["predicted_per_second"])
 
     generate()
     before = generate()
@@ -76,9 +74,9 @@ def main() -> None:
     parser = comparison.parser("threads", __doc__, repeats=3, compares=False)
     parser.add_argument("model", type=Path)
     parser.add_argument("--tokens", type=int, default=160, help="to generate (default: %(default)s)")
-    parser.add_argument("--prompt", default=serving.PROMPT, help="(default: a short one)")
+    parser.add_argument("--prompt", default=PROMPT, help="(default: a short one)")
     arguments = parser.parse_args()
-    n_cores = len(os.sched_getaffinity(0))
+    n_cores = machine.n_cores()
     counts = sorted({1, max(n_cores // 2, 1), max(n_cores - 2, 1), max(n_cores - 1, 1), n_cores})
     half, whole = Side("Half, default", 0.5), Side("All, default", 1.1)
     fixed = [Side(f"Half, -t {n}", 0.5, n) for n in counts]
@@ -86,18 +84,18 @@ def main() -> None:
     runs: dict[tuple[str, Side], list[tuple[float, float]]] = defaultdict(list)
     recoveries: dict[Side, list[float]] = defaultdict(list)
 
-    with comparison.workspace() as folder:
+    with comparison.workspace():
         machine.read_into_page_cache(arguments.model)
         for side in comparison.in_turns(sides, arguments.repeats):
-            with processor_limit() as cgroup, serve(side, arguments.model, folder, cgroup.wrap()) as address:
-                serving.ask(address, "/completion", serving.REQUEST | {"n_predict": 8})
+            with processor_limit() as cgroup, start(side, arguments.model, cgroup.wrap()) as server:
+                server.ask("/completion", REQUEST | {"n_predict": 8})
                 for condition, n_loops in CONDITIONS.items():
                     cgroup.set_cores(1 if "quota" in condition else None)
                     with machine.busy_loops(n_loops):
-                        runs[condition, side].append(speeds(address, arguments.prompt, arguments.tokens))
+                        runs[condition, side].append(speeds(server, arguments.prompt, arguments.tokens))
                 cgroup.set_cores(None)
                 if side in (half, whole):
-                    recoveries[side].append(recovery(address))
+                    recoveries[side].append(recovery(server))
 
     def row(condition: str, phase: int) -> list[str]:
         got = {side: [run[phase] for run in runs[condition, side]] for side in sides}

@@ -10,7 +10,6 @@ import numpy as np
 from threadpoolctl import threadpool_info, threadpool_limits  # type: ignore[import-untyped]
 
 from bench.mx.mx_library import LAYOUTS, PATHS, SCHEDULES, Kernel
-from bench.support import machine
 from tests.fixtures import mx
 
 HIDDEN = 7168
@@ -66,7 +65,7 @@ def main() -> None:
     arguments = parser.parse_args()
     threadpool_limits(arguments.threads)
     [blas] = [pool for pool in threadpool_info() if pool["internal_api"] == "openblas"]
-    print(f"{machine.describe()}; {arguments.threads} threads")
+    print(f"{arguments.threads} threads")
     print(f"OpenBLAS {blas['version']}, {blas['architecture']} kernels\n")
     print("| T | I | Layout | expertd ms | OpenBLAS ms | Speed | Weight memory |\n" + "|---" * 7 + "|")
     for n_tokens in arguments.tokens or dict(SHAPES):

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 BUILD = Path(os.environ.get("EXPERTD_BUILD", "build")).absolute()
+LLAMA = Path(os.environ.get("LLAMA_BIN", ""))
 
 
 @contextmanager

@@ -31,17 +31,16 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def parse_limit(text: str) -> int | None:
-    found = re.fullmatch(r"([\d.]+)([MG])(iB)?", text)
-    if not found and text != "none":
-        raise argparse.ArgumentTypeError(f"'{text}' is not like 512M, 2G or none")
-    return int(float(found[1]) * (1 << (20 if found[2] == "M" else 30))) if found else None
+def parse_limit(text: str) -> int:
+    if not (found := re.fullmatch(r"(\d+\.?\d*)([MG])(iB)?", text)):
+        raise argparse.ArgumentTypeError(f"'{text}' is not like 512M or 2G")
+    return int(float(found[1]) * (machine.MIB if found[2] == "M" else machine.GIB))
 
 
 def parser(
     name: str, description: str | None, repeats: int, compares: bool = True
 ) -> argparse.ArgumentParser:
-    result = argparse.ArgumentParser(f"scripts/bench {name}".strip(), description=description)
+    result = argparse.ArgumentParser(f"scripts/bench {name}", description=description)
     add = result.add_argument
     if compares:
         add(
@@ -93,6 +92,6 @@ def paired(values: Iterable[float], others: Iterable[float]) -> str:
 
 
 def print_table(headings: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
-    print(f"{machine.describe()}\n\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
+    print(f"\n| {' | '.join(headings)} |\n{'|---' * len(headings)}|")
     for row in rows:
         print(f"| {' | '.join(map(str, row))} |", flush=True)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from bench.support.builds import running
 
-MIB = 1 << 20
+MIB, GIB = 1 << 20, 1 << 30
 
 
 def shards(model: Path) -> list[Path]:
@@ -31,6 +31,11 @@ def drop_from_page_cache(model: Path) -> None:
 
 def read_into_page_cache(model: Path, wrapper: Sequence[str] = ()) -> None:
     subprocess.run([*wrapper, "cat", *shards(model)], stdout=subprocess.DEVNULL, check=True)
+
+
+def bytes_read() -> int:
+    """By the whole machine, so that the daemon, page faults and kept prompts all count."""
+    return 1024 * int(dict(map(str.split, Path("/proc/vmstat").read_text().splitlines()))["pgpgin"])
 
 
 @contextmanager
@@ -73,4 +78,8 @@ def disk_bandwidth(
 
 def describe() -> str:
     found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    return f"{found[1] if found else os.uname().machine}, {os.cpu_count()} cores, Linux {os.uname().release}"
+    return f"{found[1] if found else os.uname().machine}, {n_cores()} cores, Linux {os.uname().release}"
+
+
+def n_cores() -> int:
+    return len(os.sched_getaffinity(0))
