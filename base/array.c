@@ -32,12 +32,10 @@ void sort_descending(double *values, size_t n) {
 }
 
 void *scratch_reserve(Scratch *scratch, size_t size) {
-    const size_t cache_line = 64;
-
     if (size > scratch->size || !scratch->bytes) {
         free(scratch->bytes);
-        size += cache_line - size % cache_line;
-        scratch->bytes = aligned_alloc(cache_line, size);
+        size += CACHE_LINE - size % CACHE_LINE;
+        scratch->bytes = aligned_alloc(CACHE_LINE, size);
         scratch->size = size;
     }
     return scratch->bytes;

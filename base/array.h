@@ -1,3 +1,4 @@
+/* Memory that grows. Its user owns the pointer and the length, and growing may move the contents. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,3 +1,4 @@
+/* Every time and duration in expertd is a count of nanoseconds. Times are those of the monotonic clock. */
 #pragma once
 
 #include <stdint.h>

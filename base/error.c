@@ -2,25 +2,17 @@
 
 #include <errno.h>
 #include <stdarg.h>
-#include <stdio.h>
 #include <string.h>
 
 #include "base/text.h"
 
-static _Thread_local char cause[1024];
-
-static void describe(const char *format, va_list arguments) {
-    char text[sizeof(cause)];
-
-    vsnprintf(text, sizeof(text), format, arguments);
-    text_copy_plain(cause, sizeof(cause), text);
-}
+static _Thread_local PlainLine cause;
 
 void error_describe(const char *format, ...) {
     va_list arguments;
 
     va_start(arguments, format);
-    describe(format, arguments);
+    cause = text_format_plain(format, arguments);
     va_end(arguments);
 }
 
@@ -29,12 +21,12 @@ int error_describe_errno(const char *format, ...) {
     va_list arguments;
 
     va_start(arguments, format);
-    describe(format, arguments);
+    cause = text_format_plain(format, arguments);
     va_end(arguments);
-    error_describe("%s: %s", cause, strerror(code));
+    error_describe("%s: %s", cause.text, strerror(code));
     return code;
 }
 
 const char *error_text(void) {
-    return cause;
+    return cause.text;
 }

@@ -195,7 +195,7 @@ static void sync_directory_of(char *path) {
 
 /* Unlike realpath(), this also follows a link to a file that does not exist yet. Sets errno if it fails. */
 static bool follow_links(const char *path, char ret[PATH_MAX]) {
-    enum { MOST_LINKS = 40 };
+    enum { MOST_LINKS = 40 }; /* The kernel follows no more. */
     char link[PATH_MAX];
     size_t kept = 0;
 

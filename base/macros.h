@@ -1,3 +1,4 @@
+/* Units and arithmetic that any file may need. */
 #pragma once
 
 #include <stddef.h>

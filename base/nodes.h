@@ -7,6 +7,7 @@
 
 #include "base/bitmap.h"
 
+/* This is the kernel's own limit. */
 #define MOST_NODES 1024
 
 typedef struct {

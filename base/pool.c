@@ -11,7 +11,8 @@
 #include "base/macros.h"
 #include "base/system.h"
 
-/* Threads spin first, because jobs follow each other sooner than a sleeper would wake. */
+/* Threads spin first, because jobs follow each other sooner than a sleeper would wake. The limit is a few
+ * times the cost of sleeping and waking, so spinning in vain costs little more than sleeping would have. */
 #define SPIN (200 * MICROSECOND)
 
 /* A count that threads may sleep on. */

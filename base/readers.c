@@ -10,6 +10,7 @@
 #include <string.h>
 #include <sys/xattr.h>
 
+/* A longer ACL cannot be read, and so counts as one that denies. */
 #define MOST_ACL_ENTRIES 128
 
 /* Reads the users and groups that an ACL adds to the mode. Returns false if it denies `right` to any of them.

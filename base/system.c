@@ -16,6 +16,7 @@
 #include "base/error.h"
 
 #define LARGEST_HUGE_PAGE (32 * MIB)
+/* The kernel allows no shorter one. */
 #define SHORTEST_TURN (100 * MICROSECOND)
 
 int fd_above_stdio(int fd) {

@@ -1,3 +1,5 @@
+/* Text that comes from files and peers, and so may hold anything. Nothing here allocates, or depends on the
+ * locale, which in another program's process is not ours. */
 #pragma once
 
 #include <stdarg.h>
