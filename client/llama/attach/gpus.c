@@ -4,7 +4,7 @@
 
 #include "base/error.h"
 #include "client/llama/attach/routers.h"
-#include "client/llama/load/token.h"
+#include "client/llama/model/token.h"
 #include "client/llama/notice.h"
 #include "client/llama/upload/uploads.h"
 

@@ -10,10 +10,10 @@
 #include "client/llama/compute/direct.h"
 #include "client/llama/compute/expert_sums.h"
 #include "client/llama/compute/gathered.h"
-#include "client/llama/load/dense.h"
-#include "client/llama/load/loading.h"
-#include "client/llama/load/rows.h"
-#include "client/llama/load/token.h"
+#include "client/llama/model/dense.h"
+#include "client/llama/model/loading.h"
+#include "client/llama/model/rows.h"
+#include "client/llama/model/token.h"
 #include "client/llama/notice.h"
 
 /* With a thread too many, a graph can take a hundred times as long. So it is run in parts, and only one of

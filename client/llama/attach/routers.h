@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/llama/compute/matmul.h"
-#include "client/llama/load/registry.h"
+#include "client/llama/model/registry.h"
 
 /* When the router runs on a GPU, the CPU's graph has only a copy of its choice. The router is then the last
  * one in the graph that this thread gave to a GPU before. */

@@ -7,7 +7,7 @@
 #include "base/error.h"
 #include "base/processors.h"
 #include "base/text.h"
-#include "client/llama/load/token.h"
+#include "client/llama/model/token.h"
 #include "client/llama/notice.h"
 
 /* The scheduler sends so much of an unused expert after each run. CUDA's kernels multiply it by zero, so it

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "client/llama/compute/held.h"
-#include "client/llama/load/registry.h"
+#include "client/llama/model/registry.h"
 #include "client/llama/upload/staging.h"
 
 typedef struct {

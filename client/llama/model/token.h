@@ -5,7 +5,7 @@
  * system call. If the check finds the model lost, the process ends. */
 #pragma once
 
-#include "client/llama/load/registry.h"
+#include "client/llama/model/registry.h"
 
 /* A context is known by its CPU backend, which computes each token's first graph. */
 void token_enter_context(const void *backend);

@@ -1,4 +1,4 @@
-#include "client/llama/load/loading.h"
+#include "client/llama/model/loading.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -16,9 +16,9 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/system.h"
-#include "client/llama/load/fixed_parts.h"
-#include "client/llama/load/registry.h"
-#include "client/llama/load/repacking.h"
+#include "client/llama/model/fixed_parts.h"
+#include "client/llama/model/registry.h"
+#include "client/llama/model/repacking.h"
 #include "client/llama/notice.h"
 
 #define MOST_UPLOADED 512

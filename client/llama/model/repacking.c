@@ -1,4 +1,4 @@
-#include "client/llama/load/repacking.h"
+#include "client/llama/model/repacking.h"
 
 #include <pthread.h>
 
@@ -6,7 +6,7 @@
 #include "client/flags/corrections.h"
 #include "client/flags/stock.h"
 #include "client/kernels/kernels.h"
-#include "client/llama/load/registry.h"
+#include "client/llama/model/registry.h"
 #include "client/llama/notice.h"
 
 static char **arguments;

@@ -1,4 +1,4 @@
-#include "client/llama/load/fixed_parts.h"
+#include "client/llama/model/fixed_parts.h"
 
 #include <errno.h>
 #include <stdlib.h>

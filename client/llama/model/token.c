@@ -1,4 +1,4 @@
-#include "client/llama/load/token.h"
+#include "client/llama/model/token.h"
 
 #include <errno.h>
 #include <string.h>

@@ -5,7 +5,7 @@
 
 #include "base/macros.h"
 #include "client/flags/tuned.h"
-#include "client/llama/load/registry.h"
+#include "client/llama/model/registry.h"
 #include "client/llama/saver.h"
 #include "client/llama/symbols.h"
 

@@ -7,7 +7,7 @@
 
 #include "base/error.h"
 #include "client/llama/attach/discovery.h"
-#include "client/llama/load/loading.h"
+#include "client/llama/model/loading.h"
 #include "client/llama/saver.h"
 
 #define CALLER __builtin_return_address(0)

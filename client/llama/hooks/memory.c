@@ -7,8 +7,8 @@
 #include <unistd.h>
 
 #include "base/macros.h"
-#include "client/llama/load/loading.h"
-#include "client/llama/load/registry.h"
+#include "client/llama/model/loading.h"
+#include "client/llama/model/registry.h"
 
 /* The kernel reads no more than its read-ahead window for each MADV_WILLNEED, and this is the usual one. */
 #define READ_AHEAD_WINDOW (128 * KIB)

@@ -1,10 +1,10 @@
-#include "client/llama/load/dense.h"
+#include "client/llama/model/dense.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/macros.h"
-#include "client/llama/load/registry.h"
+#include "client/llama/model/registry.h"
 
 /* The kernel maps 64 KiB around each row that is read, so these are about 16 MiB. */
 #define MOST_ROWS_MAPPED 256

@@ -1,10 +1,10 @@
-#include "client/llama/load/rows.h"
+#include "client/llama/model/rows.h"
 
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include "base/macros.h"
-#include "client/llama/load/registry.h"
+#include "client/llama/model/registry.h"
 
 /* Only an input is known before the graph runs. A single row has nothing to be read beside. */
 static bool is_list_of_inputs(const Tensor *ids) {

@@ -1,4 +1,4 @@
-#include "client/llama/load/registry.h"
+#include "client/llama/model/registry.h"
 
 #include <errno.h>
 #include <stdlib.h>
