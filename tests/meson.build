@@ -82,7 +82,7 @@ if llama_root != '' and fs.exists(llama_root / 'usr/include/llama.h')
   executable('test_attention', 'kernels/test_attention.c', dependencies: [cmocka, live_ggml])
   executable(
     'test_expert_sums',
-    'llama/test_expert_sums.c', '../client/llama/compute/expert_sums.c', '../client/llama/compute/replacements.c',
+    'llama/test_expert_sums.c', '../client/llama/compute/expert_sums.c', '../client/llama/compute/runner.c',
     dependencies: [cmocka, live_ggml],
   )
   executable('attention_speed', '../bench/kernels/attention_speed.c', dependencies: live_ggml)

@@ -4,7 +4,36 @@
 #include <string.h>
 
 #include "client/llama/ggml_abi.h"
-#include "client/llama/slots.h"
+#include "client/llama/symbols.h"
+
+/* Where ggml keeps the function pointers that paging replaces.
+ *
+ * A device, a backend and a buffer type each begin with a table, whose order changes between builds. So each
+ * public wrapper is called on a fake object, whose every word is a stub that records its own position. */
+
+typedef enum {
+    SLOT_GET_MEMORY,
+    SLOT_GET_PROPS,
+    SLOT_INIT_BACKEND,
+    SLOT_HOST_BUFFER_TYPE,
+    SLOT_SUPPORTS_OP,
+    SLOT_OFFLOAD_OP,
+    SLOT_ALLOC_BUFFER,  /* of a buffer type */
+    SLOT_GRAPH_COMPUTE, /* This and the rest are a backend's. */
+    SLOT_FREE,
+    SLOT_SET_ASYNC,
+    SLOT_COPY_ASYNC,
+    SLOT_SYNCHRONIZE,
+    N_SLOTS
+} Slot;
+
+typedef struct {
+    int words[N_SLOTS]; /* from the start of the object */
+} Slots;
+
+static inline void **slot_in(const Slots *slots, void *object, Slot slot) {
+    return (void **)object + slots->words[slot];
+}
 
 #define TRAITS_FUNCTION "ggml_get_type_traits_cpu"
 

@@ -1,19 +1,67 @@
 #include "client/llama/attach/devices.h"
 
 #include <errno.h>
+#include <stddef.h>
+#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
+#include "base/clock.h"
 #include "base/error.h"
+#include "base/macros.h"
+#include "base/memory.h"
 #include "client/llama/attach/gpus.h"
 #include "client/llama/attach/graph.h"
-#include "client/llama/attach/integrated.h"
 #include "client/llama/model/loading.h"
 #include "client/llama/model/registry.h"
 #include "client/llama/model/token.h"
 #include "client/llama/notice.h"
 #include "client/llama/saver.h"
 #include "client/llama/upload/uploads.h"
+#include "proto/exchange.h"
+
+/* The memory of an integrated GPU, of which some or all is the host's. */
+
+#define ANSWER_TIMEOUT (3 * SECOND)
+/* The two figures are read one after the other, so they may differ by this share. */
+#define TOLERANCE 64
+
+/* What the firmware has set aside for a GPU with `total` bytes, as far as that shows. The host cannot see it.
+ */
+static uint64_t integrated_own_bytes(size_t total) {
+    return total - MIN(total, memory_read("").host_total);
+}
+
+/* It is 0 without a daemon. */
+static uint64_t yielding_bytes(void) {
+    Wire__GetStats question = WIRE__GET_STATS__INIT;
+    Wire__ToClient *welcome = NULL, *answer = NULL;
+    uint64_t deadline = now_ns() + ANSWER_TIMEOUT, bytes = 0;
+    Channel channel;
+
+    if (exchange_begin(&channel, NULL, ROLE_OBSERVER) == 0 &&
+        exchange_receive(&channel, deadline, WIRE__TO_CLIENT__BODY_WELCOME, &welcome) == 0 &&
+        channel_queue(&channel, &TO_DAEMON(GET_STATS, get_stats, &question)->base) == 0 &&
+        exchange_receive(&channel, deadline, WIRE__TO_CLIENT__BODY_STATS, &answer) == 0) {
+        const Wire__Stats *stats = answer->stats;
+
+        bytes =
+            stats->committed_bytes - MIN(stats->committed_bytes, MAX(stats->min_bytes, stats->pinned_bytes));
+    }
+    wire__to_client__free_unpacked(welcome, NULL);
+    wire__to_client__free_unpacked(answer, NULL);
+    channel_deinit(&channel);
+    return bytes;
+}
+
+/* CUDA gives the host's available memory as the GPU's free memory, so a full arena would look like a full
+ * GPU. For such a figure, this adds what the arena would give back. */
+static size_t integrated_free_bytes(size_t free, size_t total) {
+    uint64_t available = memory_read("").host_available;
+    bool is_hosts = MAX(free, available) - MIN(free, available) <= available / TOLERANCE;
+
+    return is_hosts && free < total ? MIN(free + yielding_bytes(), total) : free;
+}
 
 #define PROPS_BYTES 1024
 

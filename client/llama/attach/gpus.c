@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/error.h"
-#include "client/llama/attach/routers.h"
+#include "client/llama/attach/graph.h"
 #include "client/llama/model/token.h"
 #include "client/llama/notice.h"
 #include "client/llama/upload/uploads.h"

@@ -2,7 +2,7 @@
  * which each go through memory and end at a barrier. One node does it all, with the same roundings. */
 #pragma once
 
-#include "client/llama/compute/replacements.h"
+#include "client/llama/compute/runner.h"
 
 /* The processor must have kernels. */
 void expert_sums_attach(Replacements *replacements, const Ggml *ggml, const Graph *graph);

@@ -3,10 +3,36 @@
 #include <errno.h>
 #include <stdlib.h>
 
+#include "base/array.h"
 #include "base/error.h"
 #include "base/size.h"
 #include "base/text.h"
+#include "client/lib/include/expertd.h"
 #include "client/llama/notice.h"
+
+/* Streamed prompts: a batch that uses most of one layer's experts will use most of the next layer's, so that
+ * layer is read whole while this one is computed. */
+
+/* Below these, reading a whole layer would waste more than it gains. */
+#define LEAST_TOKENS 16
+#define LEAST_PERCENT_USED 80
+
+/* Call it after expertd_acquire(). `next` has the group and the parts of the following layer. The model's
+ * last layer must not be given, since llama.cpp computes it only for the tokens whose logits are wanted. */
+static void streaming_read_next(Scratch *all_experts, const expertd_catalog *catalog, expertd_model *model,
+                                const expertd_request *current, expertd_request next) {
+    if (current->n_tokens < LEAST_TOKENS ||
+        current->n_experts * 100 < expertd_catalog_n_experts(catalog, current->group) * LEAST_PERCENT_USED)
+        return;
+
+    next.n_experts = expertd_catalog_n_experts(catalog, next.group);
+
+    uint32_t *experts = scratch_reserve(all_experts, next.n_experts * sizeof(uint32_t));
+    for (uint32_t i = 0; experts && i < next.n_experts; i++)
+        experts[i] = i;
+    next.experts = experts;
+    expertd_prefetch(model, &next, NULL);
+}
 
 enum { PLACE_UNKNOWN, PLACE_MAPPING, PLACE_ARENA };
 
@@ -27,9 +53,7 @@ static void session_free(Session *session) {
                             &session->gathered,
                             &session->results,
                             &session->all_experts,
-                            &session->replacements.saved,
-                            &session->attention_nodes,
-                            &session->attention_memory};
+                            &session->replacements.saved};
 
     expertd_disconnect(session->client);
     ledger_deinit(&session->ledger);
@@ -161,4 +185,26 @@ void session_stream(Session *session, const expertd_request *current, expertd_re
 void session_end_request(Session *session) {
     expertd_cancel(session->model);
     session->upload.n_parts = session->upload.n_done = 0;
+}
+
+int held_take(HeldSlices *held, Ledger *ledger, size_t most_bytes, const uint32_t *n_rows,
+              uint32_t most_rows) {
+    size_t bytes = 0, rows = 0;
+
+    held->n_slices = held->n_unhashed = 0;
+    while (held->n_slices < MOST_HELD_SLICES && bytes < most_bytes && (!n_rows || rows < most_rows)) {
+        expertd_slice *slice = &held->slices[held->n_slices];
+        int r = expertd_wait(ledger->model, slice);
+
+        if (r == 0 || r == -EAGAIN)
+            break;
+        if (r < 0)
+            return r;
+        held->n_slices++;
+        if (ledger_hold(ledger, slice))
+            held->unhashed[held->n_unhashed++] = slice;
+        bytes += slice->size;
+        rows += n_rows ? n_rows[slice->index] : 0;
+    }
+    return (int)held->n_slices;
 }

@@ -6,16 +6,16 @@
 #include <pthread.h>
 
 #include "base/array.h"
+#include "base/macros.h"
 #include "client/formats/gguf_model.h"
 #include "client/lib/include/expertd.h"
 #include "client/lib/ledger.h"
-#include "client/llama/compute/attention_kernel.h"
+#include "client/llama/compute/attention.h"
 #include "client/llama/compute/kernel.h"
-#include "client/llama/compute/replacements.h"
 #include "client/llama/compute/routing.h"
+#include "client/llama/compute/runner.h"
 #include "client/llama/compute/threads.h"
 #include "client/llama/prefetch/lookahead.h"
-#include "client/llama/prefetch/streaming.h"
 #include "proto/bounds.h"
 
 /* A request for uploads to a GPU. It stays open between graphs, since each takes only one of its parts. */
@@ -46,8 +46,7 @@ struct Session {
     Layers layers;
     Lookahead lookahead;
     Scratch all_experts;
-    Scratch nodes, dense, dense_inputs, converted, inputs, outputs, wave, gathered, results, attention_nodes,
-        attention_memory;
+    Scratch nodes, dense, dense_inputs, converted, inputs, outputs, wave, gathered, results;
 };
 
 struct SessionPool {
@@ -73,3 +72,22 @@ void session_end_request(Session *session);
 
 /* Some experts may live in VRAM from now on, so new sessions have only those warmed that they have used. */
 void sessions_expect_gpu(void);
+
+/* The slices of a request that are in use at one time. */
+
+#define MOST_HELD_SLICES 32
+/* A prompt holds few bytes at a time, so that their slots go back to the daemon soon. */
+#define PROMPT_HELD_BYTES (8 * MIB)
+
+typedef struct {
+    expertd_slice slices[MOST_HELD_SLICES];
+    uint32_t n_slices;
+    const expertd_slice *unhashed[MOST_HELD_SLICES]; /* Any thread may hash these, before any uses them. */
+    uint32_t n_unhashed;
+} HeldSlices;
+
+/* Waits for a slice, and takes others that are there too, up to about `most_bytes`. Unless `n_rows` is NULL,
+ * it has the rows of each expert of the request, and `most_rows` is a limit too. The last slices must have
+ * been released. Returns how many it took, which is 0 at the end of a stage, or a negative errno. */
+int held_take(HeldSlices *held, Ledger *ledger, size_t most_bytes, const uint32_t *n_rows,
+              uint32_t most_rows);

@@ -16,7 +16,6 @@
 #include "client/formats/gguf_model.h"
 #include "client/llama/attach/discovery.h"
 #include "client/llama/model/loading.h"
-#include "client/llama/model/repacking.h"
 #include "client/llama/notice.h"
 #include "client/llama/saver.h"
 #include "proto/wrapper.h"

@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -16,10 +17,113 @@
 #include "base/error.h"
 #include "base/memory.h"
 #include "base/system.h"
-#include "client/llama/model/fixed_parts.h"
+#include "client/flags/corrections.h"
+#include "client/flags/stock.h"
+#include "client/formats/gguf_model.h"
+#include "client/kernels/kernels.h"
 #include "client/llama/model/registry.h"
-#include "client/llama/model/repacking.h"
 #include "client/llama/notice.h"
+
+/* The parts of a GGUF model that must not change under llama.cpp: the table of its tensors, and the weights
+ * that are not paged. A lazy table is left out, since it is too large to read. */
+
+static uint64_t layout_of(const GgufFile *file) {
+    uint64_t hash = 0;
+
+    for (const GgufTensor *t = file->tensors; t < file->tensors + file->n_tensors; t++) {
+        hash = XXH64(t->name, strlen(t->name), hash);
+        hash = XXH64((uint64_t[]){t->type, t->offset}, 2 * sizeof(uint64_t), hash);
+        hash = XXH64(t->dims, sizeof(t->dims), hash);
+    }
+    return hash;
+}
+
+static int read_layout(int fd, const char *path, uint64_t *ret) {
+    GgufFile file;
+    int r = gguf_read(&file, fd, path);
+
+    *ret = layout_of(&file);
+    file.fd = -1;
+    gguf_close(&file);
+    return r;
+}
+
+/* Has the model's catalog watch them, and lets it map the rest. Experts count among them if `is_uploaded`
+ * says so of their name. */
+static int fixed_parts_watch(const GgufModel *model, expertd_catalog *catalog,
+                             bool (*is_uploaded)(const char *name)) {
+    size_t n_tensors = 1, n_fixed = 0, n_paged = 0;
+    uint64_t dense_bytes = 0;
+
+    for (size_t s = 0; s < model->n_shards; s++)
+        n_tensors += model->shards[s].n_tensors;
+
+    uint64_t *layouts = calloc(model->n_shards + 1, sizeof(*layouts));
+    expertd_extent *fixed = calloc(2 * n_tensors, sizeof(*fixed)), *paged = fixed ? fixed + n_tensors : NULL;
+    int r = layouts && fixed ? 0 : fail_no_memory();
+    for (uint32_t s = 0; r == 0 && s < model->n_shards; s++) {
+        const GgufFile *shard = &model->shards[s];
+
+        layouts[s] = layout_of(shard);
+        for (const GgufTensor *t = shard->tensors; t < shard->tensors + shard->n_tensors; t++)
+            if (gguf_tensor_is_experts(t) && !is_uploaded(t->name)) {
+                paged[n_paged++] = (expertd_extent){t->offset, t->size, s};
+            } else if (gguf_tensor_kind(t) != TENSOR_LAZY_TABLE) {
+                fixed[n_fixed++] = (expertd_extent){t->offset, t->size, s};
+                dense_bytes += gguf_tensor_is_experts(t) ? 0 : t->size;
+            }
+    }
+    /* A model that is wholly on GPUs never reads its file again. */
+    if (r == 0)
+        r = expertd_catalog_watch(catalog, layouts, read_layout, fixed, n_paged ? n_fixed : 0);
+    if (r == 0)
+        r = expertd_catalog_allow_mapping(catalog, paged, n_paged, dense_bytes);
+    free(layouts);
+    free(fixed);
+    return r;
+}
+
+static char **arguments;
+static bool asks, pins;
+
+void repacking_note_flags(char **argv) {
+    arguments = argv;
+}
+
+void repacking_note_pinning(void) {
+    pins = true;
+}
+
+static void read_flags(void) {
+    asks = arguments && flags_ask_to_repack(arguments);
+}
+
+/* Most programs load no model, and one that does asks again for every shard. */
+static bool is_asked_for(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, read_flags);
+    return asks;
+}
+
+bool repacking_is_allowed(uint64_t file_bytes) {
+    const RunStats *run = notice_run_stats();
+
+    return !run->strict && registry_is_empty() && (!kernel_isa() || pins || is_asked_for()) &&
+           stock_has_room(file_bytes, &run->settings);
+}
+
+void repacking_explain(const char *model, bool is_allowed) {
+    if (is_allowed) {
+        error_describe("it fits in memory, and %s, so llama.cpp computes it alone",
+                       is_asked_for() ? "--repack was given"
+                       : pins         ? "mmap was turned off for a GPU"
+                                      : "expertd has no kernels for this processor");
+        ONCE(notice_not_paging(model));
+    } else if (is_asked_for()) {
+        NOTICE_ONCE("--repack is ignored: it would copy the experts into private memory");
+    }
+}
 
 #define MOST_UPLOADED 512
 

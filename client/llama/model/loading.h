@@ -9,6 +9,9 @@
  * are left alone. */
 #pragma once
 
+#include <stdbool.h>
+#include <stdint.h>
+
 #include "client/llama/ggml.h"
 
 /* For a process that opens models but never runs one. Call it before any thread starts. */
@@ -48,3 +51,18 @@ bool loading_admit_buffer(size_t size);
 bool loading_admit_copy(const char *name);
 
 void loading_note_context(void);
+
+/* Whether llama.cpp may repack a model that has experts.
+ *
+ * Repacked experts cannot be paged, and repacking only the other weights would give logits that no stock run
+ * gives. So either expertd computes the model and nothing is repacked, or the model is left wholly to stock.
+ */
+
+/* Call this before main(). */
+void repacking_note_flags(char **argv);
+/* Call this before main() too, if stock_pins_experts(). */
+void repacking_note_pinning(void);
+/* Whether a model with experts, in files of this size, is left to stock. */
+bool repacking_is_allowed(uint64_t file_bytes);
+/* Says why the model is left to stock, or why the user's --repack is not followed. */
+void repacking_explain(const char *model, bool is_allowed);

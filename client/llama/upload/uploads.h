@@ -5,7 +5,7 @@
  * backend next computes or synchronises. */
 #pragma once
 
-#include "client/llama/compute/held.h"
+#include "client/llama/compute/session.h"
 #include "client/llama/model/registry.h"
 #include "client/llama/upload/staging.h"
 

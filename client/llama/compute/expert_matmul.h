@@ -2,7 +2,6 @@
  * Every piece writes only its own outputs and reads none, so it can be done again after a stale slice. */
 #pragma once
 
-#include "client/llama/compute/held.h"
 #include "client/llama/compute/session.h"
 
 typedef struct PagedMatmul PagedMatmul;
@@ -60,3 +59,15 @@ bool matmul_next_wave(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows
 
 /* Computes some outputs for all of the slice's rows, of which ggml's kernel takes most_dot_rows at most. */
 void matmul_multiply(const PagedMatmul *matmul, const expertd_slice *slice, uint32_t piece);
+
+/* The usual path. For one run of the graph the node becomes a custom op, in which all of ggml's threads
+ * share the pieces of whichever slices are resident while the others load. */
+
+void direct_attach(PagedMatmul *matmul);
+
+/* The path for rows that only ggml's MUL_MAT_ID can multiply. The graph has stopped before the node. For each
+ * wave of resident slices, a small graph gathers each expert's rows, runs ggml's own MUL_MAT_ID on them, and
+ * scatters the results. Meanwhile the daemon reads the next wave. */
+
+/* Returns ggml's status. */
+int gathered_compute(PagedMatmul *matmul);
