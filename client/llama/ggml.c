@@ -34,58 +34,50 @@ EACH_WORD(DEFINE_STUB)
 
 typedef void (*Wrapper)(void *, void *, void *, void *, void *);
 
-static int word_called_by(Wrapper wrapper, Slot slot) {
+static int word_called_by(Wrapper wrapper, Method method) {
     uintptr_t (*fake[])(void) = {EACH_WORD(NAME_STUB)};
     uint64_t output[128] = {0};
     Tensor from = {.ne = {1, 1, 1, 1}, .nb = {4, 4, 4, 4}, .data = output}, to = from;
 
     n_calls = 0;
     /* If a copy is declined, its wrapper goes on to the tensors' buffers. */
-    answer = slot == SLOT_COPY_ASYNC;
-    if (slot == SLOT_COPY_ASYNC)
+    answer = method == METHOD_COPY_ASYNC;
+    if (method == METHOD_COPY_ASYNC)
         wrapper(fake, fake, &from, &to, NULL);
-    else if (slot == SLOT_SET_ASYNC)
+    else if (method == METHOD_SET_ASYNC)
         wrapper(fake, &to, output, NULL, NULL);
     else /* The others take at most two more words, which they pass on, or fill if they are output. */
         wrapper(fake, output, output, NULL, NULL);
     return n_calls == 1 ? called_word : -1;
 }
 
-static int learn_range(Slots *slots, const Library *library, Slot first, Slot end) {
-    static const char *const wrappers[N_SLOTS] = {
-        [SLOT_GET_MEMORY] = "ggml_backend_dev_memory",
-        [SLOT_GET_PROPS] = "ggml_backend_dev_get_props",
-        [SLOT_INIT_BACKEND] = "ggml_backend_dev_init",
-        [SLOT_HOST_BUFFER_TYPE] = "ggml_backend_dev_host_buffer_type",
-        [SLOT_SUPPORTS_OP] = "ggml_backend_dev_supports_op",
-        [SLOT_OFFLOAD_OP] = "ggml_backend_dev_offload_op",
-        [SLOT_ALLOC_BUFFER] = "ggml_backend_buft_alloc_buffer",
-        [SLOT_GRAPH_COMPUTE] = "ggml_backend_graph_compute_async",
-        [SLOT_SET_ASYNC] = "ggml_backend_tensor_set_async",
-        [SLOT_COPY_ASYNC] = "ggml_backend_tensor_copy_async",
-        [SLOT_SYNCHRONIZE] = "ggml_backend_synchronize",
-        [SLOT_FREE] = "ggml_backend_free",
+static int learn_methods(Ggml *ggml, const Library *library, Method first, Method end) {
+    static const char *const wrappers[N_METHODS] = {
+        [METHOD_GET_MEMORY] = "ggml_backend_dev_memory",
+        [METHOD_GET_PROPS] = "ggml_backend_dev_get_props",
+        [METHOD_INIT_BACKEND] = "ggml_backend_dev_init",
+        [METHOD_HOST_BUFFER_TYPE] = "ggml_backend_dev_host_buffer_type",
+        [METHOD_SUPPORTS_OP] = "ggml_backend_dev_supports_op",
+        [METHOD_OFFLOAD_OP] = "ggml_backend_dev_offload_op",
+        [METHOD_ALLOC_BUFFER] = "ggml_backend_buft_alloc_buffer",
+        [METHOD_GRAPH_COMPUTE] = "ggml_backend_graph_compute_async",
+        [METHOD_SET_ASYNC] = "ggml_backend_tensor_set_async",
+        [METHOD_COPY_ASYNC] = "ggml_backend_tensor_copy_async",
+        [METHOD_SYNCHRONIZE] = "ggml_backend_synchronize",
+        [METHOD_FREE] = "ggml_backend_free",
     };
 
-    for (Slot slot = first; slot < end; slot++) {
-        void *wrapper = library_function(library, wrappers[slot]);
+    for (Method method = first; method < end; method++) {
+        void *wrapper = library_function(library, wrappers[method]);
 
         if (!wrapper)
-            return fail(ENOENT, "%s is missing", wrappers[slot]);
+            return fail(ENOENT, "%s is missing", wrappers[method]);
         /* The first word is a name or a backend's GUID, so it is never the one that is looked for. */
-        slots->words[slot] = word_called_by(wrapper, slot);
-        if (slots->words[slot] <= 0)
-            return fail(ENOTSUP, "its %s is not what expertd knows", wrappers[slot]);
+        ggml->method_at[method] = word_called_by(wrapper, method);
+        if (ggml->method_at[method] <= 0)
+            return fail(ENOTSUP, "its %s is not what expertd knows", wrappers[method]);
     }
     return 0;
-}
-
-static int slots_learn(Slots *slots, const Library *library) {
-    return learn_range(slots, library, 0, SLOT_SET_ASYNC);
-}
-
-static int slots_learn_uploads(Slots *slots, const Library *library) {
-    return learn_range(slots, library, SLOT_SET_ASYNC, N_SLOTS);
 }
 
 typedef struct {
@@ -242,9 +234,9 @@ int ggml_learn(Ggml *ggml, const Library *library) {
     resolve_all((Function[]){{"ggml_backend_dev_backend_reg", &ggml->device_registry},
                              {"ggml_backend_reg_get_proc_address", &ggml->registry_function}},
                 2, library);
-    ggml->can_upload =
-        resolve_transfer(&ggml->transfer, library) == 0 && slots_learn_uploads(&ggml->slots, library) == 0;
-    return slots_learn(&ggml->slots, library);
+    ggml->can_upload = resolve_transfer(&ggml->transfer, library) == 0 &&
+                       learn_methods(ggml, library, METHOD_SET_ASYNC, N_METHODS) == 0;
+    return learn_methods(ggml, library, 0, METHOD_SET_ASYNC);
 }
 
 /* A backend ends with its device and its context. The setter shows whether the context starts with the
@@ -256,7 +248,7 @@ void ggml_learn_threads(Ggml *ggml, void *device, void *backend) {
             ? ggml->registry_function(ggml->device_registry(device), "ggml_backend_set_n_threads")
             : NULL;
     void **words = backend;
-    int at = ggml->slots.words[SLOT_GRAPH_COMPUTE];
+    int at = ggml->method_at[METHOD_GRAPH_COMPUTE];
 
     while (set && at < most_words && words[at] != device)
         at++;

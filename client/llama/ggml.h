@@ -12,28 +12,20 @@
  * public wrapper is called on a fake object, whose every word is a stub that records its own position. */
 
 typedef enum {
-    SLOT_GET_MEMORY,
-    SLOT_GET_PROPS,
-    SLOT_INIT_BACKEND,
-    SLOT_HOST_BUFFER_TYPE,
-    SLOT_SUPPORTS_OP,
-    SLOT_OFFLOAD_OP,
-    SLOT_ALLOC_BUFFER,  /* of a buffer type */
-    SLOT_GRAPH_COMPUTE, /* This and the rest are a backend's. */
-    SLOT_FREE,
-    SLOT_SET_ASYNC,
-    SLOT_COPY_ASYNC,
-    SLOT_SYNCHRONIZE,
-    N_SLOTS
-} Slot;
-
-typedef struct {
-    int words[N_SLOTS]; /* from the start of the object */
-} Slots;
-
-static inline void **slot_in(const Slots *slots, void *object, Slot slot) {
-    return (void **)object + slots->words[slot];
-}
+    METHOD_GET_MEMORY,
+    METHOD_GET_PROPS,
+    METHOD_INIT_BACKEND,
+    METHOD_HOST_BUFFER_TYPE,
+    METHOD_SUPPORTS_OP,
+    METHOD_OFFLOAD_OP,
+    METHOD_ALLOC_BUFFER,  /* of a buffer type */
+    METHOD_GRAPH_COMPUTE, /* This and the rest are a backend's. */
+    METHOD_FREE,
+    METHOD_SET_ASYNC,
+    METHOD_COPY_ASYNC,
+    METHOD_SYNCHRONIZE,
+    N_METHODS
+} Method;
 
 #define TRAITS_FUNCTION "ggml_get_type_traits_cpu"
 
@@ -53,7 +45,7 @@ typedef struct {
 } TransferFunctions;
 
 typedef struct {
-    Slots slots;
+    int method_at[N_METHODS]; /* in words from the start of the object */
     int (*device_type)(void *device);
     void *(*device_buffer_type)(void *device);
     void *(*device_host_buffer_type)(void *device);
@@ -68,7 +60,7 @@ typedef struct {
     int op_add, op_mul, op_view, op_get_rows, op_mul_mat, op_mul_mat_id, op_attention, op_custom;
     int32_t compute_flag; /* 0 in builds that compute every node */
     bool has_graph_uid;
-    bool can_upload; /* `transfer` and the slots of GPUs' backends are known. */
+    bool can_upload; /* `transfer` and the methods of GPUs' backends are known. */
     TransferFunctions transfer;
 
     /* The rest is learnt from a CPU device, when it is attached. */
@@ -84,6 +76,10 @@ int ggml_learn(Ggml *ggml, const Library *library);
 
 /* Learns `context_at` from a new backend of a CPU device. */
 void ggml_learn_threads(Ggml *ggml, void *device, void *backend);
+
+static inline void **ggml_method(const Ggml *ggml, void *object, Method method) {
+    return (void **)object + ggml->method_at[method];
+}
 
 /* A CPU backend's number of threads, or NULL. ggml has a function to set it, but none to read it. */
 static inline int *ggml_thread_setting(const Ggml *ggml, void *backend) {

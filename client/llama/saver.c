@@ -26,7 +26,7 @@
 /* The server binds its socket before it opens much else. */
 #define SEARCHED_DESCRIPTORS 256
 /* By then the calls are in the server's queue, even if they have not been answered. */
-#define LONGEST_HOLD_MILLISECONDS 1000
+#define LONGEST_WAIT_MILLISECONDS 1000
 #define LONGEST_STOP_SECONDS 60
 
 static const int stop_signals[] = {SIGINT, SIGTERM};
@@ -43,7 +43,7 @@ static struct {
     size_t n_identities, capacity;
     SaverMessage news;
 
-    atomic_bool holds_signals, is_stopping;
+    atomic_bool defers_signals, is_stopping;
     void (*stop)(int signal); /* the server's own handler */
     timer_t timer;
 } saver = {.lock = PTHREAD_MUTEX_INITIALIZER};
@@ -204,30 +204,30 @@ void saver_note_context(int change) {
 }
 
 /* The first signal goes to the saver, which sends it back. The timer does so if the saver does not. */
-static void hold_signal(int number) {
+static void defer_signal(int number) {
     int saved_errno = errno;
-    bool is_held = !atomic_exchange(&saver.is_stopping, true) &&
-                   send(saver.socket, &number, sizeof(number), MSG_NOSIGNAL | MSG_DONTWAIT) > 0;
+    bool is_deferred = !atomic_exchange(&saver.is_stopping, true) &&
+                       send(saver.socket, &number, sizeof(number), MSG_NOSIGNAL | MSG_DONTWAIT) > 0;
 
-    timer_settime(saver.timer, 0, &(struct itimerspec){.it_value.tv_sec = is_held ? LONGEST_STOP_SECONDS : 0},
-                  NULL);
+    timer_settime(saver.timer, 0,
+                  &(struct itimerspec){.it_value.tv_sec = is_deferred ? LONGEST_STOP_SECONDS : 0}, NULL);
     errno = saved_errno;
-    if (!is_held)
+    if (!is_deferred)
         saver.stop(number);
 }
 
 /* The server sets its handler once it is ready, which is before it has anything to save. */
-static void hold_signals(void) {
+static void defer_signals(void) {
     struct sigevent expiry = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGTERM};
     struct sigaction action;
 
     if (sigaction(SIGTERM, NULL, &action) < 0 || action.sa_handler == SIG_DFL ||
         action.sa_handler == SIG_IGN || (action.sa_flags & SA_SIGINFO) ||
-        atomic_exchange(&saver.holds_signals, true) ||
+        atomic_exchange(&saver.defers_signals, true) ||
         timer_create(CLOCK_MONOTONIC, &expiry, &saver.timer) < 0)
         return;
     saver.stop = action.sa_handler;
-    action.sa_handler = hold_signal;
+    action.sa_handler = defer_signal;
     /* The server goes on working meanwhile. */
     action.sa_flags |= SA_RESTART;
     for (size_t i = 0; i < N_ELEMENTS(stop_signals); i++)
@@ -237,14 +237,14 @@ static void hold_signals(void) {
 void saver_note_batch(void) {
     if (!saver.is_running)
         return;
-    if (!saver.holds_signals)
-        hold_signals();
+    if (!saver.defers_signals)
+        defer_signals();
     eventfd_write(saver.activity, 1);
 }
 
 /* The main thread is the one that loads the model and restores the slots. */
 void saver_await_slots(void) {
     if (saver.is_running && gettid() != getpid() &&
-        poll(&(struct pollfd){saver.restored, POLLIN}, 1, LONGEST_HOLD_MILLISECONDS) == 0)
+        poll(&(struct pollfd){saver.restored, POLLIN}, 1, LONGEST_WAIT_MILLISECONDS) == 0)
         eventfd_write(saver.restored, 1);
 }

@@ -102,12 +102,12 @@ static void check_uploads(Gpu gpu, bool has_events) {
         size = 1 + random_below(&seed, n < 2 * MOST_CHUNKS ? KIB : 3 * MIB);
         size = MIN(size, TENSOR_BYTES - at);
         if (kind == 0) {
-            staging_add(&staging, (Transfer){source + at, &tensor, at, size, &stale});
+            staging_add(&staging, (GpuWrite){source + at, &tensor, at, size, &stale});
         } else if (kind == 1) {
-            staging_add(&staging, (Transfer){NULL, &tensor, at, size});
+            staging_add(&staging, (GpuWrite){NULL, &tensor, at, size});
             memset(expected + at, 0, size);
         } else {
-            staging_add(&staging, (Transfer){source + at, &tensor, at, size, &whole});
+            staging_add(&staging, (GpuWrite){source + at, &tensor, at, size, &whole});
             memcpy(expected + at, source + at, size);
         }
     }

@@ -237,21 +237,21 @@ static void *init_cpu_backend(void *device, const char *parameters) {
     if (!backend)
         return NULL;
 
-    void **slot = slot_in(&record->ggml.slots, backend, SLOT_GRAPH_COMPUTE);
-    void **free_slot = slot_in(&record->ggml.slots, backend, SLOT_FREE);
+    void **method = ggml_method(&record->ggml, backend, METHOD_GRAPH_COMPUTE);
+    void **free_method = ggml_method(&record->ggml, backend, METHOD_FREE);
     if (!record->guid) {
         pthread_mutex_lock(&lock);
         if (!record->guid) {
-            record->ggml.compute = *slot;
-            record->free_backend = *free_slot;
+            record->ggml.compute = *method;
+            record->free_backend = *free_method;
             ggml_learn_threads(&record->ggml, device, backend);
             record->guid = *(void **)backend;
         }
         pthread_mutex_unlock(&lock);
     }
-    if (record->guid && record->guid == *(void **)backend && *slot == record->ggml.compute) {
-        *slot = compute;
-        *free_slot = free_cpu_backend;
+    if (record->guid && record->guid == *(void **)backend && *method == record->ggml.compute) {
+        *method = compute;
+        *free_method = free_cpu_backend;
         saver_note_context(1);
     }
     return backend;
@@ -269,21 +269,21 @@ static Patched *record_new(const Ggml *ggml, void *object) {
     return record;
 }
 
-static void replace(void **slot, void *hook) {
-    __atomic_store_n(slot, hook, __ATOMIC_RELEASE);
+static void replace(void **method, void *hook) {
+    __atomic_store_n(method, hook, __ATOMIC_RELEASE);
 }
 
 /* It only makes a notice come earlier, so a buffer type that cannot be changed is passed over. */
 static void attach_buffer_type(const Ggml *ggml, void *type) {
-    void **slot = type ? slot_in(&ggml->slots, type, SLOT_ALLOC_BUFFER) : NULL;
+    void **method = type ? ggml_method(ggml, type, METHOD_ALLOC_BUFFER) : NULL;
     Patched *record =
-        slot && *slot != alloc_buffer && !address_is_constant(slot) ? record_new(ggml, type) : NULL;
+        method && *method != alloc_buffer && !address_is_constant(method) ? record_new(ggml, type) : NULL;
 
     if (!record)
         return;
-    record->alloc_buffer = *slot;
+    record->alloc_buffer = *method;
     patched = record;
-    replace(slot, alloc_buffer);
+    replace(method, alloc_buffer);
 }
 
 /* Vulkan starts its first device for this, so it is left to llama.cpp to ask. */
@@ -311,9 +311,7 @@ void device_learn_props(Ggml *ggml, void *device) {
 }
 
 static int attach_locked(const Ggml *ggml, void *device) {
-    const Slots *slots = &ggml->slots;
-
-    if (*slot_in(slots, device, SLOT_SUPPORTS_OP) == supports_op)
+    if (*ggml_method(ggml, device, METHOD_SUPPORTS_OP) == supports_op)
         return 0;
     if (address_is_constant(device))
         return fail(ENOTSUP, "its devices' function tables are read-only");
@@ -322,35 +320,35 @@ static int attach_locked(const Ggml *ggml, void *device) {
     if (!record)
         return fail_no_memory();
     record->type = ggml->device_type(device);
-    record->get_memory = *slot_in(slots, device, SLOT_GET_MEMORY);
-    record->get_props = *slot_in(slots, device, SLOT_GET_PROPS);
-    record->init_backend = *slot_in(slots, device, SLOT_INIT_BACKEND);
-    record->host_buffer_type = *slot_in(slots, device, SLOT_HOST_BUFFER_TYPE);
-    record->supports_op = *slot_in(slots, device, SLOT_SUPPORTS_OP);
-    record->offload_op = *slot_in(slots, device, SLOT_OFFLOAD_OP);
+    record->get_memory = *ggml_method(ggml, device, METHOD_GET_MEMORY);
+    record->get_props = *ggml_method(ggml, device, METHOD_GET_PROPS);
+    record->init_backend = *ggml_method(ggml, device, METHOD_INIT_BACKEND);
+    record->host_buffer_type = *ggml_method(ggml, device, METHOD_HOST_BUFFER_TYPE);
+    record->supports_op = *ggml_method(ggml, device, METHOD_SUPPORTS_OP);
+    record->offload_op = *ggml_method(ggml, device, METHOD_OFFLOAD_OP);
     if (!ggml->traits_of)
         record->ggml.traits_of = function_beside(record->init_backend, TRAITS_FUNCTION);
     if (record->ggml.traits_of && !cpu_traits_are_known(record->ggml.traits_of))
         record->ggml.traits_of = NULL;
     patched = record;
 
-    replace(slot_in(slots, device, SLOT_SUPPORTS_OP), supports_op);
+    replace(ggml_method(ggml, device, METHOD_SUPPORTS_OP), supports_op);
     if (record->offload_op)
-        replace(slot_in(slots, device, SLOT_OFFLOAD_OP), offload_op);
+        replace(ggml_method(ggml, device, METHOD_OFFLOAD_OP), offload_op);
     if (record->type == DEVICE_CPU) {
-        replace(slot_in(slots, device, SLOT_GET_MEMORY), get_cpu_memory);
-        replace(slot_in(slots, device, SLOT_INIT_BACKEND), init_cpu_backend);
+        replace(ggml_method(ggml, device, METHOD_GET_MEMORY), get_cpu_memory);
+        replace(ggml_method(ggml, device, METHOD_INIT_BACKEND), init_cpu_backend);
         attach_buffer_type(ggml, ggml->device_buffer_type(device));
         return 0;
     }
     if (ggml->can_upload)
-        replace(slot_in(slots, device, SLOT_INIT_BACKEND), init_gpu_backend);
+        replace(ggml_method(ggml, device, METHOD_INIT_BACKEND), init_gpu_backend);
     if (ggml->mmap_support_at)
-        replace(slot_in(slots, device, SLOT_GET_PROPS), get_props);
+        replace(ggml_method(ggml, device, METHOD_GET_PROPS), get_props);
     if (record->type == DEVICE_INTEGRATED)
-        replace(slot_in(slots, device, SLOT_GET_MEMORY), get_integrated_memory);
+        replace(ggml_method(ggml, device, METHOD_GET_MEMORY), get_integrated_memory);
     if (record->host_buffer_type)
-        replace(slot_in(slots, device, SLOT_HOST_BUFFER_TYPE), host_buffer_type);
+        replace(ggml_method(ggml, device, METHOD_HOST_BUFFER_TYPE), host_buffer_type);
     return 0;
 }
 

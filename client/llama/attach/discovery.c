@@ -18,14 +18,14 @@ typedef struct {
     bool has_succeeded;
     int error; /* This and `cause` are of the last failure. */
     char cause[sizeof(((BuildReport *)0)->reason)];
-} Search;
+} Discovery;
 
-static void note_result(Search *search, int r) {
-    search->has_succeeded |= r == 0;
+static void note_result(Discovery *discovery, int r) {
+    discovery->has_succeeded |= r == 0;
     if (r == 0)
         return;
-    search->error = r;
-    snprintf(search->cause, sizeof(search->cause), "%s", error_text());
+    discovery->error = r;
+    snprintf(discovery->cause, sizeof(discovery->cause), "%s", error_text());
 }
 
 /* `list` is NULL for ggml's registry, whose functions take no such argument. */
@@ -70,13 +70,13 @@ static int learn(Ggml *ggml, const Library *library) {
 static void use_registry(const Library *library, void *argument) {
     Devices devices = {.count = library_function(library, REGISTRY_FUNCTION),
                        .get = library_function(library, "ggml_backend_dev_get")};
-    Search *search = argument;
+    Discovery *discovery = argument;
     Ggml ggml;
     int r = learn(&ggml, library);
 
     if (r == 0 && (!devices.count || !devices.get))
         r = fail(ENOTSUP, "this llama.cpp has no list of its devices; " MAINLINE_REMEDY);
-    note_result(search, r == 0 && search->attaches ? attach_devices(&ggml, &devices) : r);
+    note_result(discovery, r == 0 && discovery->attaches ? attach_devices(&ggml, &devices) : r);
 }
 
 /* A program without symbols may still load its backends as libraries, with a second libggml-base. */
@@ -98,15 +98,16 @@ static int lacks_devices(void) {
         "this build has no device interface, as in ik_llama.cpp and other old forks; " MAINLINE_REMEDY);
 }
 
-static void use_executable(Search *search, const Library *executable) {
+static void use_executable(Discovery *discovery, const Library *executable) {
     if (library_function(executable, REGISTRY_FUNCTION))
-        use_registry(executable, search);
+        use_registry(executable, discovery);
     else if (library_function(executable, "ggml_init") &&
              library_function(executable, "ggml_tensor_overhead"))
-        note_result(search, lacks_devices());
+        note_result(discovery, lacks_devices());
     else
-        note_result(search, fail(ENOTSUP, "this llama.cpp is linked statically, and its functions' symbols "
-                                          "are gone; " STATIC_BUILD_REMEDY));
+        note_result(discovery,
+                    fail(ENOTSUP, "this llama.cpp is linked statically, and its functions' symbols "
+                                  "are gone; " STATIC_BUILD_REMEDY));
 }
 
 static void note_features(const Library *library, void *report) {
@@ -119,31 +120,31 @@ static void note_features(const Library *library, void *report) {
 }
 
 /* `report` may be NULL. */
-static int search_process(Search *search, const void *caller, BuildReport *report) {
+static int search_process(Discovery *discovery, const void *caller, BuildReport *report) {
     Library executable = {0};
 
-    libraries_visit(REGISTRY_FUNCTION, use_registry, search);
-    if (!search->has_succeeded && !search->error && object_has_text(NULL, GGML_TEXT)) {
+    libraries_visit(REGISTRY_FUNCTION, use_registry, discovery);
+    if (!discovery->has_succeeded && !discovery->error && object_has_text(NULL, GGML_TEXT)) {
         if (library_open_executable(&executable) == 0)
-            use_executable(search, &executable);
+            use_executable(discovery, &executable);
         else
-            note_result(search,
+            note_result(discovery,
                         fail(ENOTSUP, "this llama.cpp is linked statically, and %s; " STATIC_BUILD_REMEDY,
                              error_text()));
         if (report)
             note_features(&executable, report);
         library_close(&executable);
     }
-    if (!search->has_succeeded && search->attaches)
-        libraries_visit(MODULE_FUNCTION, use_module, search);
+    if (!discovery->has_succeeded && discovery->attaches)
+        libraries_visit(MODULE_FUNCTION, use_module, discovery);
 
-    if (search->has_succeeded)
+    if (discovery->has_succeeded)
         return 0;
     /* This comes first, because a program that asserts with ggml's macro looks like a static one. */
     if (libraries_visit("ggml_init", NULL, NULL) && !libraries_visit("ggml_backend_dev_init", NULL, NULL))
         return lacks_devices();
-    if (search->error)
-        return fail(-search->error, "%s", search->cause);
+    if (discovery->error)
+        return fail(-discovery->error, "%s", discovery->cause);
     if (caller && object_has_text(caller, GGML_TEXT) && !function_beside(caller, "ggml_init"))
         return fail(
             ENOTSUP,
@@ -152,12 +153,12 @@ static int search_process(Search *search, const void *caller, BuildReport *repor
 }
 
 int discovery_attach(const void *caller) {
-    return search_process(&(Search){.attaches = true}, caller, NULL);
+    return search_process(&(Discovery){.attaches = true}, caller, NULL);
 }
 
 BuildReport discovery_report(void) {
     BuildReport report = {0};
-    int r = search_process(&(Search){0}, NULL, &report);
+    int r = search_process(&(Discovery){0}, NULL, &report);
 
     libraries_visit("llama_model_default_params", note_features, &report);
     report.verdict = r == 0 ? BUILD_PAGEABLE : r == -ENODEV ? BUILD_ABSENT : BUILD_UNPAGEABLE;

@@ -89,13 +89,13 @@ static void free_backend(void *backend) {
     void (*original)(void *) = record->free;
 
     uploads_deinit(&record->uploads);
-    *slot_in(&gpu->ggml->slots, backend, SLOT_SYNCHRONIZE) = gpu->synchronize;
+    *ggml_method(gpu->ggml, backend, METHOD_SYNCHRONIZE) = gpu->synchronize;
     record->backend = NULL;
     original(backend);
 }
 
-static void *exchange(const Ggml *ggml, void *backend, Slot slot, void *hook) {
-    return __atomic_exchange_n(slot_in(&ggml->slots, backend, slot), hook, __ATOMIC_RELAXED);
+static void *exchange(const Ggml *ggml, void *backend, Method method, void *hook) {
+    return __atomic_exchange_n(ggml_method(ggml, backend, method), hook, __ATOMIC_RELAXED);
 }
 
 void gpu_attach(const Ggml *ggml, void *device, void *backend) {
@@ -104,12 +104,12 @@ void gpu_attach(const Ggml *ggml, void *device, void *backend) {
     if (!record)
         return;
 
-    Gpu gpu = {ggml, device, backend, exchange(ggml, backend, SLOT_SET_ASYNC, set_async)};
-    /* Other backends take an empty slot to mean that this one never works in the background. */
-    if (*slot_in(&ggml->slots, backend, SLOT_SYNCHRONIZE))
-        gpu.synchronize = exchange(ggml, backend, SLOT_SYNCHRONIZE, synchronize);
+    Gpu gpu = {ggml, device, backend, exchange(ggml, backend, METHOD_SET_ASYNC, set_async)};
+    /* Other backends take an empty method to mean that this one never works in the background. */
+    if (*ggml_method(ggml, backend, METHOD_SYNCHRONIZE))
+        gpu.synchronize = exchange(ggml, backend, METHOD_SYNCHRONIZE, synchronize);
     uploads_init(&record->uploads, gpu);
-    record->copy_async = exchange(ggml, backend, SLOT_COPY_ASYNC, copy_async);
-    record->compute = exchange(ggml, backend, SLOT_GRAPH_COMPUTE, compute);
-    record->free = exchange(ggml, backend, SLOT_FREE, free_backend);
+    record->copy_async = exchange(ggml, backend, METHOD_COPY_ASYNC, copy_async);
+    record->compute = exchange(ggml, backend, METHOD_GRAPH_COMPUTE, compute);
+    record->free = exchange(ggml, backend, METHOD_FREE, free_backend);
 }

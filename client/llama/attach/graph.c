@@ -23,9 +23,9 @@ void routers_note_gpu_graph(const Ggml *ggml, const Graph *graph) {
         }
 }
 
-static void search(const PagedModel *model, const PagedMatmul *opener, Layer *layer) {
-    const Ggml *ggml = opener->run->runner.ggml;
-    const Tensor *node = opener->node, *ids = node->src[2];
+static void search(const PagedModel *model, const PagedMatmul *first, LayerRecord *layer) {
+    const Ggml *ggml = first->run->runner.ggml;
+    const Tensor *node = first->node, *ids = node->src[2];
     Router router = ids->src[0] ? router_find(ggml, ids) : on_gpu;
 
     if (router.n_experts == node->src[0]->ne[2] && lookahead_can_apply(ggml, &router, node->src[1]) &&
@@ -36,7 +36,7 @@ static void search(const PagedModel *model, const PagedMatmul *opener, Layer *la
 static void report(const Layers *layers) {
     uint32_t n_layers = 0, n_routers = 0;
 
-    for (const Layer *layer = layers->by_group; layer < layers->by_group + layers->n_groups; layer++) {
+    for (const LayerRecord *layer = layers->by_group; layer < layers->by_group + layers->n_groups; layer++) {
         n_layers += layer->is_searched;
         n_routers += layer->router.n_experts > 0;
     }
@@ -45,15 +45,15 @@ static void report(const Layers *layers) {
 }
 
 static void routers_learn(const PagedModel *model, const PagedMatmul *matmuls, size_t n_matmuls) {
-    for (const PagedMatmul *opener = matmuls; opener < matmuls + n_matmuls; opener += opener->n_opens) {
-        const Layers *layers = &opener->run->session->layers;
-        Layer *layer = &layers->by_group[opener->group];
-        const Tensor *node = opener->node;
+    for (const PagedMatmul *first = matmuls; first < matmuls + n_matmuls; first += first->n_sharing) {
+        const Layers *layers = &first->run->session->layers;
+        LayerRecord *layer = &layers->by_group[first->group];
+        const Tensor *node = first->node;
 
-        layer->group = opener->group;
-        layer->n_parts = opener->n_opens;
+        layer->group = first->group;
+        layer->n_parts = first->n_sharing;
         for (uint32_t i = 0; i < layer->n_parts; i++)
-            layer->parts[i] = opener[i].part;
+            layer->parts[i] = first[i].part;
         /* A warm-up may choose every expert, so this is not settled by the first graph. */
         layer->top_k = (uint32_t)node->ne[1];
         /* A large batch may use copies of the router's weights. */
@@ -61,7 +61,7 @@ static void routers_learn(const PagedModel *model, const PagedMatmul *matmuls, s
             continue;
         layer->is_searched = true;
         if (lookahead_is_enabled()) {
-            search(model, opener, layer);
+            search(model, first, layer);
             report(layers);
         }
     }
@@ -69,7 +69,7 @@ static void routers_learn(const PagedModel *model, const PagedMatmul *matmuls, s
 
 /* With a thread too many, a graph can take a hundred times as long. So it is run in parts, and only one of
  * them is lost when another program starts. */
-#define GRAPH_PARTS 8
+#define GRAPH_SECTIONS 8
 
 static bool multiplies_experts(const Ggml *ggml, const Tensor *node) {
     return ggml_computes(ggml, node, ggml->op_mul_mat_id) && node->ne[0] && node->ne[1] && node->ne[2];
@@ -105,11 +105,11 @@ static bool admit_if_copied(const Tensor *weights) {
            notice_has_declined() || registry_find(weights->data) || loading_admit_copy(weights->name);
 }
 
-static bool shares_routing(const PagedMatmul *opener, const PagedMatmul *matmul) {
-    if (opener->group != matmul->group || opener->node->src[2] != matmul->node->src[2])
+static bool shares_routing(const PagedMatmul *first, const PagedMatmul *matmul) {
+    if (first->group != matmul->group || first->node->src[2] != matmul->node->src[2])
         return false;
-    for (; opener < matmul; opener++)
-        if (opener->part == matmul->part)
+    for (; first < matmul; first++)
+        if (first->part == matmul->part)
             return false;
     return true;
 }
@@ -117,7 +117,7 @@ static bool shares_routing(const PagedMatmul *opener, const PagedMatmul *matmul)
 /* `matmuls` has room for every MUL_MAT_ID. */
 static size_t list_matmuls(GraphRun *run, const PagedModel *model, PagedMatmul *matmuls) {
     const Graph *graph = run->runner.graph;
-    PagedMatmul *matmul = matmuls, *opener = NULL;
+    PagedMatmul *matmul = matmuls, *first = NULL;
 
     for (int i = 0; i < graph->n_nodes; i++) {
         Tensor *node = graph->nodes[i];
@@ -129,10 +129,10 @@ static size_t list_matmuls(GraphRun *run, const PagedModel *model, PagedMatmul *
         *matmul = (PagedMatmul){
             .run = run, .node = node, .position = i, .group = mapped->group, .part = mapped->part};
         matmul->kernel = kernels_get(&run->session->kernels, &run->runner, node);
-        if (!opener || !shares_routing(opener, matmul))
-            opener = matmul;
-        opener->n_opens++;
-        opener->looks_ahead = true;
+        if (!first || !shares_routing(first, matmul))
+            first = matmul;
+        first->n_sharing++;
+        first->looks_ahead = true;
         matmul++;
     }
     return (size_t)(matmul - matmuls);
@@ -164,19 +164,19 @@ static bool run_until(GraphCursor *cursor, int position) {
 static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls) {
     const Routing *routing = &run->session->routing;
     GraphCursor cursor = {.run = run};
-    size_t per_part = run->session->threads.suits_graph ? n_matmuls / GRAPH_PARTS + 1 : n_matmuls;
+    size_t per_section = run->session->threads.suits_graph ? n_matmuls / GRAPH_SECTIONS + 1 : n_matmuls;
     bool routed = false;
 
     for (PagedMatmul *matmul = matmuls; matmul < matmuls + n_matmuls; matmul++) {
         const Tensor *ids = matmul->node->src[2];
-        uint32_t limit = kernel_most_piece_rows(&matmul->kernel);
+        uint32_t limit = kernel_most_chunk_rows(&matmul->kernel);
 
-        if ((size_t)(matmul - matmuls) % per_part == per_part - 1 && matmul + 1 < matmuls + n_matmuls) {
+        if ((size_t)(matmul - matmuls) % per_section == per_section - 1 && matmul + 1 < matmuls + n_matmuls) {
             if (!run_until(&cursor, matmul->position))
                 break;
             threads_review(&run->session->threads, &run->runner);
         }
-        routed &= !matmul->n_opens;
+        routed &= !matmul->n_sharing;
         if (!routed && most_rows_possible(run->runner.ggml, ids) > limit) {
             if (!run_until(&cursor, matmul->position) || !matmul_request(matmul))
                 break;
@@ -241,7 +241,7 @@ static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_m
     threads_end_graph(&session->threads, now_ns() - start);
     if (run->n_threads)
         expertd_set_threads(session->client, (uint32_t)run->n_threads);
-    expertd_set_cores(session->client, (uint32_t)session->threads.most, session->threads.held_cores);
+    expertd_set_cores(session->client, (uint32_t)session->threads.most, session->threads.busy_cores);
     session_end_request(session);
     return status;
 }

@@ -84,7 +84,7 @@ static bool describe(const Runner *runner, const Tensor *node, Attention *ret) {
 typedef struct {
     const Runner *runner;
     const Tensor *node;
-} LiveGgml;
+} NodeOnTrial;
 
 static Tensor tensor_of(const Ggml *ggml, int type, View view, const int64_t sizes[4]) {
     Tensor tensor = ggml_tensor_over(ggml, type, sizes[0], sizes[1], sizes[2], view.data);
@@ -97,7 +97,7 @@ static Tensor tensor_of(const Ggml *ggml, int type, View view, const int64_t siz
 }
 
 static bool attend_with_ggml(void *userdata, const Attention *problem) {
-    const LiveGgml *live = userdata;
+    const NodeOnTrial *live = userdata;
     const Ggml *ggml = live->runner->ggml;
     int64_t n_groups = problem->n_heads / problem->group, n_sequences = problem->n_sequences;
     Tensor sources[] = {
@@ -127,7 +127,7 @@ static AttentionChain discover(const Runner *runner, const Tensor *node, const A
     size_t n_chains = attention_list_chains(problem, kernel_allowed_isa(), chains);
 
     return attention_trial(problem, chains, n_chains,
-                           &(AttentionReference){attend_with_ggml, &(LiveGgml){runner, node}});
+                           &(AttentionReference){attend_with_ggml, &(NodeOnTrial){runner, node}});
 }
 
 AttentionChain attention_kernels_get(AttentionKernels *kernels, const Runner *runner, const Tensor *node,
@@ -191,17 +191,17 @@ static uint32_t plan_round(void *job) {
     }
 }
 
-static void do_piece(void *job, uint32_t piece) {
+static void do_chunk(void *job, uint32_t chunk) {
     const AttentionThread *thread = job;
 
     if (thread->shared->state == ATTENTION_MERGING)
-        attention_merge(&thread->shared->work, piece);
+        attention_merge(&thread->shared->work, chunk);
     else
-        attention_do_piece(&thread->shared->work, piece, thread->scratch);
+        attention_do_piece(&thread->shared->work, chunk, thread->scratch);
 }
 
 static void on_every_thread(Tensor *node, int index, int n_threads, void *userdata) {
-    static const RoundsWork work = {plan_round, do_piece};
+    static const RoundsWork work = {plan_round, do_chunk};
     AttentionNode *shared = userdata;
     AttentionThread thread = {shared, shared->scratch + (size_t)index * shared->work.scratch_floats};
 

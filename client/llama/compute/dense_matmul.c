@@ -2,10 +2,10 @@
 
 /* Each thread quantises a single row for itself, on its stack, which is quicker than waiting for another. */
 #define MOST_INPUT_BYTES (64 * KIB)
-/* With so many pieces each, threads finish at about the same time. */
-#define PIECES_PER_THREAD 4
+/* With so many chunks each, threads finish at about the same time. */
+#define CHUNKS_PER_THREAD 4
 /* The kernels unpack weights once for so many rows. */
-#define PIECE_ROWS 128
+#define CHUNK_ROWS 128
 
 /* Rows as the kernels take them. One that they refuse is in ggml's form, which is smaller. */
 typedef struct {
@@ -28,8 +28,8 @@ typedef struct {
 typedef struct {
     DenseMatmul *matmul;
     Quantised inputs;
-    size_t rows_to_quantise, piece_rows;
-    size_t piece_outputs, whole_outputs; /* Both are multiples of KERNEL_OUTPUTS. */
+    size_t rows_to_quantise, chunk_rows;
+    size_t chunk_outputs, whole_outputs; /* Both are multiples of KERNEL_OUTPUTS. */
 } DenseThread;
 
 static void *row_of(const Tensor *tensor, size_t row) {
@@ -52,11 +52,11 @@ static void quantise(const DenseThread *thread, size_t row) {
 static void multiply(const DenseThread *thread, size_t first_row, size_t first, size_t n_outputs) {
     const DenseMatmul *matmul = thread->matmul;
     const Tensor *weights = matmul->node->src[0];
-    const void *inputs[PIECE_ROWS];
-    float *outputs[PIECE_ROWS];
+    const void *inputs[CHUNK_ROWS];
+    float *outputs[CHUNK_ROWS];
     KernelJob job = {(uint8_t *)weights->data + first * weights->nb[1], 0, n_outputs, 0, inputs, outputs};
 
-    for (size_t row = first_row; row < MIN(first_row + thread->piece_rows, matmul->n_rows); row++) {
+    for (size_t row = first_row; row < MIN(first_row + thread->chunk_rows, matmul->n_rows); row++) {
         inputs[job.n_rows] = thread->inputs.bytes + row * matmul->input_size;
         outputs[job.n_rows] = (float *)row_of(matmul->node, row) + first;
         for (size_t i = 0; thread->inputs.is_refused[row] && i < n_outputs; i++)
@@ -77,47 +77,47 @@ static uint32_t plan_round(void *job) {
     matmul->state = matmul->state == DENSE_IDLE && matmul->quantises ? DENSE_QUANTISING : DENSE_MULTIPLYING;
     if (matmul->state == DENSE_QUANTISING)
         return (uint32_t)divide_up(matmul->n_rows, thread->rows_to_quantise);
-    return (uint32_t)(divide_up(thread->whole_outputs, thread->piece_outputs) *
-                      divide_up(matmul->n_rows, thread->piece_rows));
+    return (uint32_t)(divide_up(thread->whole_outputs, thread->chunk_outputs) *
+                      divide_up(matmul->n_rows, thread->chunk_rows));
 }
 
-/* Neighbouring pieces have the same rows, which stay in the second cache. */
-static void do_piece(void *job, uint32_t piece) {
+/* Neighbouring chunks have the same rows, which stay in the second cache. */
+static void do_chunk(void *job, uint32_t chunk) {
     const DenseThread *thread = job;
     const DenseMatmul *matmul = thread->matmul;
 
     if (matmul->state == DENSE_QUANTISING) {
-        for (size_t row = piece * thread->rows_to_quantise;
-             row < MIN((piece + 1) * thread->rows_to_quantise, matmul->n_rows); row++)
+        for (size_t row = chunk * thread->rows_to_quantise;
+             row < MIN((chunk + 1) * thread->rows_to_quantise, matmul->n_rows); row++)
             quantise(thread, row);
         return;
     }
 
-    size_t across = divide_up(thread->whole_outputs, thread->piece_outputs),
+    size_t across = divide_up(thread->whole_outputs, thread->chunk_outputs),
            n_outputs = (size_t)matmul->node->ne[0];
-    size_t first_row = piece / across * thread->piece_rows, first = piece % across * thread->piece_outputs;
-    size_t end = MIN(first + thread->piece_outputs, thread->whole_outputs);
+    size_t first_row = chunk / across * thread->chunk_rows, first = chunk % across * thread->chunk_outputs;
+    size_t end = MIN(first + thread->chunk_outputs, thread->whole_outputs);
     multiply(thread, first_row, first, end - first);
-    /* An odd vocabulary leaves a few outputs over. Their job overlaps only this piece. */
+    /* An odd vocabulary leaves a few outputs over. Their job overlaps only this chunk. */
     if (end == thread->whole_outputs && end < n_outputs)
         multiply(thread, first_row, n_outputs - KERNEL_OUTPUTS, KERNEL_OUTPUTS);
 }
 
 static void on_every_thread(Tensor *node, int index, int n_threads, void *userdata) {
-    static const RoundsWork work = {plan_round, do_piece};
+    static const RoundsWork work = {plan_round, do_chunk};
     _Alignas(CACHE_LINE) uint8_t own_row[MOST_INPUT_BYTES];
     DenseMatmul *matmul = userdata;
-    size_t n_pieces = PIECES_PER_THREAD * (size_t)n_threads, n_blocks = divide_up(matmul->n_rows, PIECE_ROWS);
+    size_t n_chunks = CHUNKS_PER_THREAD * (size_t)n_threads, n_blocks = divide_up(matmul->n_rows, CHUNK_ROWS);
     DenseThread thread = {
         .matmul = matmul,
         .inputs = matmul->n_rows > 1 ? matmul->shared : (Quantised){own_row, &(bool){false}},
-        .rows_to_quantise = divide_up(matmul->n_rows, n_pieces),
-        .piece_rows = align_up(divide_up(matmul->n_rows, n_blocks), 4),
+        .rows_to_quantise = divide_up(matmul->n_rows, n_chunks),
+        .chunk_rows = align_up(divide_up(matmul->n_rows, n_blocks), 4),
         .whole_outputs = align_down((size_t)node->ne[0], KERNEL_OUTPUTS),
     };
 
-    thread.piece_outputs =
-        kernel_piece_outputs(node->src[0]->nb[1], thread.whole_outputs * n_blocks / n_pieces);
+    thread.chunk_outputs =
+        kernel_chunk_outputs(node->src[0]->nb[1], thread.whole_outputs * n_blocks / n_chunks);
     if (matmul->n_rows == 1)
         quantise(&thread, 0);
     rounds_join(&matmul->rounds, &work, &thread, index, n_threads);
@@ -137,7 +137,7 @@ static bool is_worth_taking(const Tensor *node) {
     return node->src[0]->type != TYPE_F32 || node->ne[1] > 1;
 }
 
-/* ggml chooses its chain by the rows of one plane, however a piece divides them. */
+/* ggml chooses its chain by the rows of one plane, however a chunk divides them. */
 static bool prepare(DenseMatmul *matmul, Session *session, const Runner *runner, Tensor *node) {
     Kernel kernel = kernels_get(&session->kernels, runner, node);
     KernelPlan *plan = &kernel.plan;

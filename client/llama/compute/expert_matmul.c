@@ -15,7 +15,7 @@ bool graph_run_fail(GraphRun *run) {
 }
 
 static void look_to_next_layer(Session *session, const expertd_request *request) {
-    const Layer *next = layers_after(&session->layers, request->group);
+    const LayerRecord *next = layers_after(&session->layers, request->group);
 
     lookahead_observe(&session->lookahead, &session->layers, session->client, request);
     if (next && layers_after(&session->layers, next->group))
@@ -26,7 +26,7 @@ static void look_to_next_layer(Session *session, const expertd_request *request)
 bool matmul_request(PagedMatmul *matmul) {
     GraphRun *run = matmul->run;
     Routing *routing = &run->session->routing;
-    uint32_t parts[MAX_PARTS], n_parts = matmul->n_opens;
+    uint32_t parts[MAX_PARTS], n_parts = matmul->n_sharing;
 
     if (run->failed || !n_parts)
         return !run->failed;
@@ -34,7 +34,7 @@ bool matmul_request(PagedMatmul *matmul) {
         return graph_run_fail(run);
     for (uint32_t i = 0; i < n_parts; i++)
         parts[i] = matmul[i].part;
-    matmul->n_opens = 0;
+    matmul->n_sharing = 0;
     run->converter = NULL;
     if (!routing->n_experts)
         return true;
@@ -70,12 +70,12 @@ static bool locate_rows(PagedMatmul *matmul) {
     const Routing *routing = &session->routing;
     const Tensor *node = matmul->node, *input = node->src[1];
     uint32_t n_rows = routing->n_tokens * routing->n_used;
-    size_t slot_stride = input->nb[1], token_stride = input->nb[2];
+    size_t choice_stride = input->nb[1], token_stride = input->nb[2];
     const char *inputs = input->data;
 
     if (converts_input(matmul)) {
-        slot_stride = matmul->input_size;
-        token_stride = slot_stride * (size_t)input->ne[1];
+        choice_stride = matmul->input_size;
+        token_stride = choice_stride * (size_t)input->ne[1];
         inputs = scratch_reserve(&session->converted, token_stride * (size_t)input->ne[2]);
     }
     matmul->inputs = scratch_reserve(&session->inputs, n_rows * sizeof(void *));
@@ -83,10 +83,10 @@ static bool locate_rows(PagedMatmul *matmul) {
     if (!inputs || !matmul->inputs || !matmul->outputs)
         return false;
     for (uint32_t i = 0; i < n_rows; i++) {
-        uint32_t token = routing->rows[i] / routing->n_used, slot = routing->rows[i] % routing->n_used;
+        uint32_t token = routing->rows[i] / routing->n_used, choice = routing->rows[i] % routing->n_used;
 
-        matmul->inputs[i] = inputs + token * token_stride + (input->ne[1] == 1 ? 0 : slot * slot_stride);
-        matmul->outputs[i] = (float *)((char *)node->data + token * node->nb[2] + slot * node->nb[1]);
+        matmul->inputs[i] = inputs + token * token_stride + (input->ne[1] == 1 ? 0 : choice * choice_stride);
+        matmul->outputs[i] = (float *)((char *)node->data + token * node->nb[2] + choice * node->nb[1]);
         if (i >= n_rows - routing->n_skipped)
             memset(matmul->outputs[i], 0, (size_t)node->ne[0] * sizeof(float));
     }
@@ -101,12 +101,12 @@ int matmul_begin(PagedMatmul *matmul) {
 
     if (!matmul_request(matmul))
         return -1;
-    /* A slice that arrives alone should have a piece for every thread, and so should a token's inputs. */
-    matmul->piece_outputs =
-        (uint32_t)kernel_piece_outputs(weights->nb[1], (size_t)weights->ne[1] / n_threads);
-    matmul->pieces_per_slice = ((uint32_t)weights->ne[1] + matmul->piece_outputs - 1) / matmul->piece_outputs;
-    matmul->inputs_per_piece =
-        (uint32_t)MAX(MIN(PIECE_BYTES / sizeof(float) / (size_t)input->ne[0], n_inputs / n_threads), 1);
+    /* A slice that arrives alone should have a chunk for every thread, and so should a token's inputs. */
+    matmul->chunk_outputs =
+        (uint32_t)kernel_chunk_outputs(weights->nb[1], (size_t)weights->ne[1] / n_threads);
+    matmul->chunks_per_slice = ((uint32_t)weights->ne[1] + matmul->chunk_outputs - 1) / matmul->chunk_outputs;
+    matmul->inputs_per_chunk =
+        (uint32_t)MAX(MIN(CHUNK_BYTES / sizeof(float) / (size_t)input->ne[0], n_inputs / n_threads), 1);
     matmul->input_size = matmul->uses_plan ? kernel_input_size(&kernel->plan)
                                            : run->runner.ggml->row_size(kernel->input_type, input->ne[0]);
     if (!locate_rows(matmul)) {
@@ -118,17 +118,17 @@ int matmul_begin(PagedMatmul *matmul) {
     if (!converts_input(matmul) || (run->converter && shares_input(run->converter, matmul)))
         return 0;
     run->converter = matmul;
-    return (int)divide_up(n_inputs, matmul->inputs_per_piece);
+    return (int)divide_up(n_inputs, matmul->inputs_per_chunk);
 }
 
-void matmul_convert(const PagedMatmul *matmul, uint32_t piece) {
+void matmul_convert(const PagedMatmul *matmul, uint32_t chunk) {
     const Tensor *input = matmul->node->src[1];
-    size_t first = (size_t)piece * matmul->inputs_per_piece, n_slots = (size_t)input->ne[1];
+    size_t first = (size_t)chunk * matmul->inputs_per_chunk, n_choices = (size_t)input->ne[1];
 
-    for (size_t row = first; row < MIN(first + matmul->inputs_per_piece, n_slots * (size_t)input->ne[2]);
+    for (size_t row = first; row < MIN(first + matmul->inputs_per_chunk, n_choices * (size_t)input->ne[2]);
          row++) {
-        const float *from = (const float *)((char *)input->data + row / n_slots * input->nb[2] +
-                                            row % n_slots * input->nb[1]);
+        const float *from = (const float *)((char *)input->data + row / n_choices * input->nb[2] +
+                                            row % n_choices * input->nb[1]);
         void *to = (char *)matmul->run->session->converted.bytes + row * matmul->input_size;
 
         if (!matmul->uses_plan)
@@ -138,7 +138,7 @@ void matmul_convert(const PagedMatmul *matmul, uint32_t piece) {
     }
 }
 
-bool matmul_next_wave(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows) {
+bool take_next_slices(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows) {
     GraphRun *run = matmul->run;
     Session *session = run->session;
 
@@ -171,13 +171,13 @@ static void multiply_by_dots(const PagedMatmul *matmul, const expertd_slice *sli
             }
 }
 
-void matmul_multiply(const PagedMatmul *matmul, const expertd_slice *slice, uint32_t piece) {
+void matmul_multiply(const PagedMatmul *matmul, const expertd_slice *slice, uint32_t chunk) {
     const Routing *routing = &matmul->run->session->routing;
-    size_t first = (size_t)piece * matmul->piece_outputs, first_row = routing->first_row[slice->index];
+    size_t first = (size_t)chunk * matmul->chunk_outputs, first_row = routing->first_row[slice->index];
     KernelJob job = {
         .weights = slice->data,
         .first_output = first,
-        .end_output = MIN(first + matmul->piece_outputs, (size_t)matmul->node->ne[0]),
+        .end_output = MIN(first + matmul->chunk_outputs, (size_t)matmul->node->ne[0]),
         .n_rows = routing->n_rows[slice->index],
         .inputs = matmul->inputs + first_row,
         .outputs = matmul->outputs + first_row,
@@ -194,8 +194,8 @@ static uint32_t give_up(PagedMatmul *matmul) {
     const Tensor *node = matmul->node;
 
     for (int64_t token = 0; token < node->ne[2]; token++)
-        for (int64_t slot = 0; slot < node->ne[1]; slot++)
-            memset((char *)node->data + (size_t)token * node->nb[2] + (size_t)slot * node->nb[1], 0,
+        for (int64_t choice = 0; choice < node->ne[1]; choice++)
+            memset((char *)node->data + (size_t)token * node->nb[2] + (size_t)choice * node->nb[1], 0,
                    (size_t)node->ne[0] * sizeof(float));
     return 0;
 }
@@ -218,7 +218,7 @@ static uint32_t plan_round(void *job) {
     if (matmul->state == MATMUL_ATTACHED) {
         int n_conversions = matmul_begin(matmul);
 
-        if (n_conversions >= 0 && session->routing.most_rows > kernel_most_piece_rows(&matmul->kernel)) {
+        if (n_conversions >= 0 && session->routing.most_rows > kernel_most_chunk_rows(&matmul->kernel)) {
             error_describe("a top-k routing chose one expert twice for a token");
             graph_run_fail(run);
         }
@@ -227,42 +227,42 @@ static uint32_t plan_round(void *job) {
         expertd_count_op(session->client, is_prompt ? EXPERTD_PREFILL_OPS : EXPERTD_DECODE_OPS);
         matmul->state = MATMUL_CONVERTING;
         if (matmul->looks_ahead)
-            matmul->n_score_pieces = lookahead_begin(&session->lookahead, &session->layers, run->runner.ggml,
+            matmul->n_score_chunks = lookahead_begin(&session->lookahead, &session->layers, run->runner.ggml,
                                                      matmul->group, matmul->node->src[1]);
-        if (n_conversions || matmul->n_score_pieces)
-            return (uint32_t)n_conversions + matmul->n_score_pieces;
+        if (n_conversions || matmul->n_score_chunks)
+            return (uint32_t)n_conversions + matmul->n_score_chunks;
     }
-    if (matmul->state == MATMUL_CONVERTING && matmul->n_score_pieces)
+    if (matmul->state == MATMUL_CONVERTING && matmul->n_score_chunks)
         lookahead_send(&session->lookahead, session->model);
-    matmul->n_score_pieces = 0;
+    matmul->n_score_chunks = 0;
     if (atomic_exchange(&run->refused_row, false))
         return convert_for_ggml(matmul);
     if (matmul->state != MATMUL_HASHING &&
-        !matmul_next_wave(matmul, is_prompt ? PROMPT_HELD_BYTES : SIZE_MAX, UINT32_MAX))
+        !take_next_slices(matmul, is_prompt ? PROMPT_HELD_BYTES : SIZE_MAX, UINT32_MAX))
         return run->failed ? give_up(matmul) : 0;
     matmul->state =
         run->held.n_unhashed && matmul->state != MATMUL_HASHING ? MATMUL_HASHING : MATMUL_MULTIPLYING;
     return matmul->state == MATMUL_HASHING ? run->held.n_unhashed
-                                           : run->held.n_slices * matmul->pieces_per_slice;
+                                           : run->held.n_slices * matmul->chunks_per_slice;
 }
 
-static void do_direct_piece(void *job, uint32_t piece) {
+static void do_direct_chunk(void *job, uint32_t chunk) {
     const PagedMatmul *matmul = job;
     const GraphRun *run = matmul->run;
 
-    if (matmul->state == MATMUL_CONVERTING && piece < matmul->n_score_pieces)
-        lookahead_score(&run->session->lookahead, piece);
+    if (matmul->state == MATMUL_CONVERTING && chunk < matmul->n_score_chunks)
+        lookahead_score(&run->session->lookahead, chunk);
     else if (matmul->state == MATMUL_CONVERTING)
-        matmul_convert(matmul, piece - matmul->n_score_pieces);
+        matmul_convert(matmul, chunk - matmul->n_score_chunks);
     else if (matmul->state == MATMUL_HASHING)
-        ledger_hash(&run->session->ledger, run->held.unhashed[piece]);
+        ledger_hash(&run->session->ledger, run->held.unhashed[chunk]);
     else
-        matmul_multiply(matmul, &run->held.slices[piece / matmul->pieces_per_slice],
-                        piece % matmul->pieces_per_slice);
+        matmul_multiply(matmul, &run->held.slices[chunk / matmul->chunks_per_slice],
+                        chunk % matmul->chunks_per_slice);
 }
 
 static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) {
-    static const RoundsWork work = {plan_round, do_direct_piece};
+    static const RoundsWork work = {plan_round, do_direct_chunk};
     PagedMatmul *matmul = job;
 
     if (matmul->run->n_threads != n_threads)
@@ -279,21 +279,21 @@ void direct_attach(PagedMatmul *matmul) {
 }
 
 /* A wave has few rows, so that their copies stay in the caches. */
-#define WAVE_ROWS 256
-#define ROWS_PER_PIECE 8
+#define GATHERED_ROWS 256
+#define ROWS_PER_CHUNK 8
 
-typedef struct Wave Wave;
+typedef struct Gathering Gathering;
 
-/* A custom node whose threads share out a number of pieces. */
+/* A custom node whose threads share out a number of chunks. */
 typedef struct {
     Tensor node;
-    Wave *wave;
-    void (*do_piece)(const Wave *wave, uint32_t piece);
-    uint32_t n_pieces;
+    Gathering *gathering;
+    void (*do_chunk)(const Gathering *gathering, uint32_t chunk);
+    uint32_t n_chunks;
     _Atomic uint32_t next;
 } Loop;
 
-struct Wave {
+struct Gathering {
     PagedMatmul *matmul;
     Tensor *nodes[MOST_HELD_SLICES + 3];
     int n_nodes;
@@ -313,107 +313,111 @@ struct Wave {
 static void run_loop(Tensor *node, int thread, int n_threads, void *userdata) {
     Loop *loop = userdata;
 
-    for (uint32_t piece; (piece = loop->next++) < loop->n_pieces;)
-        loop->do_piece(loop->wave, piece);
+    for (uint32_t chunk; (chunk = loop->next++) < loop->n_chunks;)
+        loop->do_chunk(loop->gathering, chunk);
 }
 
-static void add_loop(Wave *wave, Loop *loop, void (*do_piece)(const Wave *, uint32_t), uint32_t n_pieces) {
-    const Ggml *ggml = wave->matmul->run->runner.ggml;
+static void add_loop(Gathering *gathering, Loop *loop, void (*do_chunk)(const Gathering *, uint32_t),
+                     uint32_t n_chunks) {
+    const Ggml *ggml = gathering->matmul->run->runner.ggml;
 
-    if (!n_pieces)
+    if (!n_chunks)
         return;
-    *loop = (Loop){ggml_tensor_over(ggml, TYPE_F32, 1, 1, 1, loop), wave, do_piece, n_pieces};
+    *loop = (Loop){ggml_tensor_over(ggml, TYPE_F32, 1, 1, 1, loop), gathering, do_chunk, n_chunks};
     ggml_make_custom(ggml, &loop->node, run_loop, loop);
-    wave->nodes[wave->n_nodes++] = &loop->node;
+    gathering->nodes[gathering->n_nodes++] = &loop->node;
 }
 
-static int run_wave(Wave *wave) {
-    int n_nodes = wave->n_nodes;
+static int run_nodes(Gathering *gathering) {
+    int n_nodes = gathering->n_nodes;
 
-    wave->n_nodes = 0;
-    return runner_run(&wave->matmul->run->runner, wave->nodes, n_nodes);
+    gathering->n_nodes = 0;
+    return runner_run(&gathering->matmul->run->runner, gathering->nodes, n_nodes);
 }
 
-static void convert(const Wave *wave, uint32_t piece) {
-    matmul_convert(wave->matmul, piece);
+static void convert(const Gathering *gathering, uint32_t chunk) {
+    matmul_convert(gathering->matmul, chunk);
 }
 
-static void hash(const Wave *wave, uint32_t piece) {
-    const GraphRun *run = wave->matmul->run;
+static void hash(const Gathering *gathering, uint32_t chunk) {
+    const GraphRun *run = gathering->matmul->run;
 
-    ledger_hash(&run->session->ledger, run->held.unhashed[piece]);
+    ledger_hash(&run->session->ledger, run->held.unhashed[chunk]);
 }
 
-static uint32_t count_row_pieces(const Wave *wave) {
-    return (wave->n_rows + ROWS_PER_PIECE - 1) / ROWS_PER_PIECE;
+static uint32_t count_row_chunks(const Gathering *gathering) {
+    return (gathering->n_rows + ROWS_PER_CHUNK - 1) / ROWS_PER_CHUNK;
 }
 
-static void gather(const Wave *wave, uint32_t piece) {
-    size_t size = wave->matmul->input_size;
+static void gather(const Gathering *gathering, uint32_t chunk) {
+    size_t size = gathering->matmul->input_size;
 
-    for (uint32_t i = piece * ROWS_PER_PIECE; i < MIN((piece + 1) * ROWS_PER_PIECE, wave->n_rows); i++)
-        memcpy(wave->gathered + i * size, wave->matmul->inputs[wave->rows[i]], size);
+    for (uint32_t i = chunk * ROWS_PER_CHUNK; i < MIN((chunk + 1) * ROWS_PER_CHUNK, gathering->n_rows); i++)
+        memcpy(gathering->gathered + i * size, gathering->matmul->inputs[gathering->rows[i]], size);
 }
 
-static void scatter(const Wave *wave, uint32_t piece) {
-    size_t length = (size_t)wave->matmul->node->ne[0];
+static void scatter(const Gathering *gathering, uint32_t chunk) {
+    size_t length = (size_t)gathering->matmul->node->ne[0];
 
-    for (uint32_t i = piece * ROWS_PER_PIECE; i < MIN((piece + 1) * ROWS_PER_PIECE, wave->n_rows); i++)
-        memcpy(wave->matmul->outputs[wave->rows[i]], wave->results + i * length, length * sizeof(float));
+    for (uint32_t i = chunk * ROWS_PER_CHUNK; i < MIN((chunk + 1) * ROWS_PER_CHUNK, gathering->n_rows); i++)
+        memcpy(gathering->matmul->outputs[gathering->rows[i]], gathering->results + i * length,
+               length * sizeof(float));
 }
 
-static void scatter_or_dot(const Wave *wave, uint32_t piece) {
-    uint32_t n_scatters = count_row_pieces(wave), per_slice = wave->matmul->pieces_per_slice;
+static void scatter_or_dot(const Gathering *gathering, uint32_t chunk) {
+    uint32_t n_scatters = count_row_chunks(gathering), per_slice = gathering->matmul->chunks_per_slice;
 
-    if (piece < n_scatters)
-        scatter(wave, piece);
+    if (chunk < n_scatters)
+        scatter(gathering, chunk);
     else
-        matmul_multiply(wave->matmul, wave->light[(piece - n_scatters) / per_slice],
-                        (piece - n_scatters) % per_slice);
+        matmul_multiply(gathering->matmul, gathering->light[(chunk - n_scatters) / per_slice],
+                        (chunk - n_scatters) % per_slice);
 }
 
-static void plan(Wave *wave) {
-    const PagedMatmul *matmul = wave->matmul;
+static void plan(Gathering *gathering) {
+    const PagedMatmul *matmul = gathering->matmul;
     const GraphRun *run = matmul->run;
     const Routing *routing = &run->session->routing;
     uint32_t n_ops = 0;
 
-    wave->n_light = wave->n_rows = 0;
+    gathering->n_light = gathering->n_rows = 0;
     for (const expertd_slice *slice = run->held.slices; slice < run->held.slices + run->held.n_slices;
          slice++) {
         uint32_t n_rows = routing->n_rows[slice->index];
 
         if (n_rows <= matmul->kernel.most_dot_rows) {
-            wave->light[wave->n_light++] = slice;
+            gathering->light[gathering->n_light++] = slice;
             continue;
         }
-        one_expert_init(&wave->ops[n_ops++], run->runner.ggml, matmul->node, slice->data,
-                        matmul->kernel.input_type, wave->gathered + wave->n_rows * matmul->input_size, n_rows,
-                        wave->results + wave->n_rows * (size_t)matmul->node->ne[0]);
+        one_expert_init(&gathering->ops[n_ops++], run->runner.ggml, matmul->node, slice->data,
+                        matmul->kernel.input_type,
+                        gathering->gathered + gathering->n_rows * matmul->input_size, n_rows,
+                        gathering->results + gathering->n_rows * (size_t)matmul->node->ne[0]);
         for (uint32_t i = 0; i < n_rows; i++)
-            wave->rows[wave->n_rows++] = routing->first_row[slice->index] + i;
+            gathering->rows[gathering->n_rows++] = routing->first_row[slice->index] + i;
     }
-    add_loop(wave, &wave->hashes, hash, run->held.n_unhashed);
-    add_loop(wave, &wave->before, gather, count_row_pieces(wave));
+    add_loop(gathering, &gathering->hashes, hash, run->held.n_unhashed);
+    add_loop(gathering, &gathering->before, gather, count_row_chunks(gathering));
     for (uint32_t i = 0; i < n_ops; i++)
-        wave->nodes[wave->n_nodes++] = &wave->ops[i].node;
-    add_loop(wave, &wave->after, scatter_or_dot,
-             count_row_pieces(wave) + wave->n_light * matmul->pieces_per_slice);
+        gathering->nodes[gathering->n_nodes++] = &gathering->ops[i].node;
+    add_loop(gathering, &gathering->after, scatter_or_dot,
+             count_row_chunks(gathering) + gathering->n_light * matmul->chunks_per_slice);
 }
 
-static Wave *wave_prepare(PagedMatmul *matmul) {
+static Gathering *gathering_prepare(PagedMatmul *matmul) {
     Session *session = matmul->run->session;
-    size_t most_rows = WAVE_ROWS + session->routing.most_rows;
-    Wave *wave = scratch_reserve(&session->wave, sizeof(Wave) + most_rows * sizeof(uint32_t));
+    size_t most_rows = GATHERED_ROWS + session->routing.most_rows;
+    Gathering *gathering =
+        scratch_reserve(&session->gathering, sizeof(Gathering) + most_rows * sizeof(uint32_t));
 
-    if (!wave)
+    if (!gathering)
         return NULL;
-    wave->matmul = matmul;
-    wave->n_nodes = 0;
-    wave->gathered = scratch_reserve(&session->gathered, most_rows * matmul->input_size);
-    wave->results =
+    gathering->matmul = matmul;
+    gathering->n_nodes = 0;
+    gathering->gathered = scratch_reserve(&session->gathered, most_rows * matmul->input_size);
+    gathering->results =
         scratch_reserve(&session->results, most_rows * (size_t)matmul->node->ne[0] * sizeof(float));
-    return wave->gathered && wave->results ? wave : NULL;
+    return gathering->gathered && gathering->results ? gathering : NULL;
 }
 
 int gathered_compute(PagedMatmul *matmul) {
@@ -423,19 +427,19 @@ int gathered_compute(PagedMatmul *matmul) {
     if (n_conversions < 0)
         return STATUS_FAILED;
 
-    Wave *wave = wave_prepare(matmul);
-    if (!wave) {
+    Gathering *gathering = gathering_prepare(matmul);
+    if (!gathering) {
         error_describe("out of memory");
         graph_run_fail(run);
         return STATUS_FAILED;
     }
     expertd_count_op(run->session->client, EXPERTD_PREFILL_OPS);
-    add_loop(wave, &wave->before, convert, (uint32_t)n_conversions);
+    add_loop(gathering, &gathering->before, convert, (uint32_t)n_conversions);
 
-    int status = run_wave(wave);
-    while (status == STATUS_SUCCESS && matmul_next_wave(matmul, PROMPT_HELD_BYTES, WAVE_ROWS)) {
-        plan(wave);
-        status = run_wave(wave);
+    int status = run_nodes(gathering);
+    while (status == STATUS_SUCCESS && take_next_slices(matmul, PROMPT_HELD_BYTES, GATHERED_ROWS)) {
+        plan(gathering);
+        status = run_nodes(gathering);
     }
     return run->failed ? STATUS_FAILED : status;
 }

@@ -29,14 +29,14 @@ typedef struct {
     char *matrix, *converted;
     float *inputs, *expected, *got;
     size_t converted_row;
-} Trial;
+} DotTrial;
 
 static uint32_t next_random(uint32_t *state) {
     *state = *state * 1664525 + 1013904223;
     return *state >> 16;
 }
 
-static void fill(Trial *trial, const Kernel *kernel) {
+static void fill(DotTrial *trial, const Kernel *kernel) {
     size_t n_inputs = (size_t)trial->weights.ne[0];
     uint32_t state = 1;
 
@@ -55,7 +55,7 @@ static void fill(Trial *trial, const Kernel *kernel) {
     }
 }
 
-static bool multiply(Trial *trial, int type, const void *inputs, uint32_t n_rows, float *results) {
+static bool multiply(DotTrial *trial, int type, const void *inputs, uint32_t n_rows, float *results) {
     OneExpert op;
     Tensor *node =
         one_expert_init(&op, trial->runner->ggml, &trial->node, trial->matrix, type, inputs, n_rows, results);
@@ -63,14 +63,14 @@ static bool multiply(Trial *trial, int type, const void *inputs, uint32_t n_rows
     return runner_run(trial->runner, &node, 1) == STATUS_SUCCESS;
 }
 
-static bool ggml_agrees(Trial *trial, uint32_t n_rows) {
+static bool ggml_agrees(DotTrial *trial, uint32_t n_rows) {
     size_t size = n_rows * (size_t)trial->weights.ne[1] * sizeof(float);
 
     return multiply(trial, TYPE_F32, trial->inputs, n_rows, trial->expected) &&
            memcmp((void *)trial->expected, (void *)trial->got, size) == 0;
 }
 
-static bool dot_agrees(Trial *trial, const Kernel *kernel, uint32_t n_rows) {
+static bool dot_agrees(DotTrial *trial, const Kernel *kernel, uint32_t n_rows) {
     const Tensor *weights = &trial->weights;
     size_t row = n_rows - 1, n_outputs = (size_t)weights->ne[1];
 
@@ -82,7 +82,7 @@ static bool dot_agrees(Trial *trial, const Kernel *kernel, uint32_t n_rows) {
 }
 
 /* Returns false if converting the input beforehand changes the result. */
-static bool try_out(Trial *trial, Kernel *kernel) {
+static bool try_out(DotTrial *trial, Kernel *kernel) {
     fill(trial, kernel);
     while (kernel->most_dot_rows < MOST_DOT_ROWS && dot_agrees(trial, kernel, kernel->most_dot_rows + 1))
         kernel->most_dot_rows++;
@@ -116,7 +116,7 @@ static Kernel find_short_cuts(const Runner *runner, const Tensor *node) {
     if (!kernel.dot)
         return kernel;
 
-    Trial trial = {.runner = runner, .node = tensor_copy(node), .weights = tensor_copy(node->src[0])};
+    DotTrial trial = {.runner = runner, .node = tensor_copy(node), .weights = tensor_copy(node->src[0])};
     size_t n_inputs = (size_t)trial.weights.ne[0],
            n_outputs = MIN((size_t)trial.weights.ne[1], TRIAL_OUTPUTS);
     trial.node.src[0] = &trial.weights;
@@ -140,10 +140,10 @@ static Kernel find_short_cuts(const Runner *runner, const Tensor *node) {
 typedef struct {
     const Runner *runner;
     const Tensor *node;
-} LiveGgml;
+} NodeOnTrial;
 
 static bool multiply_with_ggml(void *userdata, const Product *product) {
-    const LiveGgml *live = userdata;
+    const NodeOnTrial *live = userdata;
     Tensor model = tensor_copy(live->node), weights = tensor_copy(model.src[0]);
     OneExpert op;
 
@@ -156,7 +156,7 @@ static bool multiply_with_ggml(void *userdata, const Product *product) {
     return runner_run(live->runner, &node, 1) == STATUS_SUCCESS;
 }
 
-static bool multiply_dense_from(const LiveGgml *live, const Product *product, size_t first_output) {
+static bool multiply_dense_from(const NodeOnTrial *live, const Product *product, size_t first_output) {
     const Ggml *ggml = live->runner->ggml;
     int type = live->node->src[0]->type;
     int64_t n_inputs = (int64_t)product->n_inputs, n_outputs = (int64_t)(product->n_outputs - first_output);
@@ -177,7 +177,7 @@ static bool multiply_dense_from(const LiveGgml *live, const Product *product, si
 
 /* If the node has an odd number of outputs, most results come from a product that ends as oddly. */
 static bool multiply_dense_with_ggml(void *userdata, const Product *product) {
-    const LiveGgml *live = userdata;
+    const NodeOnTrial *live = userdata;
     size_t missing = -(size_t)live->node->ne[0] % KERNEL_OUTPUTS;
 
     return multiply_dense_from(live, product, 0) && (!missing || multiply_dense_from(live, product, missing));
@@ -203,7 +203,7 @@ static Isa allowed_isa(const Runner *runner, const Tensor *node) {
 
 static Kernel discover(const Runner *runner, const Tensor *node) {
     const Tensor *weights = node->src[0];
-    Reference reference = {multiply_with_ggml, &(LiveGgml){runner, node}};
+    Reference reference = {multiply_with_ggml, &(NodeOnTrial){runner, node}};
     KernelPlan plan = kernel_trial(allowed_isa(runner, node), weights->type, (size_t)weights->ne[0],
                                    (size_t)weights->ne[1], ALL_CHAINS, &reference);
     Kernel kernel = plan.many ? with_dot(runner, node) : find_short_cuts(runner, node);
@@ -216,7 +216,7 @@ static Kernel discover(const Runner *runner, const Tensor *node) {
 
 static Kernel discover_dense(const Runner *runner, const Tensor *node) {
     const Tensor *weights = node->src[0];
-    Reference reference = {multiply_dense_with_ggml, &(LiveGgml){runner, node}};
+    Reference reference = {multiply_dense_with_ggml, &(NodeOnTrial){runner, node}};
     Kernel kernel = with_dot(runner, node);
 
     kernel.plan = kernel_trial(allowed_isa(runner, node), weights->type, (size_t)weights->ne[0],

@@ -9,8 +9,8 @@
 
 /* From 8 rows an expert, recent builds use a tiled kernel that is faster and rounds differently. */
 #define MOST_DOT_ROWS 7
-/* Threads take work in pieces of about this size. */
-#define PIECE_BYTES (64 * KIB)
+/* Threads take work in chunks of about this size. */
+#define CHUNK_BYTES (64 * KIB)
 
 typedef struct {
     KernelPlan plan; /* expertd's own kernels. The rest is for the rows that they do not take. */
@@ -21,14 +21,14 @@ typedef struct {
     uint32_t most_dot_rows; /* for more rows of one expert, only ggml's kernel will do */
 } Kernel;
 
-/* Returns the most rows of one expert that can be multiplied in pieces, with no graph of ggml's. */
-static inline uint32_t kernel_most_piece_rows(const Kernel *kernel) {
+/* Returns the most rows of one expert that can be multiplied in chunks, with no graph of ggml's. */
+static inline uint32_t kernel_most_chunk_rows(const Kernel *kernel) {
     return kernel->plan.few ? kernel_most_rows(&kernel->plan) : kernel->most_dot_rows;
 }
 
-/* Returns how many outputs make a piece, for weights with rows of this size. `most` is only a wish. */
-static inline size_t kernel_piece_outputs(size_t row_size, size_t most) {
-    return MAX(align_down(MIN(PIECE_BYTES / row_size, most), KERNEL_OUTPUTS), KERNEL_OUTPUTS);
+/* Returns how many outputs make a chunk, for weights with rows of this size. `most` is only a wish. */
+static inline size_t kernel_chunk_outputs(size_t row_size, size_t most) {
+    return MAX(align_down(MIN(CHUNK_BYTES / row_size, most), KERNEL_OUTPUTS), KERNEL_OUTPUTS);
 }
 
 typedef struct {

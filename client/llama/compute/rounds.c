@@ -9,15 +9,15 @@
 
 #define FINISHED ((uint32_t)1 << 31)
 
-/* A thread spins for longer than a piece takes, so that hits make no system call. */
+/* A thread spins for longer than a chunk takes, so that hits make no system call. */
 #define SPIN (100 * MICROSECOND)
 /* It then yields for longer than a read takes. That leaves the core to the daemon, and resumes sooner than a
  * sleep would. */
 #define YIELD (2 * MILLISECOND)
 #define YIELD_INTERVAL (50 * MICROSECOND)
-/* A thread that lost its core in mid-piece is back after another program's time slice. If the waiting one
+/* A thread that lost its core in mid-chunk is back after another program's time slice. If the waiting one
  * gave way, the kernel would put both on one core, where each barrier of ggml's then costs a time slice. */
-#define SPIN_FOR_PIECES (10 * MILLISECOND)
+#define SPIN_FOR_CHUNKS (10 * MILLISECOND)
 
 static void await_round(Rounds *rounds, uint32_t seen, int n_threads) {
     uint64_t start = now_ns(), yields_at = SPIN;
@@ -27,7 +27,7 @@ static void await_round(Rounds *rounds, uint32_t seen, int n_threads) {
     while (atomic_load_explicit(&rounds->end, memory_order_relaxed) == seen) {
         uint64_t waited = now_ns() - start;
 
-        if (waited < yields_at || (waited < SPIN_FOR_PIECES && has_own_core && rounds->done < seen)) {
+        if (waited < yields_at || (waited < SPIN_FOR_CHUNKS && has_own_core && rounds->done < seen)) {
             processor_relax();
         } else if (waited < YIELD) {
             sched_yield();
@@ -41,18 +41,18 @@ static void await_round(Rounds *rounds, uint32_t seen, int n_threads) {
 }
 
 static void lead(Rounds *rounds, const RoundsWork *work, void *job) {
-    uint32_t n_pieces = work->plan_round(job), start = rounds->lanes->n_planned;
+    uint32_t n_chunks = work->plan_round(job), start = rounds->lanes->n_planned;
 
-    rounds->lanes->n_planned += n_pieces;
+    rounds->lanes->n_planned += n_chunks;
     rounds->start = rounds->done = start;
-    rounds->end = n_pieces ? start + n_pieces : FINISHED;
+    rounds->end = n_chunks ? start + n_chunks : FINISHED;
     if (rounds->n_sleepers)
         futex_wake_all(&rounds->end);
 }
 
-/* A lane holds neighbouring pieces, since weights stream faster when each prefetches the start of the next. A
+/* A lane holds neighbouring chunks, since weights stream faster when each prefetches the start of the next. A
  * thread that comes too late finds every lane of its round empty, because their numbers only rise. Returns
- * how many pieces it did. */
+ * how many chunks it did. */
 static uint32_t take_part(Rounds *rounds, const RoundsWork *work, void *job, uint32_t end, uint32_t thread,
                           uint32_t n_lanes) {
     uint32_t start = rounds->start, n_done = 0;
@@ -63,9 +63,9 @@ static uint32_t take_part(Rounds *rounds, const RoundsWork *work, void *job, uin
         uint32_t last = start + (uint32_t)((end - start) * (lane + 1) / n_lanes);
         _Atomic uint32_t *next = &rounds->lanes->lanes[lane].next;
 
-        for (uint32_t seen, piece; first < last && (seen = *next, piece = MAX(seen, first)) < last;)
-            if (atomic_compare_exchange_weak(next, &seen, piece + 1)) {
-                work->do_piece(job, piece - start);
+        for (uint32_t seen, chunk; first < last && (seen = *next, chunk = MAX(seen, first)) < last;)
+            if (atomic_compare_exchange_weak(next, &seen, chunk + 1)) {
+                work->do_chunk(job, chunk - start);
                 n_done++;
             }
     }

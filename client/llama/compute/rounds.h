@@ -1,7 +1,7 @@
 /* Rounds of work for threads that have no barrier: those inside one of ggml's custom ops.
  *
- * A round's pieces are divided among lanes, one for each thread and each on a cache line of its own. A thread
- * empties its own lane, and then helps with the others. Whoever finishes a round's last piece plans the next,
+ * A round's chunks are divided among lanes, one for each thread and each on a cache line of its own. A thread
+ * empties its own lane, and then helps with the others. Whoever finishes a round's last chunk plans the next,
  * alone, and may block while doing so. Nobody waits for a thread that has not arrived. */
 #pragma once
 
@@ -12,7 +12,7 @@
 
 #define MOST_LANES 64
 
-/* It starts zeroed, and serves one job after another. Pieces are numbered through all their rounds, up to
+/* It starts zeroed, and serves one job after another. Chunks are numbered through all their rounds, up to
  * 2^31, so no lane has to be reset. */
 typedef struct {
     struct {
@@ -32,8 +32,8 @@ typedef struct {
 } Rounds;
 
 typedef struct {
-    uint32_t (*plan_round)(void *job); /* returns the number of pieces, or 0 at the end */
-    void (*do_piece)(void *job, uint32_t piece);
+    uint32_t (*plan_round)(void *job); /* returns the number of chunks, or 0 at the end */
+    void (*do_chunk)(void *job, uint32_t chunk);
 } RoundsWork;
 
 /* Returns when all the work is done. A job's threads must all give the same `n_threads`. */

@@ -5,8 +5,8 @@
 
 #include "base/error.h"
 
-static uint32_t id_at(const Tensor *ids, uint32_t token, uint32_t slot) {
-    return *(const uint32_t *)((const char *)ids->data + token * ids->nb[1] + slot * ids->nb[0]);
+static uint32_t id_at(const Tensor *ids, uint32_t token, uint32_t choice) {
+    return *(const uint32_t *)((const char *)ids->data + token * ids->nb[1] + choice * ids->nb[0]);
 }
 
 int routing_read(Routing *routing, const Tensor *ids, uint32_t n_all_experts) {
@@ -26,8 +26,8 @@ int routing_read(Routing *routing, const Tensor *ids, uint32_t n_all_experts) {
     routing->n_skipped = 0;
     memset(by_expert, 0, n * sizeof(uint32_t));
     for (uint32_t token = 0; token < n_tokens; token++)
-        for (uint32_t slot = 0; slot < n_used; slot++) {
-            uint32_t expert = id_at(ids, token, slot);
+        for (uint32_t choice = 0; choice < n_used; choice++) {
+            uint32_t expert = id_at(ids, token, choice);
 
             if (expert == (uint32_t)SKIPPED_EXPERT)
                 routing->n_skipped++;
@@ -51,11 +51,11 @@ int routing_read(Routing *routing, const Tensor *ids, uint32_t n_all_experts) {
         place += count;
     }
     for (uint32_t token = 0, skipped = 0; token < n_tokens; token++)
-        for (uint32_t slot = 0; slot < n_used; slot++) {
-            uint32_t expert = id_at(ids, token, slot);
+        for (uint32_t choice = 0; choice < n_used; choice++) {
+            uint32_t expert = id_at(ids, token, choice);
             uint32_t place = expert < n_all_experts ? by_expert[expert]++ : n_tokens * n_used - ++skipped;
 
-            routing->rows[place] = token * n_used + slot;
+            routing->rows[place] = token * n_used + choice;
         }
     return 0;
 }

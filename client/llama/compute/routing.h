@@ -1,5 +1,5 @@
 /* A routing decision, turned from "experts of each token" into "rows of each expert".
- * A row is one token's use of one expert, numbered token * n_used + slot. */
+ * A row is one token's use of one expert, numbered token * n_used + choice. */
 #pragma once
 
 #include "base/array.h"

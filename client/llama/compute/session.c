@@ -43,17 +43,10 @@ void sessions_expect_gpu(void) {
 }
 
 static void session_free(Session *session) {
-    Scratch *scratches[] = {&session->nodes,
-                            &session->dense,
-                            &session->dense_inputs,
-                            &session->converted,
-                            &session->inputs,
-                            &session->outputs,
-                            &session->wave,
-                            &session->gathered,
-                            &session->results,
-                            &session->all_experts,
-                            &session->replacements.saved};
+    Scratch *scratches[] = {
+        &session->nodes,   &session->dense,       &session->dense_inputs,      &session->converted,
+        &session->inputs,  &session->outputs,     &session->gathering,         &session->gathered,
+        &session->results, &session->all_experts, &session->replacements.saved};
 
     expertd_disconnect(session->client);
     ledger_deinit(&session->ledger);
@@ -117,7 +110,7 @@ static int session_new(SessionPool *pool, const void *context, uint64_t loan, Se
     session->pool = pool;
     session->context = context;
     session->loan = loan;
-    session->layers = (Layers){calloc(n_groups, sizeof(Layer)), n_groups};
+    session->layers = (Layers){calloc(n_groups, sizeof(LayerRecord)), n_groups};
 
     int r = session->layers.by_group
                 ? expertd_connect(NULL, EXPERTD_OPTIONAL | (has_gpu ? EXPERTD_PARTIAL : 0), &session->client)

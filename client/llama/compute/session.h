@@ -46,7 +46,7 @@ struct Session {
     Layers layers;
     Lookahead lookahead;
     Scratch all_experts;
-    Scratch nodes, dense, dense_inputs, converted, inputs, outputs, wave, gathered, results;
+    Scratch nodes, dense, dense_inputs, converted, inputs, outputs, gathering, gathered, results;
 };
 
 struct SessionPool {

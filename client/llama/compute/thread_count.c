@@ -9,7 +9,7 @@ enum { FEWER, MORE };
 
 /* A program that shares a core with one of the threads gets half of it, so a little less than that must
  * already count as a whole core. A smaller change in the free cores is taken for noise. */
-#define HELD_SHARE 0.4
+#define BUSY_SHARE 0.4
 /* A trial changes the count by this part of it. */
 #define STEP_SHARE 8
 
@@ -32,12 +32,12 @@ static void settle_on(ThreadCount *choice, int count) {
 }
 
 static void follow_cores(ThreadCount *choice, double free_cores) {
-    if (choice->room && fabs(free_cores - choice->free_cores) < HELD_SHARE &&
-        free_cores > choice->room - 1 + HELD_SHARE)
+    if (choice->room && fabs(free_cores - choice->free_cores) < BUSY_SHARE &&
+        free_cores > choice->room - 1 + BUSY_SHARE)
         return;
     choice->free_cores = free_cores;
 
-    int room = MAX((int)(free_cores + HELD_SHARE), 1);
+    int room = MAX((int)(free_cores + BUSY_SHARE), 1);
     if (room == choice->room)
         return;
     choice->room = room;

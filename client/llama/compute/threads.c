@@ -54,8 +54,8 @@ static bool look_at_processors(Threads *threads) {
         return false;
 
     ProcessorUse use = processors_read_use("", processors_at_start());
-    threads->held_cores = processors_held(&threads->use, &use);
-    threads->cores = fmin(n_processors - threads->held_cores, processors_quota(""));
+    threads->busy_cores = processors_held(&threads->use, &use);
+    threads->cores = fmin(n_processors - threads->busy_cores, processors_quota(""));
     threads->use = use;
     return true;
 }

@@ -9,7 +9,7 @@
 /* It starts zeroed. */
 typedef struct {
     ProcessorUse use; /* at the last look */
-    double cores, held_cores;
+    double cores, busy_cores;
     ThreadCount counts[N_PHASES];
     uint64_t random;
     bool is_free_op[MOST_OPS];

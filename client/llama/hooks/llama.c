@@ -17,17 +17,17 @@ EXPORTED int32_t llama_tokenize(const void *vocabulary, const char *text, int32_
 typedef struct {
     const char *name;
     void *original;
-} Search;
+} OriginalSearch;
 
 static void take_original(const Library *library, void *argument) {
-    Search *search = argument;
+    OriginalSearch *search = argument;
 
     if (library_function(library, "ggml_init"))
         search->original = library_function(library, search->name);
 }
 
 static void *original_of(const char *name, const void *hook, const void *caller) {
-    Search search = {name, dlsym(RTLD_NEXT, name)};
+    OriginalSearch search = {name, dlsym(RTLD_NEXT, name)};
 
     /* A host may have loaded llama.cpp privately. After a tail call, the caller is not even in that library.
      */

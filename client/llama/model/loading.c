@@ -263,20 +263,20 @@ static int add_shard(PagedModel *model, int fd) {
     int own = fd_reopen_read_only(fd),
         r = own < 0 ? own : gguf_model_add_shard(&model->file, own, fd_path(fd, path));
 
-    if (r == 0 && !model->draft)
-        r = expertd_catalog_new(model->file.name, &model->draft);
-    return r < 0 ? r : gguf_model_keep_shard(&model->file, model->file.n_shards - 1, model->draft);
+    if (r == 0 && !model->new_catalog)
+        r = expertd_catalog_new(model->file.name, &model->new_catalog);
+    return r < 0 ? r : gguf_model_keep_shard(&model->file, model->file.n_shards - 1, model->new_catalog);
 }
 
 /* The loader has not read a weight yet, so what is hashed now is what it will use. */
 static int complete(PagedModel *model) {
-    int r = gguf_model_list_experts(&model->file, model->draft);
+    int r = gguf_model_list_experts(&model->file, model->new_catalog);
 
     if (r == 0 &&
-        !(model->offloads = calloc(expertd_catalog_n_groups(model->draft), sizeof(*model->offloads))))
+        !(model->offloads = calloc(expertd_catalog_n_groups(model->new_catalog), sizeof(*model->offloads))))
         r = fail_no_memory();
     if (r == 0)
-        r = fixed_parts_watch(&model->file, model->draft, is_uploaded);
+        r = fixed_parts_watch(&model->file, model->new_catalog, is_uploaded);
     if (r < 0)
         return r;
     memcpy(model->sessions.name, model->file.name, sizeof(model->sessions.name));
@@ -303,14 +303,14 @@ static int page(int fd, char *base) {
     if (r == 0)
         return 0;
     gguf_model_close(&model->file);
-    expertd_catalog_unref(model->draft);
-    model->draft = NULL;
+    expertd_catalog_unref(model->new_catalog);
+    model->new_catalog = NULL;
     if (!model->n_mappings)
         paged_model_free(model);
     return r;
 }
 
-LoadingVerdict loading_note_mapping(int fd, char *base) {
+LoadingDecision loading_note_mapping(int fd, char *base) {
     if (load.is_declined || load.is_left_to_stock)
         return LOADING_UNTOUCHED;
 

@@ -39,10 +39,10 @@ size_t loading_memory_to_fit(size_t physical);
 /* Whether an mmap() with these arguments is the loader's. */
 bool loading_is_mapping(size_t length, int protection, int flags, int fd, int64_t offset);
 
-typedef enum { LOADING_PAGED, LOADING_UNTOUCHED, LOADING_REFUSED } LoadingVerdict;
+typedef enum { LOADING_PAGED, LOADING_UNTOUCHED, LOADING_REFUSED } LoadingDecision;
 
 /* Decides what to do with a file that has just been mapped at `base`, and not yet read. */
-LoadingVerdict loading_note_mapping(int fd, char *base);
+LoadingDecision loading_note_mapping(int fd, char *base);
 
 /* Says so if a buffer of this size is for a copy of experts. Returns false if it must not be allocated. */
 bool loading_admit_buffer(size_t size);

@@ -120,11 +120,11 @@ void registry_complete(PagedModel *model) {
     lock();
     for (MappedShard *mapping = mappings; mapping; mapping = mapping->next)
         if (mapping->model == model) {
-            number_tensors(mapping, model->draft);
+            number_tensors(mapping, model->new_catalog);
             mapping->is_new = true;
         }
-    model->sessions.catalog = model->draft;
-    model->draft = NULL;
+    model->sessions.catalog = model->new_catalog;
+    model->new_catalog = NULL;
     has_new = true;
     unlock();
 }
@@ -142,7 +142,7 @@ PagedModel *registry_loading(void) {
 
 void paged_model_free(PagedModel *model) {
     gguf_model_close(&model->file);
-    expertd_catalog_unref(model->draft);
+    expertd_catalog_unref(model->new_catalog);
     session_pool_deinit(&model->sessions);
     free(model->offloads);
     free(model);

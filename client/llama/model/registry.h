@@ -16,8 +16,8 @@ typedef struct {
 } Offload;
 
 typedef struct {
-    GgufModel file;         /* It is open until the last shard is mapped. */
-    expertd_catalog *draft; /* It collects the shards until then. */
+    GgufModel file;               /* It is open until the last shard is mapped. */
+    expertd_catalog *new_catalog; /* It collects the shards until then. */
     pthread_t loader;
     SessionPool sessions;           /* Its catalog is NULL until then. */
     Offload (*offloads)[MAX_PARTS]; /* by group and part */

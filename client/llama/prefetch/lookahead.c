@@ -16,7 +16,7 @@
 /* With fewer reads than this for each layer, scoring the experts takes longer than the reads would. */
 #define LEAST_DEMAND 0.25F
 #define DEMAND_RATE 0.25F
-#define PIECE_WEIGHTS (64 * KIB)
+#define CHUNK_WEIGHTS_ (64 * KIB)
 
 bool lookahead_is_enabled(void) {
     const char *setting = getenv("EXPERTD_LOOKAHEAD");
@@ -40,7 +40,7 @@ static float overall_chance(const Lookahead *lookahead, uint32_t rank) {
     return lookahead->by_rank[rank].n_right / (lookahead->by_rank[rank].n_made + 1);
 }
 
-static float chance_of(const Lookahead *lookahead, const Layer *layer, uint32_t rank) {
+static float chance_of(const Lookahead *lookahead, const LayerRecord *layer, uint32_t rank) {
     const Precision *own = &layer->by_rank[rank];
 
     return (own->n_right + PRIOR_WEIGHT * overall_chance(lookahead, rank)) / (own->n_made + PRIOR_WEIGHT);
@@ -94,7 +94,7 @@ void lookahead_observe(Lookahead *lookahead, const Layers *layers, const expertd
 
 uint32_t lookahead_begin(Lookahead *lookahead, const Layers *layers, const Ggml *ggml, uint32_t group,
                          const Tensor *input) {
-    Layer *layer = lookahead->is_on ? layers_after(layers, group) : NULL;
+    LayerRecord *layer = lookahead->is_on ? layers_after(layers, group) : NULL;
 
     if (!layer || input->ne[2] > MOST_LOOKAHEAD_TOKENS || !lookahead_can_apply(ggml, &layer->router, input))
         return 0;
@@ -105,7 +105,7 @@ uint32_t lookahead_begin(Lookahead *lookahead, const Layers *layers, const Ggml 
     lookahead->n_rows = (uint32_t)input->ne[2];
     lookahead->input_size =
         align_up(ggml->row_size(lookahead->traits->vec_dot_type, input->ne[0]), CACHE_LINE);
-    lookahead->experts_per_piece = (uint32_t)MAX(PIECE_WEIGHTS / router->row_size, 1);
+    lookahead->experts_per_chunk = (uint32_t)MAX(CHUNK_WEIGHTS_ / router->row_size, 1);
 
     char *inputs = scratch_reserve(&lookahead->inputs, lookahead->n_rows * lookahead->input_size);
     if (!inputs ||
@@ -119,15 +119,15 @@ uint32_t lookahead_begin(Lookahead *lookahead, const Layers *layers, const Ggml 
         else
             ggml->traits_of(lookahead->traits->vec_dot_type)->from_float(from, inputs, router->n_inputs);
     }
-    return (router->n_experts + lookahead->experts_per_piece - 1) / lookahead->experts_per_piece;
+    return (router->n_experts + lookahead->experts_per_chunk - 1) / lookahead->experts_per_chunk;
 }
 
-void lookahead_score(const Lookahead *lookahead, uint32_t piece) {
+void lookahead_score(const Lookahead *lookahead, uint32_t chunk) {
     const Router *router = &lookahead->layer->router;
-    size_t first = (size_t)piece * lookahead->experts_per_piece;
+    size_t first = (size_t)chunk * lookahead->experts_per_chunk;
     float *scores = lookahead->scores.bytes;
 
-    for (size_t expert = first; expert < MIN(first + lookahead->experts_per_piece, router->n_experts);
+    for (size_t expert = first; expert < MIN(first + lookahead->experts_per_chunk, router->n_experts);
          expert++)
         for (size_t row = 0; row < lookahead->n_rows; row++)
             lookahead->traits->vec_dot((int)router->n_inputs, &scores[row * router->n_experts + expert], 0,
@@ -145,7 +145,7 @@ static void add_guess(Lookahead *lookahead, uint32_t expert, uint32_t rank) {
 
 /* An expert that several tokens choose has the best of their ranks. */
 static void list_guesses(Lookahead *lookahead) {
-    const Layer *layer = lookahead->layer;
+    const LayerRecord *layer = lookahead->layer;
     uint32_t chosen[MOST_LOOKAHEAD_TOKENS][MOST_RANKS], n_ranks = MIN(layer->top_k, MOST_RANKS);
 
     for (size_t row = 0; row < lookahead->n_rows; row++)
@@ -159,7 +159,7 @@ static void list_guesses(Lookahead *lookahead) {
 }
 
 void lookahead_send(Lookahead *lookahead, expertd_model *model) {
-    const Layer *layer = lookahead->layer;
+    const LayerRecord *layer = lookahead->layer;
     uint32_t experts[N_ELEMENTS(lookahead->guesses)], n = 0;
     float chances[N_ELEMENTS(lookahead->guesses)];
 

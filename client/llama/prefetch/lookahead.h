@@ -27,15 +27,15 @@ typedef struct {
     Router router;
     uint32_t top_k;
     Precision by_rank[MOST_RANKS];
-} Layer;
+} LayerRecord;
 
 typedef struct {
-    Layer *by_group;
+    LayerRecord *by_group;
     uint32_t n_groups;
 } Layers;
 
 /* The next group that the CPU computes, or NULL. */
-static inline Layer *layers_after(const Layers *layers, uint32_t group) {
+static inline LayerRecord *layers_after(const Layers *layers, uint32_t group) {
     while (++group < layers->n_groups)
         if (layers->by_group[group].n_parts)
             return &layers->by_group[group];
@@ -57,11 +57,11 @@ typedef struct {
     bool is_on; /* for this token */
 
     /* The guess in hand. */
-    Layer *layer;
+    LayerRecord *layer;
     Guess guesses[MOST_LOOKAHEAD_TOKENS * MOST_RANKS];
     uint32_t n_guesses;
     const CpuTraits *traits;
-    uint32_t n_rows, experts_per_piece;
+    uint32_t n_rows, experts_per_chunk;
     size_t input_size;
     Scratch inputs, scores;
 } Lookahead;
@@ -75,11 +75,11 @@ bool lookahead_can_apply(const Ggml *ggml, const Router *router, const Tensor *i
 void lookahead_observe(Lookahead *lookahead, const Layers *layers, const expertd_client *client,
                        const expertd_request *decision);
 
-/* Prepares a guess for the layer after `group`. Returns how many pieces lookahead_score() must do, on any
+/* Prepares a guess for the layer after `group`. Returns how many chunks lookahead_score() must do, on any
  * threads, before lookahead_send(). That is 0 if no guess would pay. */
 uint32_t lookahead_begin(Lookahead *lookahead, const Layers *layers, const Ggml *ggml, uint32_t group,
                          const Tensor *input);
-void lookahead_score(const Lookahead *lookahead, uint32_t piece);
+void lookahead_score(const Lookahead *lookahead, uint32_t chunk);
 void lookahead_send(Lookahead *lookahead, expertd_model *model);
 
 void lookahead_deinit(Lookahead *lookahead);

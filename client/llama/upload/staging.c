@@ -12,7 +12,7 @@
 /* A PCIe link needs over 100 microseconds for this, which is far more than a transfer takes to start. */
 #define SEGMENT_BYTES (8 * MIB)
 /* A slice that arrives alone still has a chunk for each thread. */
-#define CHUNK_BYTES (128 * KIB)
+#define COPY_CHUNK_BYTES (128 * KIB)
 
 int staging_prepare(Staging *staging) {
     const Gpu *gpu = &staging->gpu;
@@ -52,22 +52,22 @@ static void begin_next_segment(Staging *staging) {
     staging->filled = 0;
 }
 
-void staging_add(Staging *staging, Transfer transfer) {
-    while (transfer.size) {
+void staging_add(Staging *staging, GpuWrite write) {
+    while (write.size) {
         if (staging->filled == SEGMENT_BYTES)
             begin_next_segment(staging);
         else if (staging->n_chunks == MOST_CHUNKS)
             staging_send(staging);
 
-        struct Chunk *chunk = &staging->chunks[staging->n_chunks++];
-        size_t size = MIN(MIN(transfer.size, CHUNK_BYTES), SEGMENT_BYTES - staging->filled);
+        struct StagedChunk *chunk = &staging->chunks[staging->n_chunks++];
+        size_t size = MIN(MIN(write.size, COPY_CHUNK_BYTES), SEGMENT_BYTES - staging->filled);
         *chunk =
-            (struct Chunk){transfer, staging->memory + staging->segment * SEGMENT_BYTES + staging->filled};
-        chunk->transfer.size = size;
+            (struct StagedChunk){write, staging->memory + staging->segment * SEGMENT_BYTES + staging->filled};
+        chunk->write.size = size;
         staging->filled += size;
-        transfer.from = transfer.from ? transfer.from + size : NULL;
-        transfer.offset += size;
-        transfer.size -= size;
+        write.from = write.from ? write.from + size : NULL;
+        write.offset += size;
+        write.size -= size;
     }
 }
 
@@ -90,34 +90,34 @@ static void copy_past_caches(char *to, const char *from, size_t size) {
 }
 
 static void copy_chunk(const void *chunks, size_t index, unsigned thread) {
-    const struct Chunk *chunk = (const struct Chunk *)chunks + index;
+    const struct StagedChunk *chunk = (const struct StagedChunk *)chunks + index;
 
-    if (chunk->transfer.from)
-        copy_past_caches(chunk->room, chunk->transfer.from, chunk->transfer.size);
+    if (chunk->write.from)
+        copy_past_caches(chunk->room, chunk->write.from, chunk->write.size);
     else
-        memset(chunk->room, 0, chunk->transfer.size);
+        memset(chunk->room, 0, chunk->write.size);
 }
 
-static bool is_sound(const Staging *staging, const struct Chunk *chunk) {
-    return !chunk->transfer.owner || staging->is_intact(staging->userdata, chunk->transfer.owner);
+static bool is_sound(const Staging *staging, const struct StagedChunk *chunk) {
+    return !chunk->write.owner || staging->is_intact(staging->userdata, chunk->write.owner);
 }
 
 void staging_send(Staging *staging) {
-    const struct Chunk *chunk = staging->chunks, *end = chunk + staging->n_chunks;
+    const struct StagedChunk *chunk = staging->chunks, *end = chunk + staging->n_chunks;
 
     if (chunk < end)
         pool_share(staging->pool, copy_chunk, chunk, staging->n_chunks);
     staging->n_chunks = 0;
     /* Chunks that continue each other are one transfer. */
     while (chunk < end) {
-        const struct Chunk *first = chunk;
+        const struct StagedChunk *first = chunk;
         size_t size = 0;
 
-        while (chunk < end && chunk->transfer.to == first->transfer.to &&
-               chunk->transfer.offset == first->transfer.offset + size && is_sound(staging, chunk))
-            size += chunk++->transfer.size;
+        while (chunk < end && chunk->write.to == first->write.to &&
+               chunk->write.offset == first->write.offset + size && is_sound(staging, chunk))
+            size += chunk++->write.size;
         if (size)
-            gpu_set(&staging->gpu, first->transfer.to, first->room, first->transfer.offset, size);
+            gpu_set(&staging->gpu, first->write.to, first->room, first->write.offset, size);
         else
             chunk++;
     }

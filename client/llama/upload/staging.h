@@ -43,7 +43,7 @@ typedef struct {
     Tensor *to;
     size_t offset, size;
     const void *owner; /* of the bytes at `from`, or NULL if they cannot change */
-} Transfer;
+} GpuWrite;
 
 /* It must be zeroed, and its first four fields set. The rest is made at the first use. */
 typedef struct {
@@ -61,8 +61,8 @@ typedef struct {
     size_t segment, filled;
 
     /* These have room in the segment, but are not copied yet. */
-    struct Chunk {
-        Transfer transfer;
+    struct StagedChunk {
+        GpuWrite write;
         char *room;
     } chunks[MOST_CHUNKS];
     size_t n_chunks;
@@ -71,7 +71,7 @@ typedef struct {
 /* Returns a negative errno. After a success, further calls do nothing. */
 int staging_prepare(Staging *staging);
 /* The source must stay readable until staging_send(). */
-void staging_add(Staging *staging, Transfer transfer);
+void staging_add(Staging *staging, GpuWrite write);
 /* Copies all that was added, and hands it to the backend. */
 void staging_send(Staging *staging);
 void staging_deinit(Staging *staging);

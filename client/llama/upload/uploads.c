@@ -73,7 +73,7 @@ bool uploads_record(Uploads *uploads, Tensor *to, const void *data, size_t offse
     int r = staging_prepare(&uploads->staging);
     if (r == 0 && at == offset && at % slice_size == 0 && size % slice_size == PADDING_BYTES) {
         end -= PADDING_BYTES;
-        staging_add(&uploads->staging, (Transfer){NULL, to, end, PADDING_BYTES});
+        staging_add(&uploads->staging, (GpuWrite){NULL, to, end, PADDING_BYTES});
     }
     if (r == 0 && !RESERVE(uploads->copies, uploads->capacity, uploads->n_copies + size / slice_size + 2))
         r = fail_no_memory();
@@ -204,7 +204,7 @@ static size_t stage_slice(Staging *staging, const expertd_slice *slice, Stage st
         if (copy->expert == slice->expert) {
             const char *from = (const char *)slice->data + copy->start;
 
-            staging_add(staging, (Transfer){from, copy->to, copy->offset, copy->size, slice});
+            staging_add(staging, (GpuWrite){from, copy->to, copy->offset, copy->size, slice});
             size += copy->size;
         }
     return size;
