@@ -4,8 +4,9 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "client/llama/ggml_abi.h"
 
+/* The order of a table changes between builds. So each method's public wrapper is called on a fake object,
+ * whose every word is a stub that records its own position. It is longer than any of ggml's tables. */
 /* clang-format off */
 #define EACH_WORD(DO) \
     DO(0) DO(1) DO(2) DO(3) DO(4) DO(5) DO(6) DO(7) \
@@ -234,13 +235,14 @@ int ggml_learn(Ggml *ggml, const Library *library) {
     resolve_all((Function[]){{"ggml_backend_dev_backend_reg", &ggml->device_registry},
                              {"ggml_backend_reg_get_proc_address", &ggml->registry_function}},
                 2, library);
+    /* Paging on the CPU can do without the methods from METHOD_SET_ASYNC on. */
     ggml->can_upload = resolve_transfer(&ggml->transfer, library) == 0 &&
                        learn_methods(ggml, library, METHOD_SET_ASYNC, N_METHODS) == 0;
     return learn_methods(ggml, library, 0, METHOD_SET_ASYNC);
 }
 
 /* A backend ends with its device and its context. The setter shows whether the context starts with the
- * number of threads. */
+ * number of threads. A new backend has ggml's small default, so a large value is something else. */
 void ggml_learn_threads(Ggml *ggml, void *device, void *backend) {
     const int most_words = 64;
     void (*set)(void *backend, int n_threads) =

@@ -1,16 +1,19 @@
-/* A copy of ggml in this process. Nothing is linked: a host may load ggml late, privately, or twice. */
+/* A copy of ggml in this process. Nothing is linked, since a host may load ggml late, privately or twice.
+ *
+ * All that varies between builds is learnt from the live library before anything in it is changed, so a build
+ * that expertd does not know is left as it was. Each device keeps what was learnt. */
 #pragma once
 
-#include <string.h>
-
+#include "base/macros.h"
 #include "client/llama/ggml_abi.h"
 #include "client/llama/symbols.h"
 
-/* Where ggml keeps the function pointers that paging replaces.
- *
- * A device, a backend and a buffer type each begin with a table, whose order changes between builds. So each
- * public wrapper is called on a fake object, whose every word is a stub that records its own position. */
+/* The threads of a custom op take work in chunks of about this size. A chunk must take far longer to compute
+ * than to claim, and its weights must stay in a core's cache. */
+#define CHUNK_BYTES (64 * KIB)
 
+/* The function pointers that paging replaces, in the table that begins each device, buffer type and backend.
+ */
 typedef enum {
     METHOD_GET_MEMORY,
     METHOD_GET_PROPS,
@@ -70,8 +73,7 @@ typedef struct {
     int context_at; /* The word of a backend that points at its number of threads; 0 if that is not known. */
 } Ggml;
 
-/* Finds ggml's functions, and checks that its structures are what ggml_abi.h says. It changes nothing in
- * ggml. Returns -ENOENT if a function is missing, and -ENOTSUP if something differs. */
+/* Returns -ENOENT if a function is missing, and -ENOTSUP if something differs from ggml_abi.h. */
 int ggml_learn(Ggml *ggml, const Library *library);
 
 /* Learns `context_at` from a new backend of a CPU device. */

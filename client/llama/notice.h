@@ -1,4 +1,5 @@
-/* What the preload library tells the user, and `expertctl run` if that started the process. */
+/* What the preload library tells the user, and `expertctl run` if that started the process. A process that is
+ * not paged says why before it serves. Any thread may call these. */
 #pragma once
 
 #include <stdatomic.h>
@@ -10,8 +11,7 @@
 void notice(const char *format, ...) PRINTF_LIKE(1, 2);
 /* For what the user must see. `expertctl run` repeats it if the host has turned its standard error away. */
 void notice_trouble(const char *format, ...) PRINTF_LIKE(1, 2);
-/* Says why the model can give no more answers, and ends the process so that a supervisor can start another.
- */
+/* Says why the model can give no more answers, and ends the process, which a supervisor can start again. */
 _Noreturn void notice_loss(const char *cause);
 
 /* Notes the flags that were added to this process's own. They are named once, by one of the next two. */

@@ -27,6 +27,7 @@
 #define SEARCHED_DESCRIPTORS 256
 /* By then the calls are in the server's queue, even if they have not been answered. */
 #define LONGEST_WAIT_MILLISECONDS 1000
+/* A saver that hangs must not use up the 90 s that systemd gives a service to stop. */
 #define LONGEST_STOP_SECONDS 60
 
 static const int stop_signals[] = {SIGINT, SIGTERM};
@@ -100,7 +101,7 @@ const char *saver_start(char **argv) {
     for (int fd = 0; fd < SEARCHED_DESCRIPTORS; fd++)
         saver.was_listening[fd] = is_listening(fd);
 
-    /* A router stops its servers with a line on their standard input. */
+    /* In router mode, llama-server stops its servers with a line on their standard input. */
     bool is_ready = (saver.activity = fd_above_stdio(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK))) >= 0 &&
                     (saver.restored = fd_above_stdio(eventfd(1, EFD_CLOEXEC | EFD_NONBLOCK))) >= 0 &&
                     socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) == 0 &&

@@ -1,68 +1,26 @@
 #include "client/llama/attach/devices.h"
 
 #include <errno.h>
-#include <stddef.h>
-#include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/macros.h"
 #include "base/memory.h"
 #include "client/llama/attach/gpus.h"
 #include "client/llama/attach/graph.h"
 #include "client/llama/model/loading.h"
-#include "client/llama/model/registry.h"
 #include "client/llama/model/token.h"
 #include "client/llama/notice.h"
 #include "client/llama/saver.h"
 #include "client/llama/upload/uploads.h"
 #include "proto/exchange.h"
 
-/* The memory of an integrated GPU, of which some or all is the host's. */
-
+/* Only a daemon that has stalled takes so long, and the load then goes on without its answer. */
 #define ANSWER_TIMEOUT (3 * SECOND)
-/* The two figures are read one after the other, so they may differ by this share. */
+/* The GPU's and the host's free memory are read in turn, so they may differ by one part in this. */
 #define TOLERANCE 64
-
-/* What the firmware has set aside for a GPU with `total` bytes, as far as that shows. The host cannot see it.
- */
-static uint64_t integrated_own_bytes(size_t total) {
-    return total - MIN(total, memory_read("").host_total);
-}
-
-/* It is 0 without a daemon. */
-static uint64_t yielding_bytes(void) {
-    Wire__GetStats question = WIRE__GET_STATS__INIT;
-    Wire__ToClient *welcome = NULL, *answer = NULL;
-    uint64_t deadline = now_ns() + ANSWER_TIMEOUT, bytes = 0;
-    Channel channel;
-
-    if (exchange_begin(&channel, NULL, ROLE_OBSERVER) == 0 &&
-        exchange_receive(&channel, deadline, WIRE__TO_CLIENT__BODY_WELCOME, &welcome) == 0 &&
-        channel_queue(&channel, &TO_DAEMON(GET_STATS, get_stats, &question)->base) == 0 &&
-        exchange_receive(&channel, deadline, WIRE__TO_CLIENT__BODY_STATS, &answer) == 0) {
-        const Wire__Stats *stats = answer->stats;
-
-        bytes =
-            stats->committed_bytes - MIN(stats->committed_bytes, MAX(stats->min_bytes, stats->pinned_bytes));
-    }
-    wire__to_client__free_unpacked(welcome, NULL);
-    wire__to_client__free_unpacked(answer, NULL);
-    channel_deinit(&channel);
-    return bytes;
-}
-
-/* CUDA gives the host's available memory as the GPU's free memory, so a full arena would look like a full
- * GPU. For such a figure, this adds what the arena would give back. */
-static size_t integrated_free_bytes(size_t free, size_t total) {
-    uint64_t available = memory_read("").host_available;
-    bool is_hosts = MAX(free, available) - MIN(free, available) <= available / TOLERANCE;
-
-    return is_hosts && free < total ? MIN(free + yielding_bytes(), total) : free;
-}
-
+/* This is many times what any build's properties take. */
 #define PROPS_BYTES 1024
 
 /* The start of a device's properties. */
@@ -81,7 +39,7 @@ struct Patched {
     int type;
     /* These are learnt when llama.cpp asks for the properties. Asking makes a context on a CUDA device. */
     atomic_bool turns_mmap_off;
-    _Atomic uint64_t own_bytes;
+    _Atomic uint64_t own_bytes; /* what the firmware keeps from the host for an integrated GPU */
 
     void (*get_memory)(void *device, size_t *free, size_t *total);
     void (*get_props)(void *device, void *props);
@@ -106,8 +64,7 @@ static Patched *record_of(const void *key) {
     return record;
 }
 
-/* The loader tries each weight in a node of its own, to choose its buffer. The scheduler's nodes have names.
- */
+/* The loader tries each weight in a nameless node, to choose its buffer. The scheduler's nodes have names. */
 static bool is_loaders_trial(const Tensor *node) {
     return !node->name[0];
 }
@@ -171,9 +128,37 @@ static void get_cpu_memory(void *device, size_t *free, size_t *total) {
     *total = loading_memory_to_fit(*total);
 }
 
+/* What the arena would give back. It is 0 without a daemon. */
+static uint64_t yielding_bytes(void) {
+    Wire__GetStats question = WIRE__GET_STATS__INIT;
+    Wire__ToClient *welcome = NULL, *answer = NULL;
+    uint64_t deadline = now_ns() + ANSWER_TIMEOUT, bytes = 0;
+    Channel channel;
+
+    if (exchange_begin(&channel, NULL, ROLE_OBSERVER) == 0 &&
+        exchange_receive(&channel, deadline, WIRE__TO_CLIENT__BODY_WELCOME, &welcome) == 0 &&
+        channel_queue(&channel, &TO_DAEMON(GET_STATS, get_stats, &question)->base) == 0 &&
+        exchange_receive(&channel, deadline, WIRE__TO_CLIENT__BODY_STATS, &answer) == 0) {
+        const Wire__Stats *stats = answer->stats;
+
+        bytes =
+            stats->committed_bytes - MIN(stats->committed_bytes, MAX(stats->min_bytes, stats->pinned_bytes));
+    }
+    wire__to_client__free_unpacked(welcome, NULL);
+    wire__to_client__free_unpacked(answer, NULL);
+    channel_deinit(&channel);
+    return bytes;
+}
+
+/* CUDA gives the host's available memory as an integrated GPU's free memory, so a full arena would look like
+ * a full GPU. */
 static void get_integrated_memory(void *device, size_t *free, size_t *total) {
     record_of(device)->get_memory(device, free, total);
-    *free = integrated_free_bytes(*free, *total);
+
+    uint64_t available = memory_read("").host_available;
+    bool is_hosts = MAX(*free, available) - MIN(*free, available) <= available / TOLERANCE;
+    if (is_hosts && *free < *total)
+        *free = MIN(*free + yielding_bytes(), *total);
 }
 
 static void get_props(void *device, void *props) {
@@ -183,7 +168,9 @@ static void get_props(void *device, void *props) {
     record->get_props(device, props);
     if (*supports_mmap)
         return;
-    record->own_bytes = integrated_own_bytes(((const Props *)props)->total);
+
+    size_t total = ((const Props *)props)->total;
+    record->own_bytes = total - MIN(total, memory_read("").host_total);
     record->turns_mmap_off = true;
     if (loading_has_experts()) {
         NOTICE_ONCE("mmap stays on, though llama.cpp's default is to turn it off for an integrated GPU");
@@ -191,6 +178,7 @@ static void get_props(void *device, void *props) {
     }
 }
 
+/* The scheduler's questions show which of a layer's matrices it will upload, and in which order. */
 static bool offload_op(void *device, const Tensor *node) {
     const Patched *record = record_of(device);
     const MappedTensor *weights = paged_experts(&record->ggml, node);

@@ -1,4 +1,5 @@
-/* Finds the ggml of this process, wherever it lies, or says why it cannot be used. */
+/* Finds the ggml of this process, or says why it cannot be used. It tries the dynamic symbols, then the
+ * executable's .symtab, and last the backends that were loaded as libraries. */
 #pragma once
 
 #include "proto/run_stats.h"

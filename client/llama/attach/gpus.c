@@ -75,7 +75,7 @@ static void synchronize(void *backend) {
 static int compute(void *backend, Graph *graph) {
     Attached *record = record_of(backend);
 
-    routers_note_gpu_graph(record->uploads.staging.gpu.ggml, graph);
+    graph_note_gpu(record->uploads.staging.gpu.ggml, graph);
     uploads_flush(&record->uploads);
     if (uploads_take_result(&record->uploads) == 0)
         return token_note_graph(graph, record->compute(backend, graph));

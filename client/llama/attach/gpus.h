@@ -1,4 +1,4 @@
-/* Takes over the slots through which experts reach a backend other than the CPU's. */
+/* Replaces the methods through which experts reach a backend other than the CPU's, to serve its uploads. */
 #pragma once
 
 #include "client/llama/ggml.h"

@@ -13,9 +13,13 @@
 #include "client/llama/model/token.h"
 #include "client/llama/notice.h"
 
+/* With a thread too many, a graph can take a hundred times as long. So it runs in sections, and only one is
+ * lost when another program starts. Each wakes ggml's threads anew. */
+#define GRAPH_SECTIONS 8
+
 static _Thread_local Router on_gpu;
 
-void routers_note_gpu_graph(const Ggml *ggml, const Graph *graph) {
+void graph_note_gpu(const Ggml *ggml, const Graph *graph) {
     for (int i = registry_is_empty() ? 0 : graph->n_nodes; i-- > 0;)
         if (router_sorts(ggml, graph->nodes[i])) {
             on_gpu = router_find(ggml, graph->nodes[i]);
@@ -23,53 +27,35 @@ void routers_note_gpu_graph(const Ggml *ggml, const Graph *graph) {
         }
 }
 
-static void search(const PagedModel *model, const PagedMatmul *first, LayerRecord *layer) {
+/* Tells lookahead of a layer's parts and router. `first` is the first matmul of those that share its routing.
+ */
+static void learn_layer(const PagedModel *model, const PagedMatmul *first) {
     const Ggml *ggml = first->run->runner.ggml;
     const Tensor *node = first->node, *ids = node->src[2];
-    Router router = ids->src[0] ? router_find(ggml, ids) : on_gpu;
+    Lookahead *lookahead = &first->run->session->lookahead;
+    LayerRecord *layer = &lookahead->layers[first->group];
 
+    layer->group = first->group;
+    layer->n_parts = first->n_sharing;
+    for (uint32_t i = 0; i < layer->n_parts; i++)
+        layer->parts[i] = first[i].part;
+    /* A warm-up may choose every expert, so this is not settled by the first graph. */
+    layer->top_k = (uint32_t)node->ne[1];
+    /* A large batch may use copies of the router's weights. */
+    if (layer->is_searched || node->ne[2] > MOST_SMALL_BATCH_TOKENS)
+        return;
+    layer->is_searched = true;
+    if (!lookahead_is_enabled())
+        return;
+
+    Router router = ids->src[0] ? router_find(ggml, ids) : on_gpu;
     if (router.n_experts == node->src[0]->ne[2] && lookahead_can_apply(ggml, &router, node->src[1]) &&
         router_bind(&router, registry_find_named, model))
         layer->router = router;
+    lookahead->n_routers += layer->router.n_experts > 0;
+    notice_run_stats()->n_layers = ++lookahead->n_searched;
+    notice_run_stats()->n_routers = lookahead->n_routers;
 }
-
-static void report(const Layers *layers) {
-    uint32_t n_layers = 0, n_routers = 0;
-
-    for (const LayerRecord *layer = layers->by_group; layer < layers->by_group + layers->n_groups; layer++) {
-        n_layers += layer->is_searched;
-        n_routers += layer->router.n_experts > 0;
-    }
-    notice_run_stats()->n_layers = n_layers;
-    notice_run_stats()->n_routers = n_routers;
-}
-
-static void routers_learn(const PagedModel *model, const PagedMatmul *matmuls, size_t n_matmuls) {
-    for (const PagedMatmul *first = matmuls; first < matmuls + n_matmuls; first += first->n_sharing) {
-        const Layers *layers = &first->run->session->layers;
-        LayerRecord *layer = &layers->by_group[first->group];
-        const Tensor *node = first->node;
-
-        layer->group = first->group;
-        layer->n_parts = first->n_sharing;
-        for (uint32_t i = 0; i < layer->n_parts; i++)
-            layer->parts[i] = first[i].part;
-        /* A warm-up may choose every expert, so this is not settled by the first graph. */
-        layer->top_k = (uint32_t)node->ne[1];
-        /* A large batch may use copies of the router's weights. */
-        if (layer->is_searched || node->ne[2] > MOST_LOOKAHEAD_TOKENS)
-            continue;
-        layer->is_searched = true;
-        if (lookahead_is_enabled()) {
-            search(model, first, layer);
-            report(layers);
-        }
-    }
-}
-
-/* With a thread too many, a graph can take a hundred times as long. So it is run in parts, and only one of
- * them is lost when another program starts. */
-#define GRAPH_SECTIONS 8
 
 static bool multiplies_experts(const Ggml *ggml, const Tensor *node) {
     return ggml_computes(ggml, node, ggml->op_mul_mat_id) && node->ne[0] && node->ne[1] && node->ne[2];
@@ -152,11 +138,11 @@ typedef struct {
 static bool run_until(GraphCursor *cursor, int position) {
     GraphRun *run = cursor->run;
 
-    if (cursor->status == STATUS_SUCCESS && !run->failed)
+    if (cursor->status == STATUS_SUCCESS && !run->error)
         cursor->status =
             runner_run(&run->runner, run->runner.graph->nodes + cursor->next, position - cursor->next);
     cursor->next = position;
-    return cursor->status == STATUS_SUCCESS && !run->failed;
+    return cursor->status == STATUS_SUCCESS && !run->error;
 }
 
 /* The graph is cut before a matmul that takes the gathered path, before one whose path cannot be chosen until
@@ -183,12 +169,12 @@ static int compute_matmuls(GraphRun *run, PagedMatmul *matmuls, size_t n_matmuls
             routed = true;
         }
         if (!routed || (routing->n_tokens <= limit && routing->most_rows <= limit)) {
-            direct_attach(matmul);
+            matmul_attach_direct(matmul);
             continue;
         }
         if (!run_until(&cursor, matmul->position))
             break;
-        cursor.status = gathered_compute(matmul);
+        cursor.status = matmul_compute_gathered(matmul);
         cursor.next++;
     }
     run_until(&cursor, run->runner.graph->n_nodes);
@@ -200,19 +186,19 @@ static bool is_in_file(const Tensor *weights) {
 }
 
 static int compute_with_session(GraphRun *run, PagedModel *model, size_t most_matmuls) {
-    PagedMatmul *matmuls = scratch_reserve(&run->session->nodes, most_matmuls * sizeof(PagedMatmul));
+    PagedMatmul *matmuls = scratch_reserve(&run->session->matmuls, most_matmuls * sizeof(PagedMatmul));
 
     if (!matmuls || !replacements_begin(&run->session->replacements, run->runner.graph)) {
-        error_describe("out of memory");
-        graph_run_fail(run);
+        graph_run_fail(run, fail_no_memory());
         return STATUS_FAILED;
     }
 
     size_t n_matmuls = list_matmuls(run, model, matmuls);
     /* This comes first, since a router may be among the nodes that are about to be replaced. */
-    routers_learn(model, matmuls, n_matmuls);
+    for (const PagedMatmul *first = matmuls; first < matmuls + n_matmuls; first += first->n_sharing)
+        learn_layer(model, first);
     dense_matmuls_attach(run->session, &run->runner, is_in_file);
-    attention_nodes_attach(&run->session->attention_kernels, &run->session->replacements, &run->runner);
+    attention_nodes_attach(&run->session->attention, &run->session->replacements, &run->runner);
     if (kernel_allowed_isa())
         expert_sums_attach(&run->session->replacements, run->runner.ggml, run->runner.graph);
 
@@ -229,7 +215,7 @@ static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_m
         return run->runner.ggml->compute(run->runner.backend, run->runner.graph);
     }
     if (r < 0) {
-        graph_run_fail(run);
+        graph_run_fail(run, r);
         return STATUS_FAILED;
     }
 
@@ -251,8 +237,7 @@ int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
     size_t most_matmuls = 0;
     int64_t n_tokens = 0;
 
-    dense_unmap_unused(ggml, graph);
-    rows_read_ahead(ggml, graph);
+    dense_prepare(ggml, graph);
     for (int i = 0; i < graph->n_nodes; i++)
         if (multiplies_experts(ggml, graph->nodes[i])) {
             first = first ? first : paged_weights(graph->nodes[i], NULL);
@@ -267,7 +252,7 @@ int graph_compute(const Ggml *ggml, void *backend, Graph *graph) {
     Lanes lanes = {0};
     GraphRun run = {.runner = {ggml, backend, graph, &lanes}};
     int status = compute_paged(&run, first, most_matmuls, (uint32_t)n_tokens);
-    if (!run.failed)
+    if (!run.error)
         return status;
     notice_trouble("%s", run.cause);
     return STATUS_FAILED;

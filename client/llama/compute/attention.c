@@ -2,7 +2,6 @@
 
 #include <stdlib.h>
 
-#include "base/array.h"
 #include "client/kernels/attention/trial.h"
 #include "client/llama/compute/kernel.h"
 
@@ -81,11 +80,6 @@ static bool describe(const Runner *runner, const Tensor *node, Attention *ret) {
     return true;
 }
 
-typedef struct {
-    const Runner *runner;
-    const Tensor *node;
-} NodeOnTrial;
-
 static Tensor tensor_of(const Ggml *ggml, int type, View view, const int64_t sizes[4]) {
     Tensor tensor = ggml_tensor_over(ggml, type, sizes[0], sizes[1], sizes[2], view.data);
 
@@ -130,8 +124,9 @@ static AttentionChain discover(const Runner *runner, const Tensor *node, const A
                            &(AttentionReference){attend_with_ggml, &(NodeOnTrial){runner, node}});
 }
 
-AttentionChain attention_kernels_get(AttentionKernels *kernels, const Runner *runner, const Tensor *node,
-                                     Attention *ret) {
+/* Describes the node and returns its chain, which has WALK_NONE if ggml must compute it. */
+static AttentionChain chain_for(AttentionNodes *attention, const Runner *runner, const Tensor *node,
+                                Attention *ret) {
     if (!describe(runner, node, ret))
         return (AttentionChain){0};
 
@@ -146,20 +141,20 @@ AttentionChain attention_kernels_get(AttentionKernels *kernels, const Runner *ru
                             !!ret->cells.data,
                             kind == BATCH_ONE_LONG ? ret->user_threads : 0};
     memcpy(shape.params, node->op_params, sizeof(shape.params));
-    for (size_t i = 0; i < kernels->n_known; i++)
-        if (memcmp(&kernels->known[i].shape, &shape, sizeof(shape)) == 0)
-            return kernels->known[i].chain;
+    for (size_t i = 0; i < attention->n_known; i++)
+        if (memcmp(&attention->known[i].shape, &shape, sizeof(shape)) == 0)
+            return attention->known[i].chain;
 
-    if (!RESERVE(kernels->known, kernels->capacity, kernels->n_known + 1))
+    if (!RESERVE(attention->known, attention->capacity, attention->n_known + 1))
         return (AttentionChain){0};
-    kernels->known[kernels->n_known] = (struct KnownAttention){shape, discover(runner, node, ret)};
-    return kernels->known[kernels->n_known++].chain;
+    attention->known[attention->n_known] = (struct KnownAttention){shape, discover(runner, node, ret)};
+    return attention->known[attention->n_known++].chain;
 }
 
-void attention_kernels_deinit(AttentionKernels *kernels) {
-    free(kernels->known);
-    scratch_deinit(&kernels->nodes);
-    scratch_deinit(&kernels->memory);
+void attention_nodes_deinit(AttentionNodes *attention) {
+    free(attention->known);
+    scratch_deinit(&attention->nodes);
+    scratch_deinit(&attention->memory);
 }
 
 typedef struct {
@@ -209,7 +204,7 @@ static void on_every_thread(Tensor *node, int index, int n_threads, void *userda
 }
 
 /* Returns their number, and the memory that the largest needs. They run one after another. */
-static size_t list_nodes(AttentionKernels *kernels, const Runner *runner, AttentionNode *nodes,
+static size_t list_nodes(AttentionNodes *attention, const Runner *runner, AttentionNode *nodes,
                          size_t *ret_size) {
     size_t n = 0;
 
@@ -220,7 +215,7 @@ static size_t list_nodes(AttentionKernels *kernels, const Runner *runner, Attent
         if (!ggml_computes(runner->ggml, node, runner->ggml->op_attention))
             continue;
 
-        AttentionChain chain = attention_kernels_get(kernels, runner, node, &problem);
+        AttentionChain chain = chain_for(attention, runner, node, &problem);
         kernel_note_use(node->src[ATTENTION_KEYS]->type, chain.isa,
                         chain.walk ? USE_OWN_ATTENTION : USE_GGML_ATTENTION);
         if (!chain.walk)
@@ -235,15 +230,15 @@ static size_t list_nodes(AttentionKernels *kernels, const Runner *runner, Attent
     return n;
 }
 
-void attention_nodes_attach(AttentionKernels *kernels, Replacements *replacements, const Runner *runner) {
+void attention_nodes_attach(AttentionNodes *attention, Replacements *replacements, const Runner *runner) {
     size_t most = 0, size = 0;
 
     for (int i = 0; i < runner->graph->n_nodes; i++)
         most += runner->graph->nodes[i]->op == runner->ggml->op_attention;
 
-    AttentionNode *nodes = scratch_reserve(&kernels->nodes, most * sizeof(AttentionNode));
-    size_t n = nodes ? list_nodes(kernels, runner, nodes, &size) : 0;
-    void *memory = scratch_reserve(&kernels->memory, size);
+    AttentionNode *nodes = scratch_reserve(&attention->nodes, most * sizeof(AttentionNode));
+    size_t n = nodes ? list_nodes(attention, runner, nodes, &size) : 0;
+    void *memory = scratch_reserve(&attention->memory, size);
     if (!memory)
         return;
     for (AttentionNode *each = nodes; each < nodes + n; each++) {

@@ -1,22 +1,18 @@
-/* Whether expertd's attention gives ggml's own bits, for one FLASH_ATTN_EXT node in the loaded build. */
+/* The FLASH_ATTN_EXT nodes that expertd's own kernels compute, as custom ops for one run of a graph.
+ *
+ * The first node of each shape is tried against the loaded ggml, and its shape is left to ggml unless a chain
+ * gives the same bits. The work is split as the user's threads would split it, however many run. */
 #pragma once
 
-#include "client/kernels/attention/attention.h"
 #include "client/llama/compute/runner.h"
 
+/* It starts zeroed, and belongs to a session. */
 typedef struct {
     struct KnownAttention *known;
     size_t n_known, capacity;
     Scratch nodes, memory;
-} AttentionKernels;
+} AttentionNodes;
 
-/* Describes the node and returns its chain, which has WALK_NONE if ggml must compute it. No graph may be
- * running on the backend. */
-AttentionChain attention_kernels_get(AttentionKernels *kernels, const Runner *runner, const Tensor *node,
-                                     Attention *ret);
-void attention_kernels_deinit(AttentionKernels *kernels);
-
-/* Attention with expertd's own kernels. Like an expert's, the node is a custom op for one run. */
-
-/* Takes over every attention node of the graph that the kernels can compute. */
-void attention_nodes_attach(AttentionKernels *kernels, Replacements *replacements, const Runner *runner);
+/* No graph may be running on the backend. */
+void attention_nodes_attach(AttentionNodes *attention, Replacements *replacements, const Runner *runner);
+void attention_nodes_deinit(AttentionNodes *attention);

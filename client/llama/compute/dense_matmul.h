@@ -1,5 +1,5 @@
-/* Products of dense weights, with expertd's own kernels. Like an expert's, the node is a custom op for one
- * run. */
+/* The MUL_MAT nodes that expertd's own kernels compute, as custom ops for one run of a graph. They run one
+ * after another, so they share the session's memory for quantised inputs. */
 #pragma once
 
 #include "client/llama/compute/session.h"

@@ -1,24 +1,27 @@
 #include "client/llama/compute/expert_matmul.h"
 
+#include <errno.h>
+#include <string.h>
+
 #include "base/error.h"
 #include "base/text.h"
-#include "proto/bounds.h"
 
 /* The weights of so many outputs stay in the first cache while each row goes past. */
 #define DOT_OUTPUTS 16
 
-bool graph_run_fail(GraphRun *run) {
-    if (!run->failed)
+bool graph_run_fail(GraphRun *run, int error) {
+    if (!run->error) {
         text_copy_plain(run->cause, sizeof(run->cause), error_text());
-    run->failed = true;
+        run->error = error;
+    }
     return false;
 }
 
 static void look_to_next_layer(Session *session, const expertd_request *request) {
-    const LayerRecord *next = layers_after(&session->layers, request->group);
+    const LayerRecord *next = lookahead_layer_after(&session->lookahead, request->group);
 
-    lookahead_observe(&session->lookahead, &session->layers, session->client, request);
-    if (next && layers_after(&session->layers, next->group))
+    lookahead_observe(&session->lookahead, session->client, request);
+    if (next && lookahead_layer_after(&session->lookahead, next->group))
         session_stream(session, request,
                        (expertd_request){next->group, .n_parts = next->n_parts, .parts = next->parts});
 }
@@ -28,10 +31,12 @@ bool matmul_request(PagedMatmul *matmul) {
     Routing *routing = &run->session->routing;
     uint32_t parts[MAX_PARTS], n_parts = matmul->n_sharing;
 
-    if (run->failed || !n_parts)
-        return !run->failed;
-    if (routing_read(routing, matmul->node->src[2], (uint32_t)matmul->node->src[0]->ne[2]) < 0)
-        return graph_run_fail(run);
+    if (run->error || !n_parts)
+        return !run->error;
+
+    int r = routing_read(routing, matmul->node->src[2], (uint32_t)matmul->node->src[0]->ne[2]);
+    if (r < 0)
+        return graph_run_fail(run, r);
     for (uint32_t i = 0; i < n_parts; i++)
         parts[i] = matmul[i].part;
     matmul->n_sharing = 0;
@@ -48,8 +53,9 @@ bool matmul_request(PagedMatmul *matmul) {
         .n_tokens = routing->n_tokens,
         .uses = routing->n_tokens > 1 ? routing->n_rows : NULL,
     };
-    if (expertd_acquire(run->session->model, &request) < 0)
-        return graph_run_fail(run);
+    r = expertd_acquire(run->session->model, &request);
+    if (r < 0)
+        return graph_run_fail(run, r);
     look_to_next_layer(run->session, &request);
     return true;
 }
@@ -93,7 +99,8 @@ static bool locate_rows(PagedMatmul *matmul) {
     return true;
 }
 
-int matmul_begin(PagedMatmul *matmul) {
+/* Asks for the slices and prepares the input. Returns how many chunks matmul_convert() must do, or -1. */
+static int matmul_begin(PagedMatmul *matmul) {
     const Tensor *weights = matmul->node->src[0], *input = matmul->node->src[1];
     const Kernel *kernel = &matmul->kernel;
     GraphRun *run = matmul->run;
@@ -104,14 +111,13 @@ int matmul_begin(PagedMatmul *matmul) {
     /* A slice that arrives alone should have a chunk for every thread, and so should a token's inputs. */
     matmul->chunk_outputs =
         (uint32_t)kernel_chunk_outputs(weights->nb[1], (size_t)weights->ne[1] / n_threads);
-    matmul->chunks_per_slice = ((uint32_t)weights->ne[1] + matmul->chunk_outputs - 1) / matmul->chunk_outputs;
+    matmul->chunks_per_slice = (uint32_t)divide_up((size_t)weights->ne[1], matmul->chunk_outputs);
     matmul->inputs_per_chunk =
         (uint32_t)MAX(MIN(CHUNK_BYTES / sizeof(float) / (size_t)input->ne[0], n_inputs / n_threads), 1);
     matmul->input_size = matmul->uses_plan ? kernel_input_size(&kernel->plan)
                                            : run->runner.ggml->row_size(kernel->input_type, input->ne[0]);
     if (!locate_rows(matmul)) {
-        error_describe("out of memory");
-        graph_run_fail(run);
+        graph_run_fail(run, fail_no_memory());
         return -1;
     }
     kernel_note_use(kernel->plan.type, kernel->plan.isa, matmul->uses_plan ? USE_OWN : USE_GGML);
@@ -121,7 +127,7 @@ int matmul_begin(PagedMatmul *matmul) {
     return (int)divide_up(n_inputs, matmul->inputs_per_chunk);
 }
 
-void matmul_convert(const PagedMatmul *matmul, uint32_t chunk) {
+static void matmul_convert(const PagedMatmul *matmul, uint32_t chunk) {
     const Tensor *input = matmul->node->src[1];
     size_t first = (size_t)chunk * matmul->inputs_per_chunk, n_choices = (size_t)input->ne[1];
 
@@ -138,7 +144,8 @@ void matmul_convert(const PagedMatmul *matmul, uint32_t chunk) {
     }
 }
 
-bool take_next_slices(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows) {
+/* Releases the slices in hand and takes the next. False when the matmul is done or has failed. */
+static bool take_next_slices(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows) {
     GraphRun *run = matmul->run;
     Session *session = run->session;
 
@@ -149,7 +156,7 @@ bool take_next_slices(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows
         return false;
 
     int r = held_take(&run->held, &session->ledger, most_bytes, session->routing.n_rows, most_rows);
-    return r < 0 ? graph_run_fail(run) : r > 0;
+    return r < 0 ? graph_run_fail(run, r) : r > 0;
 }
 
 static void prefetch(const expertd_slice *slice, size_t offset, size_t size) {
@@ -171,7 +178,7 @@ static void multiply_by_dots(const PagedMatmul *matmul, const expertd_slice *sli
             }
 }
 
-void matmul_multiply(const PagedMatmul *matmul, const expertd_slice *slice, uint32_t chunk) {
+static void matmul_multiply(const PagedMatmul *matmul, const expertd_slice *slice, uint32_t chunk) {
     const Routing *routing = &matmul->run->session->routing;
     size_t first = (size_t)chunk * matmul->chunk_outputs, first_row = routing->first_row[slice->index];
     KernelJob job = {
@@ -209,26 +216,24 @@ static uint32_t convert_for_ggml(PagedMatmul *matmul) {
     return n_conversions < 0 ? give_up(matmul) : (uint32_t)n_conversions;
 }
 
-static uint32_t plan_round(void *job) {
+static uint32_t plan_direct_round(void *job) {
     PagedMatmul *matmul = job;
     GraphRun *run = matmul->run;
     Session *session = run->session;
-    bool is_prompt = matmul->node->ne[2] > MOST_DOT_ROWS;
+    bool is_large = matmul->node->ne[2] > MOST_SMALL_BATCH_TOKENS;
 
     if (matmul->state == MATMUL_ATTACHED) {
         int n_conversions = matmul_begin(matmul);
 
-        if (n_conversions >= 0 && session->routing.most_rows > kernel_most_chunk_rows(&matmul->kernel)) {
-            error_describe("a top-k routing chose one expert twice for a token");
-            graph_run_fail(run);
-        }
-        if (run->failed)
+        if (n_conversions >= 0 && session->routing.most_rows > kernel_most_chunk_rows(&matmul->kernel))
+            graph_run_fail(run, fail(ERANGE, "a top-k routing chose one expert twice for a token"));
+        if (run->error)
             return give_up(matmul);
-        expertd_count_op(session->client, is_prompt ? EXPERTD_PREFILL_OPS : EXPERTD_DECODE_OPS);
+        expertd_count_op(session->client, is_large ? EXPERTD_PREFILL_OPS : EXPERTD_DECODE_OPS);
         matmul->state = MATMUL_CONVERTING;
         if (matmul->looks_ahead)
-            matmul->n_score_chunks = lookahead_begin(&session->lookahead, &session->layers, run->runner.ggml,
-                                                     matmul->group, matmul->node->src[1]);
+            matmul->n_score_chunks =
+                lookahead_begin(&session->lookahead, run->runner.ggml, matmul->group, matmul->node->src[1]);
         if (n_conversions || matmul->n_score_chunks)
             return (uint32_t)n_conversions + matmul->n_score_chunks;
     }
@@ -238,8 +243,8 @@ static uint32_t plan_round(void *job) {
     if (atomic_exchange(&run->refused_row, false))
         return convert_for_ggml(matmul);
     if (matmul->state != MATMUL_HASHING &&
-        !take_next_slices(matmul, is_prompt ? PROMPT_HELD_BYTES : SIZE_MAX, UINT32_MAX))
-        return run->failed ? give_up(matmul) : 0;
+        !take_next_slices(matmul, is_large ? PROMPT_HELD_BYTES : SIZE_MAX, UINT32_MAX))
+        return run->error ? give_up(matmul) : 0;
     matmul->state =
         run->held.n_unhashed && matmul->state != MATMUL_HASHING ? MATMUL_HASHING : MATMUL_MULTIPLYING;
     return matmul->state == MATMUL_HASHING ? run->held.n_unhashed
@@ -262,7 +267,7 @@ static void do_direct_chunk(void *job, uint32_t chunk) {
 }
 
 static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) {
-    static const RoundsWork work = {plan_round, do_direct_chunk};
+    static const RoundsWork work = {plan_direct_round, do_direct_chunk};
     PagedMatmul *matmul = job;
 
     if (matmul->run->n_threads != n_threads)
@@ -270,7 +275,7 @@ static void on_every_thread(Tensor *node, int thread, int n_threads, void *job) 
     rounds_join(&matmul->rounds, &work, job, thread, n_threads);
 }
 
-void direct_attach(PagedMatmul *matmul) {
+void matmul_attach_direct(PagedMatmul *matmul) {
     matmul->state = MATMUL_ATTACHED;
     matmul->rounds.lanes = matmul->run->runner.lanes;
     matmul->uses_plan = matmul->kernel.plan.few;
@@ -278,8 +283,9 @@ void direct_attach(PagedMatmul *matmul) {
                  matmul);
 }
 
-/* A wave has few rows, so that their copies stay in the caches. */
+/* Few rows are gathered at a time, so that their copies stay in the caches. */
 #define GATHERED_ROWS 256
+/* A row has some thousands of floats, so these come near to CHUNK_BYTES. */
 #define ROWS_PER_CHUNK 8
 
 typedef struct Gathering Gathering;
@@ -293,6 +299,7 @@ typedef struct {
     _Atomic uint32_t next;
 } Loop;
 
+/* The small graph for the slices in hand. */
 struct Gathering {
     PagedMatmul *matmul;
     Tensor *nodes[MOST_HELD_SLICES + 3];
@@ -346,7 +353,7 @@ static void hash(const Gathering *gathering, uint32_t chunk) {
 }
 
 static uint32_t count_row_chunks(const Gathering *gathering) {
-    return (gathering->n_rows + ROWS_PER_CHUNK - 1) / ROWS_PER_CHUNK;
+    return (uint32_t)divide_up(gathering->n_rows, ROWS_PER_CHUNK);
 }
 
 static void gather(const Gathering *gathering, uint32_t chunk) {
@@ -374,7 +381,7 @@ static void scatter_or_dot(const Gathering *gathering, uint32_t chunk) {
                         (chunk - n_scatters) % per_slice);
 }
 
-static void plan(Gathering *gathering) {
+static void plan_nodes(Gathering *gathering) {
     const PagedMatmul *matmul = gathering->matmul;
     const GraphRun *run = matmul->run;
     const Routing *routing = &run->session->routing;
@@ -420,7 +427,7 @@ static Gathering *gathering_prepare(PagedMatmul *matmul) {
     return gathering->gathered && gathering->results ? gathering : NULL;
 }
 
-int gathered_compute(PagedMatmul *matmul) {
+int matmul_compute_gathered(PagedMatmul *matmul) {
     GraphRun *run = matmul->run;
     int n_conversions = matmul_begin(matmul);
 
@@ -429,8 +436,7 @@ int gathered_compute(PagedMatmul *matmul) {
 
     Gathering *gathering = gathering_prepare(matmul);
     if (!gathering) {
-        error_describe("out of memory");
-        graph_run_fail(run);
+        graph_run_fail(run, fail_no_memory());
         return STATUS_FAILED;
     }
     expertd_count_op(run->session->client, EXPERTD_PREFILL_OPS);
@@ -438,8 +444,8 @@ int gathered_compute(PagedMatmul *matmul) {
 
     int status = run_nodes(gathering);
     while (status == STATUS_SUCCESS && take_next_slices(matmul, PROMPT_HELD_BYTES, GATHERED_ROWS)) {
-        plan(gathering);
+        plan_nodes(gathering);
         status = run_nodes(gathering);
     }
-    return run->failed ? STATUS_FAILED : status;
+    return run->error ? STATUS_FAILED : status;
 }

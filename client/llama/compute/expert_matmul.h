@@ -1,5 +1,14 @@
-/* One paged MUL_MAT_ID, and the steps of its computation that both paths share.
- * Every chunk writes only its own outputs and reads none, so it can be done again after a stale slice. */
+/* One paged MUL_MAT_ID, which is ggml's product with experts. Each token that chose an expert gives it a row.
+ *
+ * The input is converted once. The slices that are resident are then multiplied while the others load, so the
+ * order is that of their arrival. Every chunk writes only its own outputs and reads none, so it can be done
+ * again after a stale slice. A matmul lasts for one run of a graph, and takes one of two paths:
+ *
+ * - On the direct path the node becomes a custom op, in which ggml's threads share the slices' chunks. They
+ * use expertd's kernels, or else ggml's dot product.
+ * - The gathered path is for more rows than those can take. The graph stops before the node. For the slices
+ * in hand, a small graph copies each expert's rows together, runs ggml's MUL_MAT_ID, and scatters the
+ * results. */
 #pragma once
 
 #include "client/llama/compute/session.h"
@@ -11,14 +20,14 @@ typedef struct {
     Runner runner;
     Session *session;
     _Atomic int n_threads; /* 0 until the direct path has run */
-    bool failed;
+    int error;             /* of its first failure, or 0 */
     char cause[512];
 
     /* The matmul whose input session->converted holds. Gate and up share it. */
     const PagedMatmul *converter;
     atomic_bool refused_row; /* expertd's own kernels do not take one of its rows. */
 
-    HeldSlices held; /* the wave */
+    HeldSlices held;
 } GraphRun;
 
 struct PagedMatmul {
@@ -40,34 +49,15 @@ struct PagedMatmul {
     /* For the direct path. */
     Rounds rounds;
     bool looks_ahead;        /* It is the first of its layer. */
-    uint32_t n_score_chunks; /* They go before the conversions, in the same round. */
+    uint32_t n_score_chunks; /* Lookahead's chunks go before the conversions, in the same round. */
     enum { MATMUL_ATTACHED, MATMUL_CONVERTING, MATMUL_HASHING, MATMUL_MULTIPLYING } state;
 };
 
-/* Records the first failure of the run, from any thread's error_text(). Returns false. */
-bool graph_run_fail(GraphRun *run);
+/* Records the run's first failure, whose cause is this thread's error_text(). Returns false. */
+bool graph_run_fail(GraphRun *run, int error);
 
 /* Reads the routing and asks for the slices, unless an earlier matmul has. The ids must be computed. */
 bool matmul_request(PagedMatmul *matmul);
-/* Calls matmul_request() and prepares the input. Returns how many chunks matmul_convert() must do, or -1. */
-int matmul_begin(PagedMatmul *matmul);
-void matmul_convert(const PagedMatmul *matmul, uint32_t chunk);
-
-/* Releases the last wave and takes the next, of about `most_bytes` of weights and `most_rows` at most.
- * False when the matmul is done or has failed. */
-bool take_next_slices(PagedMatmul *matmul, size_t most_bytes, uint32_t most_rows);
-
-/* Computes some outputs for all of the slice's rows, of which ggml's kernel takes most_dot_rows at most. */
-void matmul_multiply(const PagedMatmul *matmul, const expertd_slice *slice, uint32_t chunk);
-
-/* The usual path. For one run of the graph the node becomes a custom op, in which all of ggml's threads
- * share the chunks of whichever slices are resident while the others load. */
-
-void direct_attach(PagedMatmul *matmul);
-
-/* The path for rows that only ggml's MUL_MAT_ID can multiply. The graph has stopped before the node. For each
- * wave of resident slices, a small graph gathers each expert's rows, runs ggml's own MUL_MAT_ID on them, and
- * scatters the results. Meanwhile the daemon reads the next wave. */
-
+void matmul_attach_direct(PagedMatmul *matmul);
 /* Returns ggml's status. */
-int gathered_compute(PagedMatmul *matmul);
+int matmul_compute_gathered(PagedMatmul *matmul);

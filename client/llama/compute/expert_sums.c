@@ -1,6 +1,5 @@
 #include "client/llama/compute/expert_sums.h"
 
-#include "base/macros.h"
 #include "client/kernels/kernels.h"
 
 static void on_every_thread(Tensor *product, int thread, int n_threads, void *total) {

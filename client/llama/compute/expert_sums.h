@@ -1,5 +1,6 @@
 /* The weighted sum of each token's experts. llama.cpp makes it a MUL and an ADD for each further expert,
- * which each go through memory and end at a barrier. One node does it all, with the same roundings. */
+ * which each go through memory and end at a barrier. The MUL does it all instead. Each step has one rounding,
+ * so no trial is needed. */
 #pragma once
 
 #include "client/llama/compute/runner.h"

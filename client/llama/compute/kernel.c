@@ -3,13 +3,13 @@
 #include <stdlib.h>
 #include <strings.h>
 
-#include "base/array.h"
-#include "base/macros.h"
 #include "base/text.h"
 #include "client/formats/gguf_types.h"
 #include "client/kernels/trial.h"
 #include "client/llama/notice.h"
 
+/* The trial of ggml's own short cuts reaches well past the rows at which ggml changes its kernel. With so
+ * many results, another order of rounding cannot go unnoticed. */
 #define TRIAL_ROWS 16
 #define TRIAL_OUTPUTS 256
 
@@ -43,6 +43,7 @@ static void fill(DotTrial *trial, const Kernel *kernel) {
     /* Without bit 6, no byte can make a scale of any format infinite or NaN. */
     for (size_t i = 0; i < trial->weights.nb[1] * (size_t)trial->weights.ne[1]; i++)
         trial->matrix[i] = (char)(next_random(&state) & 0xBF);
+    /* The divisor is no power of two, so that the inputs use all their bits. */
     for (size_t i = 0; i < TRIAL_ROWS * n_inputs; i++)
         trial->inputs[i] = (float)next_random(&state) / 30011.0F - 1;
     for (size_t row = 0; row < TRIAL_ROWS; row++) {
@@ -136,11 +137,6 @@ static Kernel find_short_cuts(const Runner *runner, const Tensor *node) {
     free(trial.inputs);
     return sound ? kernel : without_short_cuts(node);
 }
-
-typedef struct {
-    const Runner *runner;
-    const Tensor *node;
-} NodeOnTrial;
 
 static bool multiply_with_ggml(void *userdata, const Product *product) {
     const NodeOnTrial *live = userdata;

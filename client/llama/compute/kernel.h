@@ -1,16 +1,15 @@
-/* Which short cuts give ggml's own bits, for one type and shape of weights in the loaded build.
- * ggml picks its kernel by type, CPU and number of rows, so this is tried out rather than assumed. */
+/* Which short cuts give ggml's own bits, for one type and shape of weights in the loaded build. They are
+ * expertd's kernels, ggml's dot product, and converting the input beforehand. ggml picks its kernel by type,
+ * CPU and number of rows, so each is tried at the shape's first use, and not taken if a bit differs. A
+ * session keeps the results. */
 #pragma once
 
-#include "base/macros.h"
 #include "client/kernels/kernels.h"
 #include "client/llama/compute/runner.h"
 #include "proto/run_stats.h"
 
 /* From 8 rows an expert, recent builds use a tiled kernel that is faster and rounds differently. */
 #define MOST_DOT_ROWS 7
-/* Threads take work in chunks of about this size. */
-#define CHUNK_BYTES (64 * KIB)
 
 typedef struct {
     KernelPlan plan; /* expertd's own kernels. The rest is for the rows that they do not take. */
@@ -26,10 +25,16 @@ static inline uint32_t kernel_most_chunk_rows(const Kernel *kernel) {
     return kernel->plan.few ? kernel_most_rows(&kernel->plan) : kernel->most_dot_rows;
 }
 
-/* Returns how many outputs make a chunk, for weights with rows of this size. `most` is only a wish. */
+/* Returns how many outputs make a chunk, for weights with rows of this size. It may exceed a tiny `most`. */
 static inline size_t kernel_chunk_outputs(size_t row_size, size_t most) {
     return MAX(align_down(MIN(CHUNK_BYTES / row_size, most), KERNEL_OUTPUTS), KERNEL_OUTPUTS);
 }
+
+/* What a trial needs in order to have ggml compute a node like this one. */
+typedef struct {
+    const Runner *runner;
+    const Tensor *node;
+} NodeOnTrial;
 
 typedef struct {
     struct KnownKernel *known;

@@ -10,6 +10,7 @@
 
 #include "base/macros.h"
 
+/* Further threads share lanes. A thread looks at every lane in each round, so they are not free. */
 #define MOST_LANES 64
 
 /* It starts zeroed, and serves one job after another. Chunks are numbered through all their rounds, up to

@@ -59,7 +59,3 @@ int routing_read(Routing *routing, const Tensor *ids, uint32_t n_all_experts) {
         }
     return 0;
 }
-
-void routing_deinit(Routing *routing) {
-    scratch_deinit(&routing->memory);
-}

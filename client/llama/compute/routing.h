@@ -19,4 +19,3 @@ typedef struct {
 
 /* `ids` is a MUL_MAT_ID's third source, already computed. */
 int routing_read(Routing *routing, const Tensor *ids, uint32_t n_all_experts);
-void routing_deinit(Routing *routing);

@@ -1,10 +1,10 @@
-/* Runs any list of nodes on the caller's backend, with all or some of the caller's threads.
+/* The caller's graph and backend, borrowed for one call of graph_compute.
  *
- * It lends the nodes to the caller's own graph for one call. That graph knows how often each tensor is used,
- * which ggml needs in order to fuse ops as it would have done. */
+ * Any list of nodes can be run, with all or some of the caller's threads. It is lent to the caller's own
+ * graph, which knows how often each tensor is used, so that ggml fuses ops as it would have done. Nodes that
+ * expertd computes itself are replaced for one run and then put back, since llama.cpp uses a graph again for
+ * the next token. */
 #pragma once
-
-#include <string.h>
 
 #include "base/array.h"
 #include "client/llama/compute/rounds.h"
@@ -45,9 +45,6 @@ static inline Tensor *one_expert_init(OneExpert *op, const Ggml *ggml, const Ten
     op->node.src[2] = &op->ids;
     return &op->node;
 }
-
-/* Nodes of the caller's graph that expertd computes itself. They are changed for one run and then put back,
- * since llama.cpp uses a graph again for the next token. */
 
 /* It starts zeroed. */
 typedef struct {

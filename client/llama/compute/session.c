@@ -3,36 +3,13 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "base/array.h"
 #include "base/error.h"
 #include "base/size.h"
 #include "base/text.h"
-#include "client/lib/include/expertd.h"
 #include "client/llama/notice.h"
 
-/* Streamed prompts: a batch that uses most of one layer's experts will use most of the next layer's, so that
- * layer is read whole while this one is computed. */
-
-/* Below these, reading a whole layer would waste more than it gains. */
-#define LEAST_TOKENS 16
-#define LEAST_PERCENT_USED 80
-
-/* Call it after expertd_acquire(). `next` has the group and the parts of the following layer. The model's
- * last layer must not be given, since llama.cpp computes it only for the tokens whose logits are wanted. */
-static void streaming_read_next(Scratch *all_experts, const expertd_catalog *catalog, expertd_model *model,
-                                const expertd_request *current, expertd_request next) {
-    if (current->n_tokens < LEAST_TOKENS ||
-        current->n_experts * 100 < expertd_catalog_n_experts(catalog, current->group) * LEAST_PERCENT_USED)
-        return;
-
-    next.n_experts = expertd_catalog_n_experts(catalog, next.group);
-
-    uint32_t *experts = scratch_reserve(all_experts, next.n_experts * sizeof(uint32_t));
-    for (uint32_t i = 0; experts && i < next.n_experts; i++)
-        experts[i] = i;
-    next.experts = experts;
-    expertd_prefetch(model, &next, NULL);
-}
+/* If a batch uses less of a layer, reading all of the next would waste more than it gains. */
+#define LEAST_PERCENT_STREAMED 80
 
 enum { PLACE_UNKNOWN, PLACE_MAPPING, PLACE_ARENA };
 
@@ -44,17 +21,16 @@ void sessions_expect_gpu(void) {
 
 static void session_free(Session *session) {
     Scratch *scratches[] = {
-        &session->nodes,   &session->dense,       &session->dense_inputs,      &session->converted,
-        &session->inputs,  &session->outputs,     &session->gathering,         &session->gathered,
-        &session->results, &session->all_experts, &session->replacements.saved};
+        &session->all_experts, &session->matmuls, &session->dense,          &session->dense_inputs,
+        &session->converted,   &session->inputs,  &session->outputs,        &session->gathering,
+        &session->gathered,    &session->results, &session->routing.memory, &session->replacements.saved,
+    };
 
     expertd_disconnect(session->client);
     ledger_deinit(&session->ledger);
     kernels_deinit(&session->kernels);
-    attention_kernels_deinit(&session->attention_kernels);
-    routing_deinit(&session->routing);
+    attention_nodes_deinit(&session->attention);
     lookahead_deinit(&session->lookahead);
-    free(session->layers.by_group);
     free(session->upload.experts);
     for (size_t i = 0; i < N_ELEMENTS(scratches); i++)
         scratch_deinit(scratches[i]);
@@ -110,9 +86,9 @@ static int session_new(SessionPool *pool, const void *context, uint64_t loan, Se
     session->pool = pool;
     session->context = context;
     session->loan = loan;
-    session->layers = (Layers){calloc(n_groups, sizeof(LayerRecord)), n_groups};
+    session->lookahead = (Lookahead){calloc(n_groups, sizeof(LayerRecord)), n_groups};
 
-    int r = session->layers.by_group
+    int r = session->lookahead.layers
                 ? expertd_connect(NULL, EXPERTD_OPTIONAL | (has_gpu ? EXPERTD_PARTIAL : 0), &session->client)
                 : fail_no_memory();
     expertd_on_notice(session->client, pass_on_notice, NULL);
@@ -172,7 +148,19 @@ void session_pool_forget(SessionPool *pool, const void *context) {
 }
 
 void session_stream(Session *session, const expertd_request *current, expertd_request next) {
-    streaming_read_next(&session->all_experts, session->pool->catalog, session->model, current, next);
+    const expertd_catalog *catalog = session->pool->catalog;
+
+    if (current->n_tokens < LEAST_STREAMED_TOKENS ||
+        current->n_experts * 100 <
+            expertd_catalog_n_experts(catalog, current->group) * LEAST_PERCENT_STREAMED)
+        return;
+    next.n_experts = expertd_catalog_n_experts(catalog, next.group);
+
+    uint32_t *experts = scratch_reserve(&session->all_experts, next.n_experts * sizeof(uint32_t));
+    for (uint32_t i = 0; experts && i < next.n_experts; i++)
+        experts[i] = i;
+    next.experts = experts;
+    expertd_prefetch(session->model, &next, NULL);
 }
 
 void session_end_request(Session *session) {

@@ -1,22 +1,31 @@
-/* A connection to the daemon, and the scratch memory of one graph's computation. Each context borrows
- * its own from the model's pool, a token at a time, so contexts on different threads share nothing. A session
- * outlasts its context, and then goes to the next. */
+/* One context's use of one model: a connection to the daemon, what it has learnt, and its scratch memory.
+ *
+ * A context borrows a session from the model's pool, a token at a time, so contexts on different threads
+ * share nothing. A session outlasts its context, and then goes to the next. */
 #pragma once
 
 #include <pthread.h>
 
-#include "base/array.h"
-#include "base/macros.h"
 #include "client/formats/gguf_model.h"
-#include "client/lib/include/expertd.h"
 #include "client/lib/ledger.h"
 #include "client/llama/compute/attention.h"
 #include "client/llama/compute/kernel.h"
 #include "client/llama/compute/routing.h"
-#include "client/llama/compute/runner.h"
 #include "client/llama/compute/threads.h"
 #include "client/llama/prefetch/lookahead.h"
-#include "proto/bounds.h"
+
+/* This is more than one token takes from a matrix, so resident slices are all taken at once. */
+#define MOST_HELD_SLICES 32
+/* A large batch holds few bytes at a time, so that the daemon can soon use their room for the next. */
+#define PROMPT_HELD_BYTES (8 * MIB)
+
+/* The slices of a request that are in use at one time. */
+typedef struct {
+    expertd_slice slices[MOST_HELD_SLICES];
+    uint32_t n_slices;
+    const expertd_slice *unhashed[MOST_HELD_SLICES]; /* Any thread may hash these, before any uses them. */
+    uint32_t n_unhashed;
+} HeldSlices;
 
 /* A request for uploads to a GPU. It stays open between graphs, since each takes only one of its parts. */
 typedef struct {
@@ -38,15 +47,14 @@ struct Session {
     _Atomic uint64_t loan;         /* It is 0 unless the session is borrowed, and never repeats. */
 
     Kernels kernels;
-    AttentionKernels attention_kernels;
+    AttentionNodes attention;
     Threads threads;
     Replacements replacements;
     Routing routing;
     UploadRequest upload;
-    Layers layers;
     Lookahead lookahead;
-    Scratch all_experts;
-    Scratch nodes, dense, dense_inputs, converted, inputs, outputs, gathering, gathered, results;
+    Scratch all_experts, matmuls, dense, dense_inputs, converted, inputs, outputs, gathering, gathered,
+        results;
 };
 
 struct SessionPool {
@@ -66,28 +74,16 @@ void session_give_back(Session *session);
 /* Call this when a context is freed. */
 void session_pool_forget(SessionPool *pool, const void *context);
 
-/* Calls streaming_read_next(). */
-void session_stream(Session *session, const expertd_request *current, expertd_request next);
-void session_end_request(Session *session);
-
-/* Some experts may live in VRAM from now on, so new sessions have only those warmed that they have used. */
-void sessions_expect_gpu(void);
-
-/* The slices of a request that are in use at one time. */
-
-#define MOST_HELD_SLICES 32
-/* A prompt holds few bytes at a time, so that their slots go back to the daemon soon. */
-#define PROMPT_HELD_BYTES (8 * MIB)
-
-typedef struct {
-    expertd_slice slices[MOST_HELD_SLICES];
-    uint32_t n_slices;
-    const expertd_slice *unhashed[MOST_HELD_SLICES]; /* Any thread may hash these, before any uses them. */
-    uint32_t n_unhashed;
-} HeldSlices;
-
 /* Waits for a slice, and takes others that are there too, up to about `most_bytes`. Unless `n_rows` is NULL,
  * it has the rows of each expert of the request, and `most_rows` is a limit too. The last slices must have
  * been released. Returns how many it took, which is 0 at the end of a stage, or a negative errno. */
 int held_take(HeldSlices *held, Ledger *ledger, size_t most_bytes, const uint32_t *n_rows,
               uint32_t most_rows);
+/* A large batch that uses most of one layer's experts will use most of the next layer's, so this has that
+ * layer read whole meanwhile. Call it after expertd_acquire(), with the group and parts of `next`. That must
+ * not be the model's last layer, which llama.cpp computes only for the tokens whose logits are wanted. */
+void session_stream(Session *session, const expertd_request *current, expertd_request next);
+void session_end_request(Session *session);
+
+/* Some experts may live in VRAM from now on, so new sessions have only those warmed that they have used. */
+void sessions_expect_gpu(void);

@@ -10,16 +10,18 @@ enum { FEWER, MORE };
 /* A program that shares a core with one of the threads gets half of it, so a little less than that must
  * already count as a whole core. A smaller change in the free cores is taken for noise. */
 #define BUSY_SHARE 0.4
-/* A trial changes the count by this part of it. */
+/* A trial changes the count by one part in this, since one thread in many makes no difference that shows. */
 #define STEP_SHARE 8
 
-/* Batches differ by chance, so it takes several pairs to win, and two to lose unless one was very slow. */
+/* Batches differ by chance, so it takes three pairs to win, and two to lose unless one has cost MOST_LOST
+ * batches. A trial that is still open after MOST_PAIRS is between counts that differ by about 2% or less. */
 #define MOST_LEAD_PER_PAIR 0.25
 #define LEAD_TO_WIN 0.6
 #define LEAD_TO_LOSE (-0.45)
 #define MOST_LOST 2
 #define MOST_PAIRS 32
-/* A lost trial is followed by so many times its cost without one. */
+/* A lost trial is followed by so many times its cost without one, so trials take about 1% of the time. One
+ * that cost nothing is followed by a few trials' length. */
 #define PATIENCE 100
 #define SHORTEST_WAIT 16
 /* A batch with more threads than free cores can take about so many times as long. */

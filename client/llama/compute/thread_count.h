@@ -2,7 +2,7 @@
  *
  * Every node of ggml's ends in a barrier, so one thread without a core stalls them all. The count therefore
  * jumps to the number of free cores whenever that changes. In between, a neighbouring count is tried now and
- * then, in turns with the present one, and the faster stays. */
+ * then, in turns with the present one, and the faster stays. That leaves the daemon a core where it pays. */
 #pragma once
 
 #include <stdint.h>

@@ -6,7 +6,7 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "client/llama/compute/kernel.h"
+#include "client/llama/batch_sizes.h"
 #include "client/llama/notice.h"
 
 /* The kernel counts each processor's time in hundredths of a second. So that the errors add up to less than a
@@ -89,7 +89,7 @@ static bool suits_any_count(Threads *threads, const Runner *runner) {
 }
 
 static ThreadCount *count_of(Threads *threads) {
-    return &threads->counts[threads->n_tokens > MOST_DOT_ROWS ? PHASE_PROMPT : PHASE_GENERATION];
+    return &threads->counts[threads->n_tokens > MOST_SMALL_BATCH_TOKENS ? PHASE_PROMPT : PHASE_GENERATION];
 }
 
 static int choose(Threads *threads) {
@@ -97,8 +97,7 @@ static int choose(Threads *threads) {
         return 0;
     if (mode == THREADS_AUTO)
         return thread_count_choose(count_of(threads), threads->most, threads->cores, threads->n_tokens);
-    threads->random = threads->random * 6364136223846793005U + 1442695040888963407U;
-    return 1 + (int)((threads->random >> 33) % (uint64_t)threads->most);
+    return 1 + rand_r(&threads->seed) % threads->most;
 }
 
 void threads_begin_graph(Threads *threads, Runner *runner, uint64_t batch, uint32_t n_tokens) {

@@ -1,4 +1,8 @@
-/* Runs a context's graphs on as many of the user's threads as help, with the bits that all would give. */
+/* Runs a session's graphs on as many of the user's threads as help, with the bits that all would give.
+ *
+ * `-t` is the most. The free cores are the processors that this process may use, less those that /proc/stat
+ * shows other programs to use, and no more than the cgroup's quota. Programs of a lower priority do not
+ * count. Small and large batches choose separately, since memory limits the one and arithmetic the other. */
 #pragma once
 
 #include "base/processors.h"
@@ -11,7 +15,7 @@ typedef struct {
     ProcessorUse use; /* at the last look */
     double cores, busy_cores;
     ThreadCount counts[N_PHASES];
-    uint64_t random;
+    unsigned seed; /* for EXPERTD_THREADS=random, with which tests compare the bits at many counts */
     bool is_free_op[MOST_OPS];
 
     /* The batch under way, which may take several graphs. */

@@ -29,8 +29,7 @@ static void take_original(const Library *library, void *argument) {
 static void *original_of(const char *name, const void *hook, const void *caller) {
     OriginalSearch search = {name, dlsym(RTLD_NEXT, name)};
 
-    /* A host may have loaded llama.cpp privately. After a tail call, the caller is not even in that library.
-     */
+    /* A host may have loaded llama.cpp privately. After a tail call, the caller is not even in it. */
     if (!search.original)
         search.original = function_beside(caller, name);
     if (!search.original || search.original == hook)
@@ -58,7 +57,8 @@ int32_t llama_tokenize(const void *vocabulary, const char *text, int32_t length,
                     : INT32_MIN;
 }
 
-/* Asking a CUDA device for its memory makes a context on it. */
+/* Asking a CUDA device for its memory makes a context on it. So while the program lists its devices for the
+ * choice of flags, those that -dev does not name are not asked. */
 void ggml_backend_dev_memory(void *device, size_t *free, size_t *total) {
     __typeof__(&ggml_backend_dev_memory) original =
         original_of(__func__, ggml_backend_dev_memory, __builtin_return_address(0));

@@ -1,4 +1,6 @@
-/* Runs just before each program's main(), where llama.cpp's flags can be seen whoever started it. */
+/* Runs just before each program's main(), where llama.cpp's flags are corrected and added to. Wrappers and
+ * the presets of router mode have had their say by then. `expertctl doctor` asks here, so it gets a real
+ * start's checks. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <stdlib.h>
@@ -32,11 +34,10 @@ static Main programs_main;
 static bool is_left_to_stock(const Command *command) {
     CommandModel model = command_read_model(command);
 
-    return model.is_dense || (model.is_known && repacking_is_allowed(model.file_bytes));
+    return model.is_dense || (model.is_known && loading_would_leave_to_stock(model.file_bytes));
 }
 
-/* Only a llama.cpp that will be paged is changed. Most programs have nothing to change, and are not searched.
- */
+/* Only a llama.cpp that will be paged is changed. Most have nothing to change, and are not searched. */
 static void correct_flags(int *argc, char ***argv, const Command *command) {
     static Corrections corrections;
 
@@ -50,7 +51,7 @@ static void correct_flags(int *argc, char ***argv, const Command *command) {
         return;
     if (corrections.turns_mmap_off && command->is_llama &&
         stock_pins_experts(command, "/proc/self/exe", &notice_run_stats()->settings))
-        repacking_note_pinning();
+        loading_note_pinning();
     if (is_left_to_stock(command))
         return;
     for (size_t i = 0; i < corrections.n_notes; i++)
@@ -121,7 +122,7 @@ static void explain_ollama_engine(char **argv) {
     gguf_model_close(&model);
 }
 
-/* The kernel names a process after its file, and a router starts its models by that file's path. */
+/* The kernel names a process after its file, and router mode starts its servers by that file's path. */
 static void restore_name(char **argv) {
     const char *file = (const char *)getauxval(AT_EXECFN); /* NOLINT(performance-no-int-to-ptr) */
 
@@ -153,7 +154,7 @@ static int before_main(int argc, char **argv, char **environment) {
     /* Ollama's server opens a model only for its vocabulary, and leaves the weights to a runner. */
     if (argc > 1 && strcmp(path_last_component(argv[0]), "ollama") == 0 && strcmp(argv[1], "runner") != 0)
         loading_ignore_process();
-    repacking_note_flags(argv);
+    loading_note_flags(argv);
     correct_flags(&argc, &argv, &command);
     if (is_llama)
         add_flags(&argc, &argv, command);

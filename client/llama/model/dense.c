@@ -3,7 +3,6 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
-#include "base/macros.h"
 #include "client/llama/model/registry.h"
 
 /* The kernel maps 64 KiB around each row that is read, so these are about 16 MiB. */
@@ -17,22 +16,6 @@ static void unmap_pages(MappedTensor *tensor) {
     tensor->n_rows_read = 0;
     madvise(tensor->start + skipped, align_down(tensor->size - MIN(skipped, tensor->size), page),
             MADV_DONTNEED);
-}
-
-void dense_unmap_unused(const Ggml *ggml, const Graph *graph) {
-    if (registry_is_empty())
-        return;
-    registry_visit_new_tensors(unmap_pages);
-    for (int i = 0; i < graph->n_nodes; i++) {
-        const Tensor *node = graph->nodes[i];
-        MappedTensor *table = node->op == ggml->op_get_rows ? registry_find(node->src[0]->data) : NULL;
-
-        if (!table)
-            continue;
-        if (table->n_rows_read >= MOST_ROWS_MAPPED)
-            unmap_pages(table);
-        table->n_rows_read += (uint64_t)(node->ne[1] * node->ne[2] * node->ne[3]);
-    }
 }
 
 /* Only an input is known before the graph runs. A single row has nothing to be read beside. */
@@ -56,17 +39,20 @@ static void read_rows(const MappedTensor *mapped, const Tensor *table, const Ten
     }
 }
 
-void rows_read_ahead(const Ggml *ggml, const Graph *graph) {
+void dense_prepare(const Ggml *ggml, const Graph *graph) {
     if (registry_is_empty())
         return;
+    registry_visit_new_tensors(unmap_pages);
     for (int i = 0; i < graph->n_nodes; i++) {
         const Tensor *node = graph->nodes[i];
-        const MappedTensor *mapped =
-            ggml_computes(ggml, node, ggml->op_get_rows) && is_list_of_inputs(node->src[1])
-                ? registry_find(node->src[0]->data)
-                : NULL;
+        MappedTensor *table = node->op == ggml->op_get_rows ? registry_find(node->src[0]->data) : NULL;
 
-        if (mapped)
-            read_rows(mapped, node->src[0], node->src[1]);
+        if (!table)
+            continue;
+        if (table->n_rows_read >= MOST_ROWS_MAPPED)
+            unmap_pages(table);
+        table->n_rows_read += (uint64_t)(node->ne[1] * node->ne[2] * node->ne[3]);
+        if (ggml_computes(ggml, node, ggml->op_get_rows) && is_list_of_inputs(node->src[1]))
+            read_rows(table, node->src[0], node->src[1]);
     }
 }

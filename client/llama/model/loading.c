@@ -19,112 +19,11 @@
 #include "base/system.h"
 #include "client/flags/corrections.h"
 #include "client/flags/stock.h"
-#include "client/formats/gguf_model.h"
 #include "client/kernels/kernels.h"
 #include "client/llama/model/registry.h"
 #include "client/llama/notice.h"
 
-/* The parts of a GGUF model that must not change under llama.cpp: the table of its tensors, and the weights
- * that are not paged. A lazy table is left out, since it is too large to read. */
-
-static uint64_t layout_of(const GgufFile *file) {
-    uint64_t hash = 0;
-
-    for (const GgufTensor *t = file->tensors; t < file->tensors + file->n_tensors; t++) {
-        hash = XXH64(t->name, strlen(t->name), hash);
-        hash = XXH64((uint64_t[]){t->type, t->offset}, 2 * sizeof(uint64_t), hash);
-        hash = XXH64(t->dims, sizeof(t->dims), hash);
-    }
-    return hash;
-}
-
-static int read_layout(int fd, const char *path, uint64_t *ret) {
-    GgufFile file;
-    int r = gguf_read(&file, fd, path);
-
-    *ret = layout_of(&file);
-    file.fd = -1;
-    gguf_close(&file);
-    return r;
-}
-
-/* Has the model's catalog watch them, and lets it map the rest. Experts count among them if `is_uploaded`
- * says so of their name. */
-static int fixed_parts_watch(const GgufModel *model, expertd_catalog *catalog,
-                             bool (*is_uploaded)(const char *name)) {
-    size_t n_tensors = 1, n_fixed = 0, n_paged = 0;
-    uint64_t dense_bytes = 0;
-
-    for (size_t s = 0; s < model->n_shards; s++)
-        n_tensors += model->shards[s].n_tensors;
-
-    uint64_t *layouts = calloc(model->n_shards + 1, sizeof(*layouts));
-    expertd_extent *fixed = calloc(2 * n_tensors, sizeof(*fixed)), *paged = fixed ? fixed + n_tensors : NULL;
-    int r = layouts && fixed ? 0 : fail_no_memory();
-    for (uint32_t s = 0; r == 0 && s < model->n_shards; s++) {
-        const GgufFile *shard = &model->shards[s];
-
-        layouts[s] = layout_of(shard);
-        for (const GgufTensor *t = shard->tensors; t < shard->tensors + shard->n_tensors; t++)
-            if (gguf_tensor_is_experts(t) && !is_uploaded(t->name)) {
-                paged[n_paged++] = (expertd_extent){t->offset, t->size, s};
-            } else if (gguf_tensor_kind(t) != TENSOR_LAZY_TABLE) {
-                fixed[n_fixed++] = (expertd_extent){t->offset, t->size, s};
-                dense_bytes += gguf_tensor_is_experts(t) ? 0 : t->size;
-            }
-    }
-    /* A model that is wholly on GPUs never reads its file again. */
-    if (r == 0)
-        r = expertd_catalog_watch(catalog, layouts, read_layout, fixed, n_paged ? n_fixed : 0);
-    if (r == 0)
-        r = expertd_catalog_allow_mapping(catalog, paged, n_paged, dense_bytes);
-    free(layouts);
-    free(fixed);
-    return r;
-}
-
-static char **arguments;
-static bool asks, pins;
-
-void repacking_note_flags(char **argv) {
-    arguments = argv;
-}
-
-void repacking_note_pinning(void) {
-    pins = true;
-}
-
-static void read_flags(void) {
-    asks = arguments && flags_ask_to_repack(arguments);
-}
-
-/* Most programs load no model, and one that does asks again for every shard. */
-static bool is_asked_for(void) {
-    static pthread_once_t once = PTHREAD_ONCE_INIT;
-
-    pthread_once(&once, read_flags);
-    return asks;
-}
-
-bool repacking_is_allowed(uint64_t file_bytes) {
-    const RunStats *run = notice_run_stats();
-
-    return !run->strict && registry_is_empty() && (!kernel_isa() || pins || is_asked_for()) &&
-           stock_has_room(file_bytes, &run->settings);
-}
-
-void repacking_explain(const char *model, bool is_allowed) {
-    if (is_allowed) {
-        error_describe("it fits in memory, and %s, so llama.cpp computes it alone",
-                       is_asked_for() ? "--repack was given"
-                       : pins         ? "mmap was turned off for a GPU"
-                                      : "expertd has no kernels for this processor");
-        ONCE(notice_not_paging(model));
-    } else if (is_asked_for()) {
-        NOTICE_ONCE("--repack is ignored: it would copy the experts into private memory");
-    }
-}
-
+/* This is enough for 170 layers. Any further tensor counts as paged. */
 #define MOST_UPLOADED 512
 
 typedef struct {
@@ -140,10 +39,38 @@ typedef struct {
 } Load;
 
 static _Thread_local Load load;
-static bool is_ignored;
+static char **arguments;
+static bool is_ignored, asks_to_repack, stock_pins;
 
 void loading_ignore_process(void) {
     is_ignored = true;
+}
+
+void loading_note_flags(char **argv) {
+    arguments = argv;
+}
+
+void loading_note_pinning(void) {
+    stock_pins = true;
+}
+
+static void read_flags(void) {
+    asks_to_repack = arguments && flags_ask_to_repack(arguments);
+}
+
+/* Most programs load no model, and one that does asks_to_repack again for every shard. */
+static bool is_repacking_asked_for(void) {
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+
+    pthread_once(&once, read_flags);
+    return asks_to_repack;
+}
+
+bool loading_would_leave_to_stock(uint64_t file_bytes) {
+    const RunStats *run = notice_run_stats();
+
+    return !run->strict && registry_is_empty() && (!kernel_isa() || stock_pins || is_repacking_asked_for()) &&
+           stock_has_room(file_bytes, &run->settings);
 }
 
 bool loading_is_gguf(int fd) {
@@ -171,7 +98,7 @@ static void note_shard(const GgufFile *shard, const char *path) {
         if (gguf_tensor_is_experts(tensor) &&
             (!load.smallest_experts || tensor->size < load.smallest_experts))
             load.smallest_experts = tensor->size;
-    load.is_left_to_stock = load.smallest_experts && repacking_is_allowed(load.file_bytes);
+    load.is_left_to_stock = load.smallest_experts && loading_would_leave_to_stock(load.file_bytes);
 }
 
 bool loading_note_opening(int fd, int attached) {
@@ -216,20 +143,23 @@ void loading_note_trial(void) {
     if (load.stage != LOAD_OPENED)
         return;
     load.stage = LOAD_TRIED;
-    if (load.smallest_experts)
-        repacking_explain(load.name, load.is_left_to_stock);
+    if (load.is_left_to_stock) {
+        error_describe("it fits in memory, and %s, so llama.cpp computes it alone",
+                       is_repacking_asked_for() ? "--repack was given"
+                       : stock_pins             ? "mmap was turned off for a GPU"
+                                                : "expertd has no kernels for this processor");
+        ONCE(notice_not_paging(load.name));
+    } else if (load.smallest_experts && is_repacking_asked_for()) {
+        NOTICE_ONCE("--repack is ignored: it would copy the experts into private memory");
+    }
 }
 
 void loading_note_experts(const Tensor *weights) {
     load.cpu_expert_bytes += weights->nb[3];
 }
 
-static uint64_t hash_of(const char *name) {
-    return XXH64(name, strlen(name), 0);
-}
-
 static bool is_uploaded(const char *name) {
-    uint64_t hash = hash_of(name);
+    uint64_t hash = tensor_name_hash(name);
 
     for (size_t i = 0; i < load.n_uploaded; i++)
         if (load.uploaded[i] == hash)
@@ -239,7 +169,7 @@ static bool is_uploaded(const char *name) {
 
 void loading_note_upload(const Tensor *weights) {
     if (load.n_uploaded < MOST_UPLOADED && !is_uploaded(weights->name))
-        load.uploaded[load.n_uploaded++] = hash_of(weights->name);
+        load.uploaded[load.n_uploaded++] = tensor_name_hash(weights->name);
 }
 
 size_t loading_memory_to_fit(size_t physical) {
@@ -256,6 +186,61 @@ bool loading_is_mapping(size_t length, int protection, int flags, int fd, int64_
         return false;
     return load.stage >= LOAD_TRIED && fstat(fd, &status) == 0 && S_ISREG(status.st_mode) &&
            (uint64_t)status.st_size == length && gguf_has_magic(fd);
+}
+
+static uint64_t layout_of(const GgufFile *file) {
+    uint64_t hash = 0;
+
+    for (const GgufTensor *t = file->tensors; t < file->tensors + file->n_tensors; t++) {
+        hash = XXH64(t->name, strlen(t->name), hash);
+        hash = XXH64((uint64_t[]){t->type, t->offset}, 2 * sizeof(uint64_t), hash);
+        hash = XXH64(t->dims, sizeof(t->dims), hash);
+    }
+    return hash;
+}
+
+static int read_layout(int fd, const char *path, uint64_t *ret) {
+    GgufFile file;
+    int r = gguf_read(&file, fd, path);
+
+    *ret = layout_of(&file);
+    file.fd = -1;
+    gguf_close(&file);
+    return r;
+}
+
+/* Has the catalog watch what must not change under llama.cpp, which is the table of tensors and the weights
+ * that are not paged, and lets it map the rest. A lazy table is left out, since it is too large to read. */
+static int watch_fixed_parts(const GgufModel *model, expertd_catalog *catalog) {
+    size_t n_tensors = 1, n_fixed = 0, n_paged = 0;
+    uint64_t dense_bytes = 0;
+
+    for (size_t s = 0; s < model->n_shards; s++)
+        n_tensors += model->shards[s].n_tensors;
+
+    uint64_t *layouts = calloc(model->n_shards + 1, sizeof(*layouts));
+    expertd_extent *fixed = calloc(2 * n_tensors, sizeof(*fixed)), *paged = fixed ? fixed + n_tensors : NULL;
+    int r = layouts && fixed ? 0 : fail_no_memory();
+    for (uint32_t s = 0; r == 0 && s < model->n_shards; s++) {
+        const GgufFile *shard = &model->shards[s];
+
+        layouts[s] = layout_of(shard);
+        for (const GgufTensor *t = shard->tensors; t < shard->tensors + shard->n_tensors; t++)
+            if (gguf_tensor_is_experts(t) && !is_uploaded(t->name)) {
+                paged[n_paged++] = (expertd_extent){t->offset, t->size, s};
+            } else if (gguf_tensor_kind(t) != TENSOR_LAZY_TABLE) {
+                fixed[n_fixed++] = (expertd_extent){t->offset, t->size, s};
+                dense_bytes += gguf_tensor_is_experts(t) ? 0 : t->size;
+            }
+    }
+    /* A model that is wholly on GPUs never reads its file again. */
+    if (r == 0)
+        r = expertd_catalog_watch(catalog, layouts, read_layout, fixed, n_paged ? n_fixed : 0);
+    if (r == 0)
+        r = expertd_catalog_allow_mapping(catalog, paged, n_paged, dense_bytes);
+    free(layouts);
+    free(fixed);
+    return r;
 }
 
 static int add_shard(PagedModel *model, int fd) {
@@ -276,7 +261,7 @@ static int complete(PagedModel *model) {
         !(model->offloads = calloc(expertd_catalog_n_groups(model->new_catalog), sizeof(*model->offloads))))
         r = fail_no_memory();
     if (r == 0)
-        r = fixed_parts_watch(&model->file, model->new_catalog, is_uploaded);
+        r = watch_fixed_parts(&model->file, model->new_catalog);
     if (r < 0)
         return r;
     memcpy(model->sessions.name, model->file.name, sizeof(model->sessions.name));

@@ -6,7 +6,10 @@
  * 4. It allocates buffers for the weights that it copies.
  *
  * The load is over when a context is made. Programs that read a model without running it try no weights, and
- * are left alone. */
+ * are left alone. The state of a load belongs to its thread.
+ *
+ * Repacked experts cannot be paged, and repacking only the other weights would give logits that no stock run
+ * gives. So either expertd computes a model and nothing is repacked, or the model is left wholly to stock. */
 #pragma once
 
 #include <stdbool.h>
@@ -14,15 +17,21 @@
 
 #include "client/llama/ggml.h"
 
-/* For a process that opens models but never runs one. Call it before any thread starts. */
+/* Call these before main(): the first in a process that opens models but never runs one, and the last if
+ * stock_pins_experts(). */
 void loading_ignore_process(void);
+void loading_note_flags(char **argv);
+void loading_note_pinning(void);
+/* Whether a model with experts, in files of this size, would be left to stock. */
+bool loading_would_leave_to_stock(uint64_t file_bytes);
+
 /* Whether a file that is being opened is one to follow. */
 bool loading_is_gguf(int fd);
 /* `attached` is 0, or the failure to attach, whose cause is then told if the model has experts. Returns false
  * if the file must not be opened. */
 bool loading_note_opening(int fd, int attached);
 bool loading_has_experts(void);
-/* It has experts, but repacking.h leaves it alone. The function above then says that it has none. */
+/* It has experts, but the function above says that it has none. */
 bool loading_is_left_to_stock(void);
 bool loading_forbids_repacking(void);
 bool loading_exceeds_memory(uint64_t gpus_own);
@@ -51,18 +60,3 @@ bool loading_admit_buffer(size_t size);
 bool loading_admit_copy(const char *name);
 
 void loading_note_context(void);
-
-/* Whether llama.cpp may repack a model that has experts.
- *
- * Repacked experts cannot be paged, and repacking only the other weights would give logits that no stock run
- * gives. So either expertd computes the model and nothing is repacked, or the model is left wholly to stock.
- */
-
-/* Call this before main(). */
-void repacking_note_flags(char **argv);
-/* Call this before main() too, if stock_pins_experts(). */
-void repacking_note_pinning(void);
-/* Whether a model with experts, in files of this size, is left to stock. */
-bool repacking_is_allowed(uint64_t file_bytes);
-/* Says why the model is left to stock, or why the user's --repack is not followed. */
-void repacking_explain(const char *model, bool is_allowed);

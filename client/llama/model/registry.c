@@ -9,6 +9,7 @@
 
 #include "base/error.h"
 
+/* Its table has several entries for each tensor of the largest models. */
 #define RECENT_BITS 13
 
 typedef struct MappedShard MappedShard;
@@ -65,7 +66,7 @@ static bool starts_before(const MappedShard *mapping, const MappedTensor *tensor
     return tensor < mapping->tensors + mapping->n_tensors && tensor->start < end;
 }
 
-static uint64_t hash_of(const char *name) {
+uint64_t tensor_name_hash(const char *name) {
     return XXH64(name, strlen(name), 0);
 }
 
@@ -83,7 +84,7 @@ int registry_add(PagedModel *model, char *base) {
                 .start = base + tensor->offset,
                 .size = tensor->size,
                 .model = model,
-                .name_hash = hash_of(tensor->name),
+                .name_hash = tensor_name_hash(tensor->name),
                 .kind = gguf_tensor_kind(tensor),
                 .mapped = true,
             };
@@ -216,7 +217,7 @@ MappedTensor *registry_find(const void *address) {
 }
 
 const void *registry_find_named(const void *model, const char *name, size_t size) {
-    uint64_t hash = hash_of(name);
+    uint64_t hash = tensor_name_hash(name);
     const void *found = NULL;
 
     lock();

@@ -3,7 +3,8 @@
  * llama.cpp maps each shard whole, then unmaps the head and the tail, and the next mapping may reuse those
  * addresses. So each tensor is tracked by itself, and a model lasts until its last tensor is unmapped.
  *
- * Allocators call munmap(), so nothing is allocated or freed under the registry's lock. */
+ * The registry owns the models, and any thread may ask it. Allocators call munmap(), so nothing is allocated
+ * or freed under its lock. */
 #pragma once
 
 #include "client/formats/gguf_model.h"
@@ -35,9 +36,11 @@ typedef struct {
     _Atomic uint64_t n_rows_read; /* For a table, since dense.c last took its pages out of the mapping. */
 } MappedTensor;
 
+uint64_t tensor_name_hash(const char *name);
+
 /* Adds the model's newest shard, mapped at `base`. */
 int registry_add(PagedModel *model, char *base);
-/* Gives the tensors of a complete model their places in its draft, which becomes its catalog. */
+/* Gives the tensors of a complete model their places in its new catalog, which goes to its sessions. */
 void registry_complete(PagedModel *model);
 /* The incomplete model that this thread is loading, if any. */
 PagedModel *registry_loading(void);
@@ -53,8 +56,7 @@ bool registry_is_empty(void);
 MappedTensor *registry_find(const void *address);
 /* The same for the tensor that holds the byte at `address`. */
 MappedTensor *registry_find_around(const void *address);
-/* The bytes of the model's tensor of this name and size, or NULL if it is not mapped. This is a slow search.
- */
+/* The bytes of the model's tensor of this name and size, or NULL if it is not mapped. The search is slow. */
 const void *registry_find_named(const void *model, const char *name, size_t size);
 /* Calls `visit` for the tensors of complete models that no earlier call has seen. It must not allocate. */
 void registry_visit_new_tensors(void (*visit)(MappedTensor *));

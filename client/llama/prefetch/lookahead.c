@@ -5,18 +5,29 @@
 
 #include "client/llama/notice.h"
 
-/* Guesses that are wrong more often than this cost more bytes than they save time. */
+/* A wrong guess takes the drive from real misses. Bolder guesses read more, and measured no faster. */
 #define LEAST_CHANCE 0.8F
-/* Each guess makes the earlier ones of its rank count this much less. */
+/* A rank's record is of about its last 200 guesses, which gives its chance to within a few percent. A layer
+ * makes fewer guesses, so its own record fades faster, and starts from that of all layers. */
 #define FADING 0.005F
-/* A layer's own record starts from that of all layers, as if that were so many guesses. */
+#define LAYER_FADING (4 * FADING)
 #define PRIOR_WEIGHT 4
-/* Where guesses are poor, so many tokens pass between tries. */
+/* Until so many guesses have been checked, or while a rank is good, every token guesses. Otherwise one in so
+ * many does, which costs little and still notices a text that is easier to guess. */
+#define LEAST_CHECKED (4 * MOST_RANKS)
 #define PROBE_INTERVAL 32
-/* With fewer reads than this for each layer, scoring the experts takes longer than the reads would. */
-#define LEAST_DEMAND 0.25F
+/* The demand is an average over the last few tokens. With fewer reads than the least for each layer, scoring
+ * the experts takes longer than the reads would. The most keeps a prompt's reads from counting for long. */
 #define DEMAND_RATE 0.25F
-#define CHUNK_WEIGHTS_ (64 * KIB)
+#define LEAST_DEMAND 0.25F
+#define MOST_DEMAND 4ULL
+
+LayerRecord *lookahead_layer_after(const Lookahead *lookahead, uint32_t group) {
+    while (++group < lookahead->n_groups)
+        if (lookahead->layers[group].n_parts)
+            return &lookahead->layers[group];
+    return NULL;
+}
 
 bool lookahead_is_enabled(void) {
     const char *setting = getenv("EXPERTD_LOOKAHEAD");
@@ -61,42 +72,40 @@ static void check_guesses(Lookahead *lookahead, const expertd_request *decision)
         for (uint32_t i = 0; i < decision->n_experts; i++)
             is_right |= decision->experts[i] == guess->expert;
         count(&lookahead->by_rank[guess->rank], is_right, FADING);
-        count(&lookahead->layer->by_rank[guess->rank], is_right, PRIOR_WEIGHT * FADING);
+        count(&lookahead->layer->by_rank[guess->rank], is_right, LAYER_FADING);
     }
 }
 
-static void begin_token(Lookahead *lookahead, const Layers *layers, const expertd_client *client) {
+static void begin_token(Lookahead *lookahead, const expertd_client *client) {
     uint64_t reads = expertd_get_counter(client, EXPERTD_MISSES) + lookahead->n_asked;
     bool is_promising = lookahead->n_tokens++ % PROBE_INTERVAL == 0;
     float n_checked = 0;
 
-    /* A prompt's many reads say no more than that the model is not resident. */
     lookahead->demand +=
-        DEMAND_RATE * ((float)MIN(reads - lookahead->counted, 4ULL * layers->n_groups) - lookahead->demand);
+        DEMAND_RATE *
+        ((float)MIN(reads - lookahead->counted, MOST_DEMAND * lookahead->n_groups) - lookahead->demand);
     lookahead->counted = reads;
     for (uint32_t rank = 0; rank < MOST_RANKS; rank++) {
         is_promising |= overall_chance(lookahead, rank) >= LEAST_CHANCE;
         n_checked += lookahead->by_rank[rank].n_made;
     }
-    lookahead->is_on = (is_promising || n_checked < 4 * MOST_RANKS) &&
-                       lookahead->demand >= LEAST_DEMAND * (float)layers->n_groups;
+    lookahead->is_on = (is_promising || n_checked < LEAST_CHECKED) &&
+                       lookahead->demand >= LEAST_DEMAND * (float)lookahead->n_groups;
 }
 
-void lookahead_observe(Lookahead *lookahead, const Layers *layers, const expertd_client *client,
-                       const expertd_request *decision) {
+void lookahead_observe(Lookahead *lookahead, const expertd_client *client, const expertd_request *decision) {
     if (lookahead->n_guesses && lookahead->layer->group == decision->group)
         check_guesses(lookahead, decision);
     lookahead->n_guesses = 0;
     if (decision->group < lookahead->last_group)
-        begin_token(lookahead, layers, client);
+        begin_token(lookahead, client);
     lookahead->last_group = decision->group;
 }
 
-uint32_t lookahead_begin(Lookahead *lookahead, const Layers *layers, const Ggml *ggml, uint32_t group,
-                         const Tensor *input) {
-    LayerRecord *layer = lookahead->is_on ? layers_after(layers, group) : NULL;
+uint32_t lookahead_begin(Lookahead *lookahead, const Ggml *ggml, uint32_t group, const Tensor *input) {
+    LayerRecord *layer = lookahead->is_on ? lookahead_layer_after(lookahead, group) : NULL;
 
-    if (!layer || input->ne[2] > MOST_LOOKAHEAD_TOKENS || !lookahead_can_apply(ggml, &layer->router, input))
+    if (!layer || input->ne[2] > MOST_SMALL_BATCH_TOKENS || !lookahead_can_apply(ggml, &layer->router, input))
         return 0;
 
     const Router *router = &layer->router;
@@ -105,7 +114,7 @@ uint32_t lookahead_begin(Lookahead *lookahead, const Layers *layers, const Ggml 
     lookahead->n_rows = (uint32_t)input->ne[2];
     lookahead->input_size =
         align_up(ggml->row_size(lookahead->traits->vec_dot_type, input->ne[0]), CACHE_LINE);
-    lookahead->experts_per_chunk = (uint32_t)MAX(CHUNK_WEIGHTS_ / router->row_size, 1);
+    lookahead->experts_per_chunk = (uint32_t)MAX(CHUNK_BYTES / router->row_size, 1);
 
     char *inputs = scratch_reserve(&lookahead->inputs, lookahead->n_rows * lookahead->input_size);
     if (!inputs ||
@@ -119,7 +128,7 @@ uint32_t lookahead_begin(Lookahead *lookahead, const Layers *layers, const Ggml 
         else
             ggml->traits_of(lookahead->traits->vec_dot_type)->from_float(from, inputs, router->n_inputs);
     }
-    return (router->n_experts + lookahead->experts_per_chunk - 1) / lookahead->experts_per_chunk;
+    return (uint32_t)divide_up(router->n_experts, lookahead->experts_per_chunk);
 }
 
 void lookahead_score(const Lookahead *lookahead, uint32_t chunk) {
@@ -146,7 +155,7 @@ static void add_guess(Lookahead *lookahead, uint32_t expert, uint32_t rank) {
 /* An expert that several tokens choose has the best of their ranks. */
 static void list_guesses(Lookahead *lookahead) {
     const LayerRecord *layer = lookahead->layer;
-    uint32_t chosen[MOST_LOOKAHEAD_TOKENS][MOST_RANKS], n_ranks = MIN(layer->top_k, MOST_RANKS);
+    uint32_t chosen[MOST_SMALL_BATCH_TOKENS][MOST_RANKS], n_ranks = MIN(layer->top_k, MOST_RANKS);
 
     for (size_t row = 0; row < lookahead->n_rows; row++)
         n_ranks =
@@ -184,6 +193,7 @@ void lookahead_send(Lookahead *lookahead, expertd_model *model) {
 }
 
 void lookahead_deinit(Lookahead *lookahead) {
+    free(lookahead->layers);
     scratch_deinit(&lookahead->inputs);
     scratch_deinit(&lookahead->scores);
 }

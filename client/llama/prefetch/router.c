@@ -3,10 +3,7 @@
 #include <math.h>
 #include <string.h>
 
-#include "base/macros.h"
 #include "client/routing/scores.h"
-
-#define MOST_NODES_FOLLOWED 32
 
 bool router_sorts(const Ggml *ggml, const Tensor *node) {
     const char *op = node->type == TYPE_I32 ? ggml->op_name(node->op) : "";

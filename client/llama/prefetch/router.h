@@ -1,10 +1,12 @@
-/* A layer's router: a matrix that scores each expert, and the steps from those scores to the choice.
- * It is read off ggml's graph by following the choice back to its source, so no architecture is named here.
- */
+/* A layer's router: a matrix that scores each expert, and the steps from those scores to the choice. It is
+ * read off ggml's graph by following the choice back, to a sort and then to a product, so no architecture is
+ * named here. */
 #pragma once
 
 #include "client/llama/ggml.h"
 
+/* A router with more steps, or further from its choice, counts as unknown, and its layer is not guessed. */
+#define MOST_NODES_FOLLOWED 32
 #define MOST_ROUTER_STEPS 6
 
 /* The tensor may be in VRAM, so its bytes come from the model's file, where it has this name. */

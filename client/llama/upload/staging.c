@@ -7,7 +7,6 @@
 #endif
 
 #include "base/error.h"
-#include "base/macros.h"
 
 /* A PCIe link needs over 100 microseconds for this, which is far more than a transfer takes to start. */
 #define SEGMENT_BYTES (8 * MIB)

@@ -2,14 +2,14 @@
  * arena from shrinking, and because a slice may be replaced while the GPU is still to read it.
  *
  * The ring has a few segments. One is filled while the GPU takes the others, and an event marks the end of
- * each. One core copies far more slowly than a GPU's link, so several share the filling.
- */
+ * each. One core copies far more slowly than a GPU's link, so several share the filling. A ring belongs to
+ * one backend. */
 #pragma once
 
 #include "base/pool.h"
 #include "client/llama/ggml.h"
 
-/* A backend other than the CPU's, with the functions that it had before expertd took their slots. */
+/* A backend other than the CPU's, with the functions that it had before expertd replaced them. */
 
 typedef struct {
     const Ggml *ggml;
@@ -34,7 +34,9 @@ static inline void gpu_set(const Gpu *gpu, Tensor *to, const void *data, size_t 
     }
 }
 
+/* Two segments would overlap filling and sending. The others even out slices that arrive in bursts. */
 #define N_SEGMENTS 4
+/* A segment has far fewer whole chunks. Many small ones are only sent sooner. */
 #define MOST_CHUNKS 256
 
 /* Bytes on their way to a GPU. */

@@ -141,13 +141,12 @@ static void add_expected_parts(UploadRequest *request, const Offload *offloads, 
     }
 }
 
-/* The scheduler decides on a whole batch before any of it runs, so its later decisions are of later layers.
- */
+/* The scheduler decides on a whole batch before any of it runs, so later decisions are of later layers. */
 static void stream_next_layer(Session *session, const MappedTensor *weights, const expertd_request *current) {
     Offload(*offloads)[MAX_PARTS] = weights->model->offloads;
     UploadRequest next = {.group = weights->group};
 
-    while (!next.n_parts && ++next.group + 1 < session->layers.n_groups)
+    while (!next.n_parts && ++next.group + 1 < session->lookahead.n_groups)
         add_expected_parts(&next, offloads[next.group], offloads[weights->group][weights->part].order);
     if (next.n_parts)
         session_stream(session, current,

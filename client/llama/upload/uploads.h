@@ -2,7 +2,8 @@
  *
  * llama.cpp uploads a layer's experts in many calls, one for each run of neighbours. Served one by one, they
  * would leave the drive's queue nearly empty. So they are only recorded, and are all carried out when the
- * backend next computes or synchronises. */
+ * backend next computes or synchronises. One request then names them all, with the layer's later matrices as
+ * further stages. A slice's copy goes to the GPU only if the slice was not replaced meanwhile. */
 #pragma once
 
 #include "client/llama/compute/session.h"
