@@ -1,7 +1,7 @@
 /* The event loop: its start, its turns, its clocks and its end. */
 #pragma once
 
-#include "daemon/daemon.h"
+#include "daemon/core/daemon.h"
 #include "daemon/listener.h"
 
 typedef struct {

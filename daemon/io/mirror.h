@@ -1,12 +1,33 @@
+/* How much of one file the daemon has found equal to another. Clients share this, and it outlives them, so a
+ * mirror is compared once. It holds for the two files' present versions only. */
+#pragma once
+
+#include "daemon/io/device.h"
+#include "daemon/io/identity.h"
+
+typedef struct {
+    uint64_t original_id, original_version, copy_id, copy_version;
+} ComparedFiles;
+
+typedef struct Comparison {
+    ComparedFiles files;
+    uint64_t equal_bytes; /* from the start */
+    bool differs;         /* at the byte that follows those */
+    unsigned n_refs;
+    TAILQ_ENTRY(Comparison) in_unused;
+} Comparison;
+
+/* NULL when out of memory. */
+Comparison *comparison_ref(const KnownFile *original, const KnownFile *copy);
+/* Accepts NULL. */
+void comparison_unref(Comparison *comparison);
+bool comparison_is_current(const Comparison *comparison, const KnownFile *original, const KnownFile *copy);
+
 /* A copy of a model file on another device, as one client opened it.
  *
  * It feeds slots that others share, so it serves only bytes that the daemon has compared with the original,
  * and its times are checked after every read. It only ever adds speed: any problem drops it, and the original
  * serves the read instead. */
-#pragma once
-
-#include "daemon/io/comparison.h"
-#include "daemon/io/device.h"
 
 typedef struct Mirror {
     TAILQ_ENTRY(Mirror) link;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "base/readers.h"
+#include "cache/cache.h"
 #include "daemon/io/workers.h"
 #include "daemon/model/pin_set.h"
 #include "daemon/model/profile.h"
@@ -43,3 +44,12 @@ int upload_add_piece(CatalogUpload *upload, const Wire__CatalogPiece *piece, int
 /* Then this adds those. There may be a million, so it is for workers. */
 int upload_add_extents(CatalogUpload *upload, const Wire__CatalogPiece *piece);
 void upload_check(CatalogUpload *upload, void (*checked)(void *owner), void *owner);
+
+/* Keeps one copy of each layout. Workers do the comparing, so the event loop can tell whether two catalogs of
+ * millions of slices are the same from two pointers. A hash would not do: a forged one could give a client
+ * another catalog's bytes. */
+
+/* Takes the arrays out of `draft`, and returns a reference. It is for workers. NULL when out of memory. */
+const Layout *layouts_intern(Layout *draft);
+/* It is for the event loop. */
+void layouts_unref(const Layout *layout);

@@ -4,6 +4,8 @@
  * always in memory. The profile is there only while the state has references. */
 #pragma once
 
+#include <stdbool.h>
+
 #include "daemon/model/pin_set.h"
 #include "daemon/model/profile.h"
 
@@ -34,3 +36,35 @@ void model_state_unref(ModelState *state);
 
 /* NULL if that user, or with a NULL `user` anyone, has no pins on the model with that id. */
 PinSet *model_state_find_pins(const ModelState *state, uint64_t model, const User *user);
+
+/* The directory in which profiles and pins are kept. A daemon locks it, since two would overwrite each
+ * other's files. These calls may stall, and any thread may make them. */
+
+/* Makes and locks it. With "", nothing is kept. */
+int state_directory_open(const char *path);
+void state_directory_close(void);
+/* It is "" if nothing is kept. This does not stall. */
+const char *state_directory_path(void);
+
+/* Makes and locks it again if it has been deleted or replaced. It fails if another daemon has done so. */
+int state_directory_ensure(void);
+/* Whether that has happened since the last call. This does not stall. */
+bool state_directory_was_remade(void);
+
+/* Keeps ModelStates in the state directory, as FINGERPRINT.profile and FINGERPRINT.pins. A damaged file is
+ * set aside, a file that cannot be read for another reason is left alone, and a line of the log says which.
+ */
+
+/* Reads all pins, charges each file to its user, and removes what a killed daemon left half written. It may
+ * stall, and is called before the event loop starts. */
+void state_files_scan(void);
+/* It is for workers. It returns false if there is a file that must not be overwritten. */
+bool state_files_read_profile(Profile *profile);
+
+/* Starts to write what has changed. */
+void model_state_save(ModelState *state);
+void model_states_save_changed(void);
+bool model_states_are_saving(void);
+
+/* Has a worker make the directory again if it has been deleted. All that is in memory is then saved there. */
+void state_files_inspect(void);

@@ -6,8 +6,8 @@
 #include "base/error.h"
 #include "base/size.h"
 #include "daemon/base/log.h"
-#include "daemon/model/layouts.h"
-#include "daemon/model/state_files.h"
+#include "daemon/model/catalog_upload.h"
+#include "daemon/model/model_state.h"
 
 /* The most that the layout, the directory, the profile and the cache's records of a model can take. */
 #define BYTES_PER_SLICE 224

@@ -1,6 +1,6 @@
 /* The allowance, on a made-up machine with a made-up clock, and the choice of the memory to give back. */
 #include "base/clock.h"
-#include "daemon/memory/allowance.h"
+#include "daemon/memory/spare.h"
 #include "tests/cache/fixture.h"
 #include "tests/support/unit.h"
 

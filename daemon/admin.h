@@ -1,8 +1,0 @@
-/* The messages with which expertctl looks after models and the arena. Those that name many experts are tasks:
- * a worker does what needs no cache, and the rest is done in steps. */
-#pragma once
-
-#include "daemon/peer.h"
-
-/* Answers the peer's `message`, perhaps with a Refusal. It fails for a message that is none of these. */
-int admin_dispatch(Peer *peer);

@@ -1,0 +1,87 @@
+/* The daemon's state. The event loop owns it, except that a device's thread may borrow it while the loop
+ * waits for events (server.c).
+ *
+ * A miss, from end to end:
+ *
+ * 1. The client looks its slices up in the model's directory and finds one absent (client/lib/request.c). It
+ *    sends a Step, computes all that it can, and then watches the directory.
+ * 2. receive.c unpacks the Step, and dispatch.c makes it a request of the cache, which leases its slices.
+ * 3. After every event, schedule.c asks the cache what to read. The cache picks a client for each device that
+ *    has room (cache/queues.c), evicts the cheapest slices to make a block (cache/store.c), and returns a
+ *    piece.
+ * 4. The device's thread reads the piece straight into the arena (io/device.c).
+ * 5. That thread reports it to the cache, which publishes the slice in the directory after its last piece.
+ *    watchers.c wakes the client, in case it sleeps.
+ * 6. The client computes with the slice, and checks that its generation has not changed.
+ *
+ * A client that is not watching sends a Progress when it waits, and leases.c answers with a Ready.
+ *
+ * Handlers only change state. The reads and answers that become possible are started after them, in one
+ * place. A turn of the loop is short: whatever may stall or is long goes to a worker, or is done in steps. */
+#pragma once
+
+#include "daemon/core/settings.h"
+#include "daemon/memory/monitor.h"
+#include "daemon/model/models.h"
+
+#define NEVER UINT64_MAX
+
+typedef struct Peer Peer;
+typedef TAILQ_HEAD(, Peer) PeerList;
+
+typedef struct {
+    uint64_t uring, pool, buffered; /* slices, by the way that their first piece was read */
+    uint64_t failed;
+} ReadCounts;
+
+typedef struct {
+    const Origin *origin;
+    Settings settings;
+    uint64_t target, least; /* as the settings or the last resize have them */
+    bool pins_gave_way;
+    bool stopping;
+
+    sd_event *loop;
+    Arena arena;
+    MemoryWatch memory;
+    Cache *cache;
+    Models models;
+
+    PeerList peers;
+    PeerList backlog;  /* those with work left over from an earlier turn */
+    PeerList waiting;  /* those that are owed a Ready */
+    PeerList watching; /* those that watch a directory instead */
+    PeerList subscribers;
+    uint64_t last_peer_id;
+
+    uint64_t started_at, last_departure;
+    uint64_t leases_checked_at;
+
+    Wire__Counters counters;
+    ReadCounts reads;
+    uint64_t revocations, longest_turn_ns;
+    uint64_t processor_ns; /* that the process had used at the last Report */
+} Daemon;
+
+/* Keeps the cache's budget between ArenaMin and the target, as close to the target as the memory allows. */
+
+/* The cache and the event loop must exist. */
+int budget_start(Daemon *daemon);
+/* Sets the target, which may be ARENA_AUTO, and the least budget. */
+int budget_resize(Daemon *daemon, uint64_t target, uint64_t least);
+/* Logs it if pins have begun or ceased to give way. */
+void budget_tell_of_pins(Daemon *daemon);
+/* "Arena", "ArenaMax", "ArenaMin", or the name of a memory limit. */
+MemoryVerdict budget_reason(Daemon *daemon);
+
+/* Changes to a running daemon's settings. A call that fails changes nothing. */
+
+/* Reads the configuration file again. It may stall, so it is for workers. */
+int configure_read(const Daemon *daemon, Settings *ret);
+/* Takes the result of that, applies the settings if it succeeded, and logs the outcome. */
+int configure_adopt(Daemon *daemon, int result, const Settings *new);
+/* Does both, with nobody waiting for the result. */
+void configure_reload(Daemon *daemon);
+
+/* Tells systemd how the daemon is doing. */
+void configure_tell_status(const Daemon *daemon);

@@ -1,0 +1,47 @@
+/* A thread that polls the host's and the cgroups' memory, and tells the event loop when the allowance
+ * changes.
+ *
+ * Neither PSI nor cgroup v2 gives a warning in time, so it polls: faster as the free memory runs out, and
+ * once a second while the arena has nothing that it could give back. */
+#pragma once
+
+#include "daemon/memory/arena.h"
+#include "daemon/memory/spare.h"
+
+typedef struct {
+    uint64_t allowance;
+    uint64_t total;                /* the least of any limit */
+    char limit[MEMORY_NAME_BYTES]; /* the one that sets the allowance */
+} MemoryVerdict;
+
+typedef struct {
+    const Arena *arena;
+    _Atomic uint64_t kept;   /* the arena keeps this much in any case */
+    _Atomic uint64_t mapped; /* so much of what clients have mapped counts as free */
+    atomic_bool is_dozing;
+    void (*changed)(void *userdata);
+    void *userdata;
+    sd_event_source *source;
+    int changed_fd;
+
+    /* These are the thread's own. */
+    pthread_t thread;
+    MemoryLimits limits;
+    SwapGuard swap_guards[MOST_MEMORY_LIMITS];
+    uint64_t opened_at;
+    Allowance allowance;
+
+    pthread_mutex_t lock; /* guards the rest */
+    pthread_cond_t woken;
+    bool is_woken, stopping;
+    MemoryVerdict verdict;
+} MemoryWatch;
+
+/* There is a verdict when this returns. `changed` is called on the event loop, before any other event. */
+int memory_watch_start(MemoryWatch *watch, sd_event *loop, const Arena *arena, void (*changed)(void *),
+                       void *userdata);
+void memory_watch_stop(MemoryWatch *watch);
+
+MemoryVerdict memory_watch_verdict(MemoryWatch *watch);
+/* Call this when the arena grows. It costs nothing unless the thread has been dozing. */
+void memory_watch_rouse(MemoryWatch *watch);

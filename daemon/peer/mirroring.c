@@ -1,0 +1,286 @@
+#include "daemon/peer/mirroring.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+#include "base/clock.h"
+#include "base/error.h"
+#include "daemon/base/log.h"
+#include "daemon/peer/peer.h"
+
+#define LARGEST_RANGE MIB
+/* Mirrors on one device take turns at being compared, for this many bytes each. */
+#define BYTES_PER_TURN (256 * MIB)
+/* Within this time of a client's read, comparing takes only a share of a device's bandwidth. */
+#define RECENT (100 * MILLISECOND)
+#define SHARE_BESIDE_CLIENTS 10
+/* A mirror that owes an answer for this long is dropped. */
+#define MIRROR_TIMEOUT (5 * SECOND)
+/* No event tells of a stall, or of a new version that another client's opening gave a file. */
+#define TEND_INTERVAL SECOND
+
+/* This and a Turn hold a reference to the mirror's handle. */
+typedef struct {
+    Job job;
+    JobResult outcome;
+    Mirror *mirror;
+} Inspection;
+
+typedef struct Turn Turn;
+
+typedef struct {
+    DeviceRead read;
+    Turn *turn;
+} Side;
+
+struct Turn {
+    LIST_ENTRY(Turn) in_paused;
+    Mirror *mirror;
+    Device *device; /* the copy's */
+    Charge memory;
+    char *buffer;
+    Side original, copy;
+    unsigned n_reads;
+    uint64_t bytes_left, next_at;
+};
+
+static LIST_HEAD(, Turn) paused;
+static uint64_t due_at = NEVER, resume_at = NEVER;
+
+void mirroring_drop(Mirror *mirror) {
+    Peer *peer = ((Handle *)mirror->owner)->peer;
+
+    if (mirror->is_dropped)
+        return;
+    mirror_drop(mirror);
+    if (!peer)
+        return;
+    snprintf(peer->notice, sizeof(peer->notice), MIRROR_NOTICE, mirror->path, error_text());
+    log_client(LOG_WARNING, peer->credentials.pid, "%s", peer->notice);
+}
+
+/* Whoever can write to a copy may find a way to do so behind its times. That harms nobody if they could as
+ * well write to the original. */
+static bool is_trusted(const FileFacts *copy, const FileFacts *original, const Peer *peer) {
+    return peer_is_admin(peer) || peer->credentials.uid == original->owner ||
+           (copy->only_owner_writes && (copy->owner == 0 || copy->owner == original->owner));
+}
+
+static int admit(Mirror *mirror, const Peer *peer) {
+    const FileFacts *copy = &mirror->copy->facts, *original = &mirror->original->facts;
+
+    if (copy->size != original->size)
+        return fail(EINVAL, "it has %" PRIu64 " bytes, and the model has %" PRIu64, copy->size,
+                    original->size);
+    if (original->in_memory)
+        return fail(EINVAL, "the model is in memory");
+    if (copy->device == original->device)
+        return fail(EINVAL, "it is on the same device as the model");
+    if (!copy->tracks_writes)
+        return fail(EINVAL, "its file system might not show a change of it");
+    if (!is_trusted(copy, original, peer))
+        return fail(EPERM, "someone who cannot write to the model may be able to write to it");
+    mirror->device = mirror->copy->known ? device_ref(copy->device) : NULL;
+    return mirror->device ? 0 : fail_no_memory();
+}
+
+static void inspect(Job *job) {
+    Inspection *inspection = CONTAINER_OF(job, Inspection, job);
+
+    job_result_keep(&inspection->outcome, model_file_inspect(inspection->mirror->copy));
+}
+
+static void inspected(Job *job) {
+    Inspection *inspection = CONTAINER_OF(job, Inspection, job);
+    Mirror *mirror = inspection->mirror;
+    Handle *handle = mirror->owner;
+    int r = job_result_take(&inspection->outcome);
+
+    if (r == 0)
+        mirror->copy->known = identity_open(&mirror->copy->facts);
+    if (r < 0 || (handle->peer && admit(mirror, handle->peer) < 0))
+        mirroring_drop(mirror);
+    mirror_end_read(mirror, now_ns());
+    due_at = 0;
+    handle_unref(handle);
+    free(inspection);
+}
+
+void mirroring_begin(Handle *handle) {
+    for (size_t i = 0; i < handle->n_files; i++)
+        for (Mirror *mirror = handle->files[i]->mirrors; mirror; mirror = mirror->next) {
+            Inspection *inspection = malloc(sizeof(*inspection));
+
+            mirror->owner = handle;
+            mirror->original_device = handle->devices[i];
+            if (!inspection) {
+                (void)fail_no_memory();
+                mirroring_drop(mirror);
+                continue;
+            }
+            *inspection = (Inspection){.job = {inspect, inspected}, .mirror = mirror};
+            handle_ref(handle);
+            mirror_begin_read(mirror, now_ns());
+            due_at = 0;
+            workers_submit(&inspection->job);
+        }
+}
+
+static bool needs_comparing(const Mirror *mirror) {
+    return ((Handle *)mirror->owner)->peer && mirror_is_current(mirror) && !mirror->comparison->differs &&
+           mirror->comparison->equal_bytes < mirror->original->facts.size;
+}
+
+static void end_turn(Turn *turn) {
+    Mirror *mirror = turn->mirror;
+
+    TAILQ_REMOVE(mirrors_in_use(), mirror, link);
+    TAILQ_INSERT_TAIL(mirrors_in_use(), mirror, link);
+    turn->device->is_being_compared = false;
+    due_at = 0;
+    device_unref(turn->device);
+    charge_force(&turn->memory, 0);
+    handle_unref(mirror->owner);
+    free(turn->buffer);
+    free(turn);
+}
+
+static void compare_range(const Turn *turn) {
+    const FileRead *original = &turn->original.read.file_read, *copy = &turn->copy.read.file_read;
+    Comparison *comparison = turn->mirror->comparison;
+
+    if (original->error || copy->error) {
+        file_read_failure(copy->error ? copy : original);
+        mirroring_drop(turn->mirror);
+    } else if (memcmp(original->to, copy->to, copy->needed) == 0) {
+        comparison->equal_bytes += copy->needed;
+    } else {
+        for (size_t i = 0; original->to[i] == copy->to[i]; i++)
+            comparison->equal_bytes++;
+        comparison->differs = true;
+    }
+}
+
+static void side_ended(DeviceRead *read) {
+    Side *side = CONTAINER_OF(read, Side, read);
+    Turn *turn = side->turn;
+
+    if (side == &turn->copy)
+        mirror_end_read(turn->mirror, now_ns());
+    if (--turn->n_reads)
+        return;
+    if (needs_comparing(turn->mirror))
+        compare_range(turn);
+    LIST_INSERT_HEAD(&paused, turn, in_paused);
+    resume_at = MIN(resume_at, turn->next_at);
+}
+
+static void read_side(Side *side, Device *device, FileRead range, uint64_t now) {
+    uint64_t pause = SHARE_BESIDE_CLIENTS * MIN(meter_predict(&device->meter, range.length), SECOND);
+
+    side->read = (DeviceRead){.file_read = range, .ended = side_ended};
+    side->turn->n_reads++;
+    side->turn->next_at = MAX(side->turn->next_at, now < device->asked_at + RECENT ? now + pause : now);
+    device_start(device, &side->read, now);
+}
+
+static void go_on(Turn *turn, uint64_t now) {
+    Mirror *mirror = turn->mirror;
+
+    if (!turn->bytes_left || !needs_comparing(mirror)) {
+        end_turn(turn);
+        return;
+    }
+
+    uint64_t piece = MIN(mirror->original_device->meter.limits.piece, turn->device->meter.limits.piece);
+    FileRead range = {mirror->original, turn->buffer, mirror->comparison->equal_bytes};
+    range.needed = MIN(MIN(2 * piece, LARGEST_RANGE), mirror->original->facts.size - range.offset);
+    range.length = align_up(range.needed, READ_UNIT);
+    turn->bytes_left -= MIN(turn->bytes_left, range.length);
+    read_side(&turn->original, mirror->original_device, range, now);
+    range.file = mirror->copy;
+    range.to += LARGEST_RANGE;
+    mirror_begin_read(mirror, now);
+    read_side(&turn->copy, turn->device, range, now);
+}
+
+static void begin_turn(Mirror *mirror) {
+    Turn *turn = malloc(sizeof(*turn));
+    char *buffer = aligned_alloc(READ_UNIT, 2 * LARGEST_RANGE);
+    Charge memory = {mirror->original->charge.user, RESOURCE_MEMORY};
+
+    if (!turn || !buffer || charge_set(&memory, 2 * LARGEST_RANGE) < 0) {
+        free(turn);
+        free(buffer);
+        return;
+    }
+    *turn = (Turn){.mirror = mirror,
+                   .device = device_ref(mirror->device->number),
+                   .memory = memory,
+                   .buffer = buffer,
+                   .original.turn = turn,
+                   .copy.turn = turn,
+                   .bytes_left = BYTES_PER_TURN};
+    handle_ref(mirror->owner);
+    mirror->device->is_being_compared = true;
+    LIST_INSERT_HEAD(&paused, turn, in_paused);
+    resume_at = 0;
+}
+
+/* The read that hangs may be another client's. */
+static bool has_stalled(const Mirror *mirror, uint64_t now) {
+    const Device *device = mirror->device;
+
+    return (mirror->n_reads && now >= mirror->progress_at + MIRROR_TIMEOUT) ||
+           (device && device->n_overdue && now >= device->overdue_since + MIRROR_TIMEOUT);
+}
+
+static int tend(Mirror *mirror, uint64_t now) {
+    if (has_stalled(mirror, now))
+        return fail(ETIMEDOUT, "it has not answered for %d s", (int)(MIRROR_TIMEOUT / SECOND));
+    if (!mirror->device)
+        return 0;
+    /* A comparison is replaced only between turns, since a turn's reads are of the versions before. */
+    if (!mirror_is_current(mirror) && !mirror->device->is_being_compared &&
+        !model_file_is_outdated(mirror->original) && !model_file_is_outdated(mirror->copy)) {
+        comparison_unref(mirror->comparison);
+        mirror->comparison = comparison_ref(mirror->original->known, mirror->copy->known);
+    }
+    if (mirror_is_current(mirror) && mirror->comparison->differs)
+        return fail(EBADMSG, "it differs from the model at byte %" PRIu64, mirror->comparison->equal_bytes);
+    if (model_file_is_outdated(mirror->copy))
+        return fail(ESTALE, "it has changed");
+    if (needs_comparing(mirror) && !mirror->device->is_being_compared)
+        begin_turn(mirror);
+    return 0;
+}
+
+static void resume_turns(uint64_t now) {
+    resume_at = NEVER;
+    for (Turn *turn = LIST_FIRST(&paused), *next; turn; turn = next) {
+        next = LIST_NEXT(turn, in_paused);
+        if (now < turn->next_at) {
+            resume_at = MIN(resume_at, turn->next_at);
+            continue;
+        }
+        LIST_REMOVE(turn, in_paused);
+        go_on(turn, now);
+    }
+    devices_submit();
+}
+
+uint64_t mirroring_tend(uint64_t now) {
+    Mirror *mirror;
+
+    if (now >= due_at) {
+        due_at = TAILQ_EMPTY(mirrors_in_use()) ? NEVER : now + TEND_INTERVAL;
+        TAILQ_FOREACH (mirror, mirrors_in_use(), link)
+            if (mirror->owner && !mirror->is_dropped && tend(mirror, now) < 0)
+                mirroring_drop(mirror);
+    }
+    if (now >= resume_at)
+        resume_turns(now);
+    return MIN(due_at, resume_at);
+}

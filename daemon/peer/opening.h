@@ -1,0 +1,15 @@
+/* From a catalog's pieces to ModelOpened. The peer's other messages are handled while its files are checked,
+ * since that may stall for good. */
+#pragma once
+
+#include "daemon/peer/peer.h"
+
+/* Handles the peer's message, which is a CatalogPiece. */
+int opening_add_piece(Peer *peer);
+
+/* Whether the peer has a catalog that has been checked. */
+bool opening_is_due(const Peer *peer);
+/* Opens that catalog's model, and answers now or through the peer's task. */
+int opening_begin(Peer *peer);
+
+int on_close_model(Peer *peer, const Wire__CloseModel *message);

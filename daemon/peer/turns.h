@@ -1,0 +1,10 @@
+/* Gives each peer its turns. A turn handles a few messages at most, so that a flood from one peer cannot keep
+ * the others waiting. A peer with more to do goes to the back of the backlog. */
+#pragma once
+
+#include "daemon/core/daemon.h"
+
+/* Takes `fd`, a new connection. */
+void receive_from(Daemon *daemon, int fd);
+/* Gives a turn to the first peer of the backlog, if there is one. */
+void receive_backlog(Daemon *daemon);

@@ -1,7 +1,0 @@
-/* Decides, after each event, what the devices and the arena do next. */
-#pragma once
-
-#include "daemon/daemon.h"
-
-/* Returns the time by which it wants to be called again. That is NEVER if only an event can give it work. */
-uint64_t schedule_work(Daemon *daemon, uint64_t now);

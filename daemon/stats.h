@@ -1,9 +1,0 @@
-/* The daemon's counters, and the answer to GetStats. */
-#pragma once
-
-#include "daemon/peer.h"
-
-/* Adds to the counters of the daemon, the peer and the handle's model. The last two may be NULL or gone. */
-void stats_count(Daemon *daemon, Peer *peer, const Handle *handle, const Wire__Counters *increase);
-void stats_take_report(Peer *peer, const Wire__Report *report);
-int stats_answer(Peer *asker);
