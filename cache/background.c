@@ -3,7 +3,7 @@
 #include <stdlib.h>
 
 #include "base/bitmap.h"
-#include "cache/pages.h"
+#include "cache/growth.h"
 #include "cache/store.h"
 
 #define SLICES_SETTLED_PER_TURN 8192

@@ -329,6 +329,11 @@ static inline uint64_t cache_unpinned(const Cache *cache) {
     return cache_budget(cache) - MIN(cache_budget(cache), MIN(cache->pinned_blocks, cache->pin_room));
 }
 
+/* A prefetch takes no more of the arena than this, and neither does the request that it follows. */
+static inline uint64_t pages_for_prefetch(const Cache *cache) {
+    return cache_unpinned(cache) / 4;
+}
+
 static inline void cache_need_memory(Cache *cache, MemoryNeed need) {
     cache->needs.memory = MAX(cache->needs.memory, need);
 }

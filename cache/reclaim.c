@@ -3,7 +3,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "cache/pages.h"
 #include "cache/store.h"
 
 #define SLICES_PER_SEGMENT 8
@@ -20,6 +19,63 @@
 #define PINNED_PRICE 1e15
 /* A segment that has been begun is finished before another of its class. */
 #define PARTIAL_DISCOUNT 0.5
+
+bool cache_next_release(Cache *cache, PageRange *ret) {
+    bool is_sweep = LIST_EMPTY(&cache->pages.to_release);
+    Block *block = LIST_FIRST(is_sweep ? &cache->pages.to_sweep : &cache->pages.to_release);
+
+    if (!block)
+        return false;
+    LIST_REMOVE(block, in_bin);
+    *ret = (PageRange){block->offset, block->size, is_sweep, block};
+    return true;
+}
+
+Block *pages_release(Cache *cache, Block *hole, uint64_t start, uint64_t end, uint64_t most) {
+    uint64_t page = cache->pages.size, hole_end = hole->offset + hole->size;
+    const Block *before = TAILQ_PREV(hole, BlockList, by_address), *after = TAILQ_NEXT(hole, by_address);
+    /* A budget that is no multiple of a page leaves part of one. */
+    bool starts_page = start <= hole->offset && before && before->state == BLOCK_ABSENT;
+    bool ends_page = end >= hole_end && (!after || after->state == BLOCK_ABSENT);
+
+    start = starts_page ? hole->offset : align_up(MAX(start, hole->offset), page);
+    end = ends_page ? hole_end : align_down(MIN(end, hole_end), page);
+    if (start >= end || !most)
+        return NULL;
+    start = MAX(start, align_down(end - MIN(end, most), page));
+
+    Block *block = allocator_begin_change(&cache->allocator, hole, start, end);
+    if (!block)
+        return NULL;
+    after = TAILQ_NEXT(block, by_address);
+    cache->pages.is_cut_up |= after && (after->state == BLOCK_HOLE || after->state == BLOCK_TAKEN);
+    LIST_INSERT_HEAD(&cache->pages.to_release, block, in_bin);
+    return block;
+}
+
+void cache_trim(Cache *cache) {
+    cache->pages.trims = cache->pages.is_trimmed = cache->needs.another_turn = true;
+    cache->pages.expects_reads = false;
+}
+
+void pages_trim_if_unused(Cache *cache) {
+    const Model *model;
+
+    TAILQ_FOREACH (model, &cache->models, link)
+        if (!TAILQ_EMPTY(&model->clients))
+            return;
+    cache->pages.is_unused = true;
+    cache_trim(cache);
+}
+
+void cache_sweep(Cache *cache) {
+    Allocator *allocator = &cache->allocator;
+
+    for (Block *block;
+         (block = allocator_first(allocator, BLOCK_ABSENT, 0)) &&
+         (block = allocator_begin_change(allocator, block, block->offset, block->offset + block->size));)
+        LIST_INSERT_HEAD(&cache->pages.to_sweep, block, in_bin);
+}
 
 static uint64_t segment_size_for_slices(const Cache *cache) {
     uint64_t size = cache->pages.size;
@@ -256,4 +312,67 @@ void reclaim_tend(Cache *cache) {
         begin_round(cache, regroups);
     }
     go_on(cache);
+}
+
+#define BYTES_PER_TURN MIB
+
+void cache_scrub(Cache *cache) {
+    cache->scrub = (Scrub){.is_under_way = true};
+    cache->allocator.marks[MARK_SCRUB] = NULL;
+    cache->needs.another_turn = true;
+}
+
+bool cache_is_scrubbing(const Cache *cache) {
+    return cache->scrub.is_under_way;
+}
+
+static Block *block_at_cursor(Cache *cache) {
+    Block **mark = &cache->allocator.marks[MARK_SCRUB];
+    Block *block = *mark ? *mark : TAILQ_FIRST(&cache->allocator.blocks);
+
+    while (block->offset > cache->scrub.cursor)
+        block = TAILQ_PREV(block, BlockList, by_address);
+    while (block->offset + block->size <= cache->scrub.cursor)
+        block = TAILQ_NEXT(block, by_address);
+    return *mark = block;
+}
+
+/* Takes one step in the block at the cursor. Returns its cost in bytes, or 0 if the cursor must wait. */
+static uint64_t step(Cache *cache) {
+    Block *block = block_at_cursor(cache);
+    Slice *slice = block->owner;
+    uint64_t start = cache->scrub.cursor, end = block->offset + block->size;
+
+    if (block->state == BLOCK_CHANGING || (slice && slice->n_in_flight))
+        return 0;
+    if (slice && slice->state != SLICE_RESIDENT) {
+        store_evict(cache, slice);
+        return READ_UNIT;
+    }
+    /* Whole pages go back to the system, which is quicker than clearing them. */
+    if (block->state == BLOCK_HOLE && pages_release(cache, block, start, end, UINT64_MAX))
+        return READ_UNIT;
+
+    if (slice)
+        start = block->offset + slice_data_size(slice);
+    else if (block->state == BLOCK_HOLE)
+        end = MIN(end, start + BYTES_PER_TURN);
+    else
+        start = end;
+    memset(cache->arena + start, 0, end - start);
+    cache->scrub.cursor = end;
+    return MAX(end - start, READ_UNIT);
+}
+
+void scrub_tend(Cache *cache) {
+    Scrub *scrub = &cache->scrub;
+    bool slices_are_leaving = !TAILQ_EMPTY(&cache->removed) || !LIST_EMPTY(&cache->stale_files);
+    uint64_t spent = 0, cost = 1;
+
+    if (!scrub->is_under_way || (slices_are_leaving && !scrub->cursor))
+        return;
+    while (cost && spent < BYTES_PER_TURN && scrub->cursor < cache->allocator.size)
+        spent += cost = step(cache);
+    scrub->is_under_way = scrub->cursor < cache->allocator.size;
+    cache->needs.another_turn |= cost;
 }

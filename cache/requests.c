@@ -5,7 +5,6 @@
 
 #include "base/array.h"
 #include "base/bitmap.h"
-#include "cache/pages.h"
 #include "cache/store.h"
 
 /* Reading further ahead of a client would gain no speed, and would push out slices that others need. */

@@ -1,4 +1,4 @@
-#include "cache/pages.h"
+#include "cache/growth.h"
 
 #include "base/clock.h"
 
@@ -6,10 +6,6 @@
 /* Clients that have read nothing for so long are taken to be idle. */
 #define REST (500 * MILLISECOND)
 #define BACKGROUND_AHEAD (32 * MIB)
-
-uint64_t pages_for_prefetch(const Cache *cache) {
-    return cache_unpinned(cache) / 4;
-}
 
 /* Holes that are too small for some slice do not count. Memory that is on its way does. */
 static bool has_spare(const Cache *cache, uint64_t wanted) {
@@ -59,10 +55,6 @@ MemoryNeed pages_need_ahead(const Cache *cache) {
     return cache->pages.expects_reads && !has_spare(cache, wanted) ? MEMORY_WELCOME : MEMORY_UNWANTED;
 }
 
-static PageRange range_of(Block *block, bool is_sweep) {
-    return (PageRange){block->offset, block->size, is_sweep, block};
-}
-
 /* The smallest gap is filled first, from its start, so that the memory joins up again. Pages that are being
  * released still count, or the arena could exceed its budget. */
 bool cache_next_commit(Cache *cache, uint64_t most, PageRange *ret) {
@@ -80,19 +72,8 @@ bool cache_next_commit(Cache *cache, uint64_t most, PageRange *ret) {
         end = align_down(end, cache->pages.size);
     block = allocator_begin_change(allocator, block, block->offset, end);
     if (block)
-        *ret = range_of(block, false);
+        *ret = (PageRange){block->offset, block->size, false, block};
     return block;
-}
-
-bool cache_next_release(Cache *cache, PageRange *ret) {
-    bool is_sweep = LIST_EMPTY(&cache->pages.to_release);
-    Block *block = LIST_FIRST(is_sweep ? &cache->pages.to_sweep : &cache->pages.to_release);
-
-    if (!block)
-        return false;
-    LIST_REMOVE(block, in_bin);
-    *ret = range_of(block, is_sweep);
-    return true;
 }
 
 void cache_pages_done(Cache *cache, const PageRange *range, bool has_memory) {
@@ -104,50 +85,4 @@ void cache_pages_done(Cache *cache, const PageRange *range, bool has_memory) {
 void cache_commit_all(Cache *cache) {
     for (PageRange range; cache_next_commit(cache, UINT64_MAX, &range);)
         cache_pages_done(cache, &range, true);
-}
-
-Block *pages_release(Cache *cache, Block *hole, uint64_t start, uint64_t end, uint64_t most) {
-    uint64_t page = cache->pages.size, hole_end = hole->offset + hole->size;
-    const Block *before = TAILQ_PREV(hole, BlockList, by_address), *after = TAILQ_NEXT(hole, by_address);
-    /* A budget that is no multiple of a page leaves part of one. */
-    bool starts_page = start <= hole->offset && before && before->state == BLOCK_ABSENT;
-    bool ends_page = end >= hole_end && (!after || after->state == BLOCK_ABSENT);
-
-    start = starts_page ? hole->offset : align_up(MAX(start, hole->offset), page);
-    end = ends_page ? hole_end : align_down(MIN(end, hole_end), page);
-    if (start >= end || !most)
-        return NULL;
-    start = MAX(start, align_down(end - MIN(end, most), page));
-
-    Block *block = allocator_begin_change(&cache->allocator, hole, start, end);
-    if (!block)
-        return NULL;
-    after = TAILQ_NEXT(block, by_address);
-    cache->pages.is_cut_up |= after && (after->state == BLOCK_HOLE || after->state == BLOCK_TAKEN);
-    LIST_INSERT_HEAD(&cache->pages.to_release, block, in_bin);
-    return block;
-}
-
-void cache_trim(Cache *cache) {
-    cache->pages.trims = cache->pages.is_trimmed = cache->needs.another_turn = true;
-    cache->pages.expects_reads = false;
-}
-
-void pages_trim_if_unused(Cache *cache) {
-    const Model *model;
-
-    TAILQ_FOREACH (model, &cache->models, link)
-        if (!TAILQ_EMPTY(&model->clients))
-            return;
-    cache->pages.is_unused = true;
-    cache_trim(cache);
-}
-
-void cache_sweep(Cache *cache) {
-    Allocator *allocator = &cache->allocator;
-
-    for (Block *block;
-         (block = allocator_first(allocator, BLOCK_ABSENT, 0)) &&
-         (block = allocator_begin_change(allocator, block, block->offset, block->offset + block->size));)
-        LIST_INSERT_HEAD(&cache->pages.to_sweep, block, in_bin);
 }
