@@ -67,14 +67,14 @@ static void split(Allocator *allocator, Block *block, uint64_t at, Block *rest) 
     allocator->n_blocks++;
 }
 
-bool allocator_init(Allocator *allocator, uint64_t size) {
+bool allocator_init(Allocator *allocator, uint64_t span) {
     Block *all = malloc(sizeof(*all));
 
-    *allocator = (Allocator){.size = size, .n_blocks = 1, .bytes[BLOCK_ABSENT] = size};
+    *allocator = (Allocator){.span = span, .n_blocks = 1, .bytes[BLOCK_ABSENT] = span};
     TAILQ_INIT(&allocator->blocks);
     if (!all)
         return false;
-    *all = (Block){.size = size, .state = BLOCK_ABSENT};
+    *all = (Block){.size = span, .state = BLOCK_ABSENT};
     TAILQ_INSERT_TAIL(&allocator->blocks, all, by_address);
     file_block(allocator, all);
     return true;
@@ -197,10 +197,10 @@ typedef struct {
     void *context;
     float costs[ALLOCATOR_SHORTLIST];
     uint64_t n_visited;
-} Search;
+} RunSearch;
 
 /* INFINITY if the run is impossible, or as soon as it reaches `ceiling`. */
-static float run_cost(Search *search, const Block *block, float ceiling) {
+static float run_cost(RunSearch *search, const Block *block, float ceiling) {
     float cost = 0;
 
     for (uint64_t missing = search->size; missing; block = TAILQ_NEXT(block, by_address)) {
@@ -218,7 +218,7 @@ static float run_cost(Search *search, const Block *block, float ceiling) {
     return cost;
 }
 
-static void consider(Search *search, Block *start) {
+static void consider(RunSearch *search, Block *start) {
     Allocator *allocator = search->allocator;
     size_t at = allocator->n_shortlisted;
     bool full = at == ALLOCATOR_SHORTLIST;
@@ -243,7 +243,7 @@ static void prefetch_owners(const Block *block) {
 
 Block *allocator_find_run(Allocator *allocator, uint64_t size, BlockPrice price, void *context,
                           uint64_t *searched) {
-    Search search = {allocator, size, price, context};
+    RunSearch search = {allocator, size, price, context};
     size_t n_earlier = allocator->n_shortlisted;
     Block *start = allocator->marks[MARK_SEARCH];
     uint64_t n_new = 0;
@@ -295,7 +295,7 @@ bool allocator_is_sane(const Allocator *allocator) {
         n_blocks++;
         n_shortlisted += shortlist_find(allocator, block) < allocator->n_shortlisted;
     }
-    return end == allocator->size && n_blocks == allocator->n_blocks &&
+    return end == allocator->span && n_blocks == allocator->n_blocks &&
            n_shortlisted == allocator->n_shortlisted && memcmp(bytes, allocator->bytes, sizeof(bytes)) == 0 &&
            bins_are_sane(allocator, BLOCK_HOLE) && bins_are_sane(allocator, BLOCK_ABSENT);
 }

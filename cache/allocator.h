@@ -39,7 +39,7 @@ typedef struct {
     Block *marks[N_MARKS];
     Block *shortlist[ALLOCATOR_SHORTLIST]; /* where the last search's cheapest runs start */
     size_t n_shortlisted;
-    uint64_t size, n_blocks;
+    uint64_t span, n_blocks;
     uint64_t bytes[N_BLOCK_STATES];
 } Allocator;
 
@@ -47,7 +47,7 @@ typedef struct {
 typedef float (*BlockPrice)(void *owner, void *context);
 
 /* It starts with no memory. False when out of memory. */
-bool allocator_init(Allocator *allocator, uint64_t size);
+bool allocator_init(Allocator *allocator, uint64_t span);
 void allocator_deinit(Allocator *allocator);
 
 /* The first hole or absent block of about `least` bytes or more, and the next. Smaller ones come first. */

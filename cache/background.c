@@ -108,7 +108,7 @@ static void settle(Model *model, Background *job, int *effort) {
     }
 }
 
-void background_tend(Cache *cache) {
+void background_work(Cache *cache) {
     int effort = SLICES_SETTLED_PER_TURN;
 
     for (Model *model = TAILQ_FIRST(&cache->busy), *next; model; model = next) {
@@ -168,7 +168,7 @@ static bool all_in_use_fit(const Cache *cache) {
 
     TAILQ_FOREACH (model, &cache->models, link)
         blocks += TAILQ_EMPTY(&model->clients) ? 0 : model->layout->blocks;
-    return blocks <= cache_budget(cache);
+    return blocks <= cache->arena_size;
 }
 
 static bool is_worth_placing(const Cache *cache, BackgroundKind kind, const Slice *slice) {
@@ -180,12 +180,12 @@ static bool is_worth_placing(const Cache *cache, BackgroundKind kind, const Slic
 bool background_place(Model *model, BackgroundKind kind, Slice *slice) {
     Cache *cache = model->cache;
     bool asked_for = kind <= BACKGROUND_LOAD, growing = cache_may_grow(cache);
-    Eviction allowed = growing ? EVICT_NOTHING : asked_for ? EVICT_UNWANTED : EVICT_ABANDONED;
+    Eviction allowed = growing ? EVICT_NOTHING : asked_for ? EVICT_UNWANTED : EVICT_IDLE;
     Placement placement = is_worth_placing(cache, kind, slice)
                               ? store_place(cache, slice, allowed, &model->background[kind].search)
                               : PLACE_NEVER;
 
-    if (growing && placement != PLACE_NEVER && (placement != PLACED || pages_are_running_out(cache)))
+    if (growing && placement != PLACE_NEVER && (placement != PLACED || growth_is_behind(cache)))
         cache_need_memory(cache, asked_for ? MEMORY_AWAITED : MEMORY_WELCOME);
     if (placement == PLACE_STILL_LOOKING)
         cache->needs.another_turn = true;

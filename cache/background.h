@@ -16,7 +16,7 @@ void background_note_use(Model *model, const Step *step);
 
 bool background_is_pending(const Background *job);
 /* Notes which reads have ended, and which models have nothing left to do. */
-void background_tend(Cache *cache);
+void background_work(Cache *cache);
 
 /* The job's next slice that needs a read. It uses up `effort`, and returns NULL if that runs out first. */
 SliceRef *background_next(Model *model, BackgroundKind kind, int *effort);

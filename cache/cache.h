@@ -3,7 +3,7 @@
  * It does no I/O and reads no clock, so the simulator and the tests run the code that the daemon runs. Its
  * caller repeats these steps after every event:
  *
- *     cache_tend()          does a little of the work that is too long for one call
+ *     cache_work()          does a little of the work that is too long for one call
  *     cache_next_release()  until it returns false; free those pages, then call cache_pages_done()
  *     cache_next_read()     until it returns false; start each read, then call cache_read_done()
  *     cache_needs()         says what the cache waits for, and whether to call cache_next_commit()
@@ -77,19 +77,19 @@ typedef struct {
 } CacheHooks;
 
 typedef struct {
-    uint64_t target; /* the most that the budget can be; pins are limited by this */
-    uint64_t budget; /* the most memory that the arena may have now */
-    uint64_t least;  /* free memory is kept, rather than released, up to this much in all */
+    uint64_t limit; /* the most that the size can be; pins are limited by this */
+    uint64_t size;  /* the most memory that the arena may have now */
+    uint64_t least; /* free memory is kept, rather than released, up to this much in all */
 } ArenaSizes;
 
 typedef struct {
-    uint64_t target, budget;
-    uint64_t capacity; /* the memory that it has; this follows the budget */
+    uint64_t limit, size;
+    uint64_t capacity; /* the memory that it has; this follows the size */
     uint64_t free_bytes, resident_bytes;
     uint64_t pinned_blocks; /* the bytes of arena that pins take, or will once they are read */
-    uint64_t unpinned;      /* the part of the budget that pins cannot have */
+    uint64_t unpinned;      /* the part of the size that pins cannot have */
     uint64_t evictions, compacted_bytes;
-    bool pins_give_way; /* the budget is too low for all of them */
+    bool pins_give_way; /* the size is too low for all of them */
 } CacheStats;
 
 typedef enum {
@@ -98,29 +98,29 @@ typedef enum {
     MEMORY_AWAITED, /* a read waits for it, or soon will */
 } MemoryNeed;
 
-/* What stopped the calls since the last cache_tend() from doing more. */
+/* What stopped the calls since the last cache_work() from doing more. */
 typedef struct {
     bool another_turn; /* there is work that waits for nothing */
-    MemoryNeed memory; /* for more of the budget to be committed */
+    MemoryNeed memory; /* for more of the size to be committed */
     bool room;         /* a read found no room, because of leases or other reads */
     uint64_t again_at; /* background reads wait until then; UINT64_MAX if none do */
 } CacheNeeds;
 
-/* The arena has `size` addresses and no memory yet, and `size` is its target and budget. Its memory comes and
+/* The arena has `size` addresses and no memory yet, and `size` is its limit and size. Its memory comes and
  * goes in units of `page`. `arena` is touched only to move pinned slices and to scrub. NULL when out of
  * memory. */
 Cache *cache_new(uint64_t size, uint64_t page, char *arena, CacheHooks hooks);
 /* Every model must have been removed, and every read reported. */
 void cache_free(Cache *cache);
 
-/* If the budget equals the target, pins must be within cache_pin_limit() of it. */
+/* If the size equals the limit, pins must be within cache_pin_limit() of it. */
 void cache_set_sizes(Cache *cache, ArenaSizes sizes);
 /* Whether to read all of a model that fits while its device is idle. */
 void cache_set_preload(Cache *cache, bool preload);
-/* How much of an arena of `budget` pins may take. The rest is for demand reads. */
-uint64_t cache_pin_limit(const Cache *cache, uint64_t budget);
+/* How much of an arena of `size` pins may take. The rest is for demand reads. */
+uint64_t cache_pin_limit(const Cache *cache, uint64_t size);
 
-void cache_tend(Cache *cache);
+void cache_work(Cache *cache);
 CacheNeeds cache_needs(const Cache *cache);
 CacheStats cache_stats(const Cache *cache);
 /* Checks every invariant, and so visits every slice. */
@@ -135,7 +135,7 @@ typedef struct {
     struct Block *block; /* the cache's own */
 } PageRange;
 
-/* Chooses up to `most` bytes to commit. It returns false if the budget has no room for more. */
+/* Chooses up to `most` bytes to commit. It returns false if the size has no room for more. */
 bool cache_next_commit(Cache *cache, uint64_t most, PageRange *ret);
 bool cache_next_release(Cache *cache, PageRange *ret);
 /* Ends a commit or a release. */
@@ -193,7 +193,7 @@ void cache_model_set_mapped(Model *model, bool is_mapped);
 CacheModelStats cache_model_stats(const Model *model);
 ExpertUsage cache_model_usage(Model *model, uint32_t expert);
 
-/* Pins as many experts of this bitmap as the target allows, and no others. Returns how many did not fit.
+/* Pins as many experts of this bitmap as the limit allows, and no others. Returns how many did not fit.
  * Like all background reads, theirs happen only while the model has a client. */
 size_t cache_model_pin(Model *model, const uint64_t *experts);
 const uint64_t *cache_model_pins(const Model *model);

@@ -36,7 +36,7 @@ void cache_client_prefetch(CacheClient *client, const Step *step, const float *c
     prefetch->is_certain = !chances;
     prefetch->made_at = cache->tokens;
     /* A layer is read in the order of its use, and guesses with the likeliest first. */
-    for (size_t i = 0; i < n && prefetch->blocks < pages_for_prefetch(cache); i++) {
+    for (size_t i = 0; i < n && prefetch->blocks < cache_prefetch_room(cache); i++) {
         size_t index = chances ? i / step->n_parts : i % step->n_experts;
         uint32_t part = step->parts[chances ? i % step->n_parts : i / step->n_experts];
 
@@ -88,7 +88,7 @@ GuessCounts cache_client_take_guesses(CacheClient *client) {
     return counts;
 }
 
-Wish prefetch_next_wish(ReadOwner *owner) {
+WantedRead prefetch_next_read(ReadOwner *owner) {
     Prefetch *prefetch = &owner->client->prefetch;
 
     for (; owner->prefetch_cursor < prefetch->n_items; owner->prefetch_cursor++) {
@@ -97,21 +97,21 @@ Wish prefetch_next_wish(ReadOwner *owner) {
 
         if (owner_reads(owner, item->ref) && !slice->failed &&
             (item->was_placed ? slice_is_partial(slice) : slice_needs_read(slice)))
-            return (Wish){.ref = item->ref, .class = prefetch->is_certain ? READ_AHEAD : READ_GUESS};
+            return (WantedRead){.ref = item->ref, .class = prefetch->is_certain ? READ_AHEAD : READ_GUESS};
     }
-    return (Wish){0};
+    return (WantedRead){0};
 }
 
-bool prefetch_place(ReadOwner *owner, const Wish *wish, bool may_evict) {
+bool prefetch_place(ReadOwner *owner, const WantedRead *wanted, bool may_evict) {
     Cache *cache = owner->client->model->cache;
     Prefetch *prefetch = &owner->client->prefetch;
     PrefetchItem *item = &prefetch->items[owner->prefetch_cursor];
-    Slice *slice = wish->ref->slice;
+    Slice *slice = wanted->ref->slice;
 
     item->was_placed = store_place(cache, slice, may_evict ? EVICT_UNWANTED : EVICT_NOTHING,
                                    &(RoomSearch){.price_limit = item->chance}) == PLACED;
     if (item->was_placed)
-        cache->pages.expects_reads = true;
+        cache->growth.expects_reads = true;
     else if (may_evict)
         owner->prefetch_cursor = prefetch->n_items;
     return item->was_placed;
@@ -169,7 +169,7 @@ CacheClient *cache_client_new(Model *model, const ReadLimits *const *devices, vo
         memset(model->parts_in_use, 0, model->layout->n_groups * sizeof(uint16_t));
         model->bytes_in_use = 0;
     }
-    model->cache->pages.is_unused = false;
+    model->cache->reclaim.is_unused = false;
     TAILQ_INSERT_TAIL(&model->clients, client, in_model);
     LIST_INSERT_HEAD(&model->by_age, client, in_age);
     /* Pins that could not be read before may be readable through this client's descriptors. */
@@ -188,7 +188,7 @@ void cache_client_free(CacheClient *client) {
         cache_model_cancel_loads(model);
     model_absorb(model, client->policy);
     client_free(client);
-    pages_trim_if_unused(model->cache);
+    reclaim_trim_if_unused(model->cache);
 }
 
 /* An engine may ask for the parts one by one, and any of them may live on a GPU instead. */

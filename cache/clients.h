@@ -8,9 +8,9 @@
 #include "cache/requests.h"
 
 /* The first slice that needs a read from the owner's device. */
-Wish prefetch_next_wish(ReadOwner *owner);
-/* Gives the wish's slice a block. If evicting makes no room, the rest of the prefetch is given up. */
-bool prefetch_place(ReadOwner *owner, const Wish *wish, bool may_evict);
+WantedRead prefetch_next_read(ReadOwner *owner);
+/* Gives the wanted's slice a block. If evicting makes no room, the rest of the prefetch is given up. */
+bool prefetch_place(ReadOwner *owner, const WantedRead *wanted, bool may_evict);
 
 /* Ends the client's prefetch. `step`, unless NULL, is the decision that it was meant to foresee. */
 void prefetch_end(CacheClient *client, const Step *step);

@@ -10,7 +10,7 @@
 /* Gaps that the last pin does not fit are left, up to this part of the unpinned arena. */
 #define GAP_SHARE 8
 
-/* One call of compaction_tend(). */
+/* One call of compaction_work(). */
 typedef struct {
     Cache *cache;
     Hold respected; /* the weakest hold that keeps a slice where it is; HOLD_NONE if none does */
@@ -60,7 +60,7 @@ static void go_on_moving(Packing *packing) {
         allocator_extend(&cache->allocator, slice->block, size);
     if (!has_stepped_aside)
         cache->allocator.marks[MARK_FRONT] = slice->block;
-    store_piece_done(cache, slice, true);
+    store_transfer_done(cache, slice, true);
 }
 
 static void begin_move(Cache *cache, Block *source, Block *hole) {
@@ -177,7 +177,7 @@ static bool pins_are_arriving(const Cache *cache) {
     return false;
 }
 
-void compaction_tend(Cache *cache, bool crowded) {
+void compaction_work(Cache *cache, bool crowded) {
     Allocator *allocator = &cache->allocator;
     Compaction *compaction = &cache->compaction;
     bool shrinking = cache_excess(cache);

@@ -9,4 +9,4 @@
 #include "cache/objects.h"
 
 /* Copies a few megabytes at most. `crowded` means that a read is waiting for room. */
-void compaction_tend(Cache *cache, bool crowded);
+void compaction_work(Cache *cache, bool crowded);

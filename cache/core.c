@@ -16,17 +16,17 @@ static bool passes_debug_check(const Cache *cache) {
     return !CHECK_CACHE || cache->n_linked > MOST_SLICES_CHECKED || cache_is_sane(cache);
 }
 
-Cache *cache_new(uint64_t size, uint64_t page, char *arena, CacheHooks hooks) {
+Cache *cache_new(uint64_t span, uint64_t page, char *arena, CacheHooks hooks) {
     Cache *cache = calloc(1, sizeof(*cache));
 
-    if (!cache || !allocator_init(&cache->allocator, size)) {
+    if (!cache || !allocator_init(&cache->allocator, span)) {
         free(cache);
         return NULL;
     }
     cache->hooks = hooks;
     cache->arena = arena;
-    cache->sizes = (ArenaSizes){size, size};
-    cache->pages.size = page;
+    cache->arena_limit = cache->arena_size = span;
+    cache->page_size = page;
     cache->pin_room = UINT64_MAX;
     TAILQ_INIT(&cache->models);
     TAILQ_INIT(&cache->removed);
@@ -42,7 +42,7 @@ void cache_free(Cache *cache) {
     if (!cache)
         return;
     while (!TAILQ_EMPTY(&cache->removed) || cache->compaction.source)
-        cache_tend(cache);
+        cache_work(cache);
     assert(TAILQ_EMPTY(&cache->models) && TAILQ_EMPTY(&cache->queues) && !cache->files);
     allocator_deinit(&cache->allocator);
     free(cache);
@@ -59,11 +59,13 @@ static void restart_preloading(Cache *cache) {
 }
 
 void cache_set_sizes(Cache *cache, ArenaSizes sizes) {
-    bool has_grown = sizes.budget > cache_budget(cache);
+    bool has_grown = sizes.size > cache->arena_size;
 
     /* The gaps that may be left among the pins depend on the budget. */
-    cache->pins_scattered |= sizes.budget < cache_budget(cache);
-    cache->sizes = sizes;
+    cache->pins_scattered |= sizes.size < cache->arena_size;
+    cache->arena_limit = sizes.limit;
+    cache->arena_size = sizes.size;
+    cache->arena_least = sizes.least;
     models_weigh(cache);
     if (has_grown)
         restart_preloading(cache);
@@ -74,17 +76,17 @@ void cache_set_preload(Cache *cache, bool preload) {
     restart_preloading(cache);
 }
 
-void cache_tend(Cache *cache) {
+void cache_work(Cache *cache) {
     bool crowded = cache->needs.room;
 
     assert(passes_debug_check(cache));
     cache->price_round++;
     cache->needs = (CacheNeeds){.again_at = UINT64_MAX};
-    models_tend(cache);
-    background_tend(cache);
-    compaction_tend(cache, crowded);
-    reclaim_tend(cache);
-    scrub_tend(cache);
+    models_work(cache);
+    background_work(cache);
+    compaction_work(cache, crowded);
+    reclaim_work(cache);
+    scrub_work(cache);
     assert(passes_debug_check(cache));
 }
 
@@ -92,15 +94,15 @@ CacheNeeds cache_needs(const Cache *cache) {
     CacheNeeds needs = cache->needs;
 
     needs.another_turn |= cache->pins_changed;
-    needs.memory = cache_may_grow(cache) ? MAX(needs.memory, pages_need_ahead(cache)) : MEMORY_UNWANTED;
+    needs.memory = cache_may_grow(cache) ? MAX(needs.memory, growth_need_ahead(cache)) : MEMORY_UNWANTED;
     return needs;
 }
 
 CacheStats cache_stats(const Cache *cache) {
     return (CacheStats){
-        .budget = cache_budget(cache),
-        .target = cache->sizes.target,
-        .capacity = cache_capacity(cache),
+        .size = cache->arena_size,
+        .limit = cache->arena_limit,
+        .capacity = cache_committed(cache),
         .free_bytes = cache->allocator.bytes[BLOCK_HOLE],
         .unpinned = cache_unpinned(cache),
         .pins_give_way = cache->pins_give_way,

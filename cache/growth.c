@@ -8,18 +8,18 @@
 #define BACKGROUND_AHEAD (32 * MIB)
 
 /* Holes that are too small for some slice do not count. Memory that is on its way does. */
-static bool has_spare(const Cache *cache, uint64_t wanted) {
+static bool has_free(const Cache *cache, uint64_t wanted) {
     const Allocator *allocator = &cache->allocator;
-    uint64_t spare = allocator->bytes[BLOCK_CHANGING];
+    uint64_t bytes = allocator->bytes[BLOCK_CHANGING];
 
     for (const Block *hole = allocator_first(allocator, BLOCK_HOLE, 2 * cache->largest_block);
-         hole && spare < wanted; hole = allocator_next(allocator, hole))
-        spare += hole->size;
-    return spare >= wanted;
+         hole && bytes < wanted; hole = allocator_next(allocator, hole))
+        bytes += hole->size;
+    return bytes >= wanted;
 }
 
-bool pages_are_running_out(const Cache *cache) {
-    return !has_spare(cache, BACKGROUND_AHEAD);
+bool growth_is_behind(const Cache *cache) {
+    return !has_free(cache, BACKGROUND_AHEAD);
 }
 
 /* Parts that no client has asked for may be on a GPU. */
@@ -37,39 +37,39 @@ static uint64_t bytes_lacking(const Cache *cache) {
     return lacking;
 }
 
-void pages_note_time(Cache *cache, uint64_t now) {
-    Pages *pages = &cache->pages;
+void growth_note_time(Cache *cache, uint64_t now) {
+    Growth *growth = &cache->growth;
     uint64_t rests_at = 0;
     const ReadQueue *queue;
 
     TAILQ_FOREACH (queue, &cache->queues, link)
         rests_at = MAX(rests_at, queue->demand_at + REST);
-    pages->is_resting = now >= rests_at;
-    if (!pages->is_resting && pages->expects_reads && cache_may_grow(cache))
+    growth->is_resting = now >= rests_at;
+    if (!growth->is_resting && growth->expects_reads && cache_may_grow(cache))
         cache->needs.again_at = MIN(cache->needs.again_at, rests_at);
 }
 
-MemoryNeed pages_need_ahead(const Cache *cache) {
-    uint64_t wanted = MIN(bytes_lacking(cache), cache->pages.is_resting ? UINT64_MAX : MOST_AHEAD);
+MemoryNeed growth_need_ahead(const Cache *cache) {
+    uint64_t wanted = MIN(bytes_lacking(cache), cache->growth.is_resting ? UINT64_MAX : MOST_AHEAD);
 
-    return cache->pages.expects_reads && !has_spare(cache, wanted) ? MEMORY_WELCOME : MEMORY_UNWANTED;
+    return cache->growth.expects_reads && !has_free(cache, wanted) ? MEMORY_WELCOME : MEMORY_UNWANTED;
 }
 
 /* The smallest gap is filled first, from its start, so that the memory joins up again. Pages that are being
  * released still count, or the arena could exceed its budget. */
 bool cache_next_commit(Cache *cache, uint64_t most, PageRange *ret) {
     Allocator *allocator = &cache->allocator;
-    uint64_t held = allocator->size - allocator->bytes[BLOCK_ABSENT];
-    Block *block = held < cache_budget(cache) ? allocator_first(allocator, BLOCK_ABSENT, 0) : NULL;
+    uint64_t held = allocator->span - allocator->bytes[BLOCK_ABSENT];
+    Block *block = held < cache->arena_size ? allocator_first(allocator, BLOCK_ABSENT, 0) : NULL;
 
     if (!block)
         return false;
 
-    cache->pages.is_trimmed = false;
+    cache->reclaim.is_trimmed = false;
 
-    uint64_t end = block->offset + MIN(MIN(most, block->size), cache_budget(cache) - held);
-    if (align_down(end, cache->pages.size) > block->offset)
-        end = align_down(end, cache->pages.size);
+    uint64_t end = block->offset + MIN(MIN(most, block->size), cache->arena_size - held);
+    if (align_down(end, cache->page_size) > block->offset)
+        end = align_down(end, cache->page_size);
     block = allocator_begin_change(allocator, block, block->offset, end);
     if (block)
         *ret = (PageRange){block->offset, block->size, false, block};
@@ -79,7 +79,7 @@ bool cache_next_commit(Cache *cache, uint64_t most, PageRange *ret) {
 void cache_pages_done(Cache *cache, const PageRange *range, bool has_memory) {
     allocator_settle(&cache->allocator, range->block, has_memory ? BLOCK_HOLE : BLOCK_ABSENT);
     /* A commit that was under way at a trim must not outlast it. */
-    cache->pages.trims |= has_memory && (cache->pages.is_trimmed || cache->pages.is_unused);
+    cache->reclaim.trims |= has_memory && (cache->reclaim.is_trimmed || cache->reclaim.is_unused);
 }
 
 void cache_commit_all(Cache *cache) {

@@ -8,6 +8,6 @@
 #include "cache/objects.h"
 
 /* Whether a device at full speed would soon fill the free memory. */
-bool pages_are_running_out(const Cache *cache);
-void pages_note_time(Cache *cache, uint64_t now);
-MemoryNeed pages_need_ahead(const Cache *cache);
+bool growth_is_behind(const Cache *cache);
+void growth_note_time(Cache *cache, uint64_t now);
+MemoryNeed growth_need_ahead(const Cache *cache);

@@ -150,7 +150,7 @@ static void finish_removal(Cache *cache) {
     TAILQ_REMOVE(&cache->removed, model, link);
     model_free(model);
     cache->hooks.model_gone(userdata);
-    pages_trim_if_unused(cache);
+    reclaim_trim_if_unused(cache);
 }
 
 static Slice *oldest_stale(const File *file) {
@@ -197,13 +197,13 @@ static void drop_stale_slices(Cache *cache) {
     cache->needs.another_turn |= !LIST_EMPTY(&cache->stale_files);
 }
 
-uint64_t cache_pin_limit(const Cache *cache, uint64_t budget) {
-    uint64_t reserve = budget / DEMAND_SHARE;
+uint64_t cache_pin_limit(const Cache *cache, uint64_t size) {
+    uint64_t reserve = size / DEMAND_SHARE;
     const Model *model;
 
     TAILQ_FOREACH (model, &cache->models, link)
         reserve = MAX(reserve, DEMAND_SLICES * model->layout->largest_block);
-    return budget - MIN(budget, reserve);
+    return size - MIN(size, reserve);
 }
 
 /* `sign` is 1 or -1. */
@@ -218,7 +218,7 @@ static void count_pin(Model *model, uint32_t expert, int sign) {
 
 size_t cache_model_pin(Model *model, const uint64_t *experts) {
     Cache *cache = model->cache;
-    uint64_t limit = cache_pin_limit(cache, cache->sizes.target);
+    uint64_t limit = cache_pin_limit(cache, cache->arena_limit);
     size_t words = bitmap_words(model->layout->n_experts), n_left_out = 0;
 
     for (size_t word = 0; word < words; word++)
@@ -327,10 +327,10 @@ static void update_priors(Cache *cache) {
 }
 
 void models_weigh(Cache *cache) {
-    uint64_t room = cache_pin_limit(cache, cache_budget(cache)), earlier_room = cache->pin_room;
+    uint64_t room = cache_pin_limit(cache, cache->arena_size), earlier_room = cache->pin_room;
     Model *model;
 
-    cache->pins_give_way = cache_budget(cache) < cache->sizes.target && cache->pinned_blocks > room;
+    cache->pins_give_way = cache->arena_size < cache->arena_limit && cache->pinned_blocks > room;
     cache->pin_room = cache->pins_give_way ? room : UINT64_MAX;
     cache->largest_block = 0;
     TAILQ_FOREACH (model, &cache->models, link) {
@@ -340,7 +340,7 @@ void models_weigh(Cache *cache) {
     }
 }
 
-void models_tend(Cache *cache) {
+void models_work(Cache *cache) {
     models_weigh(cache);
     update_priors(cache);
     finish_removal(cache);

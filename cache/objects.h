@@ -246,26 +246,25 @@ typedef struct {
 } Segment;
 
 typedef struct {
-    enum { RECLAIM_IDLE, RECLAIM_SURVEY, RECLAIM_HARVEST } phase;
+    enum { RECLAIM_IDLE, RECLAIM_SURVEY, RECLAIM_RELEASE } phase;
     uint64_t segment_size, n_segments;
     uint64_t grouped_for;   /* the size of segment that the models' slices asked for at the last look */
     uint64_t surveyed_from; /* the walk goes from the arena's end to its start */
     bool has_released;      /* in this round */
     bool regroups;          /* this round releases every partial segment, whatever the budget */
     bool must_regroup;
-    Segment segments[MOST_SEGMENTS];
-} Reclaim;
-
-typedef struct {
-    uint64_t size; /* of one */
     Bin to_release, to_sweep;
-    bool is_resting;    /* no device has read for a client for a while */
-    bool expects_reads; /* there has been a demand read since the last trim */
     bool trims;
     bool is_trimmed; /* no commit has begun since the last trim */
     bool is_cut_up;  /* a release has left memory on both its sides since the last regrouping */
     bool is_unused;  /* no model has a client */
-} Pages;
+    Segment segments[MOST_SEGMENTS];
+} Reclaim;
+
+typedef struct {
+    bool is_resting;    /* no device has read for a client for a while */
+    bool expects_reads; /* there has been a demand read since the last trim */
+} Growth;
 
 typedef struct {
     bool is_under_way;
@@ -276,8 +275,9 @@ struct Cache {
     CacheHooks hooks;
     char *arena;
     Allocator allocator;
-    ArenaSizes sizes;
-    Pages pages;
+    uint64_t arena_limit, arena_size, arena_least; /* as in ArenaSizes */
+    uint64_t page_size;
+    Growth growth;
     uint64_t largest_block; /* of any model, as of this turn */
     bool preload;
 
@@ -309,28 +309,24 @@ struct Cache {
     Reclaim reclaim;
 };
 
-static inline uint64_t cache_budget(const Cache *cache) {
-    return cache->sizes.budget;
-}
-
-static inline uint64_t cache_capacity(const Cache *cache) {
+static inline uint64_t cache_committed(const Cache *cache) {
     return cache->allocator.bytes[BLOCK_HOLE] + cache->allocator.bytes[BLOCK_TAKEN];
 }
 
 static inline bool cache_may_grow(const Cache *cache) {
-    return cache_capacity(cache) < cache_budget(cache);
+    return cache_committed(cache) < cache->arena_size;
 }
 
 static inline uint64_t cache_excess(const Cache *cache) {
-    return cache_capacity(cache) - MIN(cache_capacity(cache), cache_budget(cache));
+    return cache_committed(cache) - MIN(cache_committed(cache), cache->arena_size);
 }
 
 static inline uint64_t cache_unpinned(const Cache *cache) {
-    return cache_budget(cache) - MIN(cache_budget(cache), MIN(cache->pinned_blocks, cache->pin_room));
+    return cache->arena_size - MIN(cache->arena_size, MIN(cache->pinned_blocks, cache->pin_room));
 }
 
 /* A prefetch takes no more of the arena than this, and neither does the request that it follows. */
-static inline uint64_t pages_for_prefetch(const Cache *cache) {
+static inline uint64_t cache_prefetch_room(const Cache *cache) {
     return cache_unpinned(cache) / 4;
 }
 

@@ -76,54 +76,54 @@ static uint64_t turn_of(const ReadOwner *owner) {
 }
 
 /* What the owner could have read now. It joins or leaves the line for room as need be. */
-static Wish wish_of(Pick *pick, ReadOwner *owner) {
-    Wish wish = request_next_wish(owner);
+static WantedRead next_read_of(Pick *pick, ReadOwner *owner) {
+    WantedRead wanted = request_next_read(owner);
     bool lacks_room = false;
 
-    if (wish.ref && !wish.ref->slice->block) {
-        const Slice *slice = wish.ref->slice;
+    if (wanted.ref && !wanted.ref->slice->block) {
+        const Slice *slice = wanted.ref->slice;
 
         if (!store_may_ever_fit(pick->cache, slice)) {
             request_fail(owner->client, EFBIG);
-            return (Wish){0};
+            return (WantedRead){0};
         }
         bool may_take = may_take_block(pick->cache, owner->queue, slice),
              barred = is_barred(pick, owner, slice);
-        lacks_room = wish.class == READ_DEMAND && may_take && (barred || owner->lacks_room);
+        lacks_room = wanted.class == READ_DEMAND && may_take && (barred || owner->lacks_room);
         if (!may_take || barred)
-            wish = request_partial_wish(owner);
+            wanted = request_partial_read(owner);
     }
     if (lacks_room)
         owner_join_line(owner, pick->now);
     else
         owner_leave_line(owner);
-    if (wish.ref)
-        return wish;
+    if (wanted.ref)
+        return wanted;
 
-    wish = prefetch_next_wish(owner);
-    if (wish.ref && !wish.ref->slice->block &&
-        (lacks_room || is_barred(pick, owner, wish.ref->slice) ||
-         !may_take_block(pick->cache, owner->queue, wish.ref->slice)))
-        return (Wish){0};
-    return wish;
+    wanted = prefetch_next_read(owner);
+    if (wanted.ref && !wanted.ref->slice->block &&
+        (lacks_room || is_barred(pick, owner, wanted.ref->slice) ||
+         !may_take_block(pick->cache, owner->queue, wanted.ref->slice)))
+        return (WantedRead){0};
+    return wanted;
 }
 
-static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
+static bool place(Pick *pick, ReadOwner *owner, const WantedRead *wanted) {
     Cache *cache = pick->cache;
-    Slice *slice = wish->ref->slice;
-    bool growing = cache_may_grow(cache), demand = wish->class == READ_DEMAND;
+    Slice *slice = wanted->ref->slice;
+    bool growing = cache_may_grow(cache), demand = wanted->class == READ_DEMAND;
     Eviction allowed = growing ? EVICT_NOTHING : demand ? EVICT_RESERVED : EVICT_UNWANTED;
     Placement placement = store_place(cache, slice, allowed, &owner->search);
 
     if (placement == PLACED) {
-        cache->pages.expects_reads = true;
+        cache->growth.expects_reads = true;
         cache->line_moved_at = owner->lacks_room ? pick->now : cache->line_moved_at;
         owner_leave_line(owner);
         return true;
     }
     if (placement != PLACE_STILL_LOOKING && !growing && requests_break_up(cache))
         return false;
-    if (placement == PLACE_NEVER && !wish->item->later) {
+    if (placement == PLACE_NEVER && !wanted->item->later) {
         reclaim_note_misfit(cache);
         request_fail(owner->client, EFBIG);
         return false;
@@ -134,7 +134,7 @@ static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
     else if (growing)
         cache_need_memory(cache, MEMORY_AWAITED);
     else
-        cache->needs.room |= !wish->item->later;
+        cache->needs.room |= !wanted->item->later;
     if (demand) {
         owner_join_line(owner, pick->now);
         if (!pick->first_in_line && pick->now >= cache->line_open_until)
@@ -143,13 +143,13 @@ static bool place(Pick *pick, ReadOwner *owner, const Wish *wish) {
     return false;
 }
 
-static bool place_prefetch(Pick *pick, ReadOwner *owner, const Wish *wish) {
+static bool place_prefetch(Pick *pick, ReadOwner *owner, const WantedRead *wanted) {
     bool waits = cache_may_grow(pick->cache);
 
-    if (prefetch_place(owner, wish, !waits))
+    if (prefetch_place(owner, wanted, !waits))
         return true;
     if (waits) {
-        pick->smallest_refused = slice_block_size(wish->ref->slice);
+        pick->smallest_refused = slice_block_size(wanted->ref->slice);
         cache_need_memory(pick->cache, MEMORY_AWAITED);
     }
     return false;
@@ -164,17 +164,17 @@ typedef enum { ISSUED, HELD_BACK, NOTHING_WANTED, TRY_ANOTHER } Outcome;
 static Outcome pick_for_client(Pick *pick, ReadQueue *queue) {
     uint64_t laggard = UINT64_MAX;
     ReadOwner *owner, *best = NULL;
-    Wish wanted = {0};
+    WantedRead best_read = {0};
 
     TAILQ_FOREACH (owner, &queue->owners, in_queue) {
-        Wish wish = wish_of(pick, owner);
+        WantedRead wanted = next_read_of(pick, owner);
 
         if (is_active(pick, owner))
             laggard = MIN(laggard, turn_of(owner));
-        if (wish.ref && (!best || wish.class < wanted.class ||
-                         (wish.class == wanted.class && turn_of(owner) < turn_of(best)))) {
+        if (wanted.ref && (!best || wanted.class < best_read.class ||
+                           (wanted.class == best_read.class && turn_of(owner) < turn_of(best)))) {
             best = owner;
-            wanted = wish;
+            best_read = wanted;
         }
     }
     if (!best)
@@ -183,20 +183,20 @@ static Outcome pick_for_client(Pick *pick, ReadQueue *queue) {
     /* A decoding client asks for little at a time, and would get little if it found the window full. */
     bool is_ahead =
         laggard != UINT64_MAX && turn_of(best) > laggard + queue->limits->piece && !best->lacks_room;
-    bool may_fill = wanted.class == READ_DEMAND && !is_ahead;
-    if ((!may_fill && !is_shallow(queue)) || (wanted.class == READ_GUESS && has_certain_reads(queue)))
+    bool may_fill = best_read.class == READ_DEMAND && !is_ahead;
+    if ((!may_fill && !is_shallow(queue)) || (best_read.class == READ_GUESS && has_certain_reads(queue)))
         return HELD_BACK;
-    if (!wanted.ref->slice->block &&
-        !(wanted.item ? place(pick, best, &wanted) : place_prefetch(pick, best, &wanted)))
+    if (!best_read.ref->slice->block &&
+        !(best_read.item ? place(pick, best, &best_read) : place_prefetch(pick, best, &best_read)))
         return TRY_ANOTHER;
 
-    queues_issue(best, wanted.ref, wanted.class, pick->now, pick->ret);
-    if (wanted.item) {
+    queues_issue(best, best_read.ref, best_read.class, pick->now, pick->ret);
+    if (best_read.item) {
         pick->ret->request_id = best->client->request.id;
-        request_note_issued(best->client, wanted.item);
+        request_note_issued(best->client, best_read.item);
     }
     best->served = turn_of(best) + pick->ret->length;
-    best->active_at = wanted.class == READ_DEMAND ? pick->now : best->active_at;
+    best->active_at = best_read.class == READ_DEMAND ? pick->now : best->active_at;
     queue->clock = MAX(queue->clock, best->served);
     return ISSUED;
 }
@@ -279,7 +279,7 @@ bool cache_next_read(Cache *cache, uint64_t now, CacheRead *ret) {
             TAILQ_INSERT_TAIL(&cache->queues, queue, link);
             return true;
         }
-    pages_note_time(cache, now);
+    growth_note_time(cache, now);
     /* The owner that barred the others may have left the line without placing anything. */
     cache->needs.another_turn |= pick.first_in_line && !pick.first_in_line->lacks_room;
     return false;

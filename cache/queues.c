@@ -90,13 +90,13 @@ void cache_read_done(Cache *cache, const CacheRead *read, int error, uint64_t no
 
     if (!queue) {
         read->slice->n_abandoned--;
-        store_piece_done(cache, read->slice, false);
+        store_transfer_done(cache, read->slice, false);
         return;
     }
     leave_queue(queue, read);
     queue->progress_at = now;
     queue->demand_at = read->class == READ_BACKGROUND ? queue->demand_at : now;
-    store_piece_done(cache, read->slice, !error);
+    store_transfer_done(cache, read->slice, !error);
 
     /* Others who wait for the slice try again, through their own descriptors. */
     if (error && read->request_id)

@@ -13,7 +13,7 @@
 #define EVICTION_EFFORT 8
 
 /* Each class outweighs a segment full of the one before. */
-#define ABANDONED_PRICE 0.01
+#define IDLE_PRICE 0.01
 #define IN_USE_PRICE 1.0
 #define HELD_PRICE 1e3
 #define PINNED_PRICE 1e15
@@ -21,8 +21,8 @@
 #define PARTIAL_DISCOUNT 0.5
 
 bool cache_next_release(Cache *cache, PageRange *ret) {
-    bool is_sweep = LIST_EMPTY(&cache->pages.to_release);
-    Block *block = LIST_FIRST(is_sweep ? &cache->pages.to_sweep : &cache->pages.to_release);
+    bool is_sweep = LIST_EMPTY(&cache->reclaim.to_release);
+    Block *block = LIST_FIRST(is_sweep ? &cache->reclaim.to_sweep : &cache->reclaim.to_release);
 
     if (!block)
         return false;
@@ -31,8 +31,8 @@ bool cache_next_release(Cache *cache, PageRange *ret) {
     return true;
 }
 
-Block *pages_release(Cache *cache, Block *hole, uint64_t start, uint64_t end, uint64_t most) {
-    uint64_t page = cache->pages.size, hole_end = hole->offset + hole->size;
+Block *release_pages(Cache *cache, Block *hole, uint64_t start, uint64_t end, uint64_t most) {
+    uint64_t page = cache->page_size, hole_end = hole->offset + hole->size;
     const Block *before = TAILQ_PREV(hole, BlockList, by_address), *after = TAILQ_NEXT(hole, by_address);
     /* A budget that is no multiple of a page leaves part of one. */
     bool starts_page = start <= hole->offset && before && before->state == BLOCK_ABSENT;
@@ -48,23 +48,23 @@ Block *pages_release(Cache *cache, Block *hole, uint64_t start, uint64_t end, ui
     if (!block)
         return NULL;
     after = TAILQ_NEXT(block, by_address);
-    cache->pages.is_cut_up |= after && (after->state == BLOCK_HOLE || after->state == BLOCK_TAKEN);
-    LIST_INSERT_HEAD(&cache->pages.to_release, block, in_bin);
+    cache->reclaim.is_cut_up |= after && (after->state == BLOCK_HOLE || after->state == BLOCK_TAKEN);
+    LIST_INSERT_HEAD(&cache->reclaim.to_release, block, in_bin);
     return block;
 }
 
 void cache_trim(Cache *cache) {
-    cache->pages.trims = cache->pages.is_trimmed = cache->needs.another_turn = true;
-    cache->pages.expects_reads = false;
+    cache->reclaim.trims = cache->reclaim.is_trimmed = cache->needs.another_turn = true;
+    cache->growth.expects_reads = false;
 }
 
-void pages_trim_if_unused(Cache *cache) {
+void reclaim_trim_if_unused(Cache *cache) {
     const Model *model;
 
     TAILQ_FOREACH (model, &cache->models, link)
         if (!TAILQ_EMPTY(&model->clients))
             return;
-    cache->pages.is_unused = true;
+    cache->reclaim.is_unused = true;
     cache_trim(cache);
 }
 
@@ -74,11 +74,11 @@ void cache_sweep(Cache *cache) {
     for (Block *block;
          (block = allocator_first(allocator, BLOCK_ABSENT, 0)) &&
          (block = allocator_begin_change(allocator, block, block->offset, block->offset + block->size));)
-        LIST_INSERT_HEAD(&cache->pages.to_sweep, block, in_bin);
+        LIST_INSERT_HEAD(&cache->reclaim.to_sweep, block, in_bin);
 }
 
 static uint64_t segment_size_for_slices(const Cache *cache) {
-    uint64_t size = cache->pages.size;
+    uint64_t size = cache->page_size;
 
     while (size < MIN(SLICES_PER_SEGMENT * cache->largest_block, LARGEST_SEGMENT))
         size *= 2;
@@ -91,10 +91,10 @@ static bool release_holes(Cache *cache, uint64_t least, uint64_t goal) {
     Allocator *allocator = &cache->allocator;
     Block *hole = allocator_first(allocator, BLOCK_HOLE, least);
 
-    for (int effort = EFFORT_PER_TURN; hole && cache_capacity(cache) > goal;) {
+    for (int effort = EFFORT_PER_TURN; hole && cache_committed(cache) > goal;) {
         Block *next = allocator_next(allocator, hole);
 
-        if (pages_release(cache, hole, 0, UINT64_MAX, cache_capacity(cache) - goal) &&
+        if (release_pages(cache, hole, 0, UINT64_MAX, cache_committed(cache) - goal) &&
             (effort -= EVICTION_EFFORT) < 0)
             return false;
         hole = next;
@@ -128,8 +128,8 @@ static double price_of(const Cache *cache, Slice *slice) {
         return PINNED_PRICE;
     if (slice->n_in_flight || slice->n_leases || slice->n_reservations)
         return HELD_PRICE;
-    return slice_is_abandoned(slice) ? ABANDONED_PRICE * (0.001 + slice_worth(cache, slice))
-                                     : IN_USE_PRICE + slice_worth(cache, slice);
+    return slice_is_idle(slice) ? IDLE_PRICE * (0.001 + slice_worth(cache, slice))
+                                : IN_USE_PRICE + slice_worth(cache, slice);
 }
 
 /* Blocks merge between turns, so only the part below what has been surveyed counts. */
@@ -158,11 +158,11 @@ static bool has_pins(const Segment *segment) {
 typedef struct {
     double price;
     Segment *segment;
-} Offer;
+} PricedSegment;
 
 /* Among equals the highest goes first, so that the memory stays together. */
-static int compare_offers(const void *left, const void *right) {
-    const Offer *a = left, *b = right;
+static int compare_prices(const void *left, const void *right) {
+    const PricedSegment *a = left, *b = right;
 
     if (a->price != b->price)
         return a->price < b->price ? -1 : 1;
@@ -171,14 +171,14 @@ static int compare_offers(const void *left, const void *right) {
 
 /* A size that the user has set leaves room for every pin, so it can wait until they have been packed. */
 static bool waits_for_compaction(const Cache *cache) {
-    return cache_budget(cache) == cache->sizes.target &&
+    return cache->arena_size == cache->arena_limit &&
            (cache->pins_changed || cache->pins_scattered || cache->compaction.under_way);
 }
 
 static void choose(Cache *cache) {
     Reclaim *reclaim = &cache->reclaim;
     uint64_t left = cache_excess(cache);
-    Offer offers[MOST_SEGMENTS];
+    PricedSegment priced[MOST_SEGMENTS];
     size_t n = 0;
 
     for (Segment *segment = reclaim->segments; segment < reclaim->segments + reclaim->n_segments; segment++) {
@@ -189,14 +189,14 @@ static void choose(Cache *cache) {
             segment->to_give = segment->present;
             left -= MIN(left, segment->present);
         } else if (segment->present && !(has_pins(segment) && waits_for_compaction(cache))) {
-            offers[n++] = (Offer){
+            priced[n++] = (PricedSegment){
                 segment->cost / (double)segment->present * (is_partial ? PARTIAL_DISCOUNT : 1), segment};
         }
     }
-    qsort(offers, n, sizeof(*offers), compare_offers);
+    qsort(priced, n, sizeof(*priced), compare_prices);
     for (size_t i = 0; i < n && left; i++) {
-        offers[i].segment->to_give = MIN(left, offers[i].segment->present);
-        left -= offers[i].segment->to_give;
+        priced[i].segment->to_give = MIN(left, priced[i].segment->present);
+        left -= priced[i].segment->to_give;
     }
 }
 
@@ -220,7 +220,7 @@ static void release_chosen(Cache *cache, Block *hole) {
         start = (uint64_t)(segment - reclaim->segments) * reclaim->segment_size;
 
         const Block *gone =
-            pages_release(cache, hole, start, start + reclaim->segment_size, segment->to_give);
+            release_pages(cache, hole, start, start + reclaim->segment_size, segment->to_give);
         segment->to_give -= gone ? MIN(segment->to_give, gone->size) : 0;
         reclaim->has_released |= gone != NULL;
     }
@@ -236,7 +236,7 @@ static bool must_leave(Cache *cache, const Slice *slice) {
 }
 
 /* Returns the block, or the hole that it has become part of. */
-static Block *harvest(Cache *cache, Block *block, int *effort) {
+static Block *clear_out(Cache *cache, Block *block, int *effort) {
     Slice *slice = block->owner;
 
     if (slice && !slice->n_in_flight && must_leave(cache, slice)) {
@@ -253,8 +253,8 @@ static bool walk(Cache *cache, int *effort) {
     Block *block = cache->allocator.marks[MARK_RECLAIM];
 
     for (; block && *effort > 0; block = TAILQ_PREV(block, BlockList, by_address), --*effort)
-        if (cache->reclaim.phase == RECLAIM_HARVEST) {
-            block = harvest(cache, block, effort);
+        if (cache->reclaim.phase == RECLAIM_RELEASE) {
+            block = clear_out(cache, block, effort);
         } else {
             survey(cache, block);
             *effort -= PRICING_EFFORT;
@@ -269,19 +269,19 @@ static void go_on(Cache *cache) {
 
     if (reclaim->phase == RECLAIM_SURVEY && walk(cache, &effort)) {
         choose(cache);
-        reclaim->phase = RECLAIM_HARVEST;
+        reclaim->phase = RECLAIM_RELEASE;
         begin_walk(cache);
     }
-    if (reclaim->phase == RECLAIM_HARVEST && walk(cache, &effort)) {
+    if (reclaim->phase == RECLAIM_RELEASE && walk(cache, &effort)) {
         reclaim->phase = RECLAIM_IDLE;
-        cache->pages.is_cut_up &= !reclaim->regroups;
+        cache->reclaim.is_cut_up &= !reclaim->regroups;
     }
     /* A round that could release nothing is tried again when a read has ended or a pin has moved. */
     cache->needs.another_turn |= reclaim->phase || (reclaim->has_released && cache_excess(cache));
 }
 
 void reclaim_note_misfit(Cache *cache) {
-    cache->reclaim.must_regroup |= cache->pages.is_cut_up;
+    cache->reclaim.must_regroup |= cache->reclaim.is_cut_up;
     cache->needs.another_turn |= cache->reclaim.must_regroup;
 }
 
@@ -289,24 +289,24 @@ void reclaim_note_misfit(Cache *cache) {
 static bool begins_regrouping(Cache *cache) {
     Reclaim *reclaim = &cache->reclaim;
     uint64_t size = segment_size_for_slices(cache);
-    bool regroups = reclaim->must_regroup || (cache->pages.is_cut_up && size > reclaim->grouped_for);
+    bool regroups = reclaim->must_regroup || (cache->reclaim.is_cut_up && size > reclaim->grouped_for);
 
     reclaim->grouped_for = size;
     reclaim->must_regroup = false;
     return regroups;
 }
 
-void reclaim_tend(Cache *cache) {
-    if (cache->pages.trims) {
-        cache->pages.trims =
-            !release_holes(cache, cache->pages.size, align_up(cache->sizes.least, cache->pages.size));
-        cache->needs.another_turn |= cache->pages.trims;
+void reclaim_work(Cache *cache) {
+    if (cache->reclaim.trims) {
+        cache->reclaim.trims =
+            !release_holes(cache, cache->page_size, align_up(cache->arena_least, cache->page_size));
+        cache->needs.another_turn |= cache->reclaim.trims;
     }
     if (!cache->reclaim.phase) {
         bool regroups = begins_regrouping(cache);
 
         if (cache_excess(cache))
-            release_holes(cache, segment_size_for_slices(cache), cache_budget(cache));
+            release_holes(cache, segment_size_for_slices(cache), cache->arena_size);
         if (!cache_excess(cache) && !regroups)
             return;
         begin_round(cache, regroups);
@@ -337,8 +337,9 @@ static Block *block_at_cursor(Cache *cache) {
     return *mark = block;
 }
 
-/* Takes one step in the block at the cursor. Returns its cost in bytes, or 0 if the cursor must wait. */
-static uint64_t step(Cache *cache) {
+/* Takes one scrub_step in the block at the cursor. Returns its cost in bytes, or 0 if the cursor must wait.
+ */
+static uint64_t scrub_step(Cache *cache) {
     Block *block = block_at_cursor(cache);
     Slice *slice = block->owner;
     uint64_t start = cache->scrub.cursor, end = block->offset + block->size;
@@ -350,7 +351,7 @@ static uint64_t step(Cache *cache) {
         return READ_UNIT;
     }
     /* Whole pages go back to the system, which is quicker than clearing them. */
-    if (block->state == BLOCK_HOLE && pages_release(cache, block, start, end, UINT64_MAX))
+    if (block->state == BLOCK_HOLE && release_pages(cache, block, start, end, UINT64_MAX))
         return READ_UNIT;
 
     if (slice)
@@ -364,15 +365,15 @@ static uint64_t step(Cache *cache) {
     return MAX(end - start, READ_UNIT);
 }
 
-void scrub_tend(Cache *cache) {
+void scrub_work(Cache *cache) {
     Scrub *scrub = &cache->scrub;
     bool slices_are_leaving = !TAILQ_EMPTY(&cache->removed) || !LIST_EMPTY(&cache->stale_files);
     uint64_t spent = 0, cost = 1;
 
     if (!scrub->is_under_way || (slices_are_leaving && !scrub->cursor))
         return;
-    while (cost && spent < BYTES_PER_TURN && scrub->cursor < cache->allocator.size)
-        spent += cost = step(cache);
-    scrub->is_under_way = scrub->cursor < cache->allocator.size;
+    while (cost && spent < BYTES_PER_TURN && scrub->cursor < cache->allocator.span)
+        spent += cost = scrub_step(cache);
+    scrub->is_under_way = scrub->cursor < cache->allocator.span;
     cache->needs.another_turn |= cost;
 }

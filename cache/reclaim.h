@@ -9,16 +9,16 @@
 #include "cache/objects.h"
 
 /* Visits a few thousand blocks at most. */
-void reclaim_tend(Cache *cache);
+void reclaim_work(Cache *cache);
 /* Notes that the budget holds a slice, but no piece of the memory does. The pieces are then joined up, once.
  */
 void reclaim_note_misfit(Cache *cache);
 
 /* Queues the release of the whole pages of `hole` that lie between `start` and `end`: the last `most` bytes,
  * rounded up. Returns their block, or NULL if there are none. What lies before them is still `hole`. */
-Block *pages_release(Cache *cache, Block *hole, uint64_t start, uint64_t end, uint64_t most);
+Block *release_pages(Cache *cache, Block *hole, uint64_t start, uint64_t end, uint64_t most);
 /* Trims the arena if no model has a client. */
-void pages_trim_if_unused(Cache *cache);
+void reclaim_trim_if_unused(Cache *cache);
 
 /* Clears every byte of the arena that belongs to no slice. A departed slice's bytes stay in its hole, and
  * then in the end of the next block that is put there.
@@ -27,4 +27,4 @@ void pages_trim_if_unused(Cache *cache);
  * of any model that was removed before it set out. It waits at a block that is being written to or released.
  */
 
-void scrub_tend(Cache *cache);
+void scrub_work(Cache *cache);

@@ -287,8 +287,8 @@ bool owner_reads(const ReadOwner *owner, const SliceRef *ref) {
     return owner->client->n_owners == 1 || owner->client->owner_of_file[ref_file(ref)] == owner;
 }
 
-static Wish wish_for(RequestItem *item) {
-    return (Wish){item->ref, item, item->hold == HOLD_LEASE ? READ_DEMAND : READ_AHEAD};
+static WantedRead read_of(RequestItem *item) {
+    return (WantedRead){item->ref, item, item->hold == HOLD_LEASE ? READ_DEMAND : READ_AHEAD};
 }
 
 /* A client that streams its layers is about to read far more, so there is nothing to save. */
@@ -296,7 +296,7 @@ static uint64_t read_ahead_limit(const CacheClient *client) {
     uint64_t limit = MAX(READ_AHEAD_BYTES, READ_AHEAD_SLICES * client->model->layout->largest_block);
     bool streams = client->prefetch.n_items && client->prefetch.is_certain;
 
-    return streams ? MAX(limit, pages_for_prefetch(client->model->cache)) : limit;
+    return streams ? MAX(limit, cache_prefetch_room(client->model->cache)) : limit;
 }
 
 /* Reads that are in flight together share the device, and may end together. So a stage of a whole request
@@ -311,12 +311,12 @@ static bool is_due(const ReadOwner *owner) {
     return left <= owner->queue->limits->piece;
 }
 
-Wish request_next_wish(ReadOwner *owner) {
+WantedRead request_next_read(ReadOwner *owner) {
     CacheClient *client = owner->client;
     CacheRequest *request = &client->request;
 
     if (!request->id)
-        return (Wish){0};
+        return (WantedRead){0};
     if (request->epoch != client->model->cache->epoch)
         request_settle(client);
     for (owner->cursor = MAX(owner->cursor, request->first); owner->cursor < request->end; owner->cursor++) {
@@ -329,22 +329,22 @@ Wish request_next_wish(ReadOwner *owner) {
             break;
 
         uint64_t ahead = request->stage_bytes + (item->later ? request->later_bytes : 0);
-        return ahead < read_ahead_limit(client) || item->ref->slice->block ? wish_for(item)
-                                                                           : request_partial_wish(owner);
+        return ahead < read_ahead_limit(client) || item->ref->slice->block ? read_of(item)
+                                                                           : request_partial_read(owner);
     }
-    return (Wish){0};
+    return (WantedRead){0};
 }
 
-Wish request_partial_wish(ReadOwner *owner) {
+WantedRead request_partial_read(ReadOwner *owner) {
     const CacheRequest *request = &owner->client->request;
 
     for (size_t number = owner->cursor; number < MIN(request->end, stage_end(request)); number++) {
         RequestItem *item = item_at(request, number);
 
         if (item->hold != HOLD_NONE && slice_is_partial(item->ref->slice) && owner_reads(owner, item->ref))
-            return wish_for(item);
+            return read_of(item);
     }
-    return (Wish){0};
+    return (WantedRead){0};
 }
 
 void request_note_issued(CacheClient *client, RequestItem *item) {

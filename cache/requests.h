@@ -8,13 +8,13 @@ typedef struct {
     SliceRef *ref;     /* NULL if there is none */
     RequestItem *item; /* NULL for a prefetch */
     ReadClass class;
-} Wish;
+} WantedRead;
 
 /* The first slice of the request that needs a read from the owner's device, if the client is not too far
  * behind with those that it has. */
-Wish request_next_wish(ReadOwner *owner);
+WantedRead request_next_read(ReadOwner *owner);
 /* A slice of the current stage that has its block already, for an owner that cannot place another. */
-Wish request_partial_wish(ReadOwner *owner);
+WantedRead request_partial_read(ReadOwner *owner);
 
 /* Notes that a piece of the item has been issued. */
 void request_note_issued(CacheClient *client, RequestItem *item);

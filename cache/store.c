@@ -235,7 +235,7 @@ float store_chance(Model *model, uint32_t group, uint32_t expert) {
     return chance;
 }
 
-bool slice_is_abandoned(const Slice *slice) {
+bool slice_is_idle(const Slice *slice) {
     for (const SliceRef *ref = slice->refs; ref; ref = ref->next)
         if (!TAILQ_EMPTY(&ref->model->clients))
             return false;
@@ -289,7 +289,7 @@ static float slice_price(void *owner, void *context) {
         return cache->pins_give_way && is_pressing ? PINNED_PRICE : -1;
     if (slice->n_reservations)
         return RESERVED_PRICE;
-    if ((pricing->allowed == EVICT_ABANDONED && !slice_is_abandoned(slice)) ||
+    if ((pricing->allowed == EVICT_IDLE && !slice_is_idle(slice)) ||
         (pricing->search->loading && is_in_load(slice, pricing->search->loading)))
         return -1;
 
@@ -351,7 +351,7 @@ bool store_may_ever_fit(const Cache *cache, const Slice *slice) {
     return (slice->n_pins && !cache->pins_give_way) || slice_block_size(slice) <= cache_unpinned(cache);
 }
 
-void store_piece_done(Cache *cache, Slice *slice, bool succeeded) {
+void store_transfer_done(Cache *cache, Slice *slice, bool succeeded) {
     assert(slice->n_in_flight && slice_is_sane(slice));
     slice->failed |= !succeeded;
     slice->doomed |= !succeeded;

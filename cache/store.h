@@ -14,7 +14,7 @@ void store_unlink_last(Model *model);
 void store_pin(SliceRef *ref, bool pinned);
 
 /* Abandoned slices are of models without clients. Unwanted ones are in no request. */
-typedef enum { EVICT_NOTHING, EVICT_ABANDONED, EVICT_UNWANTED, EVICT_RESERVED } Eviction;
+typedef enum { EVICT_NOTHING, EVICT_IDLE, EVICT_UNWANTED, EVICT_RESERVED } Eviction;
 /* PLACE_NO_ROOM may pass when a hold ends or memory comes. PLACE_NEVER will not pass by itself. */
 typedef enum { PLACED, PLACE_STILL_LOOKING, PLACE_NO_ROOM, PLACE_NEVER } Placement;
 
@@ -23,7 +23,7 @@ Placement store_place(Cache *cache, Slice *slice, Eviction allowed, RoomSearch *
 /* Whether the slice would fit if everything but the pins were evicted. */
 bool store_may_ever_fit(const Cache *cache, const Slice *slice);
 /* Ends a piece or a move. The slice may be freed. */
-void store_piece_done(Cache *cache, Slice *slice, bool succeeded);
+void store_transfer_done(Cache *cache, Slice *slice, bool succeeded);
 
 /* Gives the refs and holds of a LOADING slice to a new one that is ABSENT, and dooms the old one. It returns
  * false when out of memory. */
@@ -33,13 +33,13 @@ bool store_replace(Cache *cache, Slice *slice);
 Block *store_evict(Cache *cache, Slice *slice);
 /* Evicts a slice that has a block, or dooms it. Returns whether it has gone. */
 bool store_drop(Cache *cache, Slice *slice);
-/* Makes a RESIDENT slice MOVING. The caller gives it another block, and then calls store_piece_done(). */
+/* Makes a RESIDENT slice MOVING. The caller gives it another block, and then calls store_transfer_done(). */
 void store_begin_move(Slice *slice);
 
 /* The rules that concern one slice. */
 bool slice_is_sane(const Slice *slice);
 /* Whether no model that lists the slice has a client. */
-bool slice_is_abandoned(const Slice *slice);
+bool slice_is_idle(const Slice *slice);
 /* What the policies would give to keep one of its bytes. */
 float slice_worth(const Cache *cache, Slice *slice);
 /* The sum of the model's clients' and its prior's chances of choosing the expert. */

@@ -127,14 +127,14 @@ void listener_close(Listener *listener) {
     listener->fd = listener->lock_fd = -1;
 }
 
-typedef struct Inspection {
+typedef struct SocketInspection {
     Job job;
     Listener *listener;
     Listener old, new; /* the worker reads the first, which is a copy, and may make the second */
     JobResult outcome;
     void (*replaced)(void *userdata);
     void *userdata;
-} Inspection;
+} SocketInspection;
 
 static int make_again(const Listener *old, Listener *new) {
     if (old->lock_fd < 0)
@@ -153,7 +153,7 @@ static int make_again(const Listener *old, Listener *new) {
 }
 
 static void inspection_run(Job *job) {
-    Inspection *inspection = CONTAINER_OF(job, Inspection, job);
+    SocketInspection *inspection = CONTAINER_OF(job, SocketInspection, job);
     struct stat named;
 
     if (lstat(inspection->old.path.text, &named) == 0 && is_same_file(&named, &inspection->old.file))
@@ -163,7 +163,7 @@ static void inspection_run(Job *job) {
 }
 
 static void inspection_done(Job *job) {
-    Inspection *inspection = CONTAINER_OF(job, Inspection, job);
+    SocketInspection *inspection = CONTAINER_OF(job, SocketInspection, job);
     Listener *listener = inspection->listener;
     bool is_lost = job_result_take(&inspection->outcome) < 0;
 
@@ -185,12 +185,12 @@ static void inspection_done(Job *job) {
 }
 
 void listener_inspect(Listener *listener, void (*replaced)(void *userdata), void *userdata) {
-    Inspection *inspection =
+    SocketInspection *inspection =
         listener->inspection || !listener->file.st_ino ? NULL : malloc(sizeof(*inspection));
 
     if (!inspection)
         return;
-    *inspection = (Inspection){
+    *inspection = (SocketInspection){
         .job = {.run = inspection_run, .done = inspection_done},
         .listener = listener,
         .old = *listener,

@@ -11,7 +11,7 @@ typedef struct {
     SocketPath path;
     struct stat file; /* of the socket, when it was last seen at the path; zeroed if it never was */
     bool is_lost;     /* it is no longer there and could not be made again, and the log has said so */
-    struct Inspection *inspection; /* NULL unless one is under way */
+    struct SocketInspection *inspection; /* NULL unless one is under way */
 } Listener;
 
 /* With no `path`: $EXPERTD_SOCKET, else the system's socket for root and the user's for others. */

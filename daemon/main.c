@@ -40,7 +40,7 @@ int main(int argc, char **argv) {
     Option options[N_OPTIONS] = {
         [CONFIG] = {"config", true}, [AUTOMATIC] = {"automatic"}, [HELP] = {"help"}, [VERSION] = {"version"}};
 
-    for (Setting i = 0; i < N_SETTINGS; i++)
+    for (SettingId i = 0; i < N_SETTINGS; i++)
         options[i] = (Option){setting_names[i].flag, true};
     if (options_parse_all(argc, argv, options, N_OPTIONS, 0) < 0)
         return report(EXIT_USAGE);
@@ -50,7 +50,7 @@ int main(int argc, char **argv) {
     }
 
     Origin origin = {.file = options[CONFIG].value, .is_automatic = options[AUTOMATIC].value};
-    for (Setting i = 0; i < N_SETTINGS; i++)
+    for (SettingId i = 0; i < N_SETTINGS; i++)
         origin.flags[i] = options[i].value;
     /* Under `ulimit -f`, a file that grows too large is then an error with a message. */
     signal(SIGXFSZ, SIG_IGN);

@@ -167,18 +167,18 @@ static bool start_reads(Daemon *daemon) {
     return now < deadline;
 }
 
-uint64_t schedule_work(Daemon *daemon, uint64_t now) {
+uint64_t scheduler_work(Daemon *daemon, uint64_t now) {
     abandon_overdue_pieces(now);
-    cache_tend(daemon->cache);
+    cache_work(daemon->cache);
     /* At the end the whole memfd goes at once. */
     if (!daemon->stopping)
         arena_release(&daemon->arena);
-    budget_tell_of_pins(daemon);
+    daemon_log_pins(daemon);
 
     bool finished = start_reads(daemon);
     CacheNeeds needs = cache_needs(daemon->cache);
     arena_commit(&daemon->arena, needs.memory);
     if (daemon->arena.committed > daemon->memory.kept)
-        memory_watch_rouse(&daemon->memory);
+        monitor_wake(&daemon->memory);
     return !finished || needs.another_turn ? now : MIN(needs.again_at, next_deadline());
 }

@@ -4,4 +4,4 @@
 #include "daemon/core/daemon.h"
 
 /* Returns the time by which it wants to be called again. That is NEVER if only an event can give it work. */
-uint64_t schedule_work(Daemon *daemon, uint64_t now);
+uint64_t scheduler_work(Daemon *daemon, uint64_t now);

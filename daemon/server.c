@@ -52,7 +52,7 @@ static int on_connection(sd_event_source *source, int listening, uint32_t events
     int fd = accept4(listening, NULL, NULL, SOCK_CLOEXEC | SOCK_NONBLOCK);
 
     if (fd >= 0)
-        receive_from(&server->daemon, fd);
+        turns_accept(&server->daemon, fd);
     if (fd >= 0 || errno == EAGAIN || errno == EINTR || errno == ECONNABORTED)
         return 0;
 
@@ -89,13 +89,13 @@ static uint64_t run_clocks(Server *server, uint64_t now) {
     }
     if (now >= server->inspect_at) {
         listener_inspect(&server->listener, on_listener_replaced, server);
-        state_files_inspect();
+        state_directory_inspect();
         arena_sweep(&daemon->arena);
         server->inspect_at = now + INSPECT_INTERVAL;
     }
     if (now >= server->save_at) {
         model_states_save_changed();
-        configure_tell_status(daemon);
+        daemon_tell_status(daemon);
         server->save_at = NEVER;
     } else if (server->save_at == NEVER && !TAILQ_EMPTY(&daemon->peers)) {
         server->save_at = now + SAVE_INTERVAL;
@@ -127,19 +127,19 @@ static void wake_by(Server *server, uint64_t time, uint64_t now) {
 static void after_event(Server *server) {
     Daemon *daemon = &server->daemon;
 
-    receive_backlog(daemon);
+    turns_serve_backlog(daemon);
 
     uint64_t now = now_ns(), last_departure = daemon->last_departure;
     server->has_work = false;
     /* A client whose slice has come computes while room is found for the next reads. */
-    leases_answer_waiting(daemon);
-    mapped_tend(daemon);
-    wake_by(server, schedule_work(daemon, now), now);
-    watchers_tell(daemon);
-    leases_answer_waiting(daemon);
+    requests_answer_waiting(daemon);
+    mapped_update(daemon);
+    wake_by(server, scheduler_work(daemon, now), now);
+    requests_wake_watchers(daemon);
+    requests_answer_waiting(daemon);
     subscribers_feed(daemon);
-    wake_by(server, mirroring_tend(now), now);
-    wake_by(server, leases_check(daemon, now), now);
+    wake_by(server, mirroring_work(now), now);
+    wake_by(server, requests_check_leases(daemon, now), now);
     if (!server->daemon.stopping)
         wake_by(server, run_clocks(server, now), now);
     /* A peer that was dropped just now may have left room or work behind. */
@@ -165,12 +165,12 @@ static void give_back(void *userdata) {
     Server *server = userdata;
     Daemon *daemon = &server->daemon;
 
-    watchers_tell(daemon);
+    requests_wake_watchers(daemon);
 
-    bool needs_loop = schedule_work(daemon, now_ns()) < server->alarm_at || daemon->stopping ||
-                      cache_needs(daemon->cache).room || leases_owe_answer(daemon) ||
+    bool needs_loop = scheduler_work(daemon, now_ns()) < server->alarm_at || daemon->stopping ||
+                      cache_needs(daemon->cache).room || requests_owe_answer(daemon) ||
                       !TAILQ_EMPTY(mirrors_in_use());
-    watchers_tell(daemon);
+    requests_wake_watchers(daemon);
     pthread_mutex_unlock(&server->state_lock);
     if (needs_loop)
         workers_wake_loop();
@@ -204,13 +204,13 @@ static int on_signal(sd_event_source *source, const struct signalfd_siginfo *inf
     Server *server = userdata;
 
     if (info->ssi_signo == SIGHUP)
-        configure_reload(&server->daemon);
+        daemon_reload(&server->daemon);
     else
         server->daemon.stopping = true;
     return 0;
 }
 
-static int watch_events(Server *server) {
+static int add_event_sources(Server *server) {
     static const int signals[] = {SIGTERM, SIGINT, SIGHUP};
     sigset_t blocked;
     int r = sd_event_default(&server->daemon.loop);
@@ -252,15 +252,15 @@ static void volunteer_for_oom_killer(void) {
 
 /* The memfd is sparse, so it can be as large as the RAM. That lets `auto` follow a cgroup's limit when it is
  * raised, and a later `expertctl run` ask more of an automatic daemon. Each client maps all of it, though. */
-static uint64_t ceiling_of(const Daemon *daemon) {
+static uint64_t span_of(const Daemon *daemon) {
     const Settings *settings = &daemon->settings;
-    uint64_t asked = settings->arena_bytes == ARENA_AUTO ? 0 : settings->arena_bytes;
+    uint64_t asked = settings->arena_limit == ARENA_AUTO ? 0 : settings->arena_limit;
     struct rlimit addresses = {0}, file_size;
 
     getrlimit(RLIMIT_AS, &addresses);
-    if (settings->ceiling_bytes ||
+    if (settings->arena_span ||
         (asked && (!daemon->origin->is_automatic || addresses.rlim_cur != RLIM_INFINITY)))
-        return align_down(settings->ceiling_bytes ? settings->ceiling_bytes : asked, READ_UNIT);
+        return align_down(settings->arena_span ? settings->arena_span : asked, READ_UNIT);
 
     uint64_t most = (uint64_t)get_phys_pages() * (uint64_t)getpagesize();
     /* `ulimit -f` applies to a memfd too. */
@@ -272,7 +272,7 @@ static uint64_t ceiling_of(const Daemon *daemon) {
 static int make_cache(Daemon *daemon) {
     const Settings *settings = &daemon->settings;
     Arena *arena = &daemon->arena;
-    int r = arena_init(arena, ceiling_of(daemon));
+    int r = arena_init(arena, span_of(daemon));
 
     if (r < 0)
         return r;
@@ -319,24 +319,24 @@ int server_start(Server *server, const Origin *origin) {
     if (r == 0)
         r = state_directory_open(settings->state_directory);
     if (r == 0)
-        r = watch_events(server);
+        r = add_event_sources(server);
     if (r == 0)
         r = workers_start(daemon->loop);
     if (r == 0)
         r = log_start_thread();
     if (r == 0)
-        r = budget_start(daemon);
+        r = daemon_start_sizing(daemon);
     if (r < 0)
         return r;
 
     volunteer_for_oom_killer();
-    state_files_scan();
+    model_states_scan();
     devices_init((LoopLoan){try_borrow, give_back, server});
     log_line(LOG_INFO, "listening on %s with an arena of %s%s", server->listener.path.text,
-             daemon->target == ARENA_AUTO ? "up to " : "",
-             size_format(cache_stats(daemon->cache).target).text);
+             daemon->arena_limit == ARENA_AUTO ? "up to " : "",
+             size_format(cache_stats(daemon->cache).limit).text);
     sd_notify(false, "READY=1");
-    configure_tell_status(daemon);
+    daemon_tell_status(daemon);
     return 0;
 }
 
@@ -383,7 +383,7 @@ static bool server_stop(Server *server) {
     server->has_work = true;
     if (!run_while(server, is_working, STOP_TIMEOUT))
         return false;
-    memory_watch_stop(&daemon->memory);
+    monitor_stop(&daemon->memory);
     workers_stop();
     cache_free(daemon->cache);
     arena_deinit(&daemon->arena);

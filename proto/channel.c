@@ -209,13 +209,14 @@ int channel_await(Channel *channel, uint64_t deadline, const ProtobufCMessageDes
             return MIN(r, 0);
 
         uint64_t now = now_ns(), left = deadline - MIN(deadline, now);
-        struct pollfd watch = {channel->fd, (short)((ret ? POLLIN : 0) | (sent == -EAGAIN ? POLLOUT : 0)), 0};
-        r = poll(&watch, 1, (int)(align_up(left, MILLISECOND) / MILLISECOND));
+        struct pollfd polled = {channel->fd, (short)((ret ? POLLIN : 0) | (sent == -EAGAIN ? POLLOUT : 0)),
+                                0};
+        r = poll(&polled, 1, (int)(align_up(left, MILLISECOND) / MILLISECOND));
         if (r == 0)
             return fail(ETIMEDOUT, "the daemon does not answer");
         if (r < 0 && errno != EINTR)
             return fail_errno("cannot wait for the daemon");
-        if (ret && (watch.revents & ~POLLOUT)) {
+        if (ret && (polled.revents & ~POLLOUT)) {
             r = channel_fill(channel);
             if (r < 0 && r != -EAGAIN)
                 return r;

@@ -23,14 +23,14 @@ typedef struct {
     int priority;
     PlainLine line;
     char field[320];
-} Entry;
+} LogEntry;
 
 static struct {
     pthread_mutex_t lock;
     pthread_cond_t changed;
     bool has_thread;
     uint64_t n_queued, n_written;
-    Entry entries[N_ENTRIES];
+    LogEntry entries[N_ENTRIES];
 } queue = {PTHREAD_MUTEX_INITIALIZER, PTHREAD_COND_INITIALIZER};
 
 /* The variable is inherited by programs whose standard error has since been redirected. */
@@ -45,7 +45,7 @@ static bool stderr_is_journal(void) {
     return strcmp(stream, ours) == 0;
 }
 
-static void write_entry(const Entry *entry) {
+static void write_entry(const LogEntry *entry) {
     if (!stderr_is_journal() || sd_journal_send("MESSAGE=%s", entry->line.text, "PRIORITY=%d",
                                                 entry->priority, "%s", entry->field, NULL) < 0)
         dprintf(STDERR_FILENO, "expertd: %s\n", entry->line.text);
@@ -90,7 +90,7 @@ void log_flush(void) {
 
 static void log_with(int priority, const char *field, const char *value, const char *format,
                      va_list arguments) {
-    Entry entry = {priority, text_format_plain(format, arguments)};
+    LogEntry entry = {priority, text_format_plain(format, arguments)};
 
     snprintf(entry.field, sizeof(entry.field), "%s=%s", field, value);
     if (!queue.has_thread) {

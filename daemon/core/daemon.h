@@ -37,13 +37,13 @@ typedef struct {
 typedef struct {
     const Origin *origin;
     Settings settings;
-    uint64_t target, least; /* as the settings or the last resize have them */
+    uint64_t arena_limit, arena_least; /* as the settings or the last resize have them */
     bool pins_gave_way;
     bool stopping;
 
     sd_event *loop;
     Arena arena;
-    MemoryWatch memory;
+    MemoryMonitor memory;
     Cache *cache;
     Models models;
 
@@ -63,25 +63,25 @@ typedef struct {
     uint64_t processor_ns; /* that the process had used at the last Report */
 } Daemon;
 
-/* Keeps the cache's budget between ArenaMin and the target, as close to the target as the memory allows. */
+/* Keeps the cache's budget between ArenaMin and the limit, as close to the limit as the memory allows. */
 
 /* The cache and the event loop must exist. */
-int budget_start(Daemon *daemon);
-/* Sets the target, which may be ARENA_AUTO, and the least budget. */
-int budget_resize(Daemon *daemon, uint64_t target, uint64_t least);
+int daemon_start_sizing(Daemon *daemon);
+/* Sets the limit, which may be ARENA_AUTO, and the least budget. */
+int daemon_resize(Daemon *daemon, uint64_t limit, uint64_t least);
 /* Logs it if pins have begun or ceased to give way. */
-void budget_tell_of_pins(Daemon *daemon);
+void daemon_log_pins(Daemon *daemon);
 /* "Arena", "ArenaMax", "ArenaMin", or the name of a memory limit. */
-MemoryVerdict budget_reason(Daemon *daemon);
+MemoryReport daemon_size_reason(Daemon *daemon);
 
 /* Changes to a running daemon's settings. A call that fails changes nothing. */
 
 /* Reads the configuration file again. It may stall, so it is for workers. */
-int configure_read(const Daemon *daemon, Settings *ret);
+int daemon_read_settings(const Daemon *daemon, Settings *ret);
 /* Takes the result of that, applies the settings if it succeeded, and logs the outcome. */
-int configure_adopt(Daemon *daemon, int result, const Settings *new);
+int daemon_adopt_settings(Daemon *daemon, int result, const Settings *new);
 /* Does both, with nobody waiting for the result. */
-void configure_reload(Daemon *daemon);
+void daemon_reload(Daemon *daemon);
 
 /* Tells systemd how the daemon is doing. */
-void configure_tell_status(const Daemon *daemon);
+void daemon_tell_status(const Daemon *daemon);

@@ -25,7 +25,7 @@ static uint64_t arena_claim(const Daemon *daemon) {
 
     TAILQ_FOREACH (model, &daemon->models.list, link)
         wanted += model->has_run && !is_mapped(model) ? model->layout->blocks : 0;
-    return MAX(MAX(wanted, cache.capacity), daemon->least);
+    return MAX(MAX(wanted, cache.capacity), daemon->arena_least);
 }
 
 static bool may_be_mapped(const Daemon *daemon, ModelRecord *model) {
@@ -35,7 +35,7 @@ static bool may_be_mapped(const Daemon *daemon, ModelRecord *model) {
 
     TAILQ_FOREACH (each, &daemon->models.list, link)
         claimed += each == model || is_mapped(each) ? each->mapped_bytes : 0;
-    return daemon->target == ARENA_AUTO && claimed <= cache_stats(daemon->cache).budget &&
+    return daemon->arena_limit == ARENA_AUTO && claimed <= cache_stats(daemon->cache).size &&
            !cached.resident_bytes && !cached.pending_bytes &&
            !model_state_find_pins(model->state, model->id, NULL);
 }
@@ -57,7 +57,7 @@ void mapped_note_request(ModelRecord *model) {
     model->mapped_bytes = 0;
 }
 
-void mapped_tend(Daemon *daemon) {
+void mapped_update(Daemon *daemon) {
     uint64_t bytes = 0;
     ModelRecord *model;
 

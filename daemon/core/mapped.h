@@ -15,4 +15,4 @@ bool mapped_admit(Daemon *daemon, ModelRecord *model, uint64_t bytes);
 /* Call this when a client asks for slices of the model. */
 void mapped_note_request(ModelRecord *model);
 /* Call this after every event, before reads are started. */
-void mapped_tend(Daemon *daemon);
+void mapped_update(Daemon *daemon);

@@ -51,14 +51,14 @@ static int set_group(gid_t *setting, const char *name) {
     return 0;
 }
 
-static int set(Settings *settings, Setting which, const char *value) {
+static int set(Settings *settings, SettingId which, const char *value) {
     switch (which) {
     case SETTING_ARENA:
-        return size_parse_target(value, &settings->arena_bytes);
+        return size_parse_target(value, &settings->arena_limit);
     case SETTING_ARENA_MIN:
-        return set_least(&settings->least_bytes, value);
+        return set_least(&settings->arena_least, value);
     case SETTING_ARENA_MAX:
-        return size_parse_arena(value, &settings->ceiling_bytes);
+        return size_parse_arena(value, &settings->arena_span);
     case SETTING_SOCKET:
         return set_path(settings->socket, value);
     case SETTING_STATE_DIR:
@@ -80,7 +80,7 @@ typedef struct {
 static int set_key(void *userdata, const char *key, const char *value) {
     Reading *reading = userdata;
 
-    for (Setting i = 0; i < N_SETTINGS; i++) {
+    for (SettingId i = 0; i < N_SETTINGS; i++) {
         if (strcasecmp(key, setting_names[i].key) != 0 && strcasecmp(key, setting_names[i].flag) != 0)
             continue;
         if (reading->seen[i])
@@ -97,36 +97,36 @@ static int set_key(void *userdata, const char *key, const char *value) {
 }
 
 static int apply_flags(const Origin *origin, Settings *settings) {
-    for (Setting i = 0; i < N_SETTINGS; i++)
+    for (SettingId i = 0; i < N_SETTINGS; i++)
         if (origin->flags[i] && set(settings, i, origin->flags[i]) < 0)
             return fail(EINVAL, "--%s: %s", setting_names[i].flag, error_text());
 
-    uint64_t most = settings->ceiling_bytes ? settings->ceiling_bytes : UINT64_MAX;
-    if (settings->least_bytes > MIN(settings->arena_bytes, most))
+    uint64_t most = settings->arena_span ? settings->arena_span : UINT64_MAX;
+    if (settings->arena_least > MIN(settings->arena_limit, most))
         return fail(EINVAL, "the arena's minimum, %s, is more than it may take, %s",
-                    size_format(settings->least_bytes).text,
-                    size_format(MIN(settings->arena_bytes, most)).text);
-    if (settings->arena_bytes != ARENA_AUTO && settings->arena_bytes > most)
+                    size_format(settings->arena_least).text,
+                    size_format(MIN(settings->arena_limit, most)).text);
+    if (settings->arena_limit != ARENA_AUTO && settings->arena_limit > most)
         return fail(EINVAL, "the arena, %s, is larger than ArenaMax, %s",
-                    size_format(settings->arena_bytes).text, size_format(settings->ceiling_bytes).text);
+                    size_format(settings->arena_limit).text, size_format(settings->arena_span).text);
     return 0;
 }
 
 int settings_check_flags(const Origin *origin) {
-    return apply_flags(origin, &(Settings){.arena_bytes = ARENA_AUTO});
+    return apply_flags(origin, &(Settings){.arena_limit = ARENA_AUTO});
 }
 
 int settings_read(const Origin *origin, Settings *ret) {
     Reading reading = {ret};
     const char *from_systemd = getenv("STATE_DIRECTORY");
 
-    *ret = (Settings){.arena_bytes = ARENA_AUTO, .preload = true, .admin_group = NO_GROUP};
+    *ret = (Settings){.arena_limit = ARENA_AUTO, .preload = true, .admin_group = NO_GROUP};
     ret->idle_seconds = origin->is_automatic ? AUTOMATIC_IDLE_SECONDS : 0;
     if (from_systemd)
         set_path(ret->state_directory, from_systemd);
 
     int r = origin->file ? config_read(origin->file, "expertd", set_key, &reading) : 0;
-    for (Setting i = 0; r == 0 && i < N_SETTINGS; i++)
+    for (SettingId i = 0; r == 0 && i < N_SETTINGS; i++)
         if (reading.seen[i] && origin->flags[i])
             log_line(LOG_NOTICE, "--%s overrides %s in %s", setting_names[i].flag, setting_names[i].key,
                      origin->file);

@@ -18,7 +18,7 @@ typedef enum {
     SETTING_PRELOAD,
     SETTING_ADMIN_GROUP,
     N_SETTINGS
-} Setting;
+} SettingId;
 
 typedef struct {
     const char *key, *flag;
@@ -35,8 +35,8 @@ typedef struct {
 
 /* Zero or "" where not set. */
 typedef struct {
-    uint64_t arena_bytes; /* ARENA_AUTO where not set */
-    uint64_t least_bytes, ceiling_bytes;
+    uint64_t arena_limit; /* ARENA_AUTO where not set */
+    uint64_t arena_least, arena_span;
     char socket[PATH_MAX], state_directory[PATH_MAX];
     uint64_t idle_seconds;
     bool preload;

@@ -140,7 +140,7 @@ int workers_start(sd_event *loop) {
 
     int r = sd_event_add_io(loop, &pool.source, pool.finished_fd, EPOLLIN, on_finished, NULL);
     if (r < 0)
-        return fail(-r, "cannot watch the worker threads");
+        return fail(-r, "cannot poll the worker threads");
     pool.n_idle = 1;
     return add_thread();
 }

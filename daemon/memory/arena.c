@@ -193,7 +193,8 @@ void arena_release(Arena *arena) {
 
 void arena_sweep(Arena *arena) {
     /* What is under way may or may not have memory. If a sweep is needless, it costs next to nothing. */
-    if (!arena->n_releases && arena_real_size(arena) > align_up(arena->committed, (uint64_t)getpagesize()))
+    if (!arena->n_releases &&
+        arena_measure_committed(arena) > align_up(arena->committed, (uint64_t)getpagesize()))
         cache_sweep(arena->cache);
 }
 
@@ -226,7 +227,7 @@ void arena_deinit(Arena *arena) {
     free(arena->is_small);
 }
 
-uint64_t arena_real_size(const Arena *arena) {
+uint64_t arena_measure_committed(const Arena *arena) {
     struct stat status;
 
     return fstat(arena->memory.fd, &status) < 0 ? 0 : (uint64_t)status.st_blocks * 512;

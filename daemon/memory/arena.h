@@ -42,4 +42,4 @@ void arena_commit(Arena *arena, MemoryNeed need);
 /* Has absent pages released again, if a client has faulted some back in. */
 void arena_sweep(Arena *arena);
 
-uint64_t arena_real_size(const Arena *arena);
+uint64_t arena_measure_committed(const Arena *arena);

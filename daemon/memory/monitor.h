@@ -1,4 +1,4 @@
-/* A thread that polls the host's and the cgroups' memory, and tells the event loop when the allowance
+/* A thread that polls the host's and the cgroups' memory, and tells the event loop when the spare
  * changes.
  *
  * Neither PSI nor cgroup v2 gives a warning in time, so it polls: faster as the free memory runs out, and
@@ -9,16 +9,16 @@
 #include "daemon/memory/spare.h"
 
 typedef struct {
-    uint64_t allowance;
-    uint64_t total;                /* the least of any limit */
-    char limit[MEMORY_NAME_BYTES]; /* the one that sets the allowance */
-} MemoryVerdict;
+    uint64_t spare;
+    uint64_t total;                     /* the least of any limit */
+    char limited_by[MEMORY_NAME_BYTES]; /* the one that sets the spare */
+} MemoryReport;
 
 typedef struct {
     const Arena *arena;
     _Atomic uint64_t kept;   /* the arena keeps this much in any case */
     _Atomic uint64_t mapped; /* so much of what clients have mapped counts as free */
-    atomic_bool is_dozing;
+    atomic_bool is_idle;
     void (*changed)(void *userdata);
     void *userdata;
     sd_event_source *source;
@@ -29,19 +29,19 @@ typedef struct {
     MemoryLimits limits;
     SwapGuard swap_guards[MOST_MEMORY_LIMITS];
     uint64_t opened_at;
-    Allowance allowance;
+    SpareMemory spare;
 
     pthread_mutex_t lock; /* guards the rest */
     pthread_cond_t woken;
     bool is_woken, stopping;
-    MemoryVerdict verdict;
-} MemoryWatch;
+    MemoryReport report;
+} MemoryMonitor;
 
-/* There is a verdict when this returns. `changed` is called on the event loop, before any other event. */
-int memory_watch_start(MemoryWatch *watch, sd_event *loop, const Arena *arena, void (*changed)(void *),
-                       void *userdata);
-void memory_watch_stop(MemoryWatch *watch);
+/* There is a report when this returns. `changed` is called on the event loop, before any other event. */
+int monitor_start(MemoryMonitor *monitor, sd_event *loop, const Arena *arena, void (*changed)(void *),
+                  void *userdata);
+void monitor_stop(MemoryMonitor *monitor);
 
-MemoryVerdict memory_watch_verdict(MemoryWatch *watch);
+MemoryReport monitor_report(MemoryMonitor *monitor);
 /* Call this when the arena grows. It costs nothing unless the thread has been dozing. */
-void memory_watch_rouse(MemoryWatch *watch);
+void monitor_wake(MemoryMonitor *monitor);

@@ -91,61 +91,58 @@ bool memory_sample_is_tighter(const MemorySample *a, const MemorySample *b) {
     return share_of(room_of(a), a->headroom, 8) < share_of(room_of(b), b->headroom, 8);
 }
 
-static void set(Allowance *allowance, uint64_t room, const MemorySample *sample) {
-    allowance->bytes =
-        MAX(align_down(share_of(room, sample->headroom, 7), huge_page_size()), huge_page_size());
+static void set(SpareMemory *spare, uint64_t room, const MemorySample *sample) {
+    spare->bytes = MAX(align_down(share_of(room, sample->headroom, 7), huge_page_size()), huge_page_size());
 }
 
-static void begin_wait(Allowance *allowance, uint64_t now) {
-    allowance->least_room = allowance->room;
-    allowance->rises_at = now + allowance->wait;
+static void begin_wait(SpareMemory *spare, uint64_t now) {
+    spare->least_room = spare->room;
+    spare->rises_at = now + spare->wait;
 }
 
-static void fall(Allowance *allowance, const MemorySample *sample, uint64_t taken_soon, uint64_t now) {
-    bool is_losing = sample->committed > share_of(allowance->room, sample->headroom, 5);
+static void fall(SpareMemory *spare, const MemorySample *sample, uint64_t taken_soon, uint64_t now) {
+    bool is_losing = sample->committed > share_of(spare->room, sample->headroom, 5);
 
-    set(allowance, less(allowance->room, is_losing ? MIN(taken_soon, allowance->room / 2) : 0), sample);
-    if (allowance->bytes < sample->committed) {
-        if (allowance->risen_at > allowance->cut_at)
-            allowance->wait = now < allowance->risen_at + LONGEST_WAIT
-                                  ? MIN(2 * allowance->wait, LONGEST_WAIT)
-                                  : SHORTEST_WAIT;
-        allowance->cut_at = now;
+    set(spare, less(spare->room, is_losing ? MIN(taken_soon, spare->room / 2) : 0), sample);
+    if (spare->bytes < sample->committed) {
+        if (spare->risen_at > spare->cut_at)
+            spare->wait =
+                now < spare->risen_at + LONGEST_WAIT ? MIN(2 * spare->wait, LONGEST_WAIT) : SHORTEST_WAIT;
+        spare->cut_at = now;
     }
-    begin_wait(allowance, now);
+    begin_wait(spare, now);
 }
 
 /* It aims to leave seven eighths of the headroom, and does not move while six to eight are left. */
-void allowance_update(Allowance *allowance, const MemorySample *sample, uint64_t now) {
-    uint64_t room = room_of(sample), elapsed = MAX(now - allowance->sampled_at, ALERT_INTERVAL);
-    double taken_soon = (double)less(allowance->room, room) * FORESIGHT / (double)elapsed;
+void spare_update(SpareMemory *spare, const MemorySample *sample, uint64_t now) {
+    uint64_t room = room_of(sample), elapsed = MAX(now - spare->sampled_at, ALERT_INTERVAL);
+    double taken_soon = (double)less(spare->room, room) * FORESIGHT / (double)elapsed;
 
-    allowance->room = room;
-    allowance->sampled_at = now;
-    allowance->least_room = MIN(allowance->least_room, room);
-    if (!allowance->bytes) {
-        allowance->wait = SHORTEST_WAIT;
-        set(allowance, room, sample);
-        begin_wait(allowance, now);
-    } else if (allowance->bytes > MAX(share_of(room, sample->headroom, 6), huge_page_size())) {
-        fall(allowance, sample, (uint64_t)taken_soon, now);
-    } else if (now >= allowance->rises_at) {
-        if (allowance->bytes <
-            align_down(share_of(allowance->least_room, sample->headroom, 8), huge_page_size()) +
-                huge_page_size()) {
-            uint64_t before = allowance->bytes;
+    spare->room = room;
+    spare->sampled_at = now;
+    spare->least_room = MIN(spare->least_room, room);
+    if (!spare->bytes) {
+        spare->wait = SHORTEST_WAIT;
+        set(spare, room, sample);
+        begin_wait(spare, now);
+    } else if (spare->bytes > MAX(share_of(room, sample->headroom, 6), huge_page_size())) {
+        fall(spare, sample, (uint64_t)taken_soon, now);
+    } else if (now >= spare->rises_at) {
+        if (spare->bytes < align_down(share_of(spare->least_room, sample->headroom, 8), huge_page_size()) +
+                               huge_page_size()) {
+            uint64_t before = spare->bytes;
 
-            set(allowance, allowance->least_room, sample);
-            allowance->risen_at = allowance->bytes > before ? now : allowance->risen_at;
+            set(spare, spare->least_room, sample);
+            spare->risen_at = spare->bytes > before ? now : spare->risen_at;
         }
-        begin_wait(allowance, now);
+        begin_wait(spare, now);
     }
 }
 
-uint64_t allowance_interval(const Allowance *allowance, const MemorySample *sample, unsigned n_processors) {
+uint64_t spare_interval(const SpareMemory *spare, const MemorySample *sample, unsigned n_processors) {
     double rate = (double)MIN(RATE_PER_PROCESSOR * n_processors, HIGHEST_RATE);
     uint64_t lasts = (uint64_t)((double)less(sample->free, sample->headroom / 2) / rate * SECOND);
-    bool is_alert = allowance->cut_at && allowance->sampled_at < allowance->cut_at + ALERT_TIME;
+    bool is_alert = spare->cut_at && spare->sampled_at < spare->cut_at + ALERT_TIME;
 
     return MIN(MAX(lasts, is_alert ? ALERT_INTERVAL : SHORTEST_INTERVAL), LONGEST_INTERVAL);
 }

@@ -1,7 +1,7 @@
 /* Works out how much memory the machine can spare for the arena: all that is free, less a headroom.
  *
  * The kernel cannot reclaim the arena, so the headroom must last while the daemon notices a program that is
- * growing and releases pages. The allowance falls at once, and rises only to what has stayed free for a
+ * growing and releases pages. The spare falls at once, and rises only to what has stayed free for a
  * while. Nothing here reads a clock or a file. */
 #pragma once
 
@@ -35,8 +35,8 @@ typedef struct {
     uint64_t least_room, wait, rises_at; /* it rises if the room has not been less during the wait */
     uint64_t risen_at, cut_at;
     uint64_t room, sampled_at;
-} Allowance;
+} SpareMemory;
 
-void allowance_update(Allowance *allowance, const MemorySample *sample, uint64_t now);
+void spare_update(SpareMemory *spare, const MemorySample *sample, uint64_t now);
 /* How long the free memory is sure to last, within the limits of what is worth polling. */
-uint64_t allowance_interval(const Allowance *allowance, const MemorySample *sample, unsigned n_processors);
+uint64_t spare_interval(const SpareMemory *spare, const MemorySample *sample, unsigned n_processors);

@@ -43,7 +43,7 @@ void upload_free(CatalogUpload *upload) {
     workers_free(upload->draft.extents);
     upload->draft.extents = NULL;
     layout_deinit(&upload->draft);
-    layouts_unref(upload->layout);
+    shared_layout_unref(upload->layout);
     workers_free(upload->profile);
     charge_force(&upload->memory, 0);
     free(upload);
@@ -74,15 +74,15 @@ static int add_mirror(CatalogUpload *upload, int fd) {
     return 0;
 }
 
-static int add_groups(CatalogUpload *upload, const Wire__CatalogPiece *piece) {
+static int add_groups(CatalogUpload *upload, const Wire__CatalogPiece *message) {
     Layout *draft = &upload->draft;
 
-    if (draft->n_groups + piece->n_groups > MAX_GROUPS)
+    if (draft->n_groups + message->n_groups > MAX_GROUPS)
         return fail(E2BIG, "a model may have at most %d groups", MAX_GROUPS);
-    if (!RESERVE(draft->groups, upload->groups_capacity, draft->n_groups + piece->n_groups))
+    if (!RESERVE(draft->groups, upload->groups_capacity, draft->n_groups + message->n_groups))
         return fail_no_memory();
-    for (size_t i = 0; i < piece->n_groups; i++) {
-        const Wire__Group *group = piece->groups[i];
+    for (size_t i = 0; i < message->n_groups; i++) {
+        const Wire__Group *group = message->groups[i];
 
         if (!group->n_experts || group->n_experts > MAX_EXPERTS || !group->n_parts ||
             group->n_parts > MAX_PARTS)
@@ -93,43 +93,44 @@ static int add_groups(CatalogUpload *upload, const Wire__CatalogPiece *piece) {
     return 0;
 }
 
-int upload_add_piece(CatalogUpload *upload, const Wire__CatalogPiece *piece, int fd) {
-    size_t n_slices = upload->draft.n_slices + piece->n_files, n_experts = 0;
-    int r = fd < 0 ? 0 : piece->is_mirror ? add_mirror(upload, fd) : add_file(upload, fd);
+int upload_add_message(CatalogUpload *upload, const Wire__CatalogPiece *message, int fd) {
+    size_t n_slices = upload->draft.n_slices + message->n_files, n_experts = 0;
+    int r = fd < 0 ? 0 : message->is_mirror ? add_mirror(upload, fd) : add_file(upload, fd);
 
     if (r == 0)
-        r = add_groups(upload, piece);
+        r = add_groups(upload, message);
     if (r < 0)
         return r;
-    if (piece->n_offsets != piece->n_files || piece->n_lengths != piece->n_files)
+    if (message->n_offsets != message->n_files || message->n_lengths != message->n_files)
         return fail(EINVAL, "a catalog's files, offsets and lengths differ in number");
     if (n_slices > MAX_SLICES)
         return fail(E2BIG, "a model may have at most %zu slices", MAX_SLICES);
-    text_copy_plain(upload->name, sizeof(upload->name), piece->name);
-    upload->passive = piece->passive;
-    upload->partial = piece->partial;
-    upload->mapped_bytes = piece->mapped_bytes;
-    upload->readers = piece->readers ? (Readers){piece->readers->everyone, piece->readers->user - 1,
-                                                 piece->readers->group - 1}
-                                     : NO_READERS;
+    text_copy_plain(upload->name, sizeof(upload->name), message->name);
+    upload->passive = message->passive;
+    upload->partial = message->partial;
+    upload->mapped_bytes = message->mapped_bytes;
+    upload->readers = message->readers ? (Readers){message->readers->everyone, message->readers->user - 1,
+                                                   message->readers->group - 1}
+                                       : NO_READERS;
 
-    for (size_t g = 0; piece->last && g < upload->draft.n_groups; g++)
+    for (size_t g = 0; message->last && g < upload->draft.n_groups; g++)
         n_experts += upload->draft.groups[g].n_experts;
     return charge_set(&upload->memory, upload->groups_capacity * sizeof(Group) +
                                            n_slices * BYTES_PER_ARRIVING_SLICE +
                                            MIN(n_experts, n_slices) * BYTES_PER_CHECKED_EXPERT);
 }
 
-int upload_add_extents(CatalogUpload *upload, const Wire__CatalogPiece *piece) {
+int upload_add_extents(CatalogUpload *upload, const Wire__CatalogPiece *message) {
     Layout *draft = &upload->draft;
 
-    if (!RESERVE(draft->extents, upload->extents_capacity, draft->n_slices + piece->n_files))
+    if (!RESERVE(draft->extents, upload->extents_capacity, draft->n_slices + message->n_files))
         return fail_no_memory();
-    for (size_t i = 0; i < piece->n_files; i++) {
-        if (!piece->lengths[i] || piece->lengths[i] > MAX_SLICE_BYTES)
+    for (size_t i = 0; i < message->n_files; i++) {
+        if (!message->lengths[i] || message->lengths[i] > MAX_SLICE_BYTES)
             return fail(EINVAL, "slice %zu is empty or larger than 1 GiB", draft->n_slices);
-        draft->extents[draft->n_slices++] = (Extent){
-            .offset = piece->offsets[i], .length = (uint32_t)piece->lengths[i], .file = piece->files[i]};
+        draft->extents[draft->n_slices++] = (Extent){.offset = message->offsets[i],
+                                                     .length = (uint32_t)message->lengths[i],
+                                                     .file = message->files[i]};
     }
     return 0;
 }
@@ -164,13 +165,13 @@ static int check_draft(CatalogUpload *upload) {
     return 0;
 }
 
-static FileAnchor anchor_of(const ModelFile *file) {
+static FileLocation location_of(const ModelFile *file) {
     const FileFacts *facts = &file->facts;
     struct stat named;
     bool reachable = fstatat(AT_FDCWD, file->path, &named, AT_NO_AUTOMOUNT) == 0 &&
                      named.st_dev == facts->device && named.st_ino == facts->inode;
 
-    return (FileAnchor){facts->device, facts->inode, facts->birth_ns, file->path, reachable};
+    return (FileLocation){facts->device, facts->inode, facts->birth_ns, file->path, reachable};
 }
 
 static int check(CatalogUpload *upload) {
@@ -180,15 +181,15 @@ static int check(CatalogUpload *upload) {
         r = fingerprint_compute(&upload->draft, upload->files, &upload->fingerprint);
     if (r < 0)
         return r;
-    upload->anchor = anchor_of(upload->files[0]);
-    upload->is_reachable = upload->anchor.reachable;
+    upload->location = location_of(upload->files[0]);
+    upload->is_reachable = upload->location.reachable;
     for (size_t i = 1; upload->is_reachable && i < upload->n_files; i++)
-        upload->is_reachable = anchor_of(upload->files[i]).reachable;
-    upload->layout = layouts_intern(&upload->draft);
+        upload->is_reachable = location_of(upload->files[i]).reachable;
+    upload->layout = layout_intern(&upload->draft);
     upload->profile = upload->layout ? profile_new(upload->layout, &upload->fingerprint, upload->name) : NULL;
     if (!upload->profile)
         return fail_no_memory();
-    upload->profile_off_limits = !state_files_read_profile(upload->profile);
+    upload->profile_off_limits = !model_state_read_profile(upload->profile);
     return 0;
 }
 
@@ -237,7 +238,7 @@ static bool are_equal(const Layout *a, const Layout *b) {
            memcmp(a->extents, b->extents, a->n_slices * sizeof(Extent)) == 0;
 }
 
-const Layout *layouts_intern(Layout *draft) {
+const Layout *layout_intern(Layout *draft) {
     SharedLayout *shared;
 
     pthread_mutex_lock(&lock);
@@ -270,7 +271,7 @@ static void unref_on_worker(void *layout) {
     }
 }
 
-void layouts_unref(const Layout *layout) {
+void shared_layout_unref(const Layout *layout) {
     if (layout)
         workers_defer(unref_on_worker, (void *)layout);
 }

@@ -26,8 +26,8 @@ typedef struct {
     Fingerprint fingerprint;
     Profile *profile; /* as stored, or empty */
     bool profile_off_limits;
-    FileAnchor anchor; /* its path is the first file's */
-    bool is_reachable; /* The daemon can see each file at its path. */
+    FileLocation location; /* its path is the first file's */
+    bool is_reachable;     /* The daemon can see each file at its path. */
 
     void (*checked)(void *owner);
     void *owner;
@@ -39,10 +39,10 @@ CatalogUpload *upload_new(User *user);
 /* If the check is running, the upload is freed when it ends, and `checked` is not called. */
 void upload_free(CatalogUpload *upload);
 
-/* Adds all of a piece but its extents. It takes `fd`, which is negative if the piece has no file. */
-int upload_add_piece(CatalogUpload *upload, const Wire__CatalogPiece *piece, int fd);
+/* Adds all of a message but its extents. It takes `fd`, which is negative if the message has no file. */
+int upload_add_message(CatalogUpload *upload, const Wire__CatalogPiece *message, int fd);
 /* Then this adds those. There may be a million, so it is for workers. */
-int upload_add_extents(CatalogUpload *upload, const Wire__CatalogPiece *piece);
+int upload_add_extents(CatalogUpload *upload, const Wire__CatalogPiece *message);
 void upload_check(CatalogUpload *upload, void (*checked)(void *owner), void *owner);
 
 /* Keeps one copy of each layout. Workers do the comparing, so the event loop can tell whether two catalogs of
@@ -50,6 +50,6 @@ void upload_check(CatalogUpload *upload, void (*checked)(void *owner), void *own
  * another catalog's bytes. */
 
 /* Takes the arrays out of `draft`, and returns a reference. It is for workers. NULL when out of memory. */
-const Layout *layouts_intern(Layout *draft);
+const Layout *layout_intern(Layout *draft);
 /* It is for the event loop. */
-void layouts_unref(const Layout *layout);
+void shared_layout_unref(const Layout *layout);

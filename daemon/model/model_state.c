@@ -165,7 +165,7 @@ static bool is_replaceable(const Fingerprint *fingerprint, StateFile file, int r
     return set_aside;
 }
 
-bool state_files_read_profile(Profile *profile) {
+bool model_state_read_profile(Profile *profile) {
     ProtobufCMessage *message = NULL;
 
     if (!*state_directory_path())
@@ -240,7 +240,7 @@ static void scan_entry(DIR *listing, const char *name) {
     }
 }
 
-void state_files_scan(void) {
+void model_states_scan(void) {
     DIR *listing = opendir(state_directory_path());
 
     if (!listing)
@@ -449,7 +449,7 @@ static void inspection_done(Job *job) {
         save_afresh();
 }
 
-void state_files_inspect(void) {
+void state_directory_inspect(void) {
     if (inspection.under_way || !*state_directory_path())
         return;
     inspection.under_way = true;

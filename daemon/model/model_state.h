@@ -57,9 +57,9 @@ bool state_directory_was_remade(void);
 
 /* Reads all pins, charges each file to its user, and removes what a killed daemon left half written. It may
  * stall, and is called before the event loop starts. */
-void state_files_scan(void);
+void model_states_scan(void);
 /* It is for workers. It returns false if there is a file that must not be overwritten. */
-bool state_files_read_profile(Profile *profile);
+bool model_state_read_profile(Profile *profile);
 
 /* Starts to write what has changed. */
 void model_state_save(ModelState *state);
@@ -67,4 +67,4 @@ void model_states_save_changed(void);
 bool model_states_are_saving(void);
 
 /* Has a worker make the directory again if it has been deleted. All that is in memory is then saved there. */
-void state_files_inspect(void);
+void state_directory_inspect(void);

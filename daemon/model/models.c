@@ -28,13 +28,13 @@ static void free_on_worker(void *record) {
     ModelRecord *model = record;
 
     sealed_memfd_deinit(&model->directory);
-    free(model->anchor.path);
+    free(model->location.path);
     free(model->file_ids);
     free(model);
 }
 
 static void record_free(void *record) {
-    layouts_unref(((ModelRecord *)record)->layout);
+    shared_layout_unref(((ModelRecord *)record)->layout);
     workers_defer(free_on_worker, record);
 }
 
@@ -246,7 +246,7 @@ int models_open(Models *models, CatalogUpload *upload, ModelRecord **ret) {
     if (r < 0)
         return r;
     note_versions(model, upload);
-    if (model->anchor.path && strcmp(model->anchor.path, upload->anchor.path) != 0)
+    if (model->location.path && strcmp(model->location.path, upload->location.path) != 0)
         memcpy(model->name, upload->name, sizeof(model->name));
 
     model->opener = upload->memory.user->uid;
@@ -255,7 +255,7 @@ int models_open(Models *models, CatalogUpload *upload, ModelRecord **ret) {
     /* From here on the model's charge covers what the upload's did. */
     ModelUser *entry = model_user(model, upload->memory.user);
     charge_force(&upload->memory, 0);
-    r = entry && anchor_copy(&model->anchor, &upload->anchor)
+    r = entry && file_location_copy(&model->location, &upload->location)
             ? charge_set(&entry->memory, cost_of(model->layout))
             : fail_no_memory();
     if (r == 0) {

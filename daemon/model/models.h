@@ -32,8 +32,8 @@ struct ModelRecord {
     Model *cached;
     const Layout *layout;
     uint64_t *file_ids;
-    FileAnchor anchor;
-    uid_t opener; /* whose anchor it is */
+    FileLocation location;
+    uid_t opener; /* whose location it is */
     Readers readers;
     bool is_being_reviewed; /* Its readers may have become fewer. */
     ModelState *state;      /* it has a profile */
@@ -41,7 +41,7 @@ struct ModelRecord {
     LIST_HEAD(, ModelUser) users;
     size_t n_handles;
     size_t n_tasks;        /* messages that are still being handled, and need it to stay */
-    size_t n_probes;       /* pins that may be its own, and are being looked into */
+    size_t n_lookups;      /* pins that may be its own, and are being looked into */
     uint64_t mapped_bytes; /* of the page cache, that its clients may have mapped */
     bool has_run;          /* since it last had no handle, a client has opened it to run it */
     bool superseded;       /* its file has been rewritten or moved, so its bytes will not be asked for */

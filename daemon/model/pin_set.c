@@ -20,10 +20,10 @@ static bool replace_text(char **text, const char *with) {
     return true;
 }
 
-bool anchor_copy(FileAnchor *to, const FileAnchor *from) {
+bool file_location_copy(FileLocation *to, const FileLocation *from) {
     if (!replace_text(&to->path, from->path))
         return false;
-    *to = (FileAnchor){from->device, from->inode, from->birth_ns, to->path, from->reachable};
+    *to = (FileLocation){from->device, from->inode, from->birth_ns, to->path, from->reachable};
     return true;
 }
 
@@ -31,7 +31,7 @@ bool pin_set_set_path(PinSet *set, const char *path) {
     return replace_text(&set->path, path);
 }
 
-PinSet *pin_set_new(User *user, const char *path, const FileAnchor *file, size_t n_words) {
+PinSet *pin_set_new(User *user, const char *path, const FileLocation *file, size_t n_words) {
     static uint64_t last_id;
     PinSet *set = malloc(sizeof(*set));
 
@@ -43,7 +43,7 @@ PinSet *pin_set_new(User *user, const char *path, const FileAnchor *file, size_t
         .experts = calloc(n_words, sizeof(uint64_t)),
         .n_words = n_words,
     };
-    if (set->experts && pin_set_set_path(set, path) && anchor_copy(&set->file, file))
+    if (set->experts && pin_set_set_path(set, path) && file_location_copy(&set->file, file))
         return set;
     pin_set_free(set);
     return NULL;
@@ -113,8 +113,8 @@ Wire__UserPins *pin_set_describe(const PinSet *set) {
 }
 
 int pin_set_parse(const Wire__UserPins *message, PinSet **ret) {
-    FileAnchor file = {message->device, message->inode, message->birth_ns, message->seen_path,
-                       message->reachable};
+    FileLocation file = {message->device, message->inode, message->birth_ns, message->seen_path,
+                         message->reachable};
     User *user = user_get(message->uid);
     size_t highest = 0;
 

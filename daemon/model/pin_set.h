@@ -11,25 +11,25 @@ typedef struct {
     uint64_t device, inode, birth_ns; /* all 0 in pins from a daemon that did not tell such files apart */
     char *path;                       /* the kernel's name for it */
     bool reachable;                   /* the daemon itself sees the file under that name */
-} FileAnchor;
+} FileLocation;
 
 typedef struct PinSet {
     LIST_ENTRY(PinSet) link;
     uint64_t id;   /* never reused */
     Charge charge; /* its user is the pins' owner */
     char *path;    /* as the user gave it, for `expertctl restore` */
-    FileAnchor file;
-    uint64_t model;    /* the id of the model that it applies to; 0 while the daemon holds none */
-    bool being_probed; /* a worker is finding out whether its file is still there */
-    uint64_t *experts; /* a bitmap */
+    FileLocation file;
+    uint64_t model;          /* the id of the model that it applies to; 0 while the daemon holds none */
+    bool is_being_looked_up; /* a worker is finding out whether its file is still there */
+    uint64_t *experts;       /* a bitmap */
     size_t n_words, n_experts;
 } PinSet;
 
 typedef LIST_HEAD(, PinSet) PinSetList;
 
 /* These return false or NULL when out of memory, and then change nothing. */
-bool anchor_copy(FileAnchor *to, const FileAnchor *from);
-PinSet *pin_set_new(User *user, const char *path, const FileAnchor *file, size_t n_words);
+bool file_location_copy(FileLocation *to, const FileLocation *from);
+PinSet *pin_set_new(User *user, const char *path, const FileLocation *file, size_t n_words);
 bool pin_set_set_path(PinSet *set, const char *path);
 /* Makes the bitmap fit a model, and drops any experts that the model lacks. */
 bool pin_set_fit(PinSet *set, size_t n_experts);

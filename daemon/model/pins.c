@@ -50,7 +50,7 @@ static void save_sets(ModelState *state) {
 
 static int check_room(const ModelRecord *model, const PinSet *replaced, const uint64_t *added) {
     CacheStats cache = cache_stats(model->models->cache);
-    uint64_t limit = cache_pin_limit(model->models->cache, cache.target), total = cache.pinned_blocks;
+    uint64_t limit = cache_pin_limit(model->models->cache, cache.limit), total = cache.pinned_blocks;
     uint64_t *others = union_of(model, replaced);
     const uint64_t *pinned = cache_model_pins(model->cached);
 
@@ -69,7 +69,7 @@ static int check_room(const ModelRecord *model, const PinSet *replaced, const ui
     return fail(ENOSPC,
                 "pins would take %s, but may take %s of the %s arena: demand reads need the rest (%s is "
                 "pinned now)",
-                size_format(total).text, size_format(limit).text, size_format(cache.target).text,
+                size_format(total).text, size_format(limit).text, size_format(cache.limit).text,
                 size_format(cache.pinned_blocks).text);
 }
 
@@ -82,7 +82,7 @@ static int add_set(ModelRecord *model, User *user, const char *path, PinSet **re
     if (n_sets >= MOST_SETS_PER_FINGERPRINT)
         return fail(EDQUOT, "a user's quota allows pins on %d files with one fingerprint",
                     MOST_SETS_PER_FINGERPRINT);
-    set = pin_set_new(user, path, &model->anchor, bitmap_words(model->layout->n_experts));
+    set = pin_set_new(user, path, &model->location, bitmap_words(model->layout->n_experts));
     if (!set)
         return fail_no_memory();
     set->model = model->id;
@@ -178,13 +178,13 @@ int pins_remove_absent(const User *user, bool admin, const char *name, Wire__Don
     return ret->experts ? 0 : refusal;
 }
 
-static bool is_same_inode(const FileAnchor *a, const FileAnchor *b) {
+static bool is_same_inode(const FileLocation *a, const FileLocation *b) {
     return a->inode == b->inode && a->birth_ns == b->birth_ns;
 }
 
 /* Records where the set's file is now. */
 static void follow(ModelRecord *model, PinSet *set) {
-    const FileAnchor *old = &set->file, *now = &model->anchor;
+    const FileLocation *old = &set->file, *now = &model->location;
     bool same_path = strcmp(old->path, now->path) == 0;
 
     /* A name that the daemon can see is worth more than one from inside a container. */
@@ -193,7 +193,7 @@ static void follow(ModelRecord *model, PinSet *set) {
         return;
     if (old->reachable && now->reachable && !same_path)
         pin_set_set_path(set, now->path);
-    model->state->changed[STATE_PINS] |= anchor_copy(&set->file, now);
+    model->state->changed[STATE_PINS] |= file_location_copy(&set->file, now);
 }
 
 static void take(ModelRecord *model, PinSet *set) {
@@ -247,68 +247,69 @@ typedef struct {
     int error;
     struct stat found;
     char path[];
-} Probe;
+} PathLookup;
 
-static void probe_run(Job *job) {
-    Probe *probe = CONTAINER_OF(job, Probe, job);
+static void lookup_run(Job *job) {
+    PathLookup *lookup = CONTAINER_OF(job, PathLookup, job);
 
-    probe->error = fstatat(AT_FDCWD, probe->path, &probe->found, AT_NO_AUTOMOUNT) < 0 ? errno : 0;
+    lookup->error = fstatat(AT_FDCWD, lookup->path, &lookup->found, AT_NO_AUTOMOUNT) < 0 ? errno : 0;
 }
 
-static bool probe_says_take(const Probe *probe, const ModelRecord *model, const PinSet *set) {
-    if (!probe->error)
-        return probe->found.st_dev == model->anchor.device && probe->found.st_ino == model->anchor.inode;
+static bool lookup_says_take(const PathLookup *lookup, const ModelRecord *model, const PinSet *set) {
+    if (!lookup->error)
+        return lookup->found.st_dev == model->location.device &&
+               lookup->found.st_ino == model->location.inode;
     /* Pins without an inode went to any file with their fingerprint, and still do unless theirs is in sight.
      */
-    return (probe->error == ENOENT || probe->error == ENOTDIR || !set->file.inode) &&
+    return (lookup->error == ENOENT || lookup->error == ENOTDIR || !set->file.inode) &&
            !is_open_elsewhere(model, set);
 }
 
-static void probe_done(Job *job) {
-    Probe *probe = CONTAINER_OF(job, Probe, job);
-    ModelRecord *model = models_find(probe->models, probe->model);
+static void lookup_done(Job *job) {
+    PathLookup *lookup = CONTAINER_OF(job, PathLookup, job);
+    ModelRecord *model = models_find(lookup->models, lookup->model);
     PinSet *set;
 
-    LIST_FOREACH (set, &probe->state->pin_sets, link)
-        if (set->id == probe->set)
+    LIST_FOREACH (set, &lookup->state->pin_sets, link)
+        if (set->id == lookup->set)
             break;
     if (set)
-        set->being_probed = false;
+        set->is_being_looked_up = false;
     if (model)
-        model->n_probes--;
-    if (set && model && model->state == probe->state && set->model != model->id &&
-        probe_says_take(probe, model, set)) {
+        model->n_lookups--;
+    if (set && model && model->state == lookup->state && set->model != model->id &&
+        lookup_says_take(lookup, model, set)) {
         take(model, set);
         commit(model, true);
     }
-    charge_force(&probe->charge, 0);
-    model_state_unref(probe->state);
-    free(probe);
+    charge_force(&lookup->charge, 0);
+    model_state_unref(lookup->state);
+    free(lookup);
 }
 
-static void start_probe(ModelRecord *model, PinSet *set, const char *path) {
-    Probe *probe = set->being_probed ? NULL : malloc(sizeof(*probe) + strlen(path) + 1);
+static void start_lookup(ModelRecord *model, PinSet *set, const char *path) {
+    PathLookup *lookup = set->is_being_looked_up ? NULL : malloc(sizeof(*lookup) + strlen(path) + 1);
 
-    if (!probe)
+    if (!lookup)
         return;
-    *probe = (Probe){
-        .job = {.run = probe_run, .done = probe_done},
+    *lookup = (PathLookup){
+        .job = {.run = lookup_run, .done = lookup_done},
         .models = model->models,
         .state = model_state_ref(model->state),
         .model = model->id,
         .set = set->id,
         .charge = {set->charge.user, RESOURCE_DESCRIPTORS},
     };
-    memcpy(probe->path, path, strlen(path) + 1);
+    memcpy(lookup->path, path, strlen(path) + 1);
     /* It takes a thread for as long as it stalls, like a descriptor that is being closed. */
-    charge_force(&probe->charge, 1);
-    set->being_probed = true;
-    model->n_probes++;
-    workers_submit(&probe->job);
+    charge_force(&lookup->charge, 1);
+    set->is_being_looked_up = true;
+    model->n_lookups++;
+    workers_submit(&lookup->job);
 }
 
 static void match_set(ModelRecord *model, PinSet *set) {
-    const FileAnchor *old = &set->file, *now = &model->anchor;
+    const FileLocation *old = &set->file, *now = &model->location;
     /* Device numbers can change at a reboot, so they count only where stat() can settle the matter. */
     bool same_file = is_same_inode(old, now) && (old->device == now->device || !old->reachable);
 
@@ -317,7 +318,7 @@ static void match_set(ModelRecord *model, PinSet *set) {
     else if ((same_file || strcmp(old->path, now->path) == 0) && !is_open_elsewhere(model, set))
         take(model, set);
     else if (old->reachable || !old->inode)
-        start_probe(model, set, old->inode ? old->path : set->path);
+        start_lookup(model, set, old->inode ? old->path : set->path);
 }
 
 void pins_match(ModelRecord *model) {

@@ -20,5 +20,5 @@ int pins_remove_absent(const User *user, bool admin, const char *name, Wire__Don
  * such as a model and its fine-tune, keep their own. So a set moves to a model if it names the model's inode
  * or path, or if its old file has gone. A worker finds out the last, with stat(). */
 
-/* Call it whenever the model is opened. More sets may move to it until its `n_probes` is 0. */
+/* Call it whenever the model is opened. More sets may move to it until its `n_lookups` is 0. */
 void pins_match(ModelRecord *model);

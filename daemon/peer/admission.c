@@ -36,33 +36,32 @@ static bool is_reader(Readers readers, uid_t uid, const Groups *groups) {
     return readers.everyone || readers.user == uid || groups_have(groups, readers.group);
 }
 
-bool privacy_is_newcomer(const Peer *peer) {
+bool is_newcomer(const Peer *peer) {
     return is_ordinary(peer->credentials.uid) && !has_arena(peer->credentials.uid);
 }
 
-bool privacy_may_read(const Peer *peer, const ModelRecord *model) {
+bool admission_may_read(const Peer *peer, const ModelRecord *model) {
     uid_t uid = peer->credentials.uid;
 
-    return !privacy_is_newcomer(peer) || model->opener == uid ||
-           is_reader(model->readers, uid, &peer->groups);
+    return !is_newcomer(peer) || model->opener == uid || is_reader(model->readers, uid, &peer->groups);
 }
 
-int privacy_check(const Peer *peer, const ModelRecord *model) {
-    return privacy_may_read(peer, model) ? 0 : fail(EACCES, "that is another user's private model");
+int admission_check_model(const Peer *peer, const ModelRecord *model) {
+    return admission_may_read(peer, model) ? 0 : fail(EACCES, "that is another user's private model");
 }
 
 typedef struct {
     Job job;
     Models *models;
     uint64_t model;
-    FileAnchor anchor;
+    FileLocation location;
     Readers readers;
 } Review;
 
 static void review_run(Job *job) {
     Review *review = CONTAINER_OF(job, Review, job);
 
-    readers_narrow(&review->readers, review->anchor.path, review->anchor.device, review->anchor.inode);
+    readers_narrow(&review->readers, review->location.path, review->location.device, review->location.inode);
 }
 
 static void review_done(Job *job) {
@@ -73,22 +72,22 @@ static void review_done(Job *job) {
         readers_keep_common(&model->readers, review->readers);
         model->is_being_reviewed = false;
     }
-    free(review->anchor.path);
+    free(review->location.path);
     free(review);
 }
 
-void privacy_review(Models *models) {
+void review_models(Models *models) {
     ModelRecord *model;
 
     TAILQ_FOREACH (model, &models->list, link) {
         Review *review =
-            model->anchor.reachable && !model->is_being_reviewed ? malloc(sizeof(*review)) : NULL;
+            model->location.reachable && !model->is_being_reviewed ? malloc(sizeof(*review)) : NULL;
 
         if (!review)
             continue;
         *review =
             (Review){{.run = review_run, .done = review_done}, models, model->id, .readers = ALL_READERS};
-        model->is_being_reviewed = anchor_copy(&review->anchor, &model->anchor);
+        model->is_being_reviewed = file_location_copy(&review->location, &model->location);
         if (model->is_being_reviewed)
             workers_submit(&review->job);
         else
@@ -96,7 +95,7 @@ void privacy_review(Models *models) {
     }
 }
 
-bool privacy_is_reviewing(const Models *models) {
+bool is_reviewing(const Models *models) {
     const ModelRecord *model;
 
     TAILQ_FOREACH (model, &models->list, link)
@@ -109,18 +108,18 @@ static int check_newcomer(Peer *peer) {
     const ModelRecord *model;
 
     TAILQ_FOREACH (model, &peer->daemon->models.list, link)
-        if (model_is_needed(model) && !privacy_may_read(peer, model)) {
+        if (model_is_needed(model) && !admission_may_read(peer, model)) {
             peer->user->was_turned_away = true;
             return fail(EPERM, "the shared arena holds another user's private model (" ADVICE ")");
         }
     return 0;
 }
 
-int privacy_admit_peer(Peer *peer, bool takes_arena) {
+int admit_peer(Peer *peer, bool takes_arena) {
     Daemon *daemon = peer->daemon;
     int r = check_newcomer(peer);
 
-    if (r < 0 || !takes_arena || !privacy_is_newcomer(peer))
+    if (r < 0 || !takes_arena || !is_newcomer(peer))
         return r;
 
     Holder *holder = malloc(sizeof(*holder));
@@ -128,7 +127,7 @@ int privacy_admit_peer(Peer *peer, bool takes_arena) {
         return fail_no_memory();
     for (ModelRecord *model = TAILQ_FIRST(&daemon->models.list), *next; model; model = next) {
         next = TAILQ_NEXT(model, link);
-        if (!privacy_may_read(peer, model))
+        if (!admission_may_read(peer, model))
             model_remove(model);
     }
     *holder = (Holder){holders, peer->credentials.uid, peer->groups};
@@ -160,7 +159,7 @@ static bool would_leak(const Daemon *daemon, Readers readers, uid_t sender) {
     return false;
 }
 
-int privacy_admit_upload(Peer *peer) {
+int admission_check_upload(Peer *peer) {
     CatalogUpload *upload = peer->upload;
     uid_t uid = peer->credentials.uid;
 
@@ -203,17 +202,17 @@ static int send_welcome(Peer *peer) {
     welcome.version = MIN(peer->message->hello->version, PROTOCOL_VERSION);
     welcome.arena_bytes = daemon->arena.memory.size;
     welcome.committed_bytes = daemon->arena.committed;
-    welcome.budget_bytes = cache.budget;
-    welcome.target_bytes = cache.target;
-    welcome.min_bytes = MIN(daemon->least, cache.target);
-    welcome.auto_size = daemon->target == ARENA_AUTO;
+    welcome.budget_bytes = cache.size;
+    welcome.target_bytes = cache.limit;
+    welcome.min_bytes = MIN(daemon->arena_least, cache.limit);
+    welcome.auto_size = daemon->arena_limit == ARENA_AUTO;
     welcome.automatic = daemon->origin->is_automatic;
     welcome.takes_prefetch = welcome.takes_mirrors = true;
     welcome.turned_away = peer->user->was_turned_away;
     welcome.has_clients = has_clients(daemon, peer->user);
     /* A program that has just started may have taken much since the last look. */
     if (!peer->observer)
-        memory_watch_rouse(&daemon->memory);
+        monitor_wake(&daemon->memory);
 
     int r = takes_arena(peer) ? channel_attach(&peer->channel, daemon->arena.memory.fd) : 0;
     return r < 0 ? r : peer_answer(peer, TO_CLIENT(WELCOME, welcome, &welcome));
@@ -229,15 +228,15 @@ static int await_scrub(Peer *peer, int result) {
 }
 
 static int await_review(Peer *peer, int result) {
-    if (privacy_is_newcomer(peer) && privacy_is_reviewing(&peer->daemon->models) &&
+    if (is_newcomer(peer) && is_reviewing(&peer->daemon->models) &&
         now_ns() < peer->greeted_at + REVIEW_TIMEOUT)
         return peer_defer(peer, NULL, await_review);
 
-    int r = privacy_admit_peer(peer, takes_arena(peer));
+    int r = admit_peer(peer, takes_arena(peer));
     return r < 0 ? r : await_scrub(peer, 0);
 }
 
-int greeting_begin(Peer *peer) {
+int admission_greet(Peer *peer) {
     const Wire__Hello *hello = peer->message->hello;
 
     if (!hello->version)
@@ -248,7 +247,7 @@ int greeting_begin(Peer *peer) {
     text_copy_plain(peer->program, sizeof(peer->program), hello->program);
     if (peer->observer)
         return send_welcome(peer);
-    if (privacy_is_newcomer(peer))
-        privacy_review(&peer->daemon->models);
+    if (is_newcomer(peer))
+        review_models(&peer->daemon->models);
     return await_review(peer, 0);
 }

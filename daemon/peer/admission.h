@@ -15,22 +15,22 @@
 #include "daemon/peer/peer.h"
 
 /* Whether the peer's user is ordinary, and has not been given the arena. */
-bool privacy_is_newcomer(const Peer *peer);
+bool is_newcomer(const Peer *peer);
 /* Has workers look again at who can open each model, since one may have been made private after its opening.
  */
-void privacy_review(Models *models);
-bool privacy_is_reviewing(const Models *models);
+void review_models(Models *models);
+bool is_reviewing(const Models *models);
 
 /* Applies rule 2 to a peer that has said Hello. With `takes_arena`, its user has the arena from then on, but
  * must not be sent it while cache_is_scrubbing() and `awaits_scrub`. */
-int privacy_admit_peer(Peer *peer, bool takes_arena);
+int admit_peer(Peer *peer, bool takes_arena);
 /* Applies rule 3 to the peer's upload, and leaves in it only those readers who can be believed. */
-int privacy_admit_upload(Peer *peer);
+int admission_check_upload(Peer *peer);
 
-bool privacy_may_read(const Peer *peer, const ModelRecord *model);
-/* Fails with -EACCES unless privacy_may_read(). */
-int privacy_check(const Peer *peer, const ModelRecord *model);
+bool admission_may_read(const Peer *peer, const ModelRecord *model);
+/* Fails with -EACCES unless admission_may_read(). */
+int admission_check_model(const Peer *peer, const ModelRecord *model);
 
 /* Answers a Hello, with the arena if the peer needs it and may have it. */
 
-int greeting_begin(Peer *peer);
+int admission_greet(Peer *peer);

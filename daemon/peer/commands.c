@@ -27,14 +27,14 @@ typedef struct {
     size_t next;
     Loading *loading;
     Wire__Done done;
-} Command;
+} ModelCommand;
 
 static int conclude(Peer *peer, int result, Wire__Done *done) {
     return result < 0 ? peer_refuse(peer, result) : peer_answer(peer, TO_CLIENT(DONE, done, done));
 }
 
 static int command_end(Peer *peer, int result) {
-    Command *command = peer->task.data;
+    ModelCommand *command = peer->task.data;
 
     if (command->loading)
         loading_end(command->loading, true, &command->done);
@@ -53,18 +53,18 @@ static int command_begin(Peer *peer, ModelRecord *model, const uint32_t *experts
         return fail(EINVAL, "the daemon no longer has that model");
     /* These messages change a model and show nothing of it. Anyone may evict, as anyone's reads do. */
     if (!peer_is_admin(peer) && peer->message->body_case != WIRE__TO_DAEMON__BODY_EVICT &&
-        privacy_check(peer, model) < 0)
+        admission_check_model(peer, model) < 0)
         return -EACCES;
 
-    Command *command = peer->task.data = malloc(sizeof(*command));
+    ModelCommand *command = peer->task.data = malloc(sizeof(*command));
     if (!command)
         return fail_no_memory();
-    *command = (Command){model_begin_task(model), experts, n_experts, .done = WIRE__DONE__INIT};
+    *command = (ModelCommand){model_begin_task(model), experts, n_experts, .done = WIRE__DONE__INIT};
     return 0;
 }
 
 static int check_experts(Peer *peer) {
-    Command *command = peer->task.data;
+    ModelCommand *command = peer->task.data;
     uint32_t n_all = command->model->layout->n_experts;
 
     command->listed = calloc(bitmap_words(n_all), sizeof(uint64_t));
@@ -79,7 +79,7 @@ static int check_experts(Peer *peer) {
 }
 
 static int check_pins(Peer *peer) {
-    Command *command = peer->task.data;
+    ModelCommand *command = peer->task.data;
     const Layout *layout = command->model->layout;
     bool removes = peer->message->pin->remove;
     int r = check_experts(peer);
@@ -92,7 +92,7 @@ static int check_pins(Peer *peer) {
 }
 
 static int change_pins(Peer *peer, int result) {
-    Command *command = peer->task.data;
+    ModelCommand *command = peer->task.data;
     const Wire__Pin *message = peer->message->pin;
 
     if (result == 0 && message->remove)
@@ -118,14 +118,14 @@ static int on_pin(Peer *peer, const Wire__Pin *message) {
 }
 
 static int plan_load(Peer *peer) {
-    Command *command = peer->task.data;
+    ModelCommand *command = peer->task.data;
     int r = check_experts(peer);
 
     return r < 0 ? r : loading_plan_list(command->loading, command->experts, command->n_experts);
 }
 
 static int plan_profile(Peer *peer) {
-    Command *command = peer->task.data;
+    ModelCommand *command = peer->task.data;
     const Wire__Profile *profile = peer->message->put_profile->profile;
     int r = profile ? profile_replace(command->loading->state->profile, profile)
                     : fail(EINVAL, "the profile is missing");
@@ -134,7 +134,7 @@ static int plan_profile(Peer *peer) {
 }
 
 static int save_profile(Peer *peer, int result) {
-    ModelState *state = ((Command *)peer->task.data)->loading->state;
+    ModelState *state = ((ModelCommand *)peer->task.data)->loading->state;
 
     if (result == 0) {
         state->changed[STATE_PROFILE] = true;
@@ -151,7 +151,7 @@ static int on_load(Peer *peer, uint64_t model, const Wire__Load *list) {
     if (r < 0)
         return peer_refuse(peer, r);
 
-    Command *command = peer->task.data;
+    ModelCommand *command = peer->task.data;
     command->loading = loading_begin(command->model);
     if (!command->loading)
         return command_end(peer, fail_no_memory());
@@ -169,7 +169,7 @@ static ModelRecord *model_after(const Models *models, uint64_t id) {
 }
 
 static int evict_some(Peer *peer, int result) {
-    Command *command = peer->task.data;
+    ModelCommand *command = peer->task.data;
     ModelRecord *model = command->model;
     size_t n = command->n_experts ? command->n_experts : model->layout->n_experts;
 
@@ -221,11 +221,11 @@ static int on_resize(Peer *peer, const Wire__Resize *message) {
     int r = require_admin(peer, "resize the arena");
 
     if (r == 0)
-        r = budget_resize(peer->daemon,
+        r = daemon_resize(peer->daemon,
                           message->auto_size ? ARENA_AUTO : MIN(message->arena_bytes, ARENA_AUTO - 1),
-                          peer->daemon->least);
-    configure_tell_status(peer->daemon);
-    done.bytes = cache_stats(peer->daemon->cache).target;
+                          peer->daemon->arena_least);
+    daemon_tell_status(peer->daemon);
+    done.bytes = cache_stats(peer->daemon->cache).limit;
     return conclude(peer, r, &done);
 }
 
@@ -247,11 +247,11 @@ static int on_stop(Peer *peer) {
 }
 
 static int read_settings(Peer *peer) {
-    return configure_read(peer->daemon, peer->task.data);
+    return daemon_read_settings(peer->daemon, peer->task.data);
 }
 
 static int adopt_settings(Peer *peer, int result) {
-    int r = configure_adopt(peer->daemon, result, peer->task.data);
+    int r = daemon_adopt_settings(peer->daemon, result, peer->task.data);
 
     free(peer->task.data);
     return conclude(peer, r, &(Wire__Done)WIRE__DONE__INIT);
@@ -265,7 +265,7 @@ static int on_reload(Peer *peer) {
     return r < 0 ? peer_refuse(peer, r) : peer_defer(peer, read_settings, adopt_settings);
 }
 
-int admin_dispatch(Peer *peer) {
+int commands_dispatch(Peer *peer) {
     const Wire__ToDaemon *message = peer->message;
 
     switch (message->body_case) {
@@ -369,13 +369,13 @@ static int gather(Peer *peer, int result) {
     return end < n ? peer_defer(peer, NULL, gather) : peer_defer(peer, pack, send_packed);
 }
 
-int usage_answer(Peer *peer) {
+int on_get_usage(Peer *peer) {
     ModelRecord *model = models_find(&peer->daemon->models, peer->message->get_usage->model);
     Charge memory = {peer->user, RESOURCE_MEMORY};
 
     if (!model)
         return peer_refuse(peer, fail(ENOENT, "the daemon no longer has that model"));
-    if (privacy_check(peer, model) < 0)
+    if (admission_check_model(peer, model) < 0)
         return peer_refuse(peer, -EACCES);
 
     size_t n = model->layout->n_experts;

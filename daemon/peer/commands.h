@@ -5,9 +5,9 @@
 #include "daemon/peer/peer.h"
 
 /* Answers the peer's `message`, perhaps with a Refusal. It fails for a message that is none of these. */
-int admin_dispatch(Peer *peer);
+int commands_dispatch(Peer *peer);
 
 /* Tells how each expert of a model is used, and whether it is in the arena. */
 
 /* Answers the peer's `message`, which is a GetUsage, through its task. */
-int usage_answer(Peer *peer);
+int on_get_usage(Peer *peer);

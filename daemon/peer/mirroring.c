@@ -12,41 +12,41 @@
 
 #define LARGEST_RANGE MIB
 /* Mirrors on one device take turns at being compared, for this many bytes each. */
-#define BYTES_PER_TURN (256 * MIB)
+#define BYTES_PER_RUN (256 * MIB)
 /* Within this time of a client's read, comparing takes only a share of a device's bandwidth. */
 #define RECENT (100 * MILLISECOND)
 #define SHARE_BESIDE_CLIENTS 10
 /* A mirror that owes an answer for this long is dropped. */
 #define MIRROR_TIMEOUT (5 * SECOND)
 /* No event tells of a stall, or of a new version that another client's opening gave a file. */
-#define TEND_INTERVAL SECOND
+#define CHECK_INTERVAL SECOND
 
-/* This and a Turn hold a reference to the mirror's handle. */
+/* This and a ComparisonRun hold a reference to the mirror's handle. */
 typedef struct {
     Job job;
     JobResult outcome;
     Mirror *mirror;
-} Inspection;
+} MirrorInspection;
 
-typedef struct Turn Turn;
+typedef struct ComparisonRun ComparisonRun;
 
 typedef struct {
     DeviceRead read;
-    Turn *turn;
-} Side;
+    ComparisonRun *run;
+} ComparedSide;
 
-struct Turn {
-    LIST_ENTRY(Turn) in_paused;
+struct ComparisonRun {
+    LIST_ENTRY(ComparisonRun) in_paused;
     Mirror *mirror;
     Device *device; /* the copy's */
     Charge memory;
     char *buffer;
-    Side original, copy;
+    ComparedSide original, copy;
     unsigned n_reads;
     uint64_t bytes_left, next_at;
 };
 
-static LIST_HEAD(, Turn) paused;
+static LIST_HEAD(, ComparisonRun) paused;
 static uint64_t due_at = NEVER, resume_at = NEVER;
 
 void mirroring_drop(Mirror *mirror) {
@@ -87,13 +87,13 @@ static int admit(Mirror *mirror, const Peer *peer) {
 }
 
 static void inspect(Job *job) {
-    Inspection *inspection = CONTAINER_OF(job, Inspection, job);
+    MirrorInspection *inspection = CONTAINER_OF(job, MirrorInspection, job);
 
     job_result_keep(&inspection->outcome, model_file_inspect(inspection->mirror->copy));
 }
 
 static void inspected(Job *job) {
-    Inspection *inspection = CONTAINER_OF(job, Inspection, job);
+    MirrorInspection *inspection = CONTAINER_OF(job, MirrorInspection, job);
     Mirror *mirror = inspection->mirror;
     Handle *handle = mirror->owner;
     int r = job_result_take(&inspection->outcome);
@@ -111,7 +111,7 @@ static void inspected(Job *job) {
 void mirroring_begin(Handle *handle) {
     for (size_t i = 0; i < handle->n_files; i++)
         for (Mirror *mirror = handle->files[i]->mirrors; mirror; mirror = mirror->next) {
-            Inspection *inspection = malloc(sizeof(*inspection));
+            MirrorInspection *inspection = malloc(sizeof(*inspection));
 
             mirror->owner = handle;
             mirror->original_device = handle->devices[i];
@@ -120,7 +120,7 @@ void mirroring_begin(Handle *handle) {
                 mirroring_drop(mirror);
                 continue;
             }
-            *inspection = (Inspection){.job = {inspect, inspected}, .mirror = mirror};
+            *inspection = (MirrorInspection){.job = {inspect, inspected}, .mirror = mirror};
             handle_ref(handle);
             mirror_begin_read(mirror, now_ns());
             due_at = 0;
@@ -133,27 +133,27 @@ static bool needs_comparing(const Mirror *mirror) {
            mirror->comparison->equal_bytes < mirror->original->facts.size;
 }
 
-static void end_turn(Turn *turn) {
-    Mirror *mirror = turn->mirror;
+static void end_run(ComparisonRun *run) {
+    Mirror *mirror = run->mirror;
 
     TAILQ_REMOVE(mirrors_in_use(), mirror, link);
     TAILQ_INSERT_TAIL(mirrors_in_use(), mirror, link);
-    turn->device->is_being_compared = false;
+    run->device->is_being_compared = false;
     due_at = 0;
-    device_unref(turn->device);
-    charge_force(&turn->memory, 0);
+    device_unref(run->device);
+    charge_force(&run->memory, 0);
     handle_unref(mirror->owner);
-    free(turn->buffer);
-    free(turn);
+    free(run->buffer);
+    free(run);
 }
 
-static void compare_range(const Turn *turn) {
-    const FileRead *original = &turn->original.read.file_read, *copy = &turn->copy.read.file_read;
-    Comparison *comparison = turn->mirror->comparison;
+static void compare_range(const ComparisonRun *run) {
+    const FileRead *original = &run->original.read.file_read, *copy = &run->copy.read.file_read;
+    Comparison *comparison = run->mirror->comparison;
 
     if (original->error || copy->error) {
         file_read_failure(copy->error ? copy : original);
-        mirroring_drop(turn->mirror);
+        mirroring_drop(run->mirror);
     } else if (memcmp(original->to, copy->to, copy->needed) == 0) {
         comparison->equal_bytes += copy->needed;
     } else {
@@ -164,68 +164,68 @@ static void compare_range(const Turn *turn) {
 }
 
 static void side_ended(DeviceRead *read) {
-    Side *side = CONTAINER_OF(read, Side, read);
-    Turn *turn = side->turn;
+    ComparedSide *side = CONTAINER_OF(read, ComparedSide, read);
+    ComparisonRun *run = side->run;
 
-    if (side == &turn->copy)
-        mirror_end_read(turn->mirror, now_ns());
-    if (--turn->n_reads)
+    if (side == &run->copy)
+        mirror_end_read(run->mirror, now_ns());
+    if (--run->n_reads)
         return;
-    if (needs_comparing(turn->mirror))
-        compare_range(turn);
-    LIST_INSERT_HEAD(&paused, turn, in_paused);
-    resume_at = MIN(resume_at, turn->next_at);
+    if (needs_comparing(run->mirror))
+        compare_range(run);
+    LIST_INSERT_HEAD(&paused, run, in_paused);
+    resume_at = MIN(resume_at, run->next_at);
 }
 
-static void read_side(Side *side, Device *device, FileRead range, uint64_t now) {
+static void read_side(ComparedSide *side, Device *device, FileRead range, uint64_t now) {
     uint64_t pause = SHARE_BESIDE_CLIENTS * MIN(meter_predict(&device->meter, range.length), SECOND);
 
     side->read = (DeviceRead){.file_read = range, .ended = side_ended};
-    side->turn->n_reads++;
-    side->turn->next_at = MAX(side->turn->next_at, now < device->asked_at + RECENT ? now + pause : now);
+    side->run->n_reads++;
+    side->run->next_at = MAX(side->run->next_at, now < device->asked_at + RECENT ? now + pause : now);
     device_start(device, &side->read, now);
 }
 
-static void go_on(Turn *turn, uint64_t now) {
-    Mirror *mirror = turn->mirror;
+static void go_on(ComparisonRun *run, uint64_t now) {
+    Mirror *mirror = run->mirror;
 
-    if (!turn->bytes_left || !needs_comparing(mirror)) {
-        end_turn(turn);
+    if (!run->bytes_left || !needs_comparing(mirror)) {
+        end_run(run);
         return;
     }
 
-    uint64_t piece = MIN(mirror->original_device->meter.limits.piece, turn->device->meter.limits.piece);
-    FileRead range = {mirror->original, turn->buffer, mirror->comparison->equal_bytes};
+    uint64_t piece = MIN(mirror->original_device->meter.limits.piece, run->device->meter.limits.piece);
+    FileRead range = {mirror->original, run->buffer, mirror->comparison->equal_bytes};
     range.needed = MIN(MIN(2 * piece, LARGEST_RANGE), mirror->original->facts.size - range.offset);
     range.length = align_up(range.needed, READ_UNIT);
-    turn->bytes_left -= MIN(turn->bytes_left, range.length);
-    read_side(&turn->original, mirror->original_device, range, now);
+    run->bytes_left -= MIN(run->bytes_left, range.length);
+    read_side(&run->original, mirror->original_device, range, now);
     range.file = mirror->copy;
     range.to += LARGEST_RANGE;
     mirror_begin_read(mirror, now);
-    read_side(&turn->copy, turn->device, range, now);
+    read_side(&run->copy, run->device, range, now);
 }
 
-static void begin_turn(Mirror *mirror) {
-    Turn *turn = malloc(sizeof(*turn));
+static void begin_run(Mirror *mirror) {
+    ComparisonRun *run = malloc(sizeof(*run));
     char *buffer = aligned_alloc(READ_UNIT, 2 * LARGEST_RANGE);
     Charge memory = {mirror->original->charge.user, RESOURCE_MEMORY};
 
-    if (!turn || !buffer || charge_set(&memory, 2 * LARGEST_RANGE) < 0) {
-        free(turn);
+    if (!run || !buffer || charge_set(&memory, 2 * LARGEST_RANGE) < 0) {
+        free(run);
         free(buffer);
         return;
     }
-    *turn = (Turn){.mirror = mirror,
-                   .device = device_ref(mirror->device->number),
-                   .memory = memory,
-                   .buffer = buffer,
-                   .original.turn = turn,
-                   .copy.turn = turn,
-                   .bytes_left = BYTES_PER_TURN};
+    *run = (ComparisonRun){.mirror = mirror,
+                           .device = device_ref(mirror->device->number),
+                           .memory = memory,
+                           .buffer = buffer,
+                           .original.run = run,
+                           .copy.run = run,
+                           .bytes_left = BYTES_PER_RUN};
     handle_ref(mirror->owner);
     mirror->device->is_being_compared = true;
-    LIST_INSERT_HEAD(&paused, turn, in_paused);
+    LIST_INSERT_HEAD(&paused, run, in_paused);
     resume_at = 0;
 }
 
@@ -237,12 +237,12 @@ static bool has_stalled(const Mirror *mirror, uint64_t now) {
            (device && device->n_overdue && now >= device->overdue_since + MIRROR_TIMEOUT);
 }
 
-static int tend(Mirror *mirror, uint64_t now) {
+static int check_mirror(Mirror *mirror, uint64_t now) {
     if (has_stalled(mirror, now))
         return fail(ETIMEDOUT, "it has not answered for %d s", (int)(MIRROR_TIMEOUT / SECOND));
     if (!mirror->device)
         return 0;
-    /* A comparison is replaced only between turns, since a turn's reads are of the versions before. */
+    /* A comparison is replaced only between turns, since a run's reads are of the versions before. */
     if (!mirror_is_current(mirror) && !mirror->device->is_being_compared &&
         !model_file_is_outdated(mirror->original) && !model_file_is_outdated(mirror->copy)) {
         comparison_unref(mirror->comparison);
@@ -253,34 +253,34 @@ static int tend(Mirror *mirror, uint64_t now) {
     if (model_file_is_outdated(mirror->copy))
         return fail(ESTALE, "it has changed");
     if (needs_comparing(mirror) && !mirror->device->is_being_compared)
-        begin_turn(mirror);
+        begin_run(mirror);
     return 0;
 }
 
-static void resume_turns(uint64_t now) {
+static void resume_runs(uint64_t now) {
     resume_at = NEVER;
-    for (Turn *turn = LIST_FIRST(&paused), *next; turn; turn = next) {
-        next = LIST_NEXT(turn, in_paused);
-        if (now < turn->next_at) {
-            resume_at = MIN(resume_at, turn->next_at);
+    for (ComparisonRun *run = LIST_FIRST(&paused), *next; run; run = next) {
+        next = LIST_NEXT(run, in_paused);
+        if (now < run->next_at) {
+            resume_at = MIN(resume_at, run->next_at);
             continue;
         }
-        LIST_REMOVE(turn, in_paused);
-        go_on(turn, now);
+        LIST_REMOVE(run, in_paused);
+        go_on(run, now);
     }
     devices_submit();
 }
 
-uint64_t mirroring_tend(uint64_t now) {
+uint64_t mirroring_work(uint64_t now) {
     Mirror *mirror;
 
     if (now >= due_at) {
-        due_at = TAILQ_EMPTY(mirrors_in_use()) ? NEVER : now + TEND_INTERVAL;
+        due_at = TAILQ_EMPTY(mirrors_in_use()) ? NEVER : now + CHECK_INTERVAL;
         TAILQ_FOREACH (mirror, mirrors_in_use(), link)
-            if (mirror->owner && !mirror->is_dropped && tend(mirror, now) < 0)
+            if (mirror->owner && !mirror->is_dropped && check_mirror(mirror, now) < 0)
                 mirroring_drop(mirror);
     }
     if (now >= resume_at)
-        resume_turns(now);
+        resume_runs(now);
     return MIN(due_at, resume_at);
 }

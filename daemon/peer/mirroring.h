@@ -10,4 +10,4 @@ void mirroring_begin(Handle *handle);
 /* Tells the mirror's client and the log, with error_text() as the reason. Only the first call counts. */
 void mirroring_drop(Mirror *mirror);
 /* Returns the time by which it wants to be called again. */
-uint64_t mirroring_tend(uint64_t now);
+uint64_t mirroring_work(uint64_t now);

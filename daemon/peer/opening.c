@@ -13,12 +13,12 @@
 #include "daemon/peer/requests.h"
 
 /* A probe may be of a file system that has hung. Its pins then arrive after the answer, if ever. */
-#define PROBE_TIMEOUT (250 * MILLISECOND)
+#define LOOKUP_TIMEOUT (250 * MILLISECOND)
 
 typedef struct {
     uint32_t handle;
     bool runs, is_partial;
-    uint64_t mapped_bytes, probe_deadline;
+    uint64_t mapped_bytes, lookup_deadline;
     Loading *warming;
 } Opening;
 
@@ -30,14 +30,14 @@ static int add_extents(Peer *peer) {
     return upload_add_extents(peer->upload, peer->message->catalog_piece);
 }
 
-static int piece_added(Peer *peer, int result) {
+static int message_added(Peer *peer, int result) {
     if (result == 0 && peer->message->catalog_piece->last && !peer->failed)
         upload_check(peer->upload, on_checked, peer);
     return result;
 }
 
-int opening_add_piece(Peer *peer) {
-    const Wire__CatalogPiece *piece = peer->message->catalog_piece;
+int opening_add_message(Peer *peer) {
+    const Wire__CatalogPiece *message = peer->message->catalog_piece;
 
     if (peer->observer)
         return fail(EPROTO, "an observer cannot open a model");
@@ -48,14 +48,14 @@ int opening_add_piece(Peer *peer) {
     if (peer->upload->stage != UPLOAD_ARRIVING)
         return fail(EPROTO, "a catalog came before the previous one was answered");
 
-    int fd = piece->has_file ? channel_take_fd(&peer->channel) : -1;
-    if (piece->has_file && fd < 0)
+    int fd = message->has_file ? channel_take_fd(&peer->channel) : -1;
+    if (message->has_file && fd < 0)
         return fd;
     /* The file is about to be charged by itself. */
     charge_force(&peer->descriptors, MIN(peer->descriptors.amount, 1 + peer->channel.n_in_fds));
 
-    int r = upload_add_piece(peer->upload, piece, fd);
-    return r == 0 && piece->n_files ? peer_defer(peer, add_extents, piece_added) : piece_added(peer, r);
+    int r = upload_add_message(peer->upload, message, fd);
+    return r == 0 && message->n_files ? peer_defer(peer, add_extents, message_added) : message_added(peer, r);
 }
 
 bool opening_is_due(const Peer *peer) {
@@ -88,7 +88,7 @@ static int await_model(Peer *peer, int result) {
     Opening *opening = peer->task.data;
     ModelRecord *model = peer->handles[opening->handle]->model;
 
-    if (cache_model_is_stale(model->cached) || (model->n_probes && now_ns() < opening->probe_deadline))
+    if (cache_model_is_stale(model->cached) || (model->n_lookups && now_ns() < opening->lookup_deadline))
         return peer_defer(peer, NULL, await_model);
     if (opening->runs && !mapped_admit(peer->daemon, model, opening->mapped_bytes) && !model->has_run)
         opening->warming = loading_begin(model);
@@ -102,13 +102,13 @@ static int open_handle(Peer *peer, Opening *opening) {
     *opening = (Opening){.runs = !peer->upload->passive,
                          .mapped_bytes = peer->upload->mapped_bytes,
                          .is_partial = peer->upload->partial,
-                         .probe_deadline = now_ns() + PROBE_TIMEOUT};
+                         .lookup_deadline = now_ns() + LOOKUP_TIMEOUT};
     while (opening->handle < MAX_MODELS_PER_CLIENT && peer->handles[opening->handle])
         opening->handle++;
     if (r == 0 && opening->handle == MAX_MODELS_PER_CLIENT)
         r = fail(EMFILE, "a client may open at most %d models", MAX_MODELS_PER_CLIENT);
     if (r == 0)
-        r = privacy_admit_upload(peer);
+        r = admission_check_upload(peer);
     return r < 0 ? r
                  : handle_open(&peer->daemon->models, peer->upload, peer, &peer->handles[opening->handle]);
 }
@@ -129,13 +129,13 @@ int opening_begin(Peer *peer) {
     return await_model(peer, 0);
 }
 
-int on_close_model(Peer *peer, const Wire__CloseModel *message) {
-    Handle *handle = find_handle(peer, message->handle);
+int opening_close_model(Peer *peer, const Wire__CloseModel *message) {
+    Handle *handle = peer_find_handle(peer, message->handle);
 
     if (!handle)
         return fail(EBADF, "there is no model with handle %u", message->handle);
     if (peer->busy == handle)
-        end_request(peer);
+        request_end(peer);
     if (peer->latest == handle)
         peer->latest = NULL;
     peer->handles[message->handle] = NULL;

@@ -5,11 +5,11 @@
 #include "daemon/peer/peer.h"
 
 /* Handles the peer's message, which is a CatalogPiece. */
-int opening_add_piece(Peer *peer);
+int opening_add_message(Peer *peer);
 
 /* Whether the peer has a catalog that has been checked. */
 bool opening_is_due(const Peer *peer);
 /* Opens that catalog's model, and answers now or through the peer's task. */
 int opening_begin(Peer *peer);
 
-int on_close_model(Peer *peer, const Wire__CloseModel *message);
+int opening_close_model(Peer *peer, const Wire__CloseModel *message);

@@ -117,7 +117,7 @@ static int charge_channel(Peer *peer) {
 }
 
 /* Nothing more is read from a peer until it has caught up, so what it has sent takes bounded memory. */
-static int send_and_watch(Peer *peer) {
+static int send_and_poll(Peer *peer) {
     bool reading = !peer->task.then && !peer->in_backlog;
     int r = channel_flush(&peer->channel);
 
@@ -129,12 +129,12 @@ static int send_and_watch(Peer *peer) {
     r = events ? sd_event_source_set_io_events(peer->source, events) : 0;
     if (r >= 0)
         r = sd_event_source_set_enabled(peer->source, events ? SD_EVENT_ON : SD_EVENT_OFF);
-    return r < 0 ? fail(-r, "cannot watch the connection") : charge_channel(peer);
+    return r < 0 ? fail(-r, "cannot poll the connection") : charge_channel(peer);
 }
 
 void peer_conclude(Peer *peer, int result) {
     if (!peer->failed && result == 0)
-        result = send_and_watch(peer);
+        result = send_and_poll(peer);
     if (!peer->failed && result == 0)
         return;
     if (!peer->failed && result != -ECONNRESET) {
@@ -169,7 +169,7 @@ static int admit(Peer *peer, sd_event_io_handler_t on_socket) {
     if (r < 0)
         return r;
     r = sd_event_add_io(peer->daemon->loop, &peer->source, peer->channel.fd, EPOLLIN, on_socket, peer);
-    return r < 0 ? fail(-r, "cannot watch the connection") : 0;
+    return r < 0 ? fail(-r, "cannot poll the connection") : 0;
 }
 
 static void close_on_worker(Channel *channel, int fd) {

@@ -84,7 +84,7 @@ struct Peer {
     TAILQ_ENTRY(Peer) subscriber_link;
 };
 
-static inline Handle *find_handle(const Peer *peer, uint32_t number) {
+static inline Handle *peer_find_handle(const Peer *peer, uint32_t number) {
     return number < MAX_MODELS_PER_CLIENT ? peer->handles[number] : NULL;
 }
 

@@ -18,7 +18,7 @@
 #define SHORTEST_YIELD (2 * SECOND)
 #define LONGEST_YIELD (64 * SECOND)
 
-void leases_begin_waiting(Peer *peer) {
+void begin_waiting(Peer *peer) {
     peer->waiting = true;
     TAILQ_INSERT_TAIL(&peer->daemon->waiting, peer, waiting_link);
 }
@@ -46,11 +46,11 @@ static int send_ready(Peer *peer, bool pending) {
     return r;
 }
 
-int leases_end_waiting(Peer *peer) {
+int request_end_waiting(Peer *peer) {
     return send_ready(peer, false);
 }
 
-void leases_apply_yielding(const Peer *peer, const Handle *handle) {
+void apply_yielding(const Peer *peer, const Handle *handle) {
     cache_client_set_yielding(handle->client, peer->active_at < peer->yields_until);
 }
 
@@ -58,7 +58,7 @@ static bool is_ready(const Peer *peer) {
     return !peer->busy || cache_request_is_ready(peer->busy->client);
 }
 
-bool leases_owe_answer(const Daemon *daemon) {
+bool requests_owe_answer(const Daemon *daemon) {
     const Peer *peer;
 
     TAILQ_FOREACH (peer, &daemon->waiting, waiting_link)
@@ -67,7 +67,7 @@ bool leases_owe_answer(const Daemon *daemon) {
     return false;
 }
 
-void leases_answer_waiting(Daemon *daemon) {
+void requests_answer_waiting(Daemon *daemon) {
     for (Peer *peer = TAILQ_FIRST(&daemon->waiting), *next; peer; peer = next) {
         next = TAILQ_NEXT(peer, waiting_link);
         if (is_ready(peer))
@@ -80,9 +80,9 @@ typedef struct {
     const User *short_user; /* one that lacks room */
     bool several_short;
     bool deadlocked; /* a client has starved for long, and nobody has been served meanwhile */
-} Shortage;
+} RoomShortage;
 
-static void survey(Peer *peer, uint64_t now, Shortage *shortage) {
+static void survey(Peer *peer, uint64_t now, RoomShortage *shortage) {
     RequestStatus status = peer->busy ? cache_request_status(peer->busy->client) : (RequestStatus){0};
     uint64_t reads = peer->daemon->counters.reads;
 
@@ -120,7 +120,7 @@ static void make_yield(Peer *peer, uint64_t now) {
     cache_client_set_yielding(peer->busy->client, true);
 }
 
-static bool revoke_leases(Daemon *daemon, uint64_t now, const Shortage *shortage) {
+static bool revoke_leases(Daemon *daemon, uint64_t now, const RoomShortage *shortage) {
     uint64_t half = cache_stats(daemon->cache).unpinned / 2, before = daemon->revocations;
     Peer *peer;
 
@@ -143,9 +143,9 @@ static bool revoke_leases(Daemon *daemon, uint64_t now, const Shortage *shortage
     return daemon->revocations > before;
 }
 
-uint64_t leases_check(Daemon *daemon, uint64_t now) {
+uint64_t requests_check_leases(Daemon *daemon, uint64_t now) {
     bool lacks_room = cache_needs(daemon->cache).room;
-    Shortage shortage = {0};
+    RoomShortage shortage = {0};
 
     if (!lacks_room && TAILQ_EMPTY(&daemon->waiting))
         return NEVER;
@@ -160,20 +160,20 @@ uint64_t leases_check(Daemon *daemon, uint64_t now) {
     return lacks_room && revoke_leases(daemon, now, &shortage) ? now : now + CHECK_INTERVAL;
 }
 
-void watchers_add(Peer *peer, uint32_t n_absent) {
+void begin_watching(Peer *peer, uint32_t n_absent) {
     cache_request_lease_whole(peer->busy->client);
     peer->watching = true;
     peer->n_awaited = n_absent;
     TAILQ_INSERT_TAIL(&peer->daemon->watching, peer, watching_link);
 }
 
-void watchers_remove(Peer *peer) {
+void end_watching(Peer *peer) {
     if (peer->watching)
         TAILQ_REMOVE(&peer->daemon->watching, peer, watching_link);
     peer->watching = false;
 }
 
-void watchers_tell(Daemon *daemon) {
+void requests_wake_watchers(Daemon *daemon) {
     for (Peer *peer = TAILQ_FIRST(&daemon->watching), *next; peer; peer = next) {
         DirectoryNews *news = model_news(peer->busy->model);
         int n_awaited = cache_request_awaited(peer->busy->client);
@@ -184,15 +184,15 @@ void watchers_tell(Daemon *daemon) {
         peer->n_awaited = (uint32_t)n_awaited;
         if (n_awaited < 0) {
             news->setbacks++;
-            watchers_remove(peer);
+            end_watching(peer);
         }
         news->changes++;
         futex_wake_all(&news->changes);
     }
 }
 
-void end_request(Peer *peer) {
-    watchers_remove(peer);
+void request_end(Peer *peer) {
+    end_watching(peer);
     if (peer->busy)
         cache_request_end(peer->busy->client);
     peer->busy = NULL;
@@ -234,8 +234,8 @@ static int check_step(const Handle *handle, uint32_t number, const Step *step, s
     return 0;
 }
 
-int on_prefetch(Peer *peer, const Wire__Prefetch *message) {
-    Handle *handle = find_handle(peer, message->handle);
+int request_prefetch(Peer *peer, const Wire__Prefetch *message) {
+    Handle *handle = peer_find_handle(peer, message->handle);
     Step step = {message->group,  1, message->experts, message->parts, NULL, message->n_experts,
                  message->n_parts};
     int r = check_step(handle, message->handle, &step, message->n_chances);
@@ -244,14 +244,14 @@ int on_prefetch(Peer *peer, const Wire__Prefetch *message) {
         return r;
     if (!chances_are_valid(message->chances, message->n_chances))
         return fail(EINVAL, "a guess needs a chance above 0 and up to 1");
-    leases_apply_yielding(peer, handle);
+    apply_yielding(peer, handle);
     cache_client_prefetch(handle->client, &step, message->n_chances ? message->chances : NULL);
     count_guesses(peer, handle);
     return 0;
 }
 
-int on_step(Peer *peer, const Wire__Step *message) {
-    Handle *handle = find_handle(peer, message->handle);
+int request_step(Peer *peer, const Wire__Step *message) {
+    Handle *handle = peer_find_handle(peer, message->handle);
     Step step = {
         .group = message->group,
         .n_tokens = MIN(MAX(message->n_tokens, 1), MAX_TOKENS),
@@ -272,22 +272,22 @@ int on_step(Peer *peer, const Wire__Step *message) {
         count_step(peer, handle, &step, message->request);
     if (!message->request)
         return 0;
-    end_request(peer);
-    leases_apply_yielding(peer, handle);
+    request_end(peer);
+    apply_yielding(peer, handle);
     if (!cache_request_begin(handle->client, &step))
         return fail_no_memory();
     peer->busy = handle;
     if (message->watched)
-        watchers_add(peer, message->watched);
+        begin_watching(peer, message->watched);
     return 0;
 }
 
-int on_progress(Peer *peer, const Wire__Progress *progress) {
+int request_progress(Peer *peer, const Wire__Progress *progress) {
     int r = 0;
 
-    watchers_remove(peer);
+    end_watching(peer);
     if (peer->busy) {
-        leases_apply_yielding(peer, peer->busy);
+        apply_yielding(peer, peer->busy);
         r = cache_request_advance(peer->busy->client, progress->stage, progress->released,
                                   progress->n_released);
     }
@@ -296,6 +296,6 @@ int on_progress(Peer *peer, const Wire__Progress *progress) {
     if (r < 0)
         return fail(EINVAL, "a released expert is not in the request");
     if (progress->wait)
-        leases_begin_waiting(peer);
+        begin_waiting(peer);
     return 0;
 }

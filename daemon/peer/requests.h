@@ -12,18 +12,18 @@
 
 #include "daemon/peer/peer.h"
 
-void leases_begin_waiting(Peer *peer);
+void begin_waiting(Peer *peer);
 /* Queues the Ready that a waiting peer is owed. */
-int leases_end_waiting(Peer *peer);
+int request_end_waiting(Peer *peer);
 /* Call it before the peer's request takes or renews leases. */
-void leases_apply_yielding(const Peer *peer, const Handle *handle);
+void apply_yielding(const Peer *peer, const Handle *handle);
 
 /* Sends Ready to those that have something to do. */
-void leases_answer_waiting(Daemon *daemon);
+void requests_answer_waiting(Daemon *daemon);
 /* Whether that would send anything. */
-bool leases_owe_answer(const Daemon *daemon);
+bool requests_owe_answer(const Daemon *daemon);
 /* Revokes leases, and tells slow devices' clients to wait on. Returns when it is next due. */
-uint64_t leases_check(Daemon *daemon, uint64_t now);
+uint64_t requests_check_leases(Daemon *daemon, uint64_t now);
 
 /* Peers that watch the directory for their slices, and send nothing more unless they are told to.
  *
@@ -31,12 +31,12 @@ uint64_t leases_check(Daemon *daemon, uint64_t now);
  * when the cache has broken the request up, after which it is no watcher any more. */
 
 /* Call this after the peer's request has begun, with the number of slices that the peer found absent. */
-void watchers_add(Peer *peer, uint32_t n_absent);
+void begin_watching(Peer *peer, uint32_t n_absent);
 /* This does nothing if the peer is no watcher. */
-void watchers_remove(Peer *peer);
-void watchers_tell(Daemon *daemon);
+void end_watching(Peer *peer);
+void requests_wake_watchers(Daemon *daemon);
 
-void end_request(Peer *peer);
-int on_prefetch(Peer *peer, const Wire__Prefetch *message);
-int on_step(Peer *peer, const Wire__Step *message);
-int on_progress(Peer *peer, const Wire__Progress *progress);
+void request_end(Peer *peer);
+int request_prefetch(Peer *peer, const Wire__Prefetch *message);
+int request_step(Peer *peer, const Wire__Step *message);
+int request_progress(Peer *peer, const Wire__Progress *progress);

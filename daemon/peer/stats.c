@@ -105,10 +105,10 @@ typedef struct {
     void **entries;
     size_t n, capacity;
     bool lacks_memory;
-} Entries;
+} StatsList;
 
 /* A new entry of `size` bytes, which starts with a message of that type. NULL when out of memory. */
-static void *append(Entries *list, const ProtobufCMessageDescriptor *type, size_t size) {
+static void *append(StatsList *list, const ProtobufCMessageDescriptor *type, size_t size) {
     void *entry = RESERVE(list->entries, list->capacity, list->n + 1) ? malloc(size) : NULL;
 
     if (entry)
@@ -126,10 +126,10 @@ static Wire__Pace *describe_pace(Peer *peer, Phase phase) {
 
 /* A folder that is closed hides the names in it too. */
 static char *name_for(const Peer *asker, ModelRecord *model) {
-    return privacy_may_read(asker, model) ? model->name : "(private)";
+    return admission_may_read(asker, model) ? model->name : "(private)";
 }
 
-static void describe_client(Entries *list, Peer *peer, const Peer *asker) {
+static void describe_client(StatsList *list, Peer *peer, const Peer *asker) {
     Wire__ClientStats *client = append(list, &wire__client_stats__descriptor,
                                        sizeof(*client) + MAX_MODELS_PER_CLIENT * sizeof(char *));
 
@@ -152,7 +152,7 @@ static void describe_client(Entries *list, Peer *peer, const Peer *asker) {
 }
 
 /* Returns the model's pinned bytes. */
-static uint64_t describe_model(Entries *list, ModelRecord *model, const Peer *asker, bool admin) {
+static uint64_t describe_model(StatsList *list, ModelRecord *model, const Peer *asker, bool admin) {
     Wire__ModelStats *entry = append(list, &wire__model_stats__descriptor, sizeof(*entry));
     CacheModelStats cached = cache_model_stats(model->cached);
 
@@ -171,17 +171,17 @@ static uint64_t describe_model(Entries *list, ModelRecord *model, const Peer *as
     entry->pending_bytes = cached.pending_bytes;
     entry->failed_reads = model->failed_reads;
     entry->saving = model->state->saving;
-    if (!privacy_may_read(asker, model))
+    if (!admission_may_read(asker, model))
         return cached.pinned_bytes;
     entry->fingerprint = model->state->fingerprint.text;
     entry->save_error = model->state->save_error;
-    if (model->anchor.path && (admin || model->opener == asker->user->uid))
-        entry->path = model->anchor.path;
+    if (model->location.path && (admin || model->opener == asker->user->uid))
+        entry->path = model->location.path;
     return cached.pinned_bytes;
 }
 
 /* They hold paths, so only their owner and administrators see them. */
-static void describe_absent_pins(Entries *list, ModelState *state, const User *asker, bool admin) {
+static void describe_absent_pins(StatsList *list, ModelState *state, const User *asker, bool admin) {
     const PinSet *set;
 
     LIST_FOREACH (set, &state->pin_sets, link) {
@@ -198,7 +198,7 @@ static void describe_absent_pins(Entries *list, ModelState *state, const User *a
     }
 }
 
-static void describe_device(Entries *list, const Device *device) {
+static void describe_device(StatsList *list, const Device *device) {
     enum { NAME_SIZE = 24 };
     uint64_t now = now_ns();
     Wire__DeviceStats *entry = append(list, &wire__device_stats__descriptor, sizeof(*entry) + NAME_SIZE);
@@ -215,7 +215,7 @@ static void describe_device(Entries *list, const Device *device) {
     entry->age_ns = now - device->opened_at;
 }
 
-static void describe_mirror(Entries *list, const Mirror *mirror, const User *asker, bool admin) {
+static void describe_mirror(StatsList *list, const Mirror *mirror, const User *asker, bool admin) {
     const Handle *handle = mirror->owner;
     bool shown = handle && handle->peer && (admin || handle->peer->user == asker) && list->n < MOST_MIRRORS;
     Wire__MirrorStats *entry = shown ? append(list, &wire__mirror_stats__descriptor, sizeof(*entry)) : NULL;
@@ -237,18 +237,18 @@ static void describe_daemon(Wire__Stats *stats, Daemon *daemon) {
 
     stats->pid = (uint32_t)getpid();
     stats->uptime_ns = now_ns() - daemon->started_at;
-    stats->arena_bytes = cache.budget;
+    stats->arena_bytes = cache.size;
     stats->ceiling_bytes = daemon->arena.memory.size;
-    stats->pin_limit_bytes = cache_pin_limit(daemon->cache, cache.target);
+    stats->pin_limit_bytes = cache_pin_limit(daemon->cache, cache.limit);
     stats->has_io_uring = devices_have_io_uring();
     stats->resizing =
-        cache.capacity > cache.budget || daemon->arena.n_releases || daemon->arena.committed > cache.budget;
-    stats->target_bytes = cache.target;
-    stats->min_bytes = MIN(daemon->least, cache.target);
-    stats->auto_size = daemon->target == ARENA_AUTO;
+        cache.capacity > cache.size || daemon->arena.n_releases || daemon->arena.committed > cache.size;
+    stats->target_bytes = cache.limit;
+    stats->min_bytes = MIN(daemon->arena_least, cache.limit);
+    stats->auto_size = daemon->arena_limit == ARENA_AUTO;
     stats->pins_give_way = cache.pins_give_way;
     stats->state_dir = daemon->settings.state_directory;
-    stats->committed_bytes = arena_real_size(&daemon->arena);
+    stats->committed_bytes = arena_measure_committed(&daemon->arena);
     stats->resident_bytes = cache.resident_bytes;
     stats->evictions = cache.evictions;
     stats->compacted_bytes = cache.compacted_bytes;
@@ -266,8 +266,8 @@ int stats_answer(Peer *asker) {
     Daemon *daemon = asker->daemon;
     Wire__Stats stats = WIRE__STATS__INIT;
     bool admin = peer_is_admin(asker), lacks_memory = false;
-    MemoryVerdict reason = budget_reason(daemon);
-    Entries lists[N_LISTS] = {0};
+    MemoryReport reason = daemon_size_reason(daemon);
+    StatsList lists[N_LISTS] = {0};
     const Device *device;
     const Mirror *mirror;
     ModelRecord *model;
@@ -275,7 +275,7 @@ int stats_answer(Peer *asker) {
     Peer *peer;
 
     describe_daemon(&stats, daemon);
-    stats.limited_by = reason.limit;
+    stats.limited_by = reason.limited_by;
     TAILQ_FOREACH (peer, &daemon->peers, link)
         if (peer->greeted && !peer->observer)
             describe_client(&lists[CLIENTS], peer, asker);
@@ -302,7 +302,7 @@ int stats_answer(Peer *asker) {
         lacks_memory |= lists[i].lacks_memory;
 
     int r = lacks_memory ? fail_no_memory() : peer_answer(asker, TO_CLIENT(STATS, stats, &stats));
-    for (Entries *list = lists; list < lists + N_LISTS; list++) {
+    for (StatsList *list = lists; list < lists + N_LISTS; list++) {
         while (list->n)
             free(list->entries[--list->n]);
         free(list->entries);

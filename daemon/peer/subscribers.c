@@ -37,7 +37,7 @@ void subscribers_tell(const Peer *source, const Handle *handle, const Step *step
     int r = channel_queue(&packed, &TO_CLIENT(ROUTED, routed, &routed)->base);
     TAILQ_FOREACH (peer, &source->daemon->subscribers, subscriber_link)
         if (!peer->left_behind &&
-            (peer->user == source->user || (peer->sees_everyone && privacy_may_read(peer, handle->model))))
+            (peer->user == source->user || (peer->sees_everyone && admission_may_read(peer, handle->model))))
             peer->left_behind = r < 0 || peer_answer_packed(peer, &packed) < 0;
     channel_deinit(&packed);
 }

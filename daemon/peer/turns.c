@@ -24,25 +24,25 @@ static int dispatch(Peer *peer) {
         return fail(EPROTO, "Hello must come first, and once");
 
     /* A peer that speaks has stopped waiting. It still gets its answer, so that both sides keep count. */
-    int r = peer->waiting ? leases_end_waiting(peer) : 0;
+    int r = peer->waiting ? request_end_waiting(peer) : 0;
     if (r < 0)
         return r;
 
     switch (message->body_case) {
     case WIRE__TO_DAEMON__BODY_HELLO:
-        return greeting_begin(peer);
+        return admission_greet(peer);
     case WIRE__TO_DAEMON__BODY_CATALOG_PIECE:
-        return opening_add_piece(peer);
+        return opening_add_message(peer);
     case WIRE__TO_DAEMON__BODY_CLOSE_MODEL:
-        return on_close_model(peer, message->close_model);
+        return opening_close_model(peer, message->close_model);
     case WIRE__TO_DAEMON__BODY_STEP:
-        return on_step(peer, message->step);
+        return request_step(peer, message->step);
     case WIRE__TO_DAEMON__BODY_PREFETCH:
-        return on_prefetch(peer, message->prefetch);
+        return request_prefetch(peer, message->prefetch);
     case WIRE__TO_DAEMON__BODY_PROGRESS:
-        return on_progress(peer, message->progress);
+        return request_progress(peer, message->progress);
     case WIRE__TO_DAEMON__BODY_FINISH:
-        end_request(peer);
+        request_end(peer);
         return 0;
     case WIRE__TO_DAEMON__BODY_REPORT:
         stats_take_report(peer, message->report);
@@ -50,9 +50,9 @@ static int dispatch(Peer *peer) {
     case WIRE__TO_DAEMON__BODY_GET_STATS:
         return stats_answer(peer);
     case WIRE__TO_DAEMON__BODY_GET_USAGE:
-        return usage_answer(peer);
+        return on_get_usage(peer);
     default:
-        return admin_dispatch(peer);
+        return commands_dispatch(peer);
     }
 }
 
@@ -167,11 +167,11 @@ static int on_socket(sd_event_source *source, int fd, uint32_t events, void *use
     return 0;
 }
 
-void receive_from(Daemon *daemon, int fd) {
+void turns_accept(Daemon *daemon, int fd) {
     peer_accept(daemon, fd, on_socket);
 }
 
-void receive_backlog(Daemon *daemon) {
+void turns_serve_backlog(Daemon *daemon) {
     if (!TAILQ_EMPTY(&daemon->backlog))
         take_turn(TAILQ_FIRST(&daemon->backlog));
 }

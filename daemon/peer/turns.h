@@ -5,6 +5,6 @@
 #include "daemon/core/daemon.h"
 
 /* Takes `fd`, a new connection. */
-void receive_from(Daemon *daemon, int fd);
+void turns_accept(Daemon *daemon, int fd);
 /* Gives a turn to the first peer of the backlog, if there is one. */
-void receive_backlog(Daemon *daemon);
+void turns_serve_backlog(Daemon *daemon);

@@ -33,8 +33,8 @@ static inline void fixture_free_model(void *model) {
     free(model);
 }
 
-static inline Cache *fixture_cache(uint64_t budget, char *arena) {
-    Cache *cache = cache_new(budget, budget < 64 * MIB ? FIXTURE_SMALL_PAGE : FIXTURE_HUGE_PAGE, arena,
+static inline Cache *fixture_cache(uint64_t size, char *arena) {
+    Cache *cache = cache_new(size, size < 64 * MIB ? FIXTURE_SMALL_PAGE : FIXTURE_HUGE_PAGE, arena,
                              (CacheHooks){free, fixture_free_model});
 
     if (!cache)
@@ -103,7 +103,7 @@ static inline size_t fixture_settle(Cache *cache) {
     size_t n_turns = 0;
 
     for (bool has_read = true; has_read || cache_needs(cache).another_turn; n_turns++) {
-        cache_tend(cache);
+        cache_work(cache);
         has_read = false;
         for (PageRange range; cache_next_release(cache, &range);)
             cache_pages_done(cache, &range, false);

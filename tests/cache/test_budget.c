@@ -1,13 +1,13 @@
-/* The allowance, on a made-up machine with a made-up clock, and the choice of the memory to give back. */
+/* Spare memory, on a made-up machine with a made-up clock, and the choice of the memory to give back. */
 #include "base/clock.h"
 #include "daemon/memory/spare.h"
 #include "tests/cache/fixture.h"
 #include "tests/support/unit.h"
 
-/* Its arena always fills the allowance. */
+/* Its arena always fills the spare memory. */
 typedef struct {
     uint64_t total, others, now, n_changes, n_polls;
-    Allowance allowance;
+    SpareMemory spare;
 } Machine;
 
 /* Returns the least that was ever free. Other programs grow by `rate` bytes a second. */
@@ -15,15 +15,15 @@ static int64_t run_for(Machine *m, uint64_t time, uint64_t rate) {
     int64_t least = INT64_MAX;
 
     for (uint64_t end = m->now + time; m->now < end; m->n_polls++) {
-        uint64_t before = m->allowance.bytes;
+        uint64_t before = m->spare.bytes;
         int64_t left = (int64_t)(m->total - m->others - before);
         MemorySample sample = memory_sample(&(Memory){m->total, (uint64_t)MAX(left, 0)}, before, 0, 0);
 
-        allowance_update(&m->allowance, &sample, m->now);
+        spare_update(&m->spare, &sample, m->now);
 
-        uint64_t interval = allowance_interval(&m->allowance, &sample, 2);
+        uint64_t interval = spare_interval(&m->spare, &sample, 2);
         least = MIN(least, left);
-        m->n_changes += m->allowance.bytes != before;
+        m->n_changes += m->spare.bytes != before;
         m->others += rate / KIB * interval / SECOND * KIB;
         m->now += interval;
     }
@@ -51,13 +51,13 @@ static void it_keeps_ahead_of_a_fast_program_and_rises_afterwards(void **state) 
 
     run_for(&m, 5 * SECOND, 0);
 
-    uint64_t full = m.allowance.bytes;
+    uint64_t full = m.spare.bytes;
     assert_true(run_for(&m, 400 * MILLISECOND, 20 * GIB) > (int64_t)(256 * MIB));
     m.others = 300 * MIB;
     run_for(&m, SECOND, 0);
-    assert_true(m.allowance.bytes < full / 2);
+    assert_true(m.spare.bytes < full / 2);
     run_for(&m, 4 * SECOND, 0);
-    assert_int_equal(m.allowance.bytes, full);
+    assert_int_equal(m.spare.bytes, full);
 }
 
 static void it_stops_following_a_program_that_comes_and_goes(void **state) {
@@ -89,7 +89,7 @@ static void mapped_page_cache_and_small_pages_are_not_given_away(void **state) {
 typedef struct {
     Memory memory;
     SwapGuard guard;
-    Allowance allowance;
+    SpareMemory spare;
     uint64_t now;
 } Swapper;
 
@@ -97,14 +97,14 @@ static void reread_for(Swapper *s, uint64_t time, uint64_t wanted) {
     for (uint64_t end = s->now + time; s->now < end; s->now += 10 * MILLISECOND) {
         Memory *memory = &s->memory;
 
-        memory->available = memory->total / 2 + memory->swapped - s->allowance.bytes;
+        memory->available = memory->total / 2 + memory->swapped - s->spare.bytes;
         memory->cache = MIN(memory->available, MAX(wanted, memory->cache));
         memory->unused = memory->available - memory->cache;
         memory->swapped += memory->cache < wanted ? MIB : 0;
         swap_guard_update(&s->guard, memory, s->now);
 
-        MemorySample sample = memory_sample(memory, s->allowance.bytes, 0, s->guard.withheld);
-        allowance_update(&s->allowance, &sample, s->now);
+        MemorySample sample = memory_sample(memory, s->spare.bytes, 0, s->guard.withheld);
+        spare_update(&s->spare, &sample, s->now);
     }
 }
 
@@ -113,16 +113,16 @@ static void it_gives_way_to_swapping_and_tries_again_ever_more_rarely(void **sta
 
     reread_for(&s, 10 * SECOND, 0);
 
-    uint64_t full = s.allowance.bytes;
+    uint64_t full = s.spare.bytes;
     reread_for(&s, 30 * SECOND, 2 * GIB);
-    assert_in_range(s.allowance.bytes, GIB, 2 * GIB + s.memory.swapped);
+    assert_in_range(s.spare.bytes, GIB, 2 * GIB + s.memory.swapped);
 
     uint64_t first = s.memory.swapped;
     assert_in_range(first, 1, 2 * GIB / 16);
     reread_for(&s, 3600 * SECOND, 2 * GIB);
     assert_in_range(s.memory.swapped, 2 * first, 7 * first);
     reread_for(&s, 3700 * SECOND, 0);
-    assert_true(s.allowance.bytes >= full);
+    assert_true(s.spare.bytes >= full);
 }
 
 static void old_swapping_and_that_of_other_limits_cost_nothing(void **state) {
@@ -162,7 +162,7 @@ static void memory_goes_from_wherever_the_unused_model_lies(void **state) {
     assert_int_equal(cache_stats(cache).capacity, 540 * MIB);
     assert_int_equal(cache_model_stats(used->cached).resident_bytes, used->layout.bytes);
 
-    /* No piece that is left holds one of these, so the pieces must be joined up. */
+    /* No fragment that is left holds one of these, so the fragments must be joined up. */
     FakeModel *large = fixture_model(cache, 3, (FakeShape){1, 2, 1, 100 * MIB});
     CacheClient *third = fixture_client(large, &fixture_device);
     fixture_settle(cache);
@@ -194,7 +194,7 @@ static size_t serve_with_late_memory(Cache *cache, CacheClient *client, const St
     return n_commits;
 }
 
-static void nothing_is_evicted_below_the_budget(void **state) {
+static void nothing_is_evicted_while_the_arena_may_grow(void **state) {
     Cache *cache = cache_new(3 * GIB, FIXTURE_HUGE_PAGE, NULL, (CacheHooks){free, fixture_free_model});
     FakeModel *model = fixture_model(cache, 1, (FakeShape){1, 2048, 1, 2 * MIB});
     CacheClient *client = fixture_client(model, &fixture_device);
@@ -214,7 +214,7 @@ static void nothing_is_evicted_below_the_budget(void **state) {
     cache_free(cache);
 }
 
-/* Returns the capacity once no more memory is welcome. */
+/* Returns the committed bytes once no more memory is welcome. */
 static uint64_t grow_at(Cache *cache, uint64_t now) {
     PageRange range;
 
@@ -260,6 +260,7 @@ RUN_TESTS(TEST(it_leaves_no_more_than_the_headroom_and_ignores_jitter),
           TEST(mapped_page_cache_and_small_pages_are_not_given_away),
           TEST(it_gives_way_to_swapping_and_tries_again_ever_more_rarely),
           TEST(old_swapping_and_that_of_other_limits_cost_nothing),
-          TEST(memory_goes_from_wherever_the_unused_model_lies), TEST(nothing_is_evicted_below_the_budget),
+          TEST(memory_goes_from_wherever_the_unused_model_lies),
+          TEST(nothing_is_evicted_while_the_arena_may_grow),
           TEST(a_resting_client_gets_the_memory_that_its_model_lacks),
           TEST(a_commit_that_is_under_way_does_not_outlast_a_trim))

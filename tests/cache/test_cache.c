@@ -24,7 +24,7 @@ static double fill_after_use(Cache *cache, FakeModel *model, uint64_t *seed) {
         fixture_serve(cache, client, &step);
     }
     cache_client_free(client);
-    return (double)cache_stats(cache).resident_bytes / (double)cache_stats(cache).budget;
+    return (double)cache_stats(cache).resident_bytes / (double)cache_stats(cache).size;
 }
 
 static void a_full_arena_is_nearly_all_experts(void **state) {
@@ -81,13 +81,13 @@ static void large_pins_keep_their_bytes_as_they_move(void **state) {
     do {
         uint64_t before = cache_stats(cache).compacted_bytes;
 
-        cache_tend(cache);
+        cache_work(cache);
         assert_true(cache_is_sane(cache));
         assert_in_range(cache_stats(cache).compacted_bytes - before, 0, 3 * MIB);
     } while (cache_needs(cache).another_turn);
 
     assert_true(cache_stats(cache).compacted_bytes > 0 &&
-                cache_stats(cache).capacity == cache_stats(cache).budget);
+                cache_stats(cache).capacity == cache_stats(cache).size);
     while (pins) {
         uint32_t i = bitmap_pop(&pins, 0);
 

@@ -10,7 +10,7 @@
 #include "tests/support/unit.h"
 
 #define OPERATIONS 1000000
-#define CEILING (128 * READ_UNIT)
+#define SPAN (128 * READ_UNIT)
 #define N_MODELS 4
 #define N_FILES 3
 #define N_CLIENTS 6
@@ -49,11 +49,11 @@ typedef struct {
     size_t n_reads;
     Change changes[N_CHANGES];
     size_t n_changes;
-    bool has_memory[CEILING / READ_UNIT];
+    bool has_memory[SPAN / READ_UNIT];
     bool bars_first_model;
     uint64_t n_squeezes, n_finished, n_checked, n_shrinks, n_pieces[READ_BACKGROUND + 1], n_later_pieces;
     uint64_t n_watched, n_broken_up;
-    uint64_t arena[CEILING / sizeof(uint64_t)];
+    uint64_t arena[SPAN / sizeof(uint64_t)];
 } World;
 
 static const ReadLimits devices[] = {{8 * READ_UNIT, READ_UNIT}, {16 * READ_UNIT, 2 * READ_UNIT}};
@@ -100,7 +100,7 @@ static bool check_slice(World *w, const FakeModel *model, size_t number) {
 
 static void check_everything(World *w) {
     assert_true(cache_is_sane(w->cache));
-    assert_true(cache_stats(w->cache).pinned_blocks < cache_stats(w->cache).target);
+    assert_true(cache_stats(w->cache).pinned_blocks < cache_stats(w->cache).limit);
     for (size_t m = 0; m < N_MODELS; m++)
         for (size_t i = 0; w->models[m] && i < w->models[m]->layout.n_slices; i++)
             check_slice(w, w->models[m], i);
@@ -240,7 +240,7 @@ static void finish_change(World *w) {
     cache_pages_done(w->cache, &change.range, has_memory);
 }
 
-static void tend(World *w) {
+static void take_turn(World *w) {
     CacheStats before = cache_stats(w->cache);
     PageRange range;
 
@@ -250,13 +250,13 @@ static void tend(World *w) {
 
         for (size_t i = 0; i < N_ELEMENTS(w->has_memory); i++)
             held += w->has_memory[i] * READ_UNIT;
-        assert_true(held <= before.budget);
+        assert_true(held <= before.size);
         w->changes[w->n_changes++] = (Change){range, true};
     }
-    cache_tend(w->cache);
+    cache_work(w->cache);
     while (w->n_changes < N_CHANGES && cache_next_release(w->cache, &range))
         w->changes[w->n_changes++] = (Change){range, false};
-    w->n_shrinks += before.capacity > before.budget && cache_stats(w->cache).capacity <= before.budget;
+    w->n_shrinks += before.capacity > before.size && cache_stats(w->cache).capacity <= before.size;
 }
 
 static void toggle_pin(World *w, size_t m) {
@@ -277,11 +277,11 @@ static void load(World *w, FakeModel *model) {
 }
 
 static void resize(World *w) {
-    uint64_t target = (4 + pick(w, CEILING / READ_UNIT - 3)) * READ_UNIT;
-    uint64_t budget = pick(w, 2) ? target : (1 + pick(w, target / READ_UNIT)) * READ_UNIT;
+    uint64_t limit = (4 + pick(w, SPAN / READ_UNIT - 3)) * READ_UNIT;
+    uint64_t size = pick(w, 2) ? limit : (1 + pick(w, limit / READ_UNIT)) * READ_UNIT;
 
-    if (cache_stats(w->cache).pinned_blocks <= cache_pin_limit(w->cache, target))
-        cache_set_sizes(w->cache, (ArenaSizes){target, budget, pick(w, 2) * budget});
+    if (cache_stats(w->cache).pinned_blocks <= cache_pin_limit(w->cache, limit))
+        cache_set_sizes(w->cache, (ArenaSizes){limit, size, pick(w, 2) * size});
     w->n_squeezes += cache_stats(w->cache).pins_give_way;
     if (pick(w, 4) == 0)
         (pick(w, 2) ? cache_trim : cache_sweep)(w->cache);
@@ -351,7 +351,7 @@ static void operate(World *w) {
     else if (dice < 930 && client->cached && dice % 4 == 0)
         begin(w, client);
     else if (dice < 978)
-        tend(w);
+        take_turn(w);
     else if (dice < 982 && client->has_request)
         cache_request_revoke(client->cached);
     else if (dice >= 982)
@@ -367,7 +367,7 @@ static void drain(World *w) {
         assert_true(round < 5000);
         finish_read(w, false);
         finish_change(w);
-        tend(w);
+        take_turn(w);
         while (start_read(w))
             busy = true;
 
@@ -382,7 +382,7 @@ static void drain(World *w) {
         assert_false(client->has_request);
         assert_true(!client->model || !cache_model_stats(client->model->cached).pending_bytes);
     }
-    assert_true(cache_stats(w->cache).capacity <= cache_stats(w->cache).budget);
+    assert_true(cache_stats(w->cache).capacity <= cache_stats(w->cache).size);
 }
 
 static void remove_everything(World *w) {
@@ -398,7 +398,7 @@ static void invariants_hold_through_a_million_operations(void **state) {
     static World world = {.seed = 1};
     World *w = &world;
 
-    w->cache = fixture_cache(CEILING, (char *)w->arena);
+    w->cache = fixture_cache(SPAN, (char *)w->arena);
     memset(w->has_memory, true, sizeof(w->has_memory));
     cache_set_preload(w->cache, true);
     for (unsigned i = 1; i <= OPERATIONS; i++) {
@@ -424,7 +424,7 @@ static void invariants_hold_through_a_million_operations(void **state) {
 static size_t units_of_first_model(World *w) {
     size_t n = 0;
 
-    for (uint64_t at = 0; at < CEILING; at += READ_UNIT)
+    for (uint64_t at = 0; at < SPAN; at += READ_UNIT)
         n += *origin_of(w, at) == 1;
     return n;
 }
@@ -434,7 +434,7 @@ static void a_scrub_leaves_nothing_of_a_removed_model_while_others_go_on(void **
     World *w = &world;
     size_t n_scrubbed = 0;
 
-    w->cache = fixture_cache(CEILING, (char *)w->arena);
+    w->cache = fixture_cache(SPAN, (char *)w->arena);
     memset(w->has_memory, true, sizeof(w->has_memory));
     for (unsigned round = 0; round < 500; round++) {
         if (!w->models[0])

@@ -28,11 +28,11 @@ typedef struct {
     uint32_t experts[EXPERTS]; /* each is its own index */
 } Bench;
 
-static Bench *bench_new(uint64_t budget) {
+static Bench *bench_new(uint64_t size) {
     Bench *b = calloc(1, sizeof(*b));
 
     assert_non_null(b);
-    b->cache = fixture_cache(budget, NULL);
+    b->cache = fixture_cache(size, NULL);
     b->now = SECOND;
     for (uint32_t i = 0; i < EXPERTS; i++)
         b->experts[i] = i;
@@ -94,7 +94,7 @@ static size_t start(Bench *b) {
     size_t before = b->n_reads;
 
     do {
-        cache_tend(b->cache);
+        cache_work(b->cache);
         while (cache_next_read(b->cache, b->now, &b->reads[b->n_reads]))
             assert_true(++b->n_reads < MOST_IN_FLIGHT);
     } while (cache_needs(b->cache).another_turn);

@@ -191,7 +191,7 @@ def test_a_client_under_a_limit_of_its_own_uses_the_arena(daemon, oversized_mode
 
 @pytest.mark.plain_build
 def test_a_server_whose_model_fits_outlasts_squeezes(daemon, oversized_model, limited, scratch):
-    """The budget is ever slower to rise again, so `scripts/bench memory squeeze` has more of them."""
+    """The arena's size is ever slower to rise again, so `scripts/bench memory squeeze` has more of them."""
     expected = stock_completion(scratch, ["-m", oversized_model, *FLAGS], TEXT, 4)
     size = oversized_model.stat().st_size
     drop_from_page_cache(oversized_model)

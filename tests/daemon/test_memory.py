@@ -1,5 +1,5 @@
-"""The budget under real memory cgroups. A neighbour here grows only once there is room, so nothing is a race;
-`scripts/bench memory` has the races."""
+"""The arena's size under real memory cgroups. A neighbour here grows only once there is room, so nothing
+is a race; `scripts/bench memory` has the races."""
 
 import collections
 import itertools
@@ -47,7 +47,7 @@ def creep_gently(greedy, size):
 
 
 def settled(daemon):
-    """The statistics, once the memfd's real size is within the budget."""
+    """The statistics, once the memfd's real memory is within the arena's size."""
     return eventually(lambda: (stats := daemon.stats())["committed_bytes"] <= stats["arena_bytes"] and stats)
 
 
@@ -200,7 +200,9 @@ def test_pins_go_last_with_a_notice_and_return(daemon, weights, limited):
     eventually(lambda: daemon.stats()["pinned_bytes"] == pinned)
 
 
-def test_a_slice_that_the_budget_cannot_hold_is_read_privately_and_blocks_nobody(daemon, weights, limited):
+def test_a_slice_that_the_arena_cannot_hold_is_read_privately_and_blocks_nobody(
+    daemon, weights, limited
+):
     cgroup = limited(daemon, LIMIT)
     daemon.start(None)
     with neighbour(BUILD, cgroup) as greedy:
@@ -237,7 +239,7 @@ def test_an_idle_daemon_keeps_its_slices_and_no_spare_memory(daemon, weights):
 
 
 @pytest.mark.parametrize("arena", ["auto", "1G"])
-def test_below_its_budget_the_arena_reads_nothing_twice(daemon, weights, arena):
+def test_while_it_may_grow_the_arena_reads_nothing_twice(daemon, weights, arena):
     """Busy loops leave no processor idle for getting memory."""
     daemon.start(arena, "--preload", "no")
     with busy_loops(os.cpu_count()):
@@ -296,8 +298,8 @@ SOAK_SLICES = int(os.environ.get("SOAK_SLICES", "100000"))
 
 
 @pytest.mark.timeout(300 + SOAK_SLICES // 5000)
-def test_no_slice_is_wrong_while_the_budget_swings(daemon, limited, scratch):
-    """The target and a neighbour both move it. Each client compares every slice with the file."""
+def test_no_slice_is_wrong_while_the_size_swings(daemon, limited, scratch):
+    """The limit and a neighbour both move it. Each client compares every slice with the file."""
     cgroup = limited(daemon, 256 * MIB)
     path = write_random(scratch / "weights", 8 * 256 * 3 * 12_001 + 1)
     daemon.start(None)
@@ -308,17 +310,17 @@ def test_no_slice_is_wrong_while_the_budget_swings(daemon, limited, scratch):
         daemon.start_verifier(path, "--layout", "8,256,3,12001", "--top-k", 8, "--seed", seed, *pace)
         for seed, pace in enumerate(paces, 1)
     ]
-    dice, budgets = random.Random(1), []
+    dice, sizes = random.Random(1), []
     with neighbour(BUILD, cgroup) as greedy, Connection(daemon) as admin:
         while any(client.poll() is None for client in clients):
             admin.ask(resize={"arena_bytes": dice.choice([4, 24, 48, 64, 72, 80, 96, 128]) * MIB})
             greedy.hold(dice.choice([0, 0, 0, 32, 64, 96]) * MIB)
-            budgets.append(admin.stats().arena_bytes)
+            sizes.append(admin.stats().arena_bytes)
         counts = [json.loads(finish(client).stdout) for client in clients]
         totals = {key: sum(each[key] for each in counts) for key in counts[0]}
-        print(totals, "changes of budget:", sum(a != b for a, b in itertools.pairwise(budgets)))
+        print(totals, "changes of size:", sum(a != b for a, b in itertools.pairwise(sizes)))
     assert totals["accepted"] >= SOAK_SLICES
     assert totals["misses"] > SOAK_SLICES // 20
-    assert len(set(budgets)) > 3
+    assert len(set(sizes)) > 3
     daemon.ctl("resize", "8M")
     eventually(lambda: daemon.stats()["committed_bytes"] <= 8 * MIB)

@@ -51,7 +51,7 @@ def test_the_arena_is_spread_over_the_nodes(daemon, weights):
 
 
 @pytest.mark.parametrize("node", [0, 1])
-def test_a_daemon_that_is_bound_to_a_node_budgets_for_that_node(daemon, weights, node):
+def test_a_daemon_that_is_bound_to_a_node_fits_the_arena_to_that_node(daemon, weights, node):
     assert load(daemon, weights, "numactl", f"--membind={node}")[node] == pytest.approx(1, abs=0.1)
     stats = daemon.stats()
     assert stats["limited_by"] == "its NUMA nodes"

@@ -58,7 +58,7 @@ def secret(models, scratch):
 
 
 def samples_in(arena, path):
-    """Counts the pieces of a model's experts, one from each 4 KiB, that the arena's descriptor shows."""
+    """Counts the samples of a model's experts, one from each 4 KiB, that the arena's descriptor shows."""
     data = os.pread(arena, os.fstat(arena).st_size, 0)
     words = {data[at : at + 32] for at in range(0, len(data), 4096)}
     [first, *_] = (tensor for tensor in gguf.GGUFReader(path).tensors if "_exps" in tensor.name)
