@@ -6,7 +6,8 @@
 
 #include "base/macros.h"
 
-/* These are bounded, so that a miss costs the same in an arena of any size. */
+/* These and the shortlist bound a search, so that a miss costs the same in an arena of any size. Comparing
+ * more runs would find cheaper slices, at a cost to every miss. */
 #define HOLES_COMPARED 32
 #define NEW_RUNS_COMPARED 32
 #define BLOCKS_PER_SEARCH 8192

@@ -1,6 +1,8 @@
-/* Divides the arena into blocks of any size, kept in address order. Adjacent holes are merged, and so are
- * adjacent absent blocks.
- * It knows nothing of what blocks hold: the caller prices them when room must be made. */
+/* Divides the arena's addresses into blocks of any size, kept in address order, so that a slice takes only
+ * its real size. Adjacent holes are merged, and so are adjacent absent blocks.
+ *
+ * The cache owns the one allocator. It knows nothing of what blocks hold: the caller prices them when room
+ * must be made, and evicts the cheapest run of neighbours that is large enough. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,7 +10,7 @@
 #include <stdint.h>
 #include <sys/queue.h>
 
-#define ALLOCATOR_BINS 256
+#define ALLOCATOR_BINS (4 * 64)
 #define ALLOCATOR_SHORTLIST 16
 
 typedef enum {

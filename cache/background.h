@@ -1,5 +1,6 @@
 /* Reads that no client is waiting for: pins, loads, warming from a profile, and preloading a model that fits.
- * They go through a client's files, so they pause while a model has none. */
+ * A model has one job of each kind, which walks through a list of experts. Only pins and loads evict what a
+ * running model uses. Jobs read through a client's files, so they pause while a model has none. */
 #pragma once
 
 #include "cache/objects.h"

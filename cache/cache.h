@@ -8,14 +8,19 @@
  *     cache_next_read()     until it returns false; start each read, then call cache_read_done()
  *     cache_needs()         says what the cache waits for, and whether to call cache_next_commit()
  *
+ * One pass through them is a turn. One thread at a time makes the calls, and has checked every index.
+ *
  * The work of a call does not grow with a model or with the arena, except for flat passes over one group or
- * one bitmap. One thread makes all calls. Callers have checked every index. */
+ * one bitmap. Longer work is cut up by constants that end in _PER_TURN, here and in the daemon. They all have
+ * the same wide bounds: a miss may wait behind a turn, so a turn should not take much longer than a read, and
+ * it should do enough to be worth the system calls between two turns. */
 #pragma once
 
 #include <stdbool.h>
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/clock.h"
 #include "proto/directory.h"
 
 /* Reads cover whole units, in the file and in the arena, which satisfies O_DIRECT on common devices. */
@@ -77,19 +82,19 @@ typedef struct {
 } CacheHooks;
 
 typedef struct {
-    uint64_t limit; /* the most that the size can be; pins are limited by this */
+    uint64_t limit; /* what the user allows; pins may take a share of it */
     uint64_t size;  /* the most memory that the arena may have now */
     uint64_t least; /* free memory is kept, rather than released, up to this much in all */
 } ArenaSizes;
 
 typedef struct {
     uint64_t limit, size;
-    uint64_t capacity; /* the memory that it has; this follows the size */
+    uint64_t capacity; /* the committed memory, which follows the size */
     uint64_t free_bytes, resident_bytes;
     uint64_t pinned_blocks; /* the bytes of arena that pins take, or will once they are read */
     uint64_t unpinned;      /* the part of the size that pins cannot have */
     uint64_t evictions, compacted_bytes;
-    bool pins_give_way; /* the size is too low for all of them */
+    bool pins_give_way; /* the arena is too small for all of them */
 } CacheStats;
 
 typedef enum {
@@ -101,15 +106,15 @@ typedef enum {
 /* What stopped the calls since the last cache_work() from doing more. */
 typedef struct {
     bool another_turn; /* there is work that waits for nothing */
-    MemoryNeed memory; /* for more of the size to be committed */
+    MemoryNeed memory; /* for more of the arena to be committed */
     bool room;         /* a read found no room, because of leases or other reads */
     uint64_t again_at; /* background reads wait until then; UINT64_MAX if none do */
 } CacheNeeds;
 
-/* The arena has `size` addresses and no memory yet, and `size` is its limit and size. Its memory comes and
- * goes in units of `page`. `arena` is touched only to move pinned slices and to scrub. NULL when out of
+/* The arena has `span` addresses and no memory yet, and that is also its limit and its size. Memory comes
+ * and goes in units of `page`. `arena` is touched only to move slices and to scrub. NULL when out of
  * memory. */
-Cache *cache_new(uint64_t size, uint64_t page, char *arena, CacheHooks hooks);
+Cache *cache_new(uint64_t span, uint64_t page, char *arena, CacheHooks hooks);
 /* Every model must have been removed, and every read reported. */
 void cache_free(Cache *cache);
 
@@ -135,7 +140,7 @@ typedef struct {
     struct Block *block; /* the cache's own */
 } PageRange;
 
-/* Chooses up to `most` bytes to commit. It returns false if the size has no room for more. */
+/* Chooses up to `most` bytes to commit. It returns false if the arena has all its memory. */
 bool cache_next_commit(Cache *cache, uint64_t most, PageRange *ret);
 bool cache_next_release(Cache *cache, PageRange *ret);
 /* Ends a commit or a release. */
@@ -278,6 +283,11 @@ void cache_request_revoke(CacheClient *client);
 void cache_client_set_yielding(CacheClient *client, bool yielding);
 
 /* ---- Reads ---- */
+
+/* This bounds one device's pieces when slices are tiny, and so the ring that it needs. */
+#define MOST_PIECES_IN_FLIGHT 128
+/* A client that has read within this time will probably read again. It spans some layers without a miss. */
+#define RECENT_READ (100 * MILLISECOND)
 
 /* The most pressing first. */
 typedef enum { READ_DEMAND, READ_AHEAD, READ_GUESS, READ_BACKGROUND } ReadClass;

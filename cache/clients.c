@@ -13,6 +13,39 @@
 /* One layer of a long prompt may take as long as several tokens of another client. */
 #define LIFE_TOKENS 16
 
+static bool is_chosen(const SliceRef *ref, const Step *step) {
+    uint32_t expert = ref->expert - ref->model->layout->groups[ref->group].first_expert;
+
+    for (size_t i = 0; i < MIN(step->n_experts, REQUEST_WINDOW); i++)
+        if (step->experts[i] == expert)
+            return true;
+    return false;
+}
+
+/* Ends the client's prefetch. `step`, unless NULL, is the decision that it was meant to foresee. */
+static void prefetch_end(CacheClient *client, const Step *step) {
+    Cache *cache = client->model->cache;
+    Prefetch *prefetch = &client->prefetch;
+
+    if (!prefetch->n_items)
+        return;
+    for (const PrefetchItem *item = prefetch->items; item < prefetch->items + prefetch->n_items; item++) {
+        item->ref->slice->expected = 0;
+        if (item->was_placed && !prefetch->is_certain)
+            (*(step && is_chosen(item->ref, step) ? &client->guesses.used : &client->guesses.wasted))++;
+    }
+    prefetch->n_items = prefetch->blocks = 0;
+    TAILQ_REMOVE(&cache->prefetching, client, in_prefetching);
+    cache->price_round++;
+}
+
+/* Ends those of clients that have fallen silent while others went on. */
+static void prefetches_expire(Cache *cache) {
+    for (CacheClient *client; (client = TAILQ_FIRST(&cache->prefetching)) &&
+                              cache->tokens > client->prefetch.made_at + LIFE_TOKENS;)
+        prefetch_end(client, NULL);
+}
+
 static void add_item(CacheClient *client, uint32_t part, uint32_t expert, float chance) {
     Prefetch *prefetch = &client->prefetch;
     SliceRef *ref = store_link(client->model, prefetch->group, part, expert);
@@ -48,37 +81,6 @@ void cache_client_prefetch(CacheClient *client, const Step *step, const float *c
     for (size_t i = 0; i < client->n_owners; i++)
         client->owners[i].prefetch_cursor = 0;
     cache->price_round++;
-}
-
-static bool is_chosen(const SliceRef *ref, const Step *step) {
-    uint32_t expert = ref->expert - ref->model->layout->groups[ref->group].first_expert;
-
-    for (size_t i = 0; i < MIN(step->n_experts, REQUEST_WINDOW); i++)
-        if (step->experts[i] == expert)
-            return true;
-    return false;
-}
-
-void prefetch_end(CacheClient *client, const Step *step) {
-    Cache *cache = client->model->cache;
-    Prefetch *prefetch = &client->prefetch;
-
-    if (!prefetch->n_items)
-        return;
-    for (const PrefetchItem *item = prefetch->items; item < prefetch->items + prefetch->n_items; item++) {
-        item->ref->slice->expected = 0;
-        if (item->was_placed && !prefetch->is_certain)
-            (*(step && is_chosen(item->ref, step) ? &client->guesses.used : &client->guesses.wasted))++;
-    }
-    prefetch->n_items = prefetch->blocks = 0;
-    TAILQ_REMOVE(&cache->prefetching, client, in_prefetching);
-    cache->price_round++;
-}
-
-void prefetches_expire(Cache *cache) {
-    for (CacheClient *client; (client = TAILQ_FIRST(&cache->prefetching)) &&
-                              cache->tokens > client->prefetch.made_at + LIFE_TOKENS;)
-        prefetch_end(client, NULL);
 }
 
 GuessCounts cache_client_take_guesses(CacheClient *client) {

@@ -7,7 +7,8 @@
 
 #define BYTES_PER_TURN MIB
 #define BLOCKS_PER_TURN 2048
-/* Gaps that the last pin does not fit are left, up to this part of the unpinned arena. */
+/* Closing a gap that the last pin does not fit moves every pin behind it. So such gaps are left, up to
+ * this part of the unpinned arena. */
 #define GAP_SHARE 8
 
 /* One call of compaction_work(). */

@@ -1,4 +1,4 @@
-/* The cache as a whole: its life, its budget, and the work that it does between events. */
+/* The cache as a whole: its life, its sizes, its turn, and the check of its rules. */
 #include <assert.h>
 #include <stdlib.h>
 
@@ -12,110 +12,8 @@
 /* Debug builds check everything around every turn, unless that would make a large cache crawl. */
 #define MOST_SLICES_CHECKED 4096
 
-static bool passes_debug_check(const Cache *cache) {
-    return !CHECK_CACHE || cache->n_linked > MOST_SLICES_CHECKED || cache_is_sane(cache);
-}
-
-Cache *cache_new(uint64_t span, uint64_t page, char *arena, CacheHooks hooks) {
-    Cache *cache = calloc(1, sizeof(*cache));
-
-    if (!cache || !allocator_init(&cache->allocator, span)) {
-        free(cache);
-        return NULL;
-    }
-    cache->hooks = hooks;
-    cache->arena = arena;
-    cache->arena_limit = cache->arena_size = span;
-    cache->page_size = page;
-    cache->pin_room = UINT64_MAX;
-    TAILQ_INIT(&cache->models);
-    TAILQ_INIT(&cache->removed);
-    TAILQ_INIT(&cache->busy);
-    STAILQ_INIT(&cache->prior_updates);
-    TAILQ_INIT(&cache->queues);
-    TAILQ_INIT(&cache->line);
-    TAILQ_INIT(&cache->prefetching);
-    return cache;
-}
-
-void cache_free(Cache *cache) {
-    if (!cache)
-        return;
-    while (!TAILQ_EMPTY(&cache->removed) || cache->compaction.source)
-        cache_work(cache);
-    assert(TAILQ_EMPTY(&cache->models) && TAILQ_EMPTY(&cache->queues) && !cache->files);
-    allocator_deinit(&cache->allocator);
-    free(cache);
-}
-
-static void restart_preloading(Cache *cache) {
-    Model *model;
-
-    TAILQ_FOREACH (model, &cache->models, link) {
-        background_cancel(model, BACKGROUND_PRELOAD);
-        if (!TAILQ_EMPTY(&model->clients))
-            background_preload_from(model, 0);
-    }
-}
-
-void cache_set_sizes(Cache *cache, ArenaSizes sizes) {
-    bool has_grown = sizes.size > cache->arena_size;
-
-    /* The gaps that may be left among the pins depend on the budget. */
-    cache->pins_scattered |= sizes.size < cache->arena_size;
-    cache->arena_limit = sizes.limit;
-    cache->arena_size = sizes.size;
-    cache->arena_least = sizes.least;
-    models_weigh(cache);
-    if (has_grown)
-        restart_preloading(cache);
-}
-
-void cache_set_preload(Cache *cache, bool preload) {
-    cache->preload = preload;
-    restart_preloading(cache);
-}
-
-void cache_work(Cache *cache) {
-    bool crowded = cache->needs.room;
-
-    assert(passes_debug_check(cache));
-    cache->price_round++;
-    cache->needs = (CacheNeeds){.again_at = UINT64_MAX};
-    models_work(cache);
-    background_work(cache);
-    compaction_work(cache, crowded);
-    reclaim_work(cache);
-    scrub_work(cache);
-    assert(passes_debug_check(cache));
-}
-
-CacheNeeds cache_needs(const Cache *cache) {
-    CacheNeeds needs = cache->needs;
-
-    needs.another_turn |= cache->pins_changed;
-    needs.memory = cache_may_grow(cache) ? MAX(needs.memory, growth_need_ahead(cache)) : MEMORY_UNWANTED;
-    return needs;
-}
-
-CacheStats cache_stats(const Cache *cache) {
-    return (CacheStats){
-        .size = cache->arena_size,
-        .limit = cache->arena_limit,
-        .capacity = cache_committed(cache),
-        .free_bytes = cache->allocator.bytes[BLOCK_HOLE],
-        .unpinned = cache_unpinned(cache),
-        .pins_give_way = cache->pins_give_way,
-        .resident_bytes = cache->resident_bytes,
-        .pinned_blocks = cache->pinned_blocks,
-        .evictions = cache->evictions,
-        .compacted_bytes = cache->compacted_bytes,
-    };
-}
-
-/* The rules of objects.h, as code. Every sum is worked out again from the objects that it is a sum of. */
-
-/* Holds and pieces are counted once from the slices and once from those who hold or read them. */
+/* The rules of objects.h are checked by working every sum out again. Holds and pieces are counted once
+ * from the slices, and once from those who hold or read them. */
 typedef struct {
     uint64_t leases, reservations, in_flight, linked, pinned_blocks;
 } Balance;
@@ -213,4 +111,104 @@ bool cache_is_sane(const Cache *cache) {
     }
     return sane && !balance.leases && !balance.reservations && !balance.in_flight &&
            balance.linked == cache->n_linked && balance.pinned_blocks == cache->pinned_blocks;
+}
+
+static bool passes_debug_check(const Cache *cache) {
+    return !CHECK_CACHE || cache->n_linked > MOST_SLICES_CHECKED || cache_is_sane(cache);
+}
+
+Cache *cache_new(uint64_t span, uint64_t page, char *arena, CacheHooks hooks) {
+    Cache *cache = calloc(1, sizeof(*cache));
+
+    if (!cache || !allocator_init(&cache->allocator, span)) {
+        free(cache);
+        return NULL;
+    }
+    cache->hooks = hooks;
+    cache->arena = arena;
+    cache->arena_limit = cache->arena_size = span;
+    cache->page_size = page;
+    cache->pin_room = UINT64_MAX;
+    TAILQ_INIT(&cache->models);
+    TAILQ_INIT(&cache->removed);
+    TAILQ_INIT(&cache->busy);
+    STAILQ_INIT(&cache->prior_updates);
+    TAILQ_INIT(&cache->queues);
+    TAILQ_INIT(&cache->line);
+    TAILQ_INIT(&cache->prefetching);
+    return cache;
+}
+
+void cache_free(Cache *cache) {
+    if (!cache)
+        return;
+    while (!TAILQ_EMPTY(&cache->removed) || cache->compaction.source)
+        cache_work(cache);
+    assert(TAILQ_EMPTY(&cache->models) && TAILQ_EMPTY(&cache->queues) && !cache->files);
+    allocator_deinit(&cache->allocator);
+    free(cache);
+}
+
+static void restart_preloading(Cache *cache) {
+    Model *model;
+
+    TAILQ_FOREACH (model, &cache->models, link) {
+        background_cancel(model, BACKGROUND_PRELOAD);
+        if (!TAILQ_EMPTY(&model->clients))
+            background_preload_from(model, 0);
+    }
+}
+
+void cache_set_sizes(Cache *cache, ArenaSizes sizes) {
+    bool has_grown = sizes.size > cache->arena_size;
+
+    /* The gaps that may be left among the pins depend on the arena's size. */
+    cache->pins_scattered |= sizes.size < cache->arena_size;
+    cache->arena_limit = sizes.limit;
+    cache->arena_size = sizes.size;
+    cache->arena_least = sizes.least;
+    models_weigh(cache);
+    if (has_grown)
+        restart_preloading(cache);
+}
+
+void cache_set_preload(Cache *cache, bool preload) {
+    cache->preload = preload;
+    restart_preloading(cache);
+}
+
+void cache_work(Cache *cache) {
+    bool crowded = cache->needs.room;
+
+    assert(passes_debug_check(cache));
+    cache->price_round++;
+    cache->needs = (CacheNeeds){.again_at = UINT64_MAX};
+    models_work(cache);
+    background_work(cache);
+    compaction_work(cache, crowded);
+    reclaim_work(cache);
+    assert(passes_debug_check(cache));
+}
+
+CacheNeeds cache_needs(const Cache *cache) {
+    CacheNeeds needs = cache->needs;
+
+    needs.another_turn |= cache->pins_changed;
+    needs.memory = cache_may_grow(cache) ? MAX(needs.memory, growth_need_ahead(cache)) : MEMORY_UNWANTED;
+    return needs;
+}
+
+CacheStats cache_stats(const Cache *cache) {
+    return (CacheStats){
+        .size = cache->arena_size,
+        .limit = cache->arena_limit,
+        .capacity = cache_committed(cache),
+        .free_bytes = cache->allocator.bytes[BLOCK_HOLE],
+        .unpinned = cache_unpinned(cache),
+        .pins_give_way = cache->pins_give_way,
+        .resident_bytes = cache->resident_bytes,
+        .pinned_blocks = cache->pinned_blocks,
+        .evictions = cache->evictions,
+        .compacted_bytes = cache->compacted_bytes,
+    };
 }

@@ -2,9 +2,12 @@
 
 #include "base/clock.h"
 
+/* With less, a burst of misses would catch up with the commits. More would keep a processor from the
+ * clients for longer, for memory that a short run may never use. */
 #define MOST_AHEAD GIB
-/* Clients that have read nothing for so long are taken to be idle. */
+/* Clients that have read nothing for so long are taken to be idle. It outlasts the gap between two tokens. */
 #define REST (500 * MILLISECOND)
+/* Nobody waits for background reads, so they need only a few commits in hand. */
 #define BACKGROUND_AHEAD (32 * MIB)
 
 /* Holes that are too small for some slice do not count. Memory that is on its way does. */
@@ -56,7 +59,7 @@ MemoryNeed growth_need_ahead(const Cache *cache) {
 }
 
 /* The smallest gap is filled first, from its start, so that the memory joins up again. Pages that are being
- * released still count, or the arena could exceed its budget. */
+ * released still count, or the arena could exceed its size. */
 bool cache_next_commit(Cache *cache, uint64_t most, PageRange *ret) {
     Allocator *allocator = &cache->allocator;
     uint64_t held = allocator->span - allocator->bytes[BLOCK_ABSENT];

@@ -1,8 +1,10 @@
-/* When the arena should get more memory, and the ranges that are on their way in or out.
+/* Decides when the arena gets more memory, and where.
  *
- * Below its budget the arena evicts nothing: a read that finds no hole waits for new memory. So that few have
- * to, memory is committed ahead of the reads. That takes a processor, so it keeps only a little ahead while
- * clients are reading. While they rest, it goes on until their models lack nothing. */
+ * Until it has all the memory of its size the arena evicts nothing: a read that finds no hole waits for
+ * new memory. Getting that from the kernel can take longer than the read, so it is committed ahead. That
+ * takes a processor, so it keeps only a little ahead while clients are reading. While they rest, it goes
+ * on until their models lack nothing, and so a server gets its memory while it waits for its first
+ * request. */
 #pragma once
 
 #include "cache/objects.h"

@@ -10,6 +10,14 @@
 #include "cache/reclaim.h"
 #include "cache/store.h"
 
+#define SLICES_PER_TURN 1024
+#define EXPERTS_LEARNT_PER_TURN 65536
+#define GROUPS_LEARNT_PER_TURN 1024
+/* Pins leave this part of the arena to demand reads, or the policy would have nothing to work with. They
+ * also leave so many slices, so that some can be read while others are computed. */
+#define DEMAND_SHARE 8
+#define DEMAND_SLICES 4
+
 uint64_t groups_number(Group *groups, size_t n_groups) {
     uint64_t n_slices = 0, n_experts = 0;
 
@@ -64,12 +72,6 @@ const Group *layout_group_of(const Layout *layout, uint32_t expert) {
         group += group[n / 2].first_expert <= expert ? n / 2 : 0;
     return group;
 }
-
-#define SLICES_PER_TURN 1024
-#define EXPERTS_LEARNT_PER_TURN 65536
-/* Pins leave an eighth of the arena for demand reads, and at least four slices. */
-#define DEMAND_SHARE 8
-#define DEMAND_SLICES 4
 
 static void model_free(Model *model) {
     Cache *cache = model->cache;
@@ -315,7 +317,7 @@ static void update_priors(Cache *cache) {
             prior_absorb(model->prior, group, update->departed, cache->tokens);
         else
             prior_suggest(model->prior, group, update->shares, cache->tokens);
-        n += MAX(model->layout->groups[group].n_experts, 64);
+        n += MAX(model->layout->groups[group].n_experts, EXPERTS_LEARNT_PER_TURN / GROUPS_LEARNT_PER_TURN);
         if (update->next_group < model->layout->n_groups)
             continue;
         STAILQ_REMOVE_HEAD(&cache->prior_updates, link);

@@ -7,12 +7,12 @@
  *
  * 1. A slice has a block unless it is ABSENT. It is in its models' directories exactly while RESIDENT.
  * 2. A slice with a piece in flight is never evicted or freed, since the kernel may be writing to its block.
- *    If it must go, it is doomed, and goes when the last piece ends. A move counts as a piece.
+ *    If it must go, it is doomed, and goes when the last piece ends. The same goes for a move.
  * 3. A leased slice is never evicted for another. Leases are taken whether or not the slice is there yet.
  * 4. A reserved slice is evicted only when a client is waiting for room, and as a last resort.
  * 5. A pinned slice is never evicted for another, but it may be moved.
- * 6. Holds and pins give way to a new version of the file, and to a lower budget. While the budget is too low
- * for all pins, 5 holds only for as many as it has room for. */
+ * 6. Holds and pins give way to a new version of the file, and to a shrinking arena. While it is too small
+ *    for all pins, 5 holds only for as many as it has room for. */
 #pragma once
 
 #include "base/macros.h"
@@ -235,6 +235,7 @@ typedef struct {
     uint64_t copied;
 } Compaction;
 
+/* Segments grow to keep within this, since all are sorted in one turn. */
 #define MOST_SEGMENTS 4096
 
 /* An aligned part of the arena, which is the unit in which memory is chosen for release. */
@@ -251,13 +252,15 @@ typedef struct {
     uint64_t grouped_for;   /* the size of segment that the models' slices asked for at the last look */
     uint64_t surveyed_from; /* the walk goes from the arena's end to its start */
     bool has_released;      /* in this round */
-    bool regroups;          /* this round releases every partial segment, whatever the budget */
+    bool regroups;          /* this round releases every partial segment, whatever the arena's size */
     bool must_regroup;
-    Bin to_release, to_sweep;
+    Bin to_release, to_sweep; /* changing blocks that cache_next_release() has yet to hand out */
     bool trims;
     bool is_trimmed; /* no commit has begun since the last trim */
     bool is_cut_up;  /* a release has left memory on both its sides since the last regrouping */
     bool is_unused;  /* no model has a client */
+    bool scrubs;
+    uint64_t scrubbed_to; /* an offset in the arena */
     Segment segments[MOST_SEGMENTS];
 } Reclaim;
 
@@ -265,11 +268,6 @@ typedef struct {
     bool is_resting;    /* no device has read for a client for a while */
     bool expects_reads; /* there has been a demand read since the last trim */
 } Growth;
-
-typedef struct {
-    bool is_under_way;
-    uint64_t cursor; /* an offset in the arena */
-} Scrub;
 
 struct Cache {
     CacheHooks hooks;
@@ -303,7 +301,6 @@ struct Cache {
     uint64_t pin_room;      /* the bytes of arena that they may keep from other slices */
     uint64_t pinned_placed; /* and those that they have */
     Compaction compaction;
-    Scrub scrub;
     CacheNeeds needs;
     uint64_t resident_bytes, pinned_blocks, evictions, compacted_bytes;
     Reclaim reclaim;
@@ -325,7 +322,8 @@ static inline uint64_t cache_unpinned(const Cache *cache) {
     return cache->arena_size - MIN(cache->arena_size, MIN(cache->pinned_blocks, cache->pin_room));
 }
 
-/* A prefetch takes no more of the arena than this, and neither does the request that it follows. */
+/* A prefetch takes no more of the arena than this, and neither does the request that it follows. So half
+ * is left for the slices that the policy would keep. */
 static inline uint64_t cache_prefetch_room(const Cache *cache) {
     return cache_unpinned(cache) / 4;
 }

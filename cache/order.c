@@ -1,15 +1,15 @@
-/* The order of reads. Each device has a queue of its own, so a slow one holds up only its own clients.
+/* The order of reads: which piece each device gets next, and where in the arena it goes.
  *
  * 1. A queue keeps its device's window of bytes in flight, and reads large slices in pieces.
- * 2. The classes go in order: demand, read-ahead, guesses, background. A piece has the class of whoever wants
- *    it most when it is issued, so a demand for a slice promotes the rest of it.
+ * 2. The classes go in order. Demand is a request's current stage. Read-ahead is its later stages, or a
+ *    prefetch that is certain. Guesses follow, and then the background. A piece has the class of whoever
+ *    wants it most when it is issued, so a demand for a slice promotes the rest of it.
  * 3. The lower classes fill only part of the window, so that a demand read finds little in front of it.
  * 4. Within a class, the client that has been served the fewest bytes goes first.
- * 5. Demand reads that find no room in the arena form one line, whatever their devices. Nobody may pass it,
- *    or small slices could starve a large one. A line that does not move is opened for a while. */
+ * 5. Demand reads that find no room in the arena form one line, whatever their devices. Nobody may pass
+ *    it, or small slices could starve a large one. A line that does not move is opened for a while. */
 #include <errno.h>
 
-#include "base/clock.h"
 #include "cache/background.h"
 #include "cache/clients.h"
 #include "cache/growth.h"
@@ -18,22 +18,23 @@
 #include "cache/requests.h"
 #include "cache/store.h"
 
-#define MOST_PIECES 128
-/* Reads that can wait are issued only while less than this part of the window is in flight. */
+/* Reads that can wait are issued only while less than this part of the window is in flight. That is about
+ * one piece, which is enough to keep the device from going idle. */
 #define SHALLOW_SHARE 4
-/* A client that made a demand read this recently will probably make another. */
-#define RECENT (100 * MILLISECOND)
 
 /* This is longer than the gaps between one token's layers, so warming takes no time from a cold client. */
 #define QUIET (20 * MILLISECOND)
+/* One is being read while the next waits, and a demand read finds no more than these in front of it. */
 #define BACKGROUND_PIECES_BESIDE_DEMAND 2
-/* Pins and loads get a piece this often even from a device that demand keeps busy. */
+/* Pins and loads get a piece this often even from a device that demand keeps busy. That is once in many
+ * windows, so it costs the clients next to nothing. */
 #define BACKGROUND_INTERVAL (100 * MILLISECOND)
-#define BACKGROUND_EFFORT 8192
+#define BACKGROUND_EFFORT_PER_TURN 8192
 
-/* What the first in line waits for may be held by a device that has hung. */
+/* What the first in line waits for may be held by a device that has hung. The line opens before the others
+ * give up on the daemon, and stays open so long that such a device stops them a tenth of the time. */
 #define LINE_TIMEOUT SECOND
-#define LINE_OPEN (9 * SECOND)
+#define LINE_OPEN (9 * LINE_TIMEOUT)
 
 /* One call of cache_next_read(). */
 typedef struct {
@@ -45,7 +46,7 @@ typedef struct {
 } Pick;
 
 static bool is_full(const ReadQueue *queue) {
-    return queue->bytes_in_flight >= queue->limits->window || queue->n_in_flight == MOST_PIECES;
+    return queue->bytes_in_flight >= queue->limits->window || queue->n_in_flight == MOST_PIECES_IN_FLIGHT;
 }
 
 static bool is_shallow(const ReadQueue *queue) {
@@ -156,7 +157,7 @@ static bool place_prefetch(Pick *pick, ReadOwner *owner, const WantedRead *wante
 }
 
 static bool is_active(const Pick *pick, const ReadOwner *owner) {
-    return owner->active_at && owner->active_at + RECENT > pick->now;
+    return owner->active_at && owner->active_at + RECENT_READ > pick->now;
 }
 
 typedef enum { ISSUED, HELD_BACK, NOTHING_WANTED, TRY_ANOTHER } Outcome;
@@ -224,7 +225,7 @@ static bool pick_background(Pick *pick, ReadQueue *queue) {
     uint64_t quiet_at = queue->demand_at + QUIET;
     bool demand_in_flight = queue->bytes_in_flight > queue->background_bytes;
     bool quiet = !demand_in_flight && (!queue->demand_at || pick->now >= quiet_at);
-    int effort = BACKGROUND_EFFORT;
+    int effort = BACKGROUND_EFFORT_PER_TURN;
     Model *model;
 
     if (TAILQ_EMPTY(&pick->cache->busy))

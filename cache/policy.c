@@ -8,18 +8,26 @@
 #include "base/macros.h"
 
 #define RING (POLICY_HISTORY + 1)
+
+/* These weights are empirical. They depend on how models route, not on the machine, so judge a change by the
+ * misses that `expertctl simulate` counts on real traces. tests/cache/test_policy.py holds them to LRU's. */
 #define HALF_LIFE_TOKENS 24.0F
-#define DEMOTION_HALF_LIVES 13
 #define FAST_RATE 0.5F
 #define FAST_SHARE 0.4F
 #define SLOW_SHARE 0.6F
 #define VOTE_SHARE 4.0F
 #define LIKENESS_RATE 0.1F
 #define ABSTENTIONS 0.1F /* keeps faint likenesses from deciding the vote */
+/* This leaves even a certain expert at about 1e-4, below any share that a load gives. */
+#define DEMOTION_HALF_LIVES 13
 
-/* Larger batches are prompts. They touch most experts, so only how often each was chosen tells anything. */
+/* A batch is a prompt to the policy once its set of experts stops predicting the next. A few parallel slots
+ * or drafted tokens still choose a small part of a group. More touch most of it, and then only how often each
+ * expert was chosen tells anything. */
 #define LARGEST_DECODE_BATCH 8
+/* This bounds the work of a vote, whatever a client sends. */
 #define MOST_DECODE_EXPERTS 256
+/* However long a batch is, half of what was known outlasts it. */
 #define PROMPT_RATE_LIMIT 0.5F
 
 /* Denormal arithmetic is many times slower. */

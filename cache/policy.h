@@ -4,11 +4,14 @@
  * routed as they did g tokens ago, whatever followed then gets a vote now. An expert's worth is its chance
  * divided by the number of layers until that visit, so a cyclic scan does not defeat it as it does LRU.
  *
- * Time is counted in tokens, of all clients together. A policy that is not fed fades. */
+ * Each client owns a policy, and a slice's worth is the sum over all. Time is counted in tokens, of all
+ * clients together, and a policy that is not fed fades. A batch of a prompt counts as one token and only
+ * nudges the slow average, so it does not flush the experts that generation needs. */
 #pragma once
 
 #include "cache/cache.h"
 
+/* The tokens that vote. Each decision passes over them all, and each takes a bit for every expert. */
 #define POLICY_HISTORY 256
 
 typedef struct {

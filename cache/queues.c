@@ -41,6 +41,7 @@ void queues_issue(ReadOwner *owner, const SliceRef *ref, ReadClass class, uint64
     ReadQueue *queue = owner->queue;
     Slice *slice = ref->slice;
     uint64_t left = slice_read_size(slice) - slice->issued, piece = queue->limits->piece;
+    /* A short rest is not worth a read of its own. */
     uint64_t length = left <= piece + piece / 2 ? left : piece;
 
     *ret = (CacheRead){
@@ -49,7 +50,7 @@ void queues_issue(ReadOwner *owner, const SliceRef *ref, ReadClass class, uint64
         .file_offset = align_down(slice->offset, READ_UNIT) + slice->issued,
         .arena_offset = slice->block->offset + slice->issued,
         .length = length,
-        .needed = MIN(length, slice->offset % READ_UNIT + slice->length - slice->issued),
+        .needed = MIN(length, slice_data_size(slice) - slice->issued),
         .class = class,
         .starts_slice = !slice->issued,
         .slice = slice,

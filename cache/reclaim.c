@@ -5,8 +5,10 @@
 
 #include "cache/store.h"
 
+/* A segment that is left by itself wastes about a slice. Larger ones choose more coarsely what to lose. */
 #define SLICES_PER_SEGMENT 8
 #define LARGEST_SEGMENT (256 * MIB)
+#define BYTES_SCRUBBED_PER_TURN MIB
 #define EFFORT_PER_TURN 16384
 /* Pricing a slice, and evicting it, take about as long as passing over this many. */
 #define PRICING_EFFORT 2
@@ -31,10 +33,13 @@ bool cache_next_release(Cache *cache, PageRange *ret) {
     return true;
 }
 
-Block *release_pages(Cache *cache, Block *hole, uint64_t start, uint64_t end, uint64_t most) {
+/* Queues the release of the whole pages of `hole` that lie between `start` and `end`: the last `most`
+ * bytes, rounded up. Returns their block, or NULL if there are none. What lies before them is still
+ * `hole`. */
+static Block *release_pages(Cache *cache, Block *hole, uint64_t start, uint64_t end, uint64_t most) {
     uint64_t page = cache->page_size, hole_end = hole->offset + hole->size;
     const Block *before = TAILQ_PREV(hole, BlockList, by_address), *after = TAILQ_NEXT(hole, by_address);
-    /* A budget that is no multiple of a page leaves part of one. */
+    /* A size that is no multiple of a page leaves part of one. */
     bool starts_page = start <= hole->offset && before && before->state == BLOCK_ABSENT;
     bool ends_page = end >= hole_end && (!after || after->state == BLOCK_ABSENT);
 
@@ -85,7 +90,7 @@ static uint64_t segment_size_for_slices(const Cache *cache) {
     return size;
 }
 
-/* Releases the pages of holes of about `least` bytes or more, until the capacity is down to `goal`. It
+/* Releases the pages of holes of about `least` bytes or more, until the committed memory is `goal`. It
  * returns false if it ran out of effort. */
 static bool release_holes(Cache *cache, uint64_t least, uint64_t goal) {
     Allocator *allocator = &cache->allocator;
@@ -128,6 +133,7 @@ static double price_of(const Cache *cache, Slice *slice) {
         return PINNED_PRICE;
     if (slice->n_in_flight || slice->n_leases || slice->n_reservations)
         return HELD_PRICE;
+    /* Even a worthless slice costs more than a hole. */
     return slice_is_idle(slice) ? IDLE_PRICE * (0.001 + slice_worth(cache, slice))
                                 : IN_USE_PRICE + slice_worth(cache, slice);
 }
@@ -169,7 +175,7 @@ static int compare_prices(const void *left, const void *right) {
     return (a->segment < b->segment) - (a->segment > b->segment);
 }
 
-/* A size that the user has set leaves room for every pin, so it can wait until they have been packed. */
+/* A limit that the user has set leaves room for every pin, so it can wait until they have been packed. */
 static bool waits_for_compaction(const Cache *cache) {
     return cache->arena_size == cache->arena_limit &&
            (cache->pins_changed || cache->pins_scattered || cache->compaction.under_way);
@@ -285,7 +291,7 @@ void reclaim_note_misfit(Cache *cache) {
     cache->needs.another_turn |= cache->reclaim.must_regroup;
 }
 
-/* Earlier releases may have left pieces that suit the slices of a new model badly. */
+/* Earlier releases may have left fragments that suit the slices of a new model badly. */
 static bool begins_regrouping(Cache *cache) {
     Reclaim *reclaim = &cache->reclaim;
     uint64_t size = segment_size_for_slices(cache);
@@ -296,7 +302,7 @@ static bool begins_regrouping(Cache *cache) {
     return regroups;
 }
 
-void reclaim_work(Cache *cache) {
+static void shrink(Cache *cache) {
     if (cache->reclaim.trims) {
         cache->reclaim.trims =
             !release_holes(cache, cache->page_size, align_up(cache->arena_least, cache->page_size));
@@ -314,25 +320,24 @@ void reclaim_work(Cache *cache) {
     go_on(cache);
 }
 
-#define BYTES_PER_TURN MIB
-
 void cache_scrub(Cache *cache) {
-    cache->scrub = (Scrub){.is_under_way = true};
+    cache->reclaim.scrubs = true;
+    cache->reclaim.scrubbed_to = 0;
     cache->allocator.marks[MARK_SCRUB] = NULL;
     cache->needs.another_turn = true;
 }
 
 bool cache_is_scrubbing(const Cache *cache) {
-    return cache->scrub.is_under_way;
+    return cache->reclaim.scrubs;
 }
 
 static Block *block_at_cursor(Cache *cache) {
     Block **mark = &cache->allocator.marks[MARK_SCRUB];
     Block *block = *mark ? *mark : TAILQ_FIRST(&cache->allocator.blocks);
 
-    while (block->offset > cache->scrub.cursor)
+    while (block->offset > cache->reclaim.scrubbed_to)
         block = TAILQ_PREV(block, BlockList, by_address);
-    while (block->offset + block->size <= cache->scrub.cursor)
+    while (block->offset + block->size <= cache->reclaim.scrubbed_to)
         block = TAILQ_NEXT(block, by_address);
     return *mark = block;
 }
@@ -342,7 +347,7 @@ static Block *block_at_cursor(Cache *cache) {
 static uint64_t scrub_step(Cache *cache) {
     Block *block = block_at_cursor(cache);
     Slice *slice = block->owner;
-    uint64_t start = cache->scrub.cursor, end = block->offset + block->size;
+    uint64_t start = cache->reclaim.scrubbed_to, end = block->offset + block->size;
 
     if (block->state == BLOCK_CHANGING || (slice && slice->n_in_flight))
         return 0;
@@ -357,23 +362,28 @@ static uint64_t scrub_step(Cache *cache) {
     if (slice)
         start = block->offset + slice_data_size(slice);
     else if (block->state == BLOCK_HOLE)
-        end = MIN(end, start + BYTES_PER_TURN);
+        end = MIN(end, start + BYTES_SCRUBBED_PER_TURN);
     else
         start = end;
     memset(cache->arena + start, 0, end - start);
-    cache->scrub.cursor = end;
+    cache->reclaim.scrubbed_to = end;
     return MAX(end - start, READ_UNIT);
 }
 
-void scrub_work(Cache *cache) {
-    Scrub *scrub = &cache->scrub;
+static void scrub_work(Cache *cache) {
+    Reclaim *reclaim = &cache->reclaim;
     bool slices_are_leaving = !TAILQ_EMPTY(&cache->removed) || !LIST_EMPTY(&cache->stale_files);
     uint64_t spent = 0, cost = 1;
 
-    if (!scrub->is_under_way || (slices_are_leaving && !scrub->cursor))
+    if (!reclaim->scrubs || (slices_are_leaving && !reclaim->scrubbed_to))
         return;
-    while (cost && spent < BYTES_PER_TURN && scrub->cursor < cache->allocator.span)
+    while (cost && spent < BYTES_SCRUBBED_PER_TURN && reclaim->scrubbed_to < cache->allocator.span)
         spent += cost = scrub_step(cache);
-    scrub->is_under_way = scrub->cursor < cache->allocator.span;
+    reclaim->scrubs = reclaim->scrubbed_to < cache->allocator.span;
     cache->needs.another_turn |= cost;
+}
+
+void reclaim_work(Cache *cache) {
+    shrink(cache);
+    scrub_work(cache);
 }

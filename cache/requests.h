@@ -1,9 +1,13 @@
-/* A client's request: which slices it holds, and which to read next. */
+/* A client's request: which slices it holds, and which to read next. cache.h explains its stages.
+ *
+ * A client has an owner for each device that it reads from. An owner whose demand read finds no room waits
+ * in the cache's line (order.c). Holds are never changed directly: they are worked out from the stage and
+ * the request's flags, so any change of those takes effect in one place. */
 #pragma once
 
 #include "cache/objects.h"
 
-/* A slice that an owner would like read. */
+/* A slice that an owner wants read. */
 typedef struct {
     SliceRef *ref;     /* NULL if there is none */
     RequestItem *item; /* NULL for a prefetch */

@@ -7,7 +7,7 @@
 
 #include "base/bitmap.h"
 
-/* These are above the worth of any slice that nobody has asked for. */
+/* A worth is a sum of at most a hundred chances, so these outweigh any slice that nobody has asked for. */
 #define RESERVED_PRICE 1e4F
 #define PINNED_PRICE 1e6F
 /* These two bound the work on one slice, whatever catalogs and however many clients there are. */
@@ -114,7 +114,7 @@ static void note_loss(Cache *cache, const Slice *slice) {
     cache->pinned_placed -= slice->n_pins ? slice_block_size(slice) : 0;
     note_withdrawal(cache, slice);
     /* A pin whose read failed is not tried again at once, or a bad sector would be read for ever. One that
-     * gave way waits for a higher budget. */
+     * gave way waits for a larger arena. */
     bool is_missed = slice->n_pins && !slice->failed && !cache->pins_give_way;
     for (const SliceRef *ref = slice->refs; is_missed && ref; ref = ref->next) {
         ref->model->pins_lost |= ref->pinned;

@@ -1,4 +1,7 @@
-/* Files and slices, and every change of a slice's state. objects.h has the rules. */
+/* Files and slices, and every change of a slice's state. objects.h has the rules.
+ *
+ * A file lasts while a model or a slice names it, and a slice while a model has linked it or it is being
+ * written. A slice's worth is what the policies would give to keep it, and the cheapest are evicted first. */
 #pragma once
 
 #include "cache/objects.h"
@@ -13,7 +16,7 @@ SliceRef *store_link(Model *model, uint32_t group, uint32_t part, uint32_t exper
 void store_unlink_last(Model *model);
 void store_pin(SliceRef *ref, bool pinned);
 
-/* Abandoned slices are of models without clients. Unwanted ones are in no request. */
+/* Idle slices are of models without clients. Unwanted ones are in no request. */
 typedef enum { EVICT_NOTHING, EVICT_IDLE, EVICT_UNWANTED, EVICT_RESERVED } Eviction;
 /* PLACE_NO_ROOM may pass when a hold ends or memory comes. PLACE_NEVER will not pass by itself. */
 typedef enum { PLACED, PLACE_STILL_LOOKING, PLACE_NO_ROOM, PLACE_NEVER } Placement;

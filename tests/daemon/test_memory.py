@@ -200,9 +200,7 @@ def test_pins_go_last_with_a_notice_and_return(daemon, weights, limited):
     eventually(lambda: daemon.stats()["pinned_bytes"] == pinned)
 
 
-def test_a_slice_that_the_arena_cannot_hold_is_read_privately_and_blocks_nobody(
-    daemon, weights, limited
-):
+def test_a_slice_that_the_arena_cannot_hold_is_read_privately_and_blocks_nobody(daemon, weights, limited):
     cgroup = limited(daemon, LIMIT)
     daemon.start(None)
     with neighbour(BUILD, cgroup) as greedy:
