@@ -1,4 +1,5 @@
-/* The listening socket: systemd's if it passed one, else the daemon's own. */
+/* The listening socket: systemd's if it passed one, else the daemon's own. The server owns it. A lock
+ * beside the path keeps two daemons from taking each other's socket. */
 #pragma once
 
 #include <sys/stat.h>

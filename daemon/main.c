@@ -1,3 +1,4 @@
+/* The command line of expertd. server.h runs the daemon, and core/daemon.h is the place to start reading. */
 #include <signal.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -14,10 +15,10 @@ static const char usage[] =
     "\n"
     "Keep the useful experts of Mixture-of-Experts models in one shared, bounded arena.\n"
     "\n"
-    "      --arena SIZE         the most that it takes: 512M, 4G, 1.5GiB, 40% or auto (default:\n"
+    "      --arena SIZE         the arena's limit: 512M, 4G, 1.5GiB, 40% or auto (default:\n"
     "                           auto, all that is free); it gives way when memory runs short\n"
     "      --arena-min SIZE     how much of it never gives way (default: 0)\n"
-    "      --arena-max SIZE     how far it may be resized upward (default: its size at the start)\n"
+    "      --arena-max SIZE     how far the limit may be raised (default: the limit at the start)\n"
     "      --socket PATH        where to listen (default: $EXPERTD_SOCKET, else the system's\n"
     "                           socket for root and the user's for others)\n"
     "      --state-dir DIR      keep profiles and pins there (default: nowhere)\n"

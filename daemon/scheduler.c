@@ -3,7 +3,6 @@
 #include <errno.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/text.h"
 #include "daemon/base/log.h"
@@ -11,7 +10,6 @@
 #include "daemon/peer/mirroring.h"
 #include "daemon/peer/stats.h"
 
-#define PICKING_TIME MILLISECOND
 /* After this a mirror's read is left to the original, well before a client would give up on the daemon. */
 #define MIRROR_READ_TIMEOUT (500 * MILLISECOND)
 
@@ -152,7 +150,7 @@ static void start_piece(Daemon *daemon, const CacheRead *order, uint64_t now) {
 
 /* It returns false if it ran out of time. */
 static bool start_reads(Daemon *daemon) {
-    uint64_t now = now_ns(), deadline = now + PICKING_TIME;
+    uint64_t now = now_ns(), deadline = now + TIME_PER_TURN;
     CacheRead order;
 
     for (bool had_demand = false; now < deadline && cache_next_read(daemon->cache, now, &order);

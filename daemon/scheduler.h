@@ -1,4 +1,6 @@
-/* Decides, after each event, what the devices and the arena do next. */
+/* Carries out what the cache decides: it starts the pieces, the commits and the releases, and reports the
+ * end of each piece. It owns a piece while that is in flight. The event loop runs it after each event, and
+ * a device's thread after ending reads. */
 #pragma once
 
 #include "daemon/core/daemon.h"

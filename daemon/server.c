@@ -13,7 +13,6 @@
 #include <systemd/sd-daemon.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
 #include "base/size.h"
@@ -29,16 +28,16 @@
 #include "daemon/peer/turns.h"
 #include "daemon/scheduler.h"
 
+/* A client that cannot be accepted is tried many times before it gives up, without a flood in the log. */
 #define ACCEPT_RETRY (100 * MILLISECOND)
 #define WARNING_INTERVAL (60 * SECOND)
+/* A daemon that is killed loses no more of its profiles than this. Saving more often would wear the drive. */
 #define SAVE_INTERVAL (10 * SECOND)
+/* No event tells of a deleted socket or state directory, or of pages that a client has faulted back in. */
 #define INSPECT_INTERVAL SECOND
-/* At the end, the daemon waits this long for its state to be written, and then for reads that may have hung.
- */
+/* The wait for the state to be written is long, but below systemd's. Reads that hang are not worth one. */
 #define SAVE_TIMEOUT (30 * SECOND)
 #define STOP_TIMEOUT (2 * SECOND)
-/* glibc would otherwise raise this, and then clear large allocations on the event loop. */
-#define MMAP_THRESHOLD (256 << 10)
 
 static uint64_t descriptor_limit(void) {
     struct rlimit limit = {0};
@@ -104,7 +103,7 @@ static uint64_t run_clocks(Server *server, uint64_t now) {
     uint64_t exit_at = idle_exit_time(daemon);
     if (now >= exit_at) {
         log_line(LOG_INFO, "exiting, as there are no clients and no pins");
-        server->daemon.stopping = true;
+        daemon->stopping = true;
     }
     return MIN(MIN(server->accept_at, server->inspect_at), MIN(server->save_at, exit_at));
 }
@@ -304,7 +303,8 @@ int server_start(Server *server, const Origin *origin) {
     server->inspect_at = daemon->started_at + INSPECT_INTERVAL;
     /* Clients keep every core busy while they wait for the daemon's threads. */
     thread_prefer_short_turns();
-    mallopt(M_MMAP_THRESHOLD, MMAP_THRESHOLD);
+    /* glibc would otherwise raise this, and then clear large allocations on the event loop. */
+    mallopt(M_MMAP_THRESHOLD, (int)LARGE_ALLOCATION);
     /* Profiles and pins name models, and say how they are used. */
     umask(S_IRWXG | S_IRWXO);
     fd_reserve_standard();

@@ -15,6 +15,7 @@
 #include "proto/bounds.h"
 
 #define HEADER_BYTES sizeof(uint32_t)
+/* One read takes in many Steps, and an idle connection holds little. */
 #define READ_BYTES (16 * KIB)
 /* The kernel's SCM_MAX_FD. With less room, it would close the surplus in our thread, which can stall. */
 #define FDS_PER_READ 253

@@ -1,3 +1,4 @@
+/* Helpers for the messages of expertd.proto. */
 #pragma once
 
 #include "proto/expertd.pb-c.h"

@@ -16,6 +16,7 @@
 #include "base/size.h"
 #include "base/system.h"
 
+/* This only ends the wait for an expertctl that has hung. */
 #define START_TIMEOUT (15 * SECOND)
 #define POLL_MICROSECONDS 2000
 #define SEALS (F_SEAL_SHRINK | F_SEAL_GROW | F_SEAL_SEAL)

@@ -58,7 +58,7 @@ typedef struct {
 typedef struct {
     char path[40];
     uint64_t inode;
-    uint64_t stderr_device, stderr_inode; /* of the file that the user is watching */
+    uint64_t stderr_device, stderr_inode; /* of the file that the user is reading */
 } Mailbox;
 
 typedef struct {
@@ -68,9 +68,9 @@ typedef struct {
 
 /* What expertctl's options and its daemon mean for a command's flags. It is zeroed without an expertctl. */
 typedef struct {
-    uint64_t arena_bytes; /* the most that the arena takes */
+    uint64_t arena_bytes; /* the arena's limit */
     uint64_t kept_bytes;  /* of the arena, which will not give way to this command */
-    bool has_sized_arena; /* The user has given the arena a size, and so wants models in it. */
+    bool has_sized_arena; /* The user has given the arena a limit, and so wants models in it. */
     bool is_arena_apart;  /* Its memory does not count against this command's limit. */
     bool is_untuned;
     uint64_t prompt_bytes; /* that kept prompts may take; 0 if none are kept */

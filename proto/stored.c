@@ -12,6 +12,7 @@
 #include "base/text.h"
 
 #define VERSION 1
+/* It holds the counts of MAX_SLICES experts, and keeps a wrong file from filling the memory. */
 #define LARGEST_FILE (64 * MIB)
 #define LONGEST_LINE 32
 

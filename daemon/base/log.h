@@ -1,3 +1,4 @@
+/* The log. Any thread may write to it. Lines are made plain, since they may hold text that a peer sent. */
 #pragma once
 
 #include <syslog.h>

@@ -10,8 +10,10 @@
 #include "base/size.h"
 #include "daemon/base/log.h"
 
+/* One user may have this part of the daemon's descriptors, so that it takes several to use them up. */
 #define DESCRIPTOR_SHARE 4
 
+/* Each limit is far above what real use needs, and far below what would harm the machine. */
 static struct {
     const char *name;
     uint64_t limit;

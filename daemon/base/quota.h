@@ -6,8 +6,11 @@
 #include <stdint.h>
 #include <sys/types.h>
 
-/* A stored profile or set of pins counts as this many bytes at least, which bounds their number too. */
-#define SMALLEST_STATE_CHARGE ((uint64_t)64 << 10)
+#include "base/macros.h"
+
+/* A stored file, and a model or a handle, count as this much at least, which bounds their number too. */
+#define SMALLEST_STATE_CHARGE (64 * KIB)
+#define SMALLEST_MEMORY_CHARGE (256 * KIB)
 
 typedef enum {
     RESOURCE_CONNECTIONS,
@@ -15,7 +18,7 @@ typedef enum {
     RESOURCE_DESCRIPTORS,
     RESOURCE_MEMORY, /* the daemon's own, in bytes */
     RESOURCE_STATE,  /* bytes in the state directory */
-    RESOURCE_LEASES, /* bytes of arena; daemon/leases.c applies the limit, and only when room is short */
+    RESOURCE_LEASES, /* bytes of arena; peer/requests.c applies the limit, and only when room is short */
     N_RESOURCES
 } Resource;
 
@@ -23,7 +26,7 @@ typedef struct {
     uid_t uid;
     uint64_t used[N_RESOURCES];
     bool logged[N_RESOURCES];
-    bool was_turned_away, awaits_scrub; /* These belong to daemon/privacy.h. */
+    bool was_turned_away, awaits_scrub; /* These belong to peer/admission.c. */
 } User;
 
 typedef struct {

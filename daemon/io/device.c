@@ -12,8 +12,6 @@
 #include "base/system.h"
 #include "daemon/base/log.h"
 
-#define RING_ENTRIES 128
-
 /* The thread frees this itself, so that a device can go without waiting for it. */
 struct RingThread {
     pthread_mutex_t lock; /* guards the next two */
@@ -34,10 +32,11 @@ static _Thread_local const RingThread *this_thread;
 
 static int open_ring(struct io_uring *ring) {
     /* With these flags of Linux 6.1, a read's end does not interrupt the thread. */
-    int r = io_uring_queue_init(RING_ENTRIES, ring, IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN);
+    int r = io_uring_queue_init(MOST_PIECES_IN_FLIGHT, ring,
+                                IORING_SETUP_SINGLE_ISSUER | IORING_SETUP_DEFER_TASKRUN);
 
     if (r == -EINVAL)
-        r = io_uring_queue_init(RING_ENTRIES, ring, 0);
+        r = io_uring_queue_init(MOST_PIECES_IN_FLIGHT, ring, 0);
     /* The feature bit arrived in Linux 5.6 with IORING_OP_READ. */
     if (r < 0 || (ring->features & IORING_FEAT_RW_CUR_POS))
         return r;

@@ -16,13 +16,15 @@
 #include "base/error.h"
 #include "base/system.h"
 #include "daemon/io/workers.h"
+#include "proto/bounds.h"
 
 #ifndef STATX_DIOALIGN
 #define STATX_DIOALIGN 0x2000U /* Linux 6.1 */
 #endif
 
-#define N_BUCKETS 1024
-#define CLOSED_FILES_KEPT 16384
+/* A file that is forgotten is only read again. Each that is kept takes one of the user's inotify watches. */
+#define CLOSED_FILES_KEPT (4 * MAX_FILES)
+#define N_BUCKETS (CLOSED_FILES_KEPT / 16)
 /* FAT keeps times in steps of two seconds, and no file system is coarser. */
 #define COARSEST_TIME_STEP 2
 

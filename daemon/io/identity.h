@@ -1,9 +1,12 @@
 /* Decides whether a descriptor names a file that the daemon has seen, and whether that file's cached bytes
- * can still be trusted.
+ * can still be trusted. The event loop owns the known files.
  *
- * Device and inode numbers name a file only while it is open. After an unmount another file can have the same
- * numbers, size and times. So bytes outlive a file's last descriptor only with proof that its file system has
- * stayed mounted, and never outlive a change of its size or times. */
+ * Device and inode numbers name a file only while it is open. After an unmount another file can have the
+ * same numbers, size and times. So when a file is opened again, its cached bytes are kept only if
+ *
+ * 1. its size, mtime and ctime are the same, and were sure to show a write. Even `touch` drops them;
+ * 2. it has been open all along, or its file system has stayed mounted. The proof of that is an inotify
+ *    watch, or else the unique mount id of Linux 6.8. */
 #pragma once
 
 #include <stdbool.h>

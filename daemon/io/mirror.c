@@ -11,13 +11,23 @@
 #include "base/text.h"
 #include "proto/bounds.h"
 
-#define UNUSED_KEPT 4096
+/* The comparisons of one model outlast its clients, however many files it has. */
+#define UNUSED_KEPT MAX_FILES
 
-static void *all; /* a tsearch() tree */
+/* A device that loses every choice is still tried now and then, in case it has become faster. That takes this
+ * share of the time, within these limits. */
+#define PROBE_INTERVAL SECOND
+#define LONGEST_PROBE_INTERVAL (10 * SECOND)
+#define PROBE_SHARE 100
+
+static Mirrors mirrors = TAILQ_HEAD_INITIALIZER(mirrors);
+static void *comparisons; /* a tsearch() tree */
 static TAILQ_HEAD(, Comparison) unused = TAILQ_HEAD_INITIALIZER(unused);
 static size_t n_unused;
 
-static Comparison blank(const KnownFile *original, const KnownFile *copy) {
+static Comparison blank(const Mirror *mirror) {
+    const KnownFile *original = mirror->original->known, *copy = mirror->copy->known;
+
     return (Comparison){.files = {original->id, original->version, copy->id, copy->version}};
 }
 
@@ -25,14 +35,14 @@ static int compare_keys(const void *a, const void *b) {
     return memcmp(&((const Comparison *)a)->files, &((const Comparison *)b)->files, sizeof(ComparedFiles));
 }
 
-Comparison *comparison_ref(const KnownFile *original, const KnownFile *copy) {
+static Comparison *comparison_ref(const Mirror *mirror) {
     Comparison *fresh = malloc(sizeof(*fresh));
 
     if (!fresh)
         return NULL;
-    *fresh = blank(original, copy);
+    *fresh = blank(mirror);
 
-    Comparison **node = tsearch(fresh, &all, compare_keys), *found = node ? *node : NULL;
+    Comparison **node = tsearch(fresh, &comparisons, compare_keys), *found = node ? *node : NULL;
     if (found && !found->n_refs++ && found != fresh) {
         TAILQ_REMOVE(&unused, found, in_unused);
         n_unused--;
@@ -42,7 +52,7 @@ Comparison *comparison_ref(const KnownFile *original, const KnownFile *copy) {
     return found;
 }
 
-void comparison_unref(Comparison *comparison) {
+static void comparison_unref(Comparison *comparison) {
     if (!comparison || --comparison->n_refs)
         return;
     TAILQ_INSERT_TAIL(&unused, comparison, in_unused);
@@ -52,23 +62,9 @@ void comparison_unref(Comparison *comparison) {
     Comparison *oldest = TAILQ_FIRST(&unused);
     TAILQ_REMOVE(&unused, oldest, in_unused);
     n_unused--;
-    tdelete(oldest, &all, compare_keys);
+    tdelete(oldest, &comparisons, compare_keys);
     free(oldest);
 }
-
-bool comparison_is_current(const Comparison *comparison, const KnownFile *original, const KnownFile *copy) {
-    Comparison now = blank(original, copy);
-
-    return comparison && compare_keys(comparison, &now) == 0;
-}
-
-/* A device that loses every choice is still tried now and then, in case it has become faster. That takes this
- * share of the time, within these limits. */
-#define PROBE_INTERVAL SECOND
-#define LONGEST_PROBE_INTERVAL (10 * SECOND)
-#define PROBE_SHARE 100
-
-static Mirrors mirrors = TAILQ_HEAD_INITIALIZER(mirrors);
 
 Mirrors *mirrors_in_use(void) {
     return &mirrors;
@@ -142,9 +138,17 @@ void mirror_end_read(Mirror *mirror, uint64_t now) {
         let_go(mirror);
 }
 
+void mirror_renew_comparison(Mirror *mirror) {
+    comparison_unref(mirror->comparison);
+    mirror->comparison = comparison_ref(mirror);
+}
+
 bool mirror_is_current(const Mirror *mirror) {
-    return !mirror->is_dropped && mirror->device &&
-           comparison_is_current(mirror->comparison, mirror->original->known, mirror->copy->known);
+    if (mirror->is_dropped || !mirror->device || !mirror->comparison)
+        return false;
+
+    Comparison now = blank(mirror);
+    return compare_keys(mirror->comparison, &now) == 0;
 }
 
 uint64_t mirror_equal_bytes(const Mirror *mirror) {

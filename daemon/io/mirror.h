@@ -1,5 +1,11 @@
-/* How much of one file the daemon has found equal to another. Clients share this, and it outlives them, so a
- * mirror is compared once. It holds for the two files' present versions only. */
+/* A copy of a model file on another device, as one client opened it. The original's ModelFile owns it.
+ *
+ * It feeds slices that others share, so it serves only bytes that the daemon has compared with the
+ * original, and its times are checked after every read. It only ever adds speed: any problem drops it, and
+ * the original serves the read instead.
+ *
+ * The cache knows only the original's device, whose window grows by those of the mirrors. Each piece then
+ * goes to the device that would finish it first. */
 #pragma once
 
 #include "daemon/io/device.h"
@@ -9,6 +15,8 @@ typedef struct {
     uint64_t original_id, original_version, copy_id, copy_version;
 } ComparedFiles;
 
+/* How much of one file has been found equal to another. Clients share this, and it outlives them, so a
+ * mirror is compared once. It holds for the two files' present versions only. */
 typedef struct Comparison {
     ComparedFiles files;
     uint64_t equal_bytes; /* from the start */
@@ -16,18 +24,6 @@ typedef struct Comparison {
     unsigned n_refs;
     TAILQ_ENTRY(Comparison) in_unused;
 } Comparison;
-
-/* NULL when out of memory. */
-Comparison *comparison_ref(const KnownFile *original, const KnownFile *copy);
-/* Accepts NULL. */
-void comparison_unref(Comparison *comparison);
-bool comparison_is_current(const Comparison *comparison, const KnownFile *original, const KnownFile *copy);
-
-/* A copy of a model file on another device, as one client opened it.
- *
- * It feeds slots that others share, so it serves only bytes that the daemon has compared with the original,
- * and its times are checked after every read. It only ever adds speed: any problem drops it, and the original
- * serves the read instead. */
 
 typedef struct Mirror {
     TAILQ_ENTRY(Mirror) link;
@@ -63,6 +59,8 @@ void mirror_drop(Mirror *mirror);
 void mirror_begin_read(Mirror *mirror, uint64_t now);
 void mirror_end_read(Mirror *mirror, uint64_t now);
 
+/* Gives it the comparison of the two files as they are now, or none when out of memory. */
+void mirror_renew_comparison(Mirror *mirror);
 /* Whether its comparison is of the two files as they are now. */
 bool mirror_is_current(const Mirror *mirror);
 uint64_t mirror_equal_bytes(const Mirror *mirror);

@@ -10,10 +10,10 @@
 
 #include "base/error.h"
 #include "base/system.h"
+#include "cache/cache.h"
 #include "daemon/base/log.h"
 #include "daemon/io/workers.h"
 
-#define DIRECT_UNIT 4096
 /* A compressed extent of btrfs is read whole, and is this large at most. */
 #define COMPRESSED_UNIT (128 * KIB)
 #define MOST_RETRIES 10
@@ -63,7 +63,7 @@ bool model_file_is_outdated(const ModelFile *file) {
 
 /* Some file systems accept O_DIRECT and go through the page cache all the same. */
 static void drop_cached_pages(const FileRead *read) {
-    uint64_t unit = read->buffered ? DIRECT_UNIT : COMPRESSED_UNIT, start = align_down(read->offset, unit);
+    uint64_t unit = read->buffered ? READ_UNIT : COMPRESSED_UNIT, start = align_down(read->offset, unit);
 
     if (read->buffered || !read->file->facts.promises_direct)
         posix_fadvise(read->file->fd, (off_t)start,
@@ -82,7 +82,7 @@ bool file_read_advance(FileRead *read, int64_t result) {
     if (result < 0) {
         read->error = (int)-result;
     } else if (read->done + (uint64_t)result < read->needed) {
-        uint64_t gained = read->buffered ? (uint64_t)result : align_down((uint64_t)result, DIRECT_UNIT);
+        uint64_t gained = read->buffered ? (uint64_t)result : align_down((uint64_t)result, READ_UNIT);
 
         read->done += gained;
         if (gained)

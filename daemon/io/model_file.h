@@ -23,7 +23,7 @@ typedef struct {
     KnownFile *known; /* NULL until identity_open() */
 } ModelFile;
 
-/* One read, in progress. All but `needed` are multiples of 4096, as O_DIRECT asks. */
+/* One read, in progress. All but `needed` are multiples of READ_UNIT, as O_DIRECT asks. */
 typedef struct {
     ModelFile *file;
     char *to;
@@ -42,7 +42,7 @@ void model_file_free(ModelFile *file);
 int model_file_inspect(ModelFile *file);
 
 /* Whether the file has been opened again since, with another size or mtime. On FUSE an old descriptor may go
- * on giving the old bytes, so it must not fill slots that others share. */
+ * on giving the old bytes, so it must not fill slices that others share. */
 bool model_file_is_outdated(const ModelFile *file);
 
 /* Takes the result of one system call, a count or a negative errno. Returns whether the read has ended.

@@ -6,15 +6,13 @@
 #include <sys/eventfd.h>
 #include <unistd.h>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "base/system.h"
 #include "base/text.h"
 
+/* Starting a thread costs little, so these only have to spare a steady load from doing it again and again. */
 #define IDLE_THREADS_KEPT 4
 #define IDLE_TIMEOUT (5 * SECOND)
-#define COLLECTING_TIME MILLISECOND
-#define LARGE_ALLOCATION (256 * KIB)
 
 static struct {
     pthread_mutex_t lock; /* guards the next six */
@@ -111,7 +109,7 @@ static void *work(void *unused) {
 
 /* The descriptor stays readable while jobs are left, so the rest get a later turn. */
 static int on_finished(sd_event_source *source, int fd, uint32_t events, void *unused) {
-    uint64_t deadline = now_ns() + COLLECTING_TIME;
+    uint64_t deadline = now_ns() + TIME_PER_TURN;
 
     do {
         eventfd_t count;

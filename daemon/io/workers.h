@@ -7,7 +7,13 @@
 #include <sys/queue.h>
 #include <systemd/sd-event.h>
 
+#include "base/clock.h"
 #include "daemon/base/quota.h"
+
+/* Each kind of work on the event loop stops after this long, and goes on in the next turn. */
+#define TIME_PER_TURN MILLISECOND
+/* From this size on, memory is mapped by itself, and freeing it is left to a worker. */
+#define LARGE_ALLOCATION (256 * KIB)
 
 typedef struct Job Job;
 struct Job {

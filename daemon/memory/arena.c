@@ -15,19 +15,20 @@
 
 /* One core can be slower to get new memory than the drive is to fill it, above all in a virtual machine. */
 #define MOST_COMMITS 8
+/* A read waits for the first of these, and each is worth a worker's wake-up. */
 #define AWAITED_COMMIT MAX(8 * MIB, huge_page_size())
 /* Each takes a few milliseconds at most, so the count of committed bytes keeps up. */
 #define QUICK_RELEASE MAX(32 * MIB, huge_page_size())
 #define SLOW_RELEASE MAX(4 * MIB, huge_page_size())
 
-typedef struct Change {
+typedef struct PageChange {
     Job job;
     Arena *arena;
     PageRange range;
     bool has_ended;
     uint64_t released;
-    STAILQ_ENTRY(Change) in_commits;
-} Change;
+    STAILQ_ENTRY(PageChange) in_commits;
+} PageChange;
 
 /* A collapsed page goes to the node of its first small page, and interleaving gives small pages to the nodes
  * in turn. Returns the offset of one whose turn it is at this huge page. */
@@ -61,7 +62,7 @@ static uint64_t end_of_page(uint64_t at, uint64_t end) {
 }
 
 static void commit(Job *job) {
-    Change *change = CONTAINER_OF(job, Change, job);
+    PageChange *change = CONTAINER_OF(job, PageChange, job);
     Arena *arena = change->arena;
     uint64_t end = change->range.offset + change->range.size;
 
@@ -79,7 +80,7 @@ static void commit(Job *job) {
 
 /* The cache gets them in order, so that the arena fills from its front, where pins belong. */
 static void commit_done(Job *job) {
-    Change *change = CONTAINER_OF(job, Change, job);
+    PageChange *change = CONTAINER_OF(job, PageChange, job);
     Arena *arena = change->arena;
 
     change->has_ended = true;
@@ -95,7 +96,7 @@ void arena_commit(Arena *arena, MemoryNeed need) {
     bool is_awaited = need == MEMORY_AWAITED;
 
     while (need != MEMORY_UNWANTED && arena->n_commits < (is_awaited ? arena->most_commits : 1)) {
-        Change *change = malloc(sizeof(*change));
+        PageChange *change = malloc(sizeof(*change));
         PageRange range;
 
         if (!change ||
@@ -103,7 +104,7 @@ void arena_commit(Arena *arena, MemoryNeed need) {
             free(change);
             break;
         }
-        *change = (Change){{.run = commit, .done = commit_done}, arena, range};
+        *change = (PageChange){{.run = commit, .done = commit_done}, arena, range};
         arena->n_commits++;
         STAILQ_INSERT_TAIL(&arena->commits, change, in_commits);
         workers_submit(&change->job);
@@ -111,7 +112,7 @@ void arena_commit(Arena *arena, MemoryNeed need) {
 }
 
 /* Returns whether the whole range has now been released. */
-static bool release_some(Arena *arena, Change *change, uint64_t most) {
+static bool release_some(Arena *arena, PageChange *change, uint64_t most) {
     const PageRange *range = &change->range;
     uint64_t start = range->offset + change->released;
     uint64_t size = range->is_sweep ? range->size : MIN(range->size - change->released, most);
@@ -142,7 +143,7 @@ static void *run_releaser(void *argument) {
             continue;
         }
         pthread_mutex_unlock(&arena->lock);
-        bool has_ended = release_some(arena, CONTAINER_OF(job, Change, job),
+        bool has_ended = release_some(arena, CONTAINER_OF(job, PageChange, job),
                                       queue == &arena->quick ? QUICK_RELEASE : SLOW_RELEASE);
         pthread_mutex_lock(&arena->lock);
         if (has_ended) {
@@ -156,7 +157,7 @@ static void *run_releaser(void *argument) {
 }
 
 static void release_done(Job *job) {
-    Change *change = CONTAINER_OF(job, Change, job);
+    PageChange *change = CONTAINER_OF(job, PageChange, job);
 
     change->arena->n_releases--;
     cache_pages_done(change->arena->cache, &change->range, false);
@@ -172,14 +173,14 @@ void arena_release(Arena *arena) {
     size_t before = arena->n_releases;
 
     for (PageRange range; cache_next_release(arena->cache, &range);) {
-        Change *change = malloc(sizeof(*change));
+        PageChange *change = malloc(sizeof(*change));
 
         if (!change) {
-            release_some(arena, &(Change){.range = range}, UINT64_MAX);
+            release_some(arena, &(PageChange){.range = range}, UINT64_MAX);
             cache_pages_done(arena->cache, &range, false);
             continue;
         }
-        *change = (Change){{.done = release_done}, arena, range};
+        *change = (PageChange){{.done = release_done}, arena, range};
         arena->n_releases++;
 
         JobList *queue = is_slow(arena, &range) ? &arena->slow : &arena->quick;

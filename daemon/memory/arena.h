@@ -1,8 +1,9 @@
-/* The arena's memory. The cache says which ranges to commit and to release, and this does it off the event
- * loop.
+/* The arena's memory: one sparse, sealed memfd. The cache says which ranges to commit and to release, and
+ * this does it off the event loop. A daemon never takes over an earlier one's arena, since reads that a
+ * killed daemon had started may still write to it.
  *
- * Pages are committed by workers, as huge pages where the kernel has any, so that reads never fault. They are
- * released by a thread of its own, which never waits for a device. */
+ * Pages are committed by workers, as huge pages where the kernel has any, so that reads never fault. They
+ * are released by a thread of its own, which never waits for a device. */
 #pragma once
 
 #include <pthread.h>
@@ -19,8 +20,8 @@ typedef struct {
     bool *is_small;   /* by page: it is made of small pages, which are sixty times slower to release */
     _Atomic uint64_t committed, small_bytes;
 
-    STAILQ_HEAD(, Change) commits; /* in the order of their starts */
-    size_t n_commits, n_releases;  /* under way */
+    STAILQ_HEAD(, PageChange) commits; /* in the order of their starts */
+    size_t n_commits, n_releases;      /* under way */
     size_t most_commits;
 
     pthread_t releaser;

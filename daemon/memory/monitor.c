@@ -13,8 +13,9 @@
 #define IDLE_INTERVAL SECOND
 /* The daemon may have been given a limit, or been moved to another cgroup. */
 #define REOPEN_INTERVAL (2 * SECOND)
-#define MOST_TRIES 3
+/* An arena that has changed by no more than this during a look errs by little beside the headroom. */
 #define STEADY (8 * MIB)
+#define MOST_TRIES 3
 
 /* Returns the tightest limit's sample. If the arena changes meanwhile, its memory and the free memory do not
  * add up, so that is tried again. */
@@ -83,7 +84,7 @@ static uint64_t look(MemoryMonitor *monitor, unsigned n_processors) {
     if (has_changed)
         eventfd_write(monitor->changed_fd, 1);
 
-    /* The flag comes first, so that memory which is committed after the test rouses the thread. */
+    /* The flag comes first, so that memory which is committed after the test wakes the thread. */
     monitor->is_idle = true;
     if (monitor->arena->committed <= monitor->kept)
         return IDLE_INTERVAL;

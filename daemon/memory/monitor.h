@@ -1,5 +1,5 @@
-/* A thread that polls the host's and the cgroups' memory, and tells the event loop when the spare
- * changes.
+/* A thread that polls the memory of the host, of the daemon's cgroups and of its NUMA nodes, and tells the
+ * event loop when the spare memory changes. The tightest of those limits counts.
  *
  * Neither PSI nor cgroup v2 gives a warning in time, so it polls: faster as the free memory runs out, and
  * once a second while the arena has nothing that it could give back. */
@@ -11,7 +11,7 @@
 typedef struct {
     uint64_t spare;
     uint64_t total;                     /* the least of any limit */
-    char limited_by[MEMORY_NAME_BYTES]; /* the one that sets the spare */
+    char limited_by[MEMORY_NAME_BYTES]; /* the one that sets `spare` */
 } MemoryReport;
 
 typedef struct {
@@ -43,5 +43,5 @@ int monitor_start(MemoryMonitor *monitor, sd_event *loop, const Arena *arena, vo
 void monitor_stop(MemoryMonitor *monitor);
 
 MemoryReport monitor_report(MemoryMonitor *monitor);
-/* Call this when the arena grows. It costs nothing unless the thread has been dozing. */
+/* Call this when the arena grows. It costs nothing unless the thread has been idle. */
 void monitor_wake(MemoryMonitor *monitor);

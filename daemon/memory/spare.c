@@ -4,6 +4,8 @@
 #include "base/macros.h"
 #include "base/system.h"
 
+/* Even one thread can touch over 100 MiB between two looks. Larger machines have more threads to do so, up
+ * to what the memory's bandwidth allows. */
 #define LEAST_HEADROOM (192 * MIB)
 #define MOST_HEADROOM (4 * GIB)
 #define HEADROOM_SHARE 20
@@ -11,9 +13,9 @@
 #define SMALL_PAGE_SHARE 4
 #define MOST_SMALL_PAGE_HEADROOMS 3
 
-/* A program that is eating into the headroom is given what it would take in this time. */
+/* A program that is eating into the headroom is given what it would take in a few looks' time. */
 #define FORESIGHT (40 * MILLISECOND)
-/* The wait doubles whenever a rise has had to be taken back. */
+/* A rise that is taken back costs evictions, so the wait doubles whenever that happens. */
 #define SHORTEST_WAIT (2 * SECOND)
 #define LONGEST_WAIT (16 * SECOND)
 
@@ -25,9 +27,10 @@
 #define SHORTEST_HOLD (60 * SECOND)
 #define LONGEST_HOLD (3600 * SECOND)
 
-/* About what a program can touch in a second, in huge pages. */
+/* About what one processor can touch in a second, in huge pages, and what the memory allows them all. */
 #define RATE_PER_PROCESSOR (12 * GIB)
 #define HIGHEST_RATE (96 * GIB)
+/* Shorter intervals would cost a noticeable share of a core, so they are only for just after a cut. */
 #define ALERT_TIME (100 * MILLISECOND)
 #define ALERT_INTERVAL MILLISECOND
 #define SHORTEST_INTERVAL (10 * MILLISECOND)

@@ -1,4 +1,9 @@
-/* A catalog on its way in. It is assembled from pieces, and then a worker checks it against its files. */
+/* A catalog on its way in, which its peer owns. It is assembled from messages (CatalogPiece on the wire),
+ * and then a worker checks it against its files.
+ *
+ * The check also keeps one copy of each layout, so the event loop can tell whether two catalogs of
+ * millions of slices are the same from two pointers. A hash would not do: a forged one could give a client
+ * another catalog's bytes. */
 #pragma once
 
 #include "base/readers.h"
@@ -45,11 +50,5 @@ int upload_add_message(CatalogUpload *upload, const Wire__CatalogPiece *message,
 int upload_add_extents(CatalogUpload *upload, const Wire__CatalogPiece *message);
 void upload_check(CatalogUpload *upload, void (*checked)(void *owner), void *owner);
 
-/* Keeps one copy of each layout. Workers do the comparing, so the event loop can tell whether two catalogs of
- * millions of slices are the same from two pointers. A hash would not do: a forged one could give a client
- * another catalog's bytes. */
-
-/* Takes the arrays out of `draft`, and returns a reference. It is for workers. NULL when out of memory. */
-const Layout *layout_intern(Layout *draft);
-/* It is for the event loop. */
+/* Gives up a layout that was taken from an upload. It accepts NULL. */
 void shared_layout_unref(const Layout *layout);

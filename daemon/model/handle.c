@@ -11,12 +11,11 @@
 #define BYTES_PER_EXPERT 48
 #define BYTES_PER_GROUP (2 * KIB + 256)
 #define BYTES_PER_FILE (5 * KIB)
-#define SMALLEST_CHARGE (256 * KIB)
 
 static uint64_t cost_of(const Layout *layout, size_t n_mirrors) {
     return MAX((uint64_t)layout->n_experts * BYTES_PER_EXPERT + layout->n_groups * BYTES_PER_GROUP +
                    (layout->n_files + 2 * n_mirrors) * BYTES_PER_FILE,
-               SMALLEST_CHARGE);
+               SMALLEST_MEMORY_CHARGE);
 }
 
 static bool join_cache(Handle *handle) {

@@ -1,5 +1,6 @@
-/* One client's use of one model: its descriptors, their devices, and its client of the cache.
- * Each read holds a reference, so the descriptors outlive a client that leaves in the middle of one. */
+/* One client's use of one model: its descriptors, their devices, and its client of the cache. Its peer owns
+ * it. Each read holds a reference too, so the descriptors outlive a client that leaves in the middle of one.
+ */
 #pragma once
 
 #include "daemon/io/device.h"

@@ -19,7 +19,13 @@
 #include "daemon/io/workers.h"
 #include "proto/stored.h"
 
+static const StoredFormat *const formats[N_STATE_FILES] = {&stored_profile, &stored_pins};
 static ModelStateList states;
+static size_t n_saving;
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards `locked_fd` */
+static int locked_fd = -1;
+static char directory[PATH_MAX];
+static atomic_bool remade;
 
 const ModelStateList *model_states(void) {
     return &states;
@@ -68,11 +74,6 @@ PinSet *model_state_find_pins(const ModelState *state, uint64_t model, const Use
     return NULL;
 }
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards `locked_fd` */
-static int locked_fd = -1;
-static char directory[PATH_MAX];
-static atomic_bool remade;
-
 static int make_and_lock(void) {
     int r = directory_make(directory);
 
@@ -109,10 +110,6 @@ void state_directory_close(void) {
     pthread_mutex_unlock(&lock);
 }
 
-const char *state_directory_path(void) {
-    return directory;
-}
-
 static bool is_still_there(void) {
     struct stat named, held;
 
@@ -120,7 +117,8 @@ static bool is_still_there(void) {
            named.st_ino == held.st_ino;
 }
 
-int state_directory_ensure(void) {
+/* Makes and locks it again if it has been deleted or replaced. It fails if another daemon has done so. */
+static int state_directory_ensure(void) {
     int r = 0;
 
     pthread_mutex_lock(&lock);
@@ -134,13 +132,6 @@ int state_directory_ensure(void) {
     return r;
 }
 
-bool state_directory_was_remade(void) {
-    return atomic_exchange(&remade, false);
-}
-
-static const StoredFormat *const formats[N_STATE_FILES] = {&stored_profile, &stored_pins};
-static size_t n_saving;
-
 typedef struct {
     char text[PATH_MAX + 64];
 } StatePath;
@@ -148,8 +139,8 @@ typedef struct {
 static StatePath path_of(const Fingerprint *fingerprint, StateFile file, const char *suffix) {
     StatePath path;
 
-    snprintf(path.text, sizeof(path.text), "%s/%s.%s%s", state_directory_path(), fingerprint->text,
-             formats[file]->kind, suffix);
+    snprintf(path.text, sizeof(path.text), "%s/%s.%s%s", directory, fingerprint->text, formats[file]->kind,
+             suffix);
     return path;
 }
 
@@ -168,7 +159,7 @@ static bool is_replaceable(const Fingerprint *fingerprint, StateFile file, int r
 bool model_state_read_profile(Profile *profile) {
     ProtobufCMessage *message = NULL;
 
-    if (!*state_directory_path())
+    if (!*directory)
         return true;
 
     int r = stored_read(&stored_profile, path_of(&profile->fingerprint, STATE_PROFILE, "").text, &message);
@@ -241,7 +232,7 @@ static void scan_entry(DIR *listing, const char *name) {
 }
 
 void model_states_scan(void) {
-    DIR *listing = opendir(state_directory_path());
+    DIR *listing = opendir(directory);
 
     if (!listing)
         return;
@@ -376,7 +367,7 @@ static void copy_pins(Saving *saving) {
 
 void model_state_save(ModelState *state) {
     state->save_again = state->saving;
-    if (!*state_directory_path())
+    if (!*directory)
         memset(state->changed, 0, sizeof(state->changed));
     if (state->saving || !(state->changed[STATE_PROFILE] || state->changed[STATE_PINS]))
         return;
@@ -405,7 +396,7 @@ void model_state_save(ModelState *state) {
 }
 
 void model_states_save_changed(void) {
-    for (ModelState *state = LIST_FIRST(model_states()), *next; state; state = next) {
+    for (ModelState *state = LIST_FIRST(&states), *next; state; state = next) {
         next = LIST_NEXT(state, link);
         model_state_save(model_state_ref(state));
         model_state_unref(state);
@@ -413,7 +404,7 @@ void model_states_save_changed(void) {
 }
 
 static void save_afresh(void) {
-    for (ModelState *state = LIST_FIRST(model_states()), *next; state; state = next) {
+    for (ModelState *state = LIST_FIRST(&states), *next; state; state = next) {
         next = LIST_NEXT(state, link);
         state->changed[STATE_PINS] |= !LIST_EMPTY(&state->pin_sets);
         state->changed[STATE_PROFILE] |= state->profile && state->profile_charge.amount;
@@ -445,12 +436,12 @@ static void inspection_done(Job *job) {
         log_line(LOG_ERR, "pins and profiles cannot be saved: %s", error_text());
     inspection.has_failed = failed;
     inspection.under_way = false;
-    if (state_directory_was_remade())
+    if (atomic_exchange(&remade, false))
         save_afresh();
 }
 
 void state_directory_inspect(void) {
-    if (inspection.under_way || !*state_directory_path())
+    if (inspection.under_way || !*directory)
         return;
     inspection.under_way = true;
     inspection.job = (Job){.run = inspection_run, .done = inspection_done};

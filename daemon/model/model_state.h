@@ -1,7 +1,11 @@
 /* What is remembered of a model from one daemon to the next: how it was used, and who pinned what.
  *
- * There is one ModelState for each fingerprint that is in use or has a file in the state directory. Pins are
- * always in memory. The profile is there only while the state has references. */
+ * There is one ModelState for each fingerprint that is in use or has a file in the state directory. Pins
+ * are always in memory. The profile is there only while the state has references. The event loop owns
+ * them, and workers write the files, FINGERPRINT.profile and FINGERPRINT.pins.
+ *
+ * A daemon locks the directory, since two would overwrite each other's files. A damaged file is set aside,
+ * a file that cannot be read for another reason is left alone, and a line of the log says which. */
 #pragma once
 
 #include <stdbool.h>
@@ -37,26 +41,10 @@ void model_state_unref(ModelState *state);
 /* NULL if that user, or with a NULL `user` anyone, has no pins on the model with that id. */
 PinSet *model_state_find_pins(const ModelState *state, uint64_t model, const User *user);
 
-/* The directory in which profiles and pins are kept. A daemon locks it, since two would overwrite each
- * other's files. These calls may stall, and any thread may make them. */
-
-/* Makes and locks it. With "", nothing is kept. */
+/* Makes and locks it. With "", nothing is kept. This and the next two may stall. */
 int state_directory_open(const char *path);
 void state_directory_close(void);
-/* It is "" if nothing is kept. This does not stall. */
-const char *state_directory_path(void);
-
-/* Makes and locks it again if it has been deleted or replaced. It fails if another daemon has done so. */
-int state_directory_ensure(void);
-/* Whether that has happened since the last call. This does not stall. */
-bool state_directory_was_remade(void);
-
-/* Keeps ModelStates in the state directory, as FINGERPRINT.profile and FINGERPRINT.pins. A damaged file is
- * set aside, a file that cannot be read for another reason is left alone, and a line of the log says which.
- */
-
-/* Reads all pins, charges each file to its user, and removes what a killed daemon left half written. It may
- * stall, and is called before the event loop starts. */
+/* Reads all pins, charges each file to its user, and removes what a killed daemon left half written. */
 void model_states_scan(void);
 /* It is for workers. It returns false if there is a file that must not be overwritten. */
 bool model_state_read_profile(Profile *profile);

@@ -12,7 +12,6 @@
 /* The most that the layout, the directory, the profile and the cache's records of a model can take. */
 #define BYTES_PER_SLICE 224
 #define BYTES_PER_EXPERT 48
-#define SMALLEST_CHARGE (256 * KIB)
 
 /* Models that have no client and no pins are charged to nobody, so they have limits of their own. */
 #define UNUSED_MODELS_KEPT 32
@@ -20,7 +19,7 @@
 
 static uint64_t cost_of(const Layout *layout) {
     return MAX(layout->n_slices * BYTES_PER_SLICE + (uint64_t)layout->n_experts * BYTES_PER_EXPERT,
-               SMALLEST_CHARGE);
+               SMALLEST_MEMORY_CHARGE);
 }
 
 /* Unmapping a large directory takes long. */

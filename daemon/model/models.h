@@ -1,4 +1,5 @@
-/* The daemon's side of the cache's models: their names, directories, counters and costs.
+/* The daemon's side of the cache's models: their names, directories, counters and costs. The event loop
+ * owns them, so a worker names one by its id or keeps it with a task.
  *
  * A model is one layout of one list of files. It stays the same model when a file's times change; only its
  * cached bytes are dropped. It outlives its clients for as long as some of it is resident or pinned, or if it
@@ -33,7 +34,7 @@ struct ModelRecord {
     const Layout *layout;
     uint64_t *file_ids;
     FileLocation location;
-    uid_t opener; /* whose location it is */
+    uid_t opener; /* who gave its location */
     Readers readers;
     bool is_being_reviewed; /* Its readers may have become fewer. */
     ModelState *state;      /* it has a profile */

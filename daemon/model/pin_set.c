@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "proto/bounds.h"
 
+/* The bytes of a varint below MAX_SLICES. */
 #define LARGEST_STORED_EXPERT 3
 
 static bool replace_text(char **text, const char *with) {

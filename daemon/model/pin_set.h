@@ -1,4 +1,4 @@
-/* One user's pins on one model file. */
+/* One user's pins on one model file. A ModelState owns it, and pins.h says which model it applies to. */
 #pragma once
 
 #include <sys/queue.h>

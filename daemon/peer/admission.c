@@ -11,21 +11,29 @@
 
 #define ADVICE "to share one arena, keep models where everyone may read them, such as /srv/models"
 
+/* A review looks at paths, and a scrub waits for the reads that are under way. A device may have hung. */
+#define REVIEW_TIMEOUT SECOND
+#define SCRUB_TIMEOUT (10 * SECOND)
+
 /* An ordinary user who has been given the arena, with the groups that they had then. */
-typedef struct Holder {
-    struct Holder *next;
+typedef struct ArenaHolder {
+    struct ArenaHolder *next;
     uid_t uid;
     Groups groups;
-} Holder;
+} ArenaHolder;
 
-static Holder *holders;
+static ArenaHolder *holders;
+
+static bool takes_arena(const Peer *peer) {
+    return !peer->observer && !peer->message->hello->passive;
+}
 
 static bool is_ordinary(uid_t uid) {
     return uid != 0 && uid != geteuid() && uid != NO_USER;
 }
 
 static bool has_arena(uid_t uid) {
-    const Holder *holder = holders;
+    const ArenaHolder *holder = holders;
 
     while (holder && holder->uid != uid)
         holder = holder->next;
@@ -36,7 +44,7 @@ static bool is_reader(Readers readers, uid_t uid, const Groups *groups) {
     return readers.everyone || readers.user == uid || groups_have(groups, readers.group);
 }
 
-bool is_newcomer(const Peer *peer) {
+static bool is_newcomer(const Peer *peer) {
     return is_ordinary(peer->credentials.uid) && !has_arena(peer->credentials.uid);
 }
 
@@ -56,16 +64,16 @@ typedef struct {
     uint64_t model;
     FileLocation location;
     Readers readers;
-} Review;
+} ReadersReview;
 
 static void review_run(Job *job) {
-    Review *review = CONTAINER_OF(job, Review, job);
+    ReadersReview *review = CONTAINER_OF(job, ReadersReview, job);
 
     readers_narrow(&review->readers, review->location.path, review->location.device, review->location.inode);
 }
 
 static void review_done(Job *job) {
-    Review *review = CONTAINER_OF(job, Review, job);
+    ReadersReview *review = CONTAINER_OF(job, ReadersReview, job);
     ModelRecord *model = models_find(review->models, review->model);
 
     if (model) {
@@ -76,17 +84,18 @@ static void review_done(Job *job) {
     free(review);
 }
 
-void review_models(Models *models) {
+/* A model may have been made private after its opening. */
+static void review_models(Models *models) {
     ModelRecord *model;
 
     TAILQ_FOREACH (model, &models->list, link) {
-        Review *review =
+        ReadersReview *review =
             model->location.reachable && !model->is_being_reviewed ? malloc(sizeof(*review)) : NULL;
 
         if (!review)
             continue;
-        *review =
-            (Review){{.run = review_run, .done = review_done}, models, model->id, .readers = ALL_READERS};
+        *review = (ReadersReview){
+            {.run = review_run, .done = review_done}, models, model->id, .readers = ALL_READERS};
         model->is_being_reviewed = file_location_copy(&review->location, &model->location);
         if (model->is_being_reviewed)
             workers_submit(&review->job);
@@ -95,7 +104,7 @@ void review_models(Models *models) {
     }
 }
 
-bool is_reviewing(const Models *models) {
+static bool is_reviewing(const Models *models) {
     const ModelRecord *model;
 
     TAILQ_FOREACH (model, &models->list, link)
@@ -115,14 +124,15 @@ static int check_newcomer(Peer *peer) {
     return 0;
 }
 
-int admit_peer(Peer *peer, bool takes_arena) {
+/* The user has the arena from now on, but must not be sent it before the scrub has ended. */
+static int admit_peer(Peer *peer) {
     Daemon *daemon = peer->daemon;
     int r = check_newcomer(peer);
 
-    if (r < 0 || !takes_arena || !is_newcomer(peer))
+    if (r < 0 || !takes_arena(peer) || !is_newcomer(peer))
         return r;
 
-    Holder *holder = malloc(sizeof(*holder));
+    ArenaHolder *holder = malloc(sizeof(*holder));
     if (!holder)
         return fail_no_memory();
     for (ModelRecord *model = TAILQ_FIRST(&daemon->models.list), *next; model; model = next) {
@@ -130,7 +140,7 @@ int admit_peer(Peer *peer, bool takes_arena) {
         if (!admission_may_read(peer, model))
             model_remove(model);
     }
-    *holder = (Holder){holders, peer->credentials.uid, peer->groups};
+    *holder = (ArenaHolder){holders, peer->credentials.uid, peer->groups};
     holders = holder;
     peer->user->awaits_scrub = true;
     cache_scrub(daemon->cache);
@@ -145,7 +155,7 @@ static uid_t user_of(const ModelRecord *model) {
 static bool would_leak(const Daemon *daemon, Readers readers, uid_t sender) {
     const ModelRecord *model;
 
-    for (const Holder *holder = holders; holder; holder = holder->next)
+    for (const ArenaHolder *holder = holders; holder; holder = holder->next)
         if (holder->uid != sender && !is_reader(readers, holder->uid, &holder->groups))
             return true;
     TAILQ_FOREACH (model, &daemon->models.list, link) {
@@ -175,14 +185,6 @@ int admission_check_upload(Peer *peer) {
         return fail(EPERM, "%s is private, and other users share the arena (" ADVICE ")", upload->name);
     }
     return 0;
-}
-
-/* A review looks at paths, and a scrub waits for the reads that are under way. A device may have hung. */
-#define REVIEW_TIMEOUT SECOND
-#define SCRUB_TIMEOUT (10 * SECOND)
-
-static bool takes_arena(const Peer *peer) {
-    return !peer->observer && !peer->message->hello->passive;
 }
 
 static bool has_clients(const Daemon *daemon, const User *user) {
@@ -232,7 +234,7 @@ static int await_review(Peer *peer, int result) {
         now_ns() < peer->greeted_at + REVIEW_TIMEOUT)
         return peer_defer(peer, NULL, await_review);
 
-    int r = admit_peer(peer, takes_arena(peer));
+    int r = admit_peer(peer);
     return r < 0 ? r : await_scrub(peer, 0);
 }
 

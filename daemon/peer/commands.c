@@ -18,6 +18,12 @@
 #define EVICTION_EFFORT 16
 #define EFFORT_PER_TURN 32768
 
+#define USAGES_PER_TURN 8192
+/* Each expert takes two bytes here, and two counts of a byte at least. */
+#define LEAST_BYTES_PER_EXPERT 4
+/* The counts and the size are copied, and packed at up to seven bytes each. */
+#define MOST_BYTES_PER_EXPERT 64
+
 /* A message about one model, in progress. */
 typedef struct {
     ModelRecord *model;
@@ -265,48 +271,13 @@ static int on_reload(Peer *peer) {
     return r < 0 ? peer_refuse(peer, r) : peer_defer(peer, read_settings, adopt_settings);
 }
 
-int commands_dispatch(Peer *peer) {
-    const Wire__ToDaemon *message = peer->message;
-
-    switch (message->body_case) {
-    case WIRE__TO_DAEMON__BODY_PIN:
-        return on_pin(peer, message->pin);
-    case WIRE__TO_DAEMON__BODY_LOAD:
-        return on_load(peer, message->load->model, message->load);
-    case WIRE__TO_DAEMON__BODY_PUT_PROFILE:
-        return on_load(peer, message->put_profile->model, NULL);
-    case WIRE__TO_DAEMON__BODY_EVICT:
-        return on_evict(peer, message->evict);
-    case WIRE__TO_DAEMON__BODY_RESIZE:
-        return on_resize(peer, message->resize);
-    case WIRE__TO_DAEMON__BODY_RELOAD:
-        return on_reload(peer);
-    case WIRE__TO_DAEMON__BODY_SUBSCRIBE:
-        return conclude(peer, subscribers_add(peer), &(Wire__Done)WIRE__DONE__INIT);
-    case WIRE__TO_DAEMON__BODY_STOP:
-        return on_stop(peer);
-    case WIRE__TO_DAEMON__BODY_AWAIT_STOP:
-        peer->awaits_stop = true;
-        return 0;
-    default:
-        return fail(EOPNOTSUPP, "a message is of a kind that this daemon does not know");
-    }
-}
-
-#define EXPERTS_PER_TURN 8192
-/* Each expert takes two bytes here, and two counts of a byte at least. */
-#define LEAST_BYTES_PER_EXPERT 4
-/* The counts and the size are copied, and packed at up to seven bytes each. */
-#define MOST_BYTES_PER_EXPERT 64
-
 typedef struct {
     ModelRecord *model;
     ModelState *state;
     Charge memory;
     uint64_t failed_reads;
     bool is_private;
-    char name[MAX_NAME_BYTES]; /* Files with one fingerprint share a profile, which has the first one's name.
-                                */
+    char name[MAX_NAME_BYTES]; /* A profile that several files share has the first one's name. */
     uint32_t next;
     Channel packed;
     uint8_t bytes[]; /* every expert's residence, and then every expert's heat */
@@ -357,7 +328,7 @@ static int send_packed(Peer *peer, int result) {
 
 static int gather(Peer *peer, int result) {
     UsageTask *task = peer->task.data;
-    uint32_t n = task->model->layout->n_experts, end = MIN(n, task->next + EXPERTS_PER_TURN);
+    uint32_t n = task->model->layout->n_experts, end = MIN(n, task->next + USAGES_PER_TURN);
 
     for (; task->next < end; task->next++) {
         ExpertUsage usage = cache_model_usage(task->model->cached, task->next);
@@ -369,7 +340,7 @@ static int gather(Peer *peer, int result) {
     return end < n ? peer_defer(peer, NULL, gather) : peer_defer(peer, pack, send_packed);
 }
 
-int on_get_usage(Peer *peer) {
+static int on_get_usage(Peer *peer) {
     ModelRecord *model = models_find(&peer->daemon->models, peer->message->get_usage->model);
     Charge memory = {peer->user, RESOURCE_MEMORY};
 
@@ -392,4 +363,34 @@ int on_get_usage(Peer *peer) {
     memcpy(task->name, model->name, sizeof(task->name));
     channel_init(&task->packed, -1);
     return gather(peer, 0);
+}
+
+int commands_dispatch(Peer *peer) {
+    const Wire__ToDaemon *message = peer->message;
+
+    switch (message->body_case) {
+    case WIRE__TO_DAEMON__BODY_PIN:
+        return on_pin(peer, message->pin);
+    case WIRE__TO_DAEMON__BODY_LOAD:
+        return on_load(peer, message->load->model, message->load);
+    case WIRE__TO_DAEMON__BODY_PUT_PROFILE:
+        return on_load(peer, message->put_profile->model, NULL);
+    case WIRE__TO_DAEMON__BODY_EVICT:
+        return on_evict(peer, message->evict);
+    case WIRE__TO_DAEMON__BODY_RESIZE:
+        return on_resize(peer, message->resize);
+    case WIRE__TO_DAEMON__BODY_RELOAD:
+        return on_reload(peer);
+    case WIRE__TO_DAEMON__BODY_SUBSCRIBE:
+        return conclude(peer, subscribers_add(peer), &(Wire__Done)WIRE__DONE__INIT);
+    case WIRE__TO_DAEMON__BODY_STOP:
+        return on_stop(peer);
+    case WIRE__TO_DAEMON__BODY_AWAIT_STOP:
+        peer->awaits_stop = true;
+        return 0;
+    case WIRE__TO_DAEMON__BODY_GET_USAGE:
+        return on_get_usage(peer);
+    default:
+        return fail(EOPNOTSUPP, "a message is of a kind that this daemon does not know");
+    }
 }

@@ -5,18 +5,17 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "daemon/base/log.h"
 #include "daemon/peer/peer.h"
 
+/* Each side of a comparison has a buffer of this size, and no piece is larger. */
 #define LARGEST_RANGE MIB
-/* Mirrors on one device take turns at being compared, for this many bytes each. */
+/* Mirrors on one device take turns at being compared, in runs that are long enough to read in sequence. */
 #define BYTES_PER_RUN (256 * MIB)
-/* Within this time of a client's read, comparing takes only a share of a device's bandwidth. */
-#define RECENT (100 * MILLISECOND)
+/* While clients are reading, comparing takes only this part of a device's bandwidth. */
 #define SHARE_BESIDE_CLIENTS 10
-/* A mirror that owes an answer for this long is dropped. */
+/* A mirror that owes an answer for this long is dropped. Losing it costs only speed. */
 #define MIRROR_TIMEOUT (5 * SECOND)
 /* No event tells of a stall, or of a new version that another client's opening gave a file. */
 #define CHECK_INTERVAL SECOND
@@ -182,7 +181,7 @@ static void read_side(ComparedSide *side, Device *device, FileRead range, uint64
 
     side->read = (DeviceRead){.file_read = range, .ended = side_ended};
     side->run->n_reads++;
-    side->run->next_at = MAX(side->run->next_at, now < device->asked_at + RECENT ? now + pause : now);
+    side->run->next_at = MAX(side->run->next_at, now < device->asked_at + RECENT_READ ? now + pause : now);
     device_start(device, &side->read, now);
 }
 
@@ -242,12 +241,10 @@ static int check_mirror(Mirror *mirror, uint64_t now) {
         return fail(ETIMEDOUT, "it has not answered for %d s", (int)(MIRROR_TIMEOUT / SECOND));
     if (!mirror->device)
         return 0;
-    /* A comparison is replaced only between turns, since a run's reads are of the versions before. */
+    /* A comparison is replaced only between runs, since a run's reads are of the versions before. */
     if (!mirror_is_current(mirror) && !mirror->device->is_being_compared &&
-        !model_file_is_outdated(mirror->original) && !model_file_is_outdated(mirror->copy)) {
-        comparison_unref(mirror->comparison);
-        mirror->comparison = comparison_ref(mirror->original->known, mirror->copy->known);
-    }
+        !model_file_is_outdated(mirror->original) && !model_file_is_outdated(mirror->copy))
+        mirror_renew_comparison(mirror);
     if (mirror_is_current(mirror) && mirror->comparison->differs)
         return fail(EBADMSG, "it differs from the model at byte %" PRIu64, mirror->comparison->equal_bytes);
     if (model_file_is_outdated(mirror->copy))

@@ -1,5 +1,6 @@
-/* Takes each mirror from its arrival to its end: it inspects the copy, has it compared with the original, and
- * drops it with a notice. io/mirror.h has the rules, and schedule.c reads from those that pass. */
+/* Takes each of a peer's mirrors from its arrival to its end: it inspects the copy, compares it with the
+ * original from start to end, and drops it with a notice. io/mirror.h has the rules, and scheduler.c reads
+ * from the part that has been found equal. */
 #pragma once
 
 #include "daemon/io/mirror.h"

@@ -12,7 +12,7 @@
 #include "daemon/peer/mirroring.h"
 #include "daemon/peer/requests.h"
 
-/* A probe may be of a file system that has hung. Its pins then arrive after the answer, if ever. */
+/* A lookup may be on a file system that has hung. Its pins then arrive after the answer, if ever. */
 #define LOOKUP_TIMEOUT (250 * MILLISECOND)
 
 typedef struct {

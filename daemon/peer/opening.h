@@ -1,5 +1,5 @@
-/* From a catalog's pieces to ModelOpened. The peer's other messages are handled while its files are checked,
- * since that may stall for good. */
+/* A peer's opening of a model, from the first message of its catalog to ModelOpened, and its closing. The
+ * peer's other messages are handled while its files are checked, since that may stall for good. */
 #pragma once
 
 #include "daemon/peer/peer.h"

@@ -8,6 +8,7 @@
 #include "base/error.h"
 #include "daemon/base/log.h"
 
+/* Steps and Reports need far less, so only a rare, large message has its buffer made again. */
 #define LARGEST_IDLE_BUFFER (512 * KIB)
 
 static int check_backlog(const Peer *peer) {

@@ -1,5 +1,6 @@
-/* One connection. Nothing that a peer sends is trusted: a breach of the protocol gets a Refusal and ends the
- * connection, and whatever the peer held goes with it. */
+/* One connection, which the event loop owns. Nothing that a peer sends is trusted: a breach of the
+ * protocol gets a Refusal and ends the connection. All that it makes the daemon hold is charged to its
+ * user, and goes with it. */
 #pragma once
 
 #include <sys/socket.h>
@@ -49,7 +50,7 @@ struct Peer {
     uint64_t n_reports;
     uint64_t read_at_report; /* its count of bytes read, at the last Report */
     struct {
-        Wire__Pace newer, all; /* `all` also has the span before `newer` */
+        Wire__Pace newer, all; /* `all` also has the period before `newer` */
     } lately[N_PHASES];
     uint32_t n_threads, most_threads;
     char notice[1024]; /* for its next Ready */
@@ -88,8 +89,7 @@ static inline Handle *peer_find_handle(const Peer *peer, uint32_t number) {
     return number < MAX_MODELS_PER_CLIENT ? peer->handles[number] : NULL;
 }
 
-/* Takes `fd`, and calls `on_socket` with the peer for its events. A peer that cannot be served is told why.
- */
+/* Takes `fd`, and calls `on_socket` with the peer for its events. One that cannot be served is told why. */
 void peer_accept(Daemon *daemon, int fd, sd_event_io_handler_t on_socket);
 /* Frees the peer, at once or when its task has ended. */
 void peer_drop(Peer *peer);

@@ -9,21 +9,17 @@
 #include "daemon/peer/stats.h"
 #include "daemon/peer/subscribers.h"
 
-#define CHECK_INTERVAL (100 * MILLISECOND)
-/* These two are well below the 2 s after which a waiting client gives up on the daemon. */
+/* These are well below the 2 s after which a waiting client gives up on the daemon. */
 #define LEASE_TIMEOUT (700 * MILLISECOND)
 #define PENDING_INTERVAL SECOND
+#define CHECK_INTERVAL (PENDING_INTERVAL / 10)
 /* After this the room may never come, and the client does better to read the slice itself. */
 #define STARVATION_TIMEOUT (5 * SECOND)
+/* A yield outlasts the wait that it ends. It doubles for a repeat, but a client is let off in the end. */
 #define SHORTEST_YIELD (2 * SECOND)
 #define LONGEST_YIELD (64 * SECOND)
 
-void begin_waiting(Peer *peer) {
-    peer->waiting = true;
-    TAILQ_INSERT_TAIL(&peer->daemon->waiting, peer, waiting_link);
-}
-
-static int send_ready(Peer *peer, bool pending) {
+int request_send_ready(Peer *peer, bool pending) {
     Wire__Ready ready = WIRE__READY__INIT;
     int error = peer->busy ? cache_request_error(peer->busy->client) : 0;
 
@@ -46,11 +42,7 @@ static int send_ready(Peer *peer, bool pending) {
     return r;
 }
 
-int request_end_waiting(Peer *peer) {
-    return send_ready(peer, false);
-}
-
-void apply_yielding(const Peer *peer, const Handle *handle) {
+static void apply_yielding(const Peer *peer, const Handle *handle) {
     cache_client_set_yielding(handle->client, peer->active_at < peer->yields_until);
 }
 
@@ -71,7 +63,7 @@ void requests_answer_waiting(Daemon *daemon) {
     for (Peer *peer = TAILQ_FIRST(&daemon->waiting), *next; peer; peer = next) {
         next = TAILQ_NEXT(peer, waiting_link);
         if (is_ready(peer))
-            peer_conclude(peer, send_ready(peer, false));
+            peer_conclude(peer, request_send_ready(peer, false));
     }
 }
 
@@ -106,10 +98,9 @@ static void survey(Peer *peer, uint64_t now, RoomShortage *shortage) {
     bool is_hopeful = status.starved ? now - peer->starved_since < STARVATION_TIMEOUT
                                      : status.progress_at > peer->active_at;
     if (is_hopeful && now >= peer->active_at + PENDING_INTERVAL)
-        peer_conclude(peer, send_ready(peer, true));
+        peer_conclude(peer, request_send_ready(peer, true));
 }
 
-/* The time doubles for a client that has to be made to yield again and again. */
 static void make_yield(Peer *peer, uint64_t now) {
     if (now >= peer->yields_until) {
         bool is_repeat = peer->yields_until && now < peer->yields_until + LONGEST_YIELD;
@@ -160,14 +151,7 @@ uint64_t requests_check_leases(Daemon *daemon, uint64_t now) {
     return lacks_room && revoke_leases(daemon, now, &shortage) ? now : now + CHECK_INTERVAL;
 }
 
-void begin_watching(Peer *peer, uint32_t n_absent) {
-    cache_request_lease_whole(peer->busy->client);
-    peer->watching = true;
-    peer->n_awaited = n_absent;
-    TAILQ_INSERT_TAIL(&peer->daemon->watching, peer, watching_link);
-}
-
-void end_watching(Peer *peer) {
+static void end_watching(Peer *peer) {
     if (peer->watching)
         TAILQ_REMOVE(&peer->daemon->watching, peer, watching_link);
     peer->watching = false;
@@ -277,8 +261,12 @@ int request_step(Peer *peer, const Wire__Step *message) {
     if (!cache_request_begin(handle->client, &step))
         return fail_no_memory();
     peer->busy = handle;
-    if (message->watched)
-        begin_watching(peer, message->watched);
+    if (message->watched) {
+        cache_request_lease_whole(handle->client);
+        peer->watching = true;
+        peer->n_awaited = message->watched;
+        TAILQ_INSERT_TAIL(&peer->daemon->watching, peer, watching_link);
+    }
     return 0;
 }
 
@@ -295,7 +283,8 @@ int request_progress(Peer *peer, const Wire__Progress *progress) {
         return fail(EINVAL, "stage %u is past or does not exist", progress->stage);
     if (r < 0)
         return fail(EINVAL, "a released expert is not in the request");
-    if (progress->wait)
-        begin_waiting(peer);
+    peer->waiting = progress->wait;
+    if (peer->waiting)
+        TAILQ_INSERT_TAIL(&peer->daemon->waiting, peer, waiting_link);
     return 0;
 }

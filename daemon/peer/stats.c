@@ -18,30 +18,14 @@
 #define MOST_ABSENT_PINS 256
 #define MOST_MIRRORS 400
 
-/* A client's recent speed covers one or two spans of this much work. */
-#define PACE_SPAN (5 * SECOND)
+/* A client's recent speed covers one or two periods of this much work: steady to read, yet soon up to date.
+ */
+#define PACE_PERIOD (5 * SECOND)
 
+/* Every field of Counters is a uint64. */
 static void add(Wire__Counters *sum, const Wire__Counters *increase) {
-    sum->hits += increase->hits;
-    sum->misses += increase->misses;
-    sum->reads += increase->reads;
-    sum->bytes_read += increase->bytes_read;
-    sum->stall_ns += increase->stall_ns;
-    sum->private_reads += increase->private_reads;
-    sum->retries += increase->retries;
-    sum->decode_ops += increase->decode_ops;
-    sum->prefill_ops += increase->prefill_ops;
-    sum->bytes_uploaded += increase->bytes_uploaded;
-    sum->guesses += increase->guesses;
-    sum->guesses_used += increase->guesses_used;
-    sum->guesses_wasted += increase->guesses_wasted;
-    sum->read_ns += increase->read_ns;
-    sum->disk_ns += increase->disk_ns;
-    sum->generated_tokens += increase->generated_tokens;
-    sum->generation_ns += increase->generation_ns;
-    sum->prompt_tokens += increase->prompt_tokens;
-    sum->prompt_ns += increase->prompt_ns;
-    sum->serving_ns += increase->serving_ns;
+    for (size_t at = offsetof(Wire__Counters, hits); at < sizeof(*sum); at += sizeof(uint64_t))
+        *(uint64_t *)((char *)sum + at) += *(const uint64_t *)((const char *)increase + at);
 }
 
 void stats_count(Daemon *daemon, Peer *peer, const Handle *handle, const Wire__Counters *increase) {
@@ -55,7 +39,7 @@ void stats_count(Daemon *daemon, Peer *peer, const Handle *handle, const Wire__C
 static void note_pace(Peer *peer, Phase phase, const Wire__Pace *increase) {
     Wire__Pace *newer = &peer->lately[phase].newer, *all = &peer->lately[phase].all;
 
-    if (increase->tokens && newer->time_ns >= PACE_SPAN && newer->tokens >= PACE_LEAST_TOKENS) {
+    if (increase->tokens && newer->time_ns >= PACE_PERIOD && newer->tokens >= PACE_LEAST_TOKENS) {
         *all = *newer;
         *newer = (Wire__Pace){0};
     }

@@ -1,4 +1,8 @@
-/* The daemon's counters, and the answer to GetStats. */
+/* The counters of the daemon, of each peer and of each model, and the answer to GetStats. An answer shows
+ * only what its asker may know.
+ *
+ * A new counter needs a field in Counters (proto/expertd.proto), and a call of stats_count() where it
+ * rises. */
 #pragma once
 
 #include "daemon/peer/peer.h"

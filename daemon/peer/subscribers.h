@@ -1,4 +1,6 @@
-/* Peers that are told of routing decisions, as `expertctl trace` asks to be. */
+/* Peers that are told of routing decisions, as `expertctl trace` asks to be. A user sees their own
+ * clients', and an administrator everyone's. One that does not keep up is dropped, so it never holds a
+ * client up. */
 #pragma once
 
 #include "daemon/peer/peer.h"

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 
-#include "base/clock.h"
 #include "base/error.h"
 #include "daemon/peer/admission.h"
 #include "daemon/peer/commands.h"
@@ -11,12 +10,12 @@
 #include "daemon/peer/stats.h"
 
 #define MESSAGES_PER_TURN 64
-#define TURN_TIME MILLISECOND
-/* Larger messages are unpacked and freed by a worker. */
+/* Larger messages would make a turn long, so a worker unpacks and frees them. */
 #define LARGE_MESSAGE (32 * KIB)
 /* Unpacked, a message that is all empty submessages takes nearly this many times its size. */
 #define UNPACKED_FACTOR 64
 
+/* A failure is a breach of the protocol. */
 static int dispatch(Peer *peer) {
     const Wire__ToDaemon *message = peer->message;
 
@@ -24,7 +23,7 @@ static int dispatch(Peer *peer) {
         return fail(EPROTO, "Hello must come first, and once");
 
     /* A peer that speaks has stopped waiting. It still gets its answer, so that both sides keep count. */
-    int r = peer->waiting ? request_end_waiting(peer) : 0;
+    int r = peer->waiting ? request_send_ready(peer, false) : 0;
     if (r < 0)
         return r;
 
@@ -49,8 +48,6 @@ static int dispatch(Peer *peer) {
         return 0;
     case WIRE__TO_DAEMON__BODY_GET_STATS:
         return stats_answer(peer);
-    case WIRE__TO_DAEMON__BODY_GET_USAGE:
-        return on_get_usage(peer);
     default:
         return commands_dispatch(peer);
     }
@@ -137,7 +134,7 @@ static void task_done(Job *job) {
 }
 
 static void take_turn(Peer *peer) {
-    uint64_t deadline = (peer->active_at = now_ns()) + TURN_TIME;
+    uint64_t deadline = (peer->active_at = now_ns()) + TIME_PER_TURN;
     int r = peer->task.on_worker ? 0 : 1;
 
     for (int n = 0; r > 0 && n < MESSAGES_PER_TURN && (!n || now_ns() < deadline); n++) {

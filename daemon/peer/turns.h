@@ -1,5 +1,6 @@
-/* Gives each peer its turns. A turn handles a few messages at most, so that a flood from one peer cannot keep
- * the others waiting. A peer with more to do goes to the back of the backlog. */
+/* Gives each peer its turns, and hands each message to the module that it is for. A turn handles a few
+ * messages at most, so that a flood from one peer cannot keep the others waiting. A peer with more to do
+ * goes to the back of the backlog. */
 #pragma once
 
 #include "daemon/core/daemon.h"
