@@ -200,8 +200,8 @@ typedef struct {
     uint64_t n_visited;
 } RunSearch;
 
-/* INFINITY if the run is impossible, or as soon as it reaches `ceiling`. */
-static float run_cost(RunSearch *search, const Block *block, float ceiling) {
+/* INFINITY if the run is impossible, or as soon as it reaches `to_beat`. */
+static float run_cost(RunSearch *search, const Block *block, float to_beat) {
     float cost = 0;
 
     for (uint64_t missing = search->size; missing; block = TAILQ_NEXT(block, by_address)) {
@@ -212,7 +212,7 @@ static float run_cost(RunSearch *search, const Block *block, float ceiling) {
         float per_byte = block->owner ? search->price(block->owner, search->context) : 0;
         search->n_visited++;
         cost += per_byte * ((float)overlap + OVERHANG_WEIGHT * (float)overhang);
-        if (per_byte < 0 || cost >= ceiling)
+        if (per_byte < 0 || cost >= to_beat)
             return INFINITY;
         missing -= overlap;
     }

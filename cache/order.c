@@ -18,8 +18,8 @@
 #include "cache/requests.h"
 #include "cache/store.h"
 
-/* Reads that can wait are issued only while less than this part of the window is in flight. That is about
- * one piece, which is enough to keep the device from going idle. */
+/* Reads that can wait are issued only while less than this part of the window is in flight. That is a
+ * piece or more, so the device does not go idle. */
 #define SHALLOW_SHARE 4
 
 /* This is longer than the gaps between one token's layers, so warming takes no time from a cold client. */

@@ -8,7 +8,7 @@
 #include "cache/store.h"
 
 /* Reading further ahead of a client would gain no speed, and would push out slices that others need. It is
- * several windows of a fast drive, or one slice to compute and one to read. */
+ * about a fast drive's window, or one slice to compute and one to read. */
 #define READ_AHEAD_BYTES (32 * MIB)
 #define READ_AHEAD_SLICES 2
 

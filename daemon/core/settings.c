@@ -12,7 +12,7 @@
 #include "base/size.h"
 #include "daemon/base/log.h"
 
-/* The next command of a session finds the arena warm, and the memory is back soon after the last. */
+/* The user's next command finds the arena warm, and the memory is back soon after the last. */
 #define AUTOMATIC_IDLE_SECONDS 60
 
 const SettingName setting_names[N_SETTINGS] = {

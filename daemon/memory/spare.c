@@ -30,7 +30,7 @@
 /* About what one processor can touch in a second, in huge pages, and what the memory allows them all. */
 #define RATE_PER_PROCESSOR (12 * GIB)
 #define HIGHEST_RATE (96 * GIB)
-/* Shorter intervals would cost a noticeable share of a core, so they are only for just after a cut. */
+/* The monitor's looks cost processor time, so the most frequent are only for just after a cut. */
 #define ALERT_TIME (100 * MILLISECOND)
 #define ALERT_INTERVAL MILLISECOND
 #define SHORTEST_INTERVAL (10 * MILLISECOND)

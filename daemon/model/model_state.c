@@ -404,15 +404,15 @@ void model_states_save_changed(void) {
 }
 
 static void save_afresh(void) {
-    for (ModelState *state = LIST_FIRST(&states), *next; state; state = next) {
-        next = LIST_NEXT(state, link);
+    ModelState *state;
+
+    LIST_FOREACH (state, &states, link) {
         state->changed[STATE_PINS] |= !LIST_EMPTY(&state->pin_sets);
         state->changed[STATE_PROFILE] |= state->profile && state->profile_charge.amount;
         state->off_limits[STATE_PINS] = state->off_limits[STATE_PROFILE] = false;
         charge_force(&state->profile_charge, 0);
-        model_state_save(model_state_ref(state));
-        model_state_unref(state);
     }
+    model_states_save_changed();
 }
 
 bool model_states_are_saving(void) {

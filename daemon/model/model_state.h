@@ -41,7 +41,7 @@ void model_state_unref(ModelState *state);
 /* NULL if that user, or with a NULL `user` anyone, has no pins on the model with that id. */
 PinSet *model_state_find_pins(const ModelState *state, uint64_t model, const User *user);
 
-/* Makes and locks it. With "", nothing is kept. This and the next two may stall. */
+/* Makes and locks the directory. With "", nothing is kept. This and the next two may stall. */
 int state_directory_open(const char *path);
 void state_directory_close(void);
 /* Reads all pins, charges each file to its user, and removes what a killed daemon left half written. */

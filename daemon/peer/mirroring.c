@@ -9,7 +9,7 @@
 #include "daemon/base/log.h"
 #include "daemon/peer/peer.h"
 
-/* Each side of a comparison has a buffer of this size, and no piece is larger. */
+/* Each side of a comparison has a buffer of this size, which is about that of the largest piece. */
 #define LARGEST_RANGE MIB
 /* Mirrors on one device take turns at being compared, in runs that are long enough to read in sequence. */
 #define BYTES_PER_RUN (256 * MIB)

@@ -12,7 +12,7 @@ import struct
 
 import pytest
 from harness import KIB, MIB, descriptors, eventually, finish, status_kib
-from protocol import Connection, catalog, frame
+from protocol import Connection, catalog, frame, message_type
 
 NOBODY = 65534
 STEP = {"handle": 0, "group": 0, "experts": [0, 1], "parts": [0], "request": True}
@@ -260,3 +260,9 @@ def test_256_clients_at_once(daemon, model):
     assert status_kib(daemon.process.pid, "RssAnon") < 256 * 128
     for client in clients:
         finish(client)
+
+
+def test_every_counter_is_of_the_type_that_the_daemon_adds_up():
+    fields = message_type("Counters").DESCRIPTOR.fields
+    assert fields[0].name == "hits"
+    assert all(field.type == field.TYPE_UINT64 and not field.is_repeated for field in fields)
