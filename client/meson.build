@@ -7,10 +7,9 @@ descriptors = declare_dependency(
 client = declare_dependency(
   link_whole: static_library(
     'client',
-    'lib/catalog.c', 'lib/client.c', 'lib/connection.c', 'lib/digest.c', 'lib/file_view.c', 'lib/helpers.c',
-    'lib/ledger.c', 'lib/mappings.c',
-    'lib/mirrors.c', 'lib/prefetch.c', 'lib/request.c', 'lib/spinner.c', 'lib/timing.c', 'lib/watch.c',
-    'files/kept_file.c', 'files/mirror_list.c',
+    'lib/catalog.c', 'lib/catalog_messages.c', 'lib/client.c', 'lib/connection.c', 'lib/file_view.c',
+    'lib/file_watch.c', 'lib/ledger.c', 'lib/mappings.c', 'lib/reports.c', 'lib/request.c',
+    'files/mirror_list.c', 'files/weights_file.c',
     'formats/gguf.c', 'formats/gguf_model.c', 'formats/model_stores.c',
     dependencies: [proto, xxhash_inline],
     gnu_symbol_visibility: 'hidden',
@@ -36,8 +35,7 @@ pkgconfig.generate(
 flags = declare_dependency(
   link_with: static_library(
     'flags',
-    'flags/command.c', 'flags/config_ini.c', 'flags/corrections.c', 'flags/names.c', 'flags/program_help.c',
-    'flags/stock.c', 'flags/tuned.c',
+    'flags/command.c', 'flags/corrections.c', 'flags/program_help.c', 'flags/tuned.c',
     'sizing/batch.c', 'sizing/context.c', 'sizing/sizing.c', 'sizing/tuning.c',
     dependencies: proto,
     gnu_symbol_visibility: 'hidden',

@@ -5,8 +5,6 @@
 #include <stdbool.h>
 #include <stdint.h>
 
-#include "client/flags/names.h"
-
 #define DRAFT_FLAGS "-md --model-draft --spec-draft-model"
 #define TRUE_VALUES "1 on true enabled"
 #define FALSE_VALUES "0 off false disabled"
@@ -47,3 +45,16 @@ bool flag_takes_free_text(const char *flag);
 /* The value of the last of `flags`, or else of `variable`, which may be NULL. NULL if it is absent or empty.
  */
 const char *flag_value(char **argv, const char *flags, const char *variable);
+
+/* `names` is a list with spaces between. llama.cpp also accepts _ for - in long flags. */
+bool flag_is_one_of(const char *word, const char *names);
+
+typedef struct {
+    char value[PATH_MAX];
+    char file[PATH_MAX];
+} Configured;
+
+/* Gives each of the files in turn, from index 0. They need not exist. */
+bool config_ini_path(unsigned index, char ret[PATH_MAX]);
+/* Finds the value that the files give every model, under one of `keys`. Returns false if they give none. */
+bool config_ini_find(const char *keys, Configured *ret);

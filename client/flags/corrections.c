@@ -8,7 +8,6 @@
 
 #include "base/error.h"
 #include "client/flags/command.h"
-#include "client/flags/config_ini.h"
 
 #define MODE_FLAGS "-lm --load-mode"
 #define MODE_VARIABLE "LLAMA_ARG_LOAD_MODE"

@@ -20,8 +20,6 @@ typedef struct {
 TunedCommand tuned_command(const Command *command, const char *executable, const BuildReport *build,
                            const RunSettings *settings);
 
-bool command_computes_prompts_on_gpu(const Command *command, const char *executable);
-
 typedef struct {
     char text[160];
 } AddedFlags;
@@ -40,3 +38,12 @@ typedef struct {
 
 /* For a command whose sizing does not fit. */
 Shortage tuned_shortage(const TunedCommand *tuned);
+
+/* Whether files of this size may be copied into private memory. The answer follows from the memory's limit
+ * and not from its use, so that one command always gives the same logits. */
+bool stock_has_room(uint64_t file_bytes, const RunSettings *settings);
+
+/* For a command that turns mmap off. llama.cpp then keeps the experts in memory that a GPU reads by itself,
+ * which is faster than any upload from the arena. This starts `executable`, to learn whether there is a GPU.
+ */
+bool stock_pins_experts(const Command *command, const char *executable, const RunSettings *settings);

@@ -184,26 +184,6 @@ uint64_t catalog_bytes(const expertd_catalog *catalog) {
     return bytes;
 }
 
-/* Inside a user namespace, ids are not those that the daemon sees. */
-static bool has_hosts_ids(void) {
-    char *map = NULL;
-    size_t size = 0;
-    bool is_whole = file_read_whole("/proc/self/uid_map", KIB, &map, &size) < 0 || strstr(map, "4294967295");
-
-    free(map);
-    return is_whole;
-}
-
-Readers catalog_readers(const expertd_catalog *catalog) {
-    Readers readers = ALL_READERS;
-    char path[PATH_MAX];
-
-    for (KeptFile *file = catalog->files; file < catalog->files + catalog->n_files; file++)
-        readers_narrow(&readers, fd_path(kept_file_fd(file), path), file->descriptor.device,
-                       file->descriptor.inode);
-    return has_hosts_ids() ? readers : (Readers){readers.everyone, NO_USER, NO_GROUP};
-}
-
 int expertd_catalog_allow_mapping(expertd_catalog *catalog, const expertd_extent *experts, size_t n_ranges,
                                   uint64_t other_bytes) {
     int r = check_editable(catalog);

@@ -4,9 +4,8 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "base/readers.h"
 #include "client/lib/file_view.h"
-#include "client/lib/watch.h"
+#include "client/lib/file_watch.h"
 #include "proto/bounds.h"
 
 typedef struct {
@@ -35,9 +34,6 @@ int catalog_seal(expertd_catalog *catalog);
 
 /* The size of the slices that need room in the arena, which are those of files that are not in RAM. */
 uint64_t catalog_bytes(const expertd_catalog *catalog);
-
-/* Who can open all of its files. */
-Readers catalog_readers(const expertd_catalog *catalog);
 
 static inline uint32_t catalog_slice(const CatalogGroup *group, uint32_t part, uint32_t expert) {
     return group->first_slice + part * group->n_experts + expert;

@@ -2,7 +2,6 @@
 #pragma once
 
 #include "client/lib/connection.h"
-#include "client/lib/timing.h"
 #include "proto/directory.h"
 #include "proto/run_stats.h"
 
@@ -42,6 +41,25 @@ typedef struct {
     char *buffer;      /* It holds the one slice that was read privately. */
     size_t numbers_capacity, wanted_capacity, buffer_size;
 } ActiveRequest;
+
+/* A client's totals at one moment. */
+typedef struct {
+    uint64_t at, stall_ns, bytes_read;
+} TimingMark;
+
+typedef struct {
+    Wire__Pace batch; /* the one under way, whose `tokens` is 0 between batches */
+    bool is_uneven;   /* Its requests were for different numbers of tokens. */
+    uint32_t first_layer;
+    bool is_partial; /* It has used only one of the model's several layers. */
+    bool has_counted;
+    TimingMark start;
+    uint64_t generated_at, generation_ns; /* the end and length of the last batch, if it was generation */
+
+    /* The last batch's phase, the total that had been read at its end, and what more it may have read. */
+    Phase phase;
+    uint64_t read_at_end, most_read_late;
+} Timing;
 
 struct expertd_model {
     expertd_client *client;
@@ -109,11 +127,10 @@ void client_end_request(expertd_client *client);
 /* Says why slices are being read privately, unless it has been said. */
 void client_warn(expertd_client *client, const char *cause);
 
-/* Checks a request against the catalog, and lists its parts. Returns how many those are. */
-int request_check(const expertd_model *model, const expertd_request *asked, uint32_t parts[MAX_PARTS]);
 /* A number for a held slice's present stay in the arena, or 0 if it did not come from there. */
 uint64_t request_filling(const expertd_model *model, const expertd_slice *slice);
-/* Has the daemon lease the request's slices, which it does not do for hits unless asked. */
-void request_queue_leases(ActiveRequest *request);
 /* Tells the daemon how far the request has come, if there is one that it knows of. */
 void request_queue_progress(ActiveRequest *request);
+
+void publish_counters(expertd_client *client);
+void add_late_reads(expertd_client *client);

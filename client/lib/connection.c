@@ -2,14 +2,15 @@
 
 #include <errno.h>
 #include <poll.h>
+#include <sched.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/processors.h"
 #include "base/system.h"
 #include "base/text.h"
-#include "client/lib/mirrors.h"
 #include "proto/address.h"
 #include "proto/directory.h"
 #include "proto/exchange.h"
@@ -19,7 +20,35 @@
 #define LONGEST_RETRY_INTERVAL (2 * SECOND)
 #define FIRST_PAUSE (2 * ANSWER_TIMEOUT)
 #define LONGEST_PAUSE (64 * SECOND)
-#define EXTENTS_PER_PIECE 1024
+/* A fast drive answers within this time, and waking a core that has gone idle would add a tenth. */
+#define SPIN MILLISECOND
+#define SPIN_PAUSE (200 * MILLISECOND)
+/* The daemon may need this very core. */
+#define YIELD_INTERVAL (50 * MICROSECOND)
+
+/* Under a quota, the time that is spent spinning is missing for the computing. */
+static void spinner_init(Spinner *spinner) {
+    spinner->spins_from = processors_quota("") < processors_allowed() ? UINT64_MAX : 0;
+}
+
+/* A busy program keeps a core that is yielded for a whole time slice, where a thread that sleeps gets it back
+ * on waking. */
+bool spinner_await(Spinner *spinner, bool (*has_come)(const void *userdata), const void *userdata) {
+    uint64_t start = now_ns(), yielded_at = start;
+
+    for (uint64_t now = start; now < start + SPIN && now >= spinner->spins_from; now = now_ns()) {
+        if (has_come(userdata))
+            return true;
+        processor_relax();
+        if (now < yielded_at + YIELD_INTERVAL)
+            continue;
+        sched_yield();
+        yielded_at = now_ns();
+        if (yielded_at > now + SPIN)
+            spinner->spins_from = yielded_at + SPIN_PAUSE;
+    }
+    return false;
+}
 
 static int degrade(Connection *connection, ConnectionState state, int result) {
     connection->state = state;
@@ -343,107 +372,6 @@ int connection_await_ready(Connection *connection) {
     return r < 0 ? r : ready;
 }
 
-static int send_piece(Connection *connection, Wire__CatalogPiece *piece) {
-    int r = channel_queue(&connection->channel, &TO_DAEMON(CATALOG_PIECE, catalog_piece, piece)->base);
-
-    return r < 0 ? r : channel_await(&connection->channel, now_ns() + ANSWER_TIMEOUT, NULL, NULL);
-}
-
-/* Takes `fd`. The daemon sets O_DIRECT on it, so it must be a description of its own. */
-static int send_descriptor(Connection *connection, int fd, bool is_mirror) {
-    Wire__CatalogPiece piece = WIRE__CATALOG_PIECE__INIT;
-    int r = channel_attach(&connection->channel, fd);
-
-    close(fd);
-    piece.has_file = true;
-    piece.is_mirror = is_mirror;
-    return r < 0 ? r : send_piece(connection, &piece);
-}
-
-static int send_file(Connection *connection, KeptFile *file) {
-    int fd = kept_file_fd(file), dedicated = fd < 0 ? fd : fd_reopen_read_only(fd);
-
-    if (dedicated < 0)
-        return fail(-dedicated, "cannot pass %s to the daemon: %s", file->name, error_text());
-    return send_descriptor(connection, dedicated, false);
-}
-
-static int send_files(Connection *connection, const expertd_catalog *catalog) {
-    MirrorSearch search;
-    int r = 0;
-
-    mirror_search_init(&search);
-    for (KeptFile *file = catalog->files; r == 0 && file < catalog->files + catalog->n_files; file++) {
-        int copies[MAX_MIRRORS];
-
-        r = send_file(connection, file);
-        for (size_t i = 0, n = r < 0 ? 0 : mirror_search_open(&search, file->path, copies); i < n; i++)
-            if (r == 0)
-                r = send_descriptor(connection, copies[i], true);
-            else
-                close(copies[i]);
-    }
-    if (*search.notice && !connection->has_missed_mirror)
-        connection_notify(connection, search.notice);
-    connection->has_missed_mirror = *search.notice;
-    mirror_search_deinit(&search);
-    return r;
-}
-
-static int send_group(Connection *connection, const CatalogGroup *group) {
-    Wire__CatalogPiece piece = WIRE__CATALOG_PIECE__INIT;
-    Wire__Group message = WIRE__GROUP__INIT, *list = &message;
-
-    message.layer = group->layer;
-    message.n_experts = group->n_experts;
-    message.n_parts = group->n_parts;
-    piece.n_groups = 1;
-    piece.groups = &list;
-    return send_piece(connection, &piece);
-}
-
-static int send_extents(Connection *connection, const expertd_extent *extents, size_t n) {
-    Wire__CatalogPiece piece = WIRE__CATALOG_PIECE__INIT;
-    uint64_t offsets[EXTENTS_PER_PIECE], lengths[EXTENTS_PER_PIECE];
-    uint32_t files[EXTENTS_PER_PIECE];
-
-    for (size_t i = 0; i < n; i++) {
-        files[i] = extents[i].file;
-        offsets[i] = extents[i].offset;
-        lengths[i] = extents[i].length;
-    }
-    piece.n_files = piece.n_offsets = piece.n_lengths = n;
-    piece.files = files;
-    piece.offsets = offsets;
-    piece.lengths = lengths;
-    return send_piece(connection, &piece);
-}
-
-static int send_catalog(Connection *connection, const expertd_catalog *catalog) {
-    Wire__CatalogPiece last = WIRE__CATALOG_PIECE__INIT;
-    Wire__Readers declared = WIRE__READERS__INIT;
-    int r = send_files(connection, catalog);
-    Readers readers = catalog_readers(catalog);
-
-    for (size_t i = 0, n_sent = 0; r == 0 && i < catalog->n_groups; i++)
-        if (catalog->groups[i].number == n_sent) {
-            r = send_group(connection, &catalog->groups[i]);
-            n_sent++;
-        }
-    for (size_t i = 0; r == 0 && i < catalog->n_extents; i += EXTENTS_PER_PIECE)
-        r = send_extents(connection, catalog->extents + i, MIN(EXTENTS_PER_PIECE, catalog->n_extents - i));
-    declared.everyone = readers.everyone;
-    declared.user = readers.user + 1;
-    declared.group = readers.group + 1;
-    last.readers = &declared;
-    last.last = true;
-    last.mapped_bytes = catalog->view.is_left ? 0 : catalog->view.bytes;
-    last.passive = (connection->flags & EXPERTD_PASSIVE) != 0;
-    last.partial = (connection->flags & EXPERTD_PARTIAL) != 0;
-    last.name = (char *)catalog->name;
-    return r < 0 ? r : send_piece(connection, &last);
-}
-
 static int await_model(Connection *connection, const expertd_catalog *catalog, uint64_t deadline) {
     int r = receive(connection, &connection->awaits_model, deadline, &(int){0});
 
@@ -467,7 +395,12 @@ int connection_register(Connection *connection, const expertd_catalog *catalog, 
     if (*connection->news)
         connection_notify(connection, connection->news);
     *connection->news = '\0';
-    r = send_catalog(connection, catalog);
+
+    MirrorNotice notice;
+    r = catalog_messages_send(&connection->channel, catalog, connection->flags, &notice);
+    if (*notice.text && !connection->has_missed_mirror)
+        connection_notify(connection, notice.text);
+    connection->has_missed_mirror = *notice.text;
     if (r == -ETIMEDOUT) {
         note_stall(connection);
         connection->retry_at = MAX(connection->retry_at, connection->paused_until);

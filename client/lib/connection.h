@@ -9,15 +9,9 @@
  * timeout is still taken, so a slow daemon is never a reason to connect again. */
 #pragma once
 
-#include "base/clock.h"
-#include "client/lib/catalog.h"
+#include "client/lib/catalog_messages.h"
 #include "client/lib/mappings.h"
-#include "client/lib/spinner.h"
-#include "proto/channel.h"
 #include "proto/messages.h"
-
-/* How long the daemon may be silent while a client waits. It speaks each second while its reads progress. */
-#define ANSWER_TIMEOUT (2 * SECOND)
 
 typedef enum {
     CONNECTION_DOWN,
@@ -26,6 +20,10 @@ typedef enum {
     CONNECTION_STALLED,
     CONNECTION_BROKEN
 } ConnectionState;
+
+typedef struct {
+    uint64_t spins_from; /* Until then the client sleeps as soon as it has to wait. */
+} Spinner;
 
 /* A model as the daemon knows it. */
 typedef struct {
@@ -114,3 +112,6 @@ int connection_await_ready(Connection *connection);
 /* Only a Ready tells how much was read, and brings notices. This asks for one, unless one is on its way. The
  * client must have no request. */
 void connection_ask_for_news(Connection *connection);
+
+/* Returns whether `has_come` became true. If not, the caller should sleep. */
+bool spinner_await(Spinner *spinner, bool (*has_come)(const void *userdata), const void *userdata);

@@ -11,7 +11,6 @@
 #include "base/macros.h"
 #include "base/memory.h"
 #include "base/system.h"
-#include "client/lib/helpers.h"
 
 #define LOOK_INTERVAL (250 * MILLISECOND)
 #define FILL_CHUNK (32 * MIB)

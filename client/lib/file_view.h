@@ -5,7 +5,7 @@
 #include <stdatomic.h>
 #include <stdbool.h>
 
-#include "client/files/kept_file.h"
+#include "client/files/weights_file.h"
 #include "client/lib/include/expertd.h"
 
 /* A zeroed one is for a model that must not be mapped. */

@@ -5,7 +5,6 @@
 
 #include "base/error.h"
 #include "client/lib/client.h"
-#include "client/lib/digest.h"
 
 typedef struct LedgerEntry {
     uint64_t hash, fresh_hash;

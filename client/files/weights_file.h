@@ -32,3 +32,6 @@ int kept_file_read(KeptFile *file, uint64_t offset, uint64_t length, char *to);
 int kept_file_truncated(const KeptFile *file, uint64_t offset);
 /* The failure for a file that has been written to, and now has this size. */
 int kept_file_stale(const KeptFile *file, uint64_t size);
+
+/* Calls `work` on this thread and on some others, `most` in all at most, and waits for them. */
+void helpers_run(const char *name, size_t most, void *(*work)(void *), void *argument);

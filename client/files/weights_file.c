@@ -1,4 +1,4 @@
-#include "client/files/kept_file.h"
+#include "client/files/weights_file.h"
 
 #include <errno.h>
 #include <inttypes.h>
@@ -12,6 +12,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/processors.h"
 #include "base/system.h"
 #include "base/text.h"
 
@@ -121,4 +122,19 @@ int kept_file_read(KeptFile *file, uint64_t offset, uint64_t length, char *to) {
         done += (uint64_t)n;
     }
     return 0;
+}
+
+/* So many keep a drive busy, and go through its bytes about as fast as memory delivers. */
+#define MOST_THREADS 8
+
+void helpers_run(const char *name, size_t most, void *(*work)(void *), void *argument) {
+    pthread_t helpers[MOST_THREADS - 1];
+    size_t n_helpers = 0, n_processors = processors_available();
+
+    most = MIN(MIN(most, MOST_THREADS), 2 * n_processors);
+    while (n_helpers + 1 < most && thread_start(&helpers[n_helpers], name, work, argument) == 0)
+        n_helpers++;
+    work(argument);
+    while (n_helpers)
+        pthread_join(helpers[--n_helpers], NULL);
 }

@@ -12,7 +12,8 @@
 
 #include <pthread.h>
 
-#include "client/files/kept_file.h"
+#include "base/macros.h"
+#include "client/files/weights_file.h"
 #include "client/lib/include/expertd.h"
 
 typedef struct {
@@ -41,3 +42,17 @@ void watch_deinit(Watch *watch);
 int watch_settle(Watch *watch, uint64_t *ret_version);
 /* Whether one file is still as it was at that version. It costs an fstat(). */
 bool watch_is_at(Watch *watch, size_t file, uint64_t version);
+
+#define DIGEST_CHUNK MIB
+
+typedef struct {
+    KeptFile *file;
+    expertd_extent extent;
+    uint64_t hash;
+} Digest;
+
+/* The hash of an extent whose bytes are in memory. */
+uint64_t digest_of(const void *bytes, const expertd_extent *extent);
+/* Reads each extent and fills in its hash, on several threads. With `forgets`, the page cache keeps nothing.
+ */
+int digests_take(Digest *digests, size_t n, bool forgets);
