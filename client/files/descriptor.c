@@ -12,8 +12,7 @@
 
 /* Above what most programs use, and well below the usual limit of 1024. */
 #define HIGH_NUMBER 256
-/* So many descriptors are no burden on a host. More go above those that select() can take, if there is room.
- */
+/* So many descriptors are no burden on a host. More go above those that select() can take, if they can. */
 #define FEW 64
 
 static atomic_uint epoch, n_taken, n_kept;

@@ -11,7 +11,7 @@
 #include "base/text.h"
 
 #define HEADING "# expertd-mirrors 1"
-#define LARGEST_LIST (16 * MIB)
+#define LARGEST_LIST (16 * MIB) /* far more than any real list, and still harmless to read */
 
 static int parse(MirrorList *list) {
     char *rest = list->text, *line = text_next_line(&rest);

@@ -1,6 +1,5 @@
 /* The lists of mirrors that `expertctl mirror` keeps and that clients read. A list is text: the line
- * "# expertd-mirrors 1", and then for each mirror the real path of a model file, a tab, and the copy's path.
- */
+ * "# expertd-mirrors 1", then for each mirror the real path of a model file, a tab, and the copy's path. */
 #pragma once
 
 #include <limits.h>

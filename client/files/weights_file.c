@@ -25,7 +25,7 @@ static bool is_in_ram(int fd) {
 
 /* The mapping is private so that the preload library does not take it for a loader's. Nothing writes to it,
  * so it shows the file's own pages. */
-static int map_if_in_ram(KeptFile *file, int fd) {
+static int map_if_in_ram(WeightsFile *file, int fd) {
     if (!file->size || !is_in_ram(fd))
         return 0;
 
@@ -36,11 +36,11 @@ static int map_if_in_ram(KeptFile *file, int fd) {
     return 0;
 }
 
-int kept_file_open(KeptFile *file, int fd) {
+int weights_file_open(WeightsFile *file, int fd) {
     char path[PATH_MAX];
     struct stat status;
 
-    *file = (KeptFile){NO_DESCRIPTOR, strdup(fd_path(fd, path))};
+    *file = (WeightsFile){NO_DESCRIPTOR, strdup(fd_path(fd, path))};
     if (!file->path)
         return fail_no_memory();
     if (descriptors_make_room(1) < 0)
@@ -58,14 +58,14 @@ int kept_file_open(KeptFile *file, int fd) {
     return r < 0 ? r : map_if_in_ram(file, file->descriptor.fd);
 }
 
-void kept_file_close(KeptFile *file) {
+void weights_file_close(WeightsFile *file) {
     if (file->memory)
         munmap((void *)file->memory, file->size);
     descriptor_close(&file->descriptor);
     free(file->path);
 }
 
-int kept_file_fd(KeptFile *file) {
+int weights_file_fd(WeightsFile *file) {
     int known = file->descriptor.fd, fd = descriptor_check(&file->descriptor);
     size_t size;
 
@@ -78,11 +78,11 @@ int kept_file_fd(KeptFile *file) {
     return file->descriptor.fd;
 }
 
-int kept_file_stat(KeptFile *file, struct stat *ret) {
+int weights_file_stat(WeightsFile *file, struct stat *ret) {
     int r = descriptor_stat(&file->descriptor, ret);
 
     if (r == -EBADF) {
-        r = kept_file_fd(file);
+        r = weights_file_fd(file);
         if (r < 0)
             return r;
         r = descriptor_stat(&file->descriptor, ret);
@@ -90,18 +90,18 @@ int kept_file_stat(KeptFile *file, struct stat *ret) {
     return r < 0 ? fail(-r, "cannot inspect %s: %s", file->name, strerror(-r)) : 0;
 }
 
-int kept_file_truncated(const KeptFile *file, uint64_t offset) {
+int weights_file_truncated(const WeightsFile *file, uint64_t offset) {
     return fail(ENODATA, "%s has been truncated: offset %" PRIu64 " is gone", file->name, offset);
 }
 
-int kept_file_stale(const KeptFile *file, uint64_t size) {
+int weights_file_stale(const WeightsFile *file, uint64_t size) {
     return fail(ESTALE, "%s was %s while it was in use; load it again", file->name,
                 size < file->size ? "truncated" : "written to");
 }
 
-int kept_file_read(KeptFile *file, uint64_t offset, uint64_t length, char *to) {
+int weights_file_read(WeightsFile *file, uint64_t offset, uint64_t length, char *to) {
     for (uint64_t done = 0; done < length;) {
-        int fd = kept_file_fd(file);
+        int fd = weights_file_fd(file);
 
         if (fd < 0)
             return fd;
@@ -114,7 +114,7 @@ int kept_file_read(KeptFile *file, uint64_t offset, uint64_t length, char *to) {
             (error == EBADF && epoch != descriptor_epoch()))
             continue;
         if (n == 0)
-            return kept_file_truncated(file, offset + done);
+            return weights_file_truncated(file, offset + done);
         /* To the caller of expertd_wait(), -EAGAIN does not mean a failure. */
         if (n < 0)
             return fail(error == EAGAIN ? EIO : error, "cannot read %s at offset %" PRIu64 ": %s", file->name,
@@ -124,17 +124,14 @@ int kept_file_read(KeptFile *file, uint64_t offset, uint64_t length, char *to) {
     return 0;
 }
 
-/* So many keep a drive busy, and go through its bytes about as fast as memory delivers. */
-#define MOST_THREADS 8
+/* With two threads for each processor, one can compute while the other waits for the drive. */
+void weights_files_share_reads(const char *name, ChunkFunction read, const void *job, size_t n_chunks) {
+    unsigned n_processors = processors_available(), most = MIN(MOST_READING_THREADS, 2 * n_processors);
+    Pool *pool = NULL;
 
-void helpers_run(const char *name, size_t most, void *(*work)(void *), void *argument) {
-    pthread_t helpers[MOST_THREADS - 1];
-    size_t n_helpers = 0, n_processors = processors_available();
-
-    most = MIN(MIN(most, MOST_THREADS), 2 * n_processors);
-    while (n_helpers + 1 < most && thread_start(&helpers[n_helpers], name, work, argument) == 0)
-        n_helpers++;
-    work(argument);
-    while (n_helpers)
-        pthread_join(helpers[--n_helpers], NULL);
+    if (pool_new(name, (unsigned)MIN(n_chunks, most), &pool) == 0)
+        pool_share(pool, read, job, n_chunks);
+    for (size_t i = 0; !pool && i < n_chunks; i++)
+        read(job, i, 0);
+    pool_free(pool);
 }

@@ -1,9 +1,11 @@
-/* A model file that a library keeps open. If the host closes it, it is opened again by its path. These
- * functions return -EBADF if the path no longer leads to it. Any thread may call them. */
+/* One of a model's files, which a catalog keeps open in someone else's process. If the host closes it, it is
+ * opened again by its path, and the functions return -EBADF if that no longer leads to it. Any thread may
+ * call them. */
 #pragma once
 
 #include <stdint.h>
 
+#include "base/pool.h"
 #include "client/files/descriptor.h"
 
 typedef struct {
@@ -16,22 +18,25 @@ typedef struct {
      * never from the arena: a copy would waste memory, and would miss writes through a mapping, which change
      * none of such a file's times. */
     const char *memory;
-} KeptFile;
+} WeightsFile;
 
-/* The caller keeps `fd`. kept_file_close() is needed after a failure too. */
-int kept_file_open(KeptFile *file, int fd);
-void kept_file_close(KeptFile *file);
+/* The caller keeps `fd`. weights_file_close() is needed after a failure too. */
+int weights_file_open(WeightsFile *file, int fd);
+void weights_file_close(WeightsFile *file);
 
 /* Returns a descriptor that is certain to be the library's own. The file keeps it. */
-int kept_file_fd(KeptFile *file);
+int weights_file_fd(WeightsFile *file);
 /* This makes one system call, unless the file must be opened again. */
-int kept_file_stat(KeptFile *file, struct stat *ret);
-int kept_file_read(KeptFile *file, uint64_t offset, uint64_t length, char *to);
+int weights_file_stat(WeightsFile *file, struct stat *ret);
+int weights_file_read(WeightsFile *file, uint64_t offset, uint64_t length, char *to);
 
 /* The failure for a byte at `offset` that lies beyond the file's present end. */
-int kept_file_truncated(const KeptFile *file, uint64_t offset);
+int weights_file_truncated(const WeightsFile *file, uint64_t offset);
 /* The failure for a file that has been written to, and now has this size. */
-int kept_file_stale(const KeptFile *file, uint64_t size);
+int weights_file_stale(const WeightsFile *file, uint64_t size);
 
-/* Calls `work` on this thread and on some others, `most` in all at most, and waits for them. */
-void helpers_run(const char *name, size_t most, void *(*work)(void *), void *argument);
+/* So many keep a drive busy, and go through its bytes about as fast as memory delivers. */
+#define MOST_READING_THREADS 8
+
+/* Like pool_share(), for chunks that each read a part of a file, on threads that last only for this job. */
+void weights_files_share_reads(const char *name, ChunkFunction read, const void *job, size_t n_chunks);

@@ -6,8 +6,6 @@
 
 #include "base/array.h"
 #include "base/error.h"
-#include "base/file.h"
-#include "base/system.h"
 #include "base/text.h"
 
 int expertd_catalog_new(const char *name, expertd_catalog **ret) {
@@ -29,11 +27,11 @@ void expertd_catalog_unref(expertd_catalog *catalog) {
         return;
     file_view_deinit(&catalog->view);
     for (size_t f = 0; f < catalog->n_files; f++)
-        kept_file_close(&catalog->files[f]);
+        weights_file_close(&catalog->files[f]);
     for (size_t g = 0; g < catalog->n_groups; g++)
         for (size_t p = 0; p < catalog->groups[g].n_parts; p++)
             free(catalog->groups[g].part_names[p]);
-    watch_deinit(&catalog->watch);
+    file_watch_deinit(&catalog->watch);
     free(catalog->files);
     free(catalog->groups);
     free(catalog->extents);
@@ -57,9 +55,9 @@ int expertd_catalog_add_file(expertd_catalog *catalog, int fd) {
         return fail(E2BIG, "%s has more than %d files", catalog->name, MAX_FILES);
     if (!RESERVE(catalog->files, catalog->files_capacity, catalog->n_files + 1))
         return fail_no_memory();
-    r = kept_file_open(&catalog->files[catalog->n_files], fd);
+    r = weights_file_open(&catalog->files[catalog->n_files], fd);
     if (r < 0) {
-        kept_file_close(&catalog->files[catalog->n_files]);
+        weights_file_close(&catalog->files[catalog->n_files]);
         return r;
     }
     return (int)catalog->n_files++;
@@ -208,8 +206,8 @@ int expertd_catalog_watch(expertd_catalog *catalog, const uint64_t *layouts,
     for (size_t i = 0; i < n_dense; i++)
         if (dense[i].file >= catalog->n_files)
             return fail(EINVAL, "a dense range is in file %u, which has not been added", dense[i].file);
-    return watch_init(&catalog->watch, catalog->files, catalog->n_files, layouts, read_layout, dense,
-                      n_dense);
+    return file_watch_init(&catalog->watch, catalog->files, catalog->n_files, layouts, read_layout, dense,
+                           n_dense);
 }
 
 int expertd_catalog_settle(expertd_catalog *catalog, uint64_t *ret_version) {
@@ -217,7 +215,7 @@ int expertd_catalog_settle(expertd_catalog *catalog, uint64_t *ret_version) {
         return fail_null_argument();
     if (!catalog->watch.files)
         return fail(EINVAL, "%s is not watched", catalog->name);
-    return watch_settle(&catalog->watch, ret_version);
+    return file_watch_settle(&catalog->watch, ret_version);
 }
 
 /* This ignores ctime, because a harmless rename or deletion also moves it. */
@@ -226,14 +224,14 @@ int expertd_catalog_check(const expertd_catalog *catalog) {
 
     if (!catalog)
         return fail_null_argument();
-    for (KeptFile *file = catalog->files; file < catalog->files + catalog->n_files; file++) {
-        int r = kept_file_stat(file, &status);
+    for (WeightsFile *file = catalog->files; file < catalog->files + catalog->n_files; file++) {
+        int r = weights_file_stat(file, &status);
 
         if (r < 0)
             return r;
         if ((uint64_t)status.st_size != file->size || status.st_mtim.tv_sec != file->modified.tv_sec ||
             status.st_mtim.tv_nsec != file->modified.tv_nsec)
-            return kept_file_stale(file, (uint64_t)status.st_size);
+            return weights_file_stale(file, (uint64_t)status.st_size);
     }
     return 0;
 }

@@ -1,4 +1,9 @@
-/* A catalog lists where each slice of a model lies. It is immutable once sealed. */
+/* A catalog holds a model's open files, and lists where each slice lies in them. It goes to the daemon as it
+ * is, so the daemon knows no file format and opens no path.
+ *
+ * One thread builds it. The first expertd_open() seals it, after which the list never changes and any thread
+ * may use it. The engine and each open model hold a reference. All of its clients share its watch and its
+ * view, which guard their own state. */
 #pragma once
 
 #include <stdatomic.h>
@@ -20,8 +25,8 @@ struct expertd_catalog {
     atomic_bool sealed;
     pthread_mutex_t sealing;
     char name[MAX_NAME_BYTES];
-    KeptFile *files;
-    Watch watch;
+    WeightsFile *files;
+    FileWatch watch;
     FileView view;
     CatalogGroup *groups;
     expertd_extent *extents;

@@ -6,7 +6,8 @@
 
 #include "base/error.h"
 
-/* The daemon reads a little of a model before it answers a catalog, and the disk may be busy or asleep. */
+/* The daemon reads a little of a model before it answers a catalog, and the disk may be busy or asleep.
+ * After this the client reads for itself, and still takes the answer when it comes. */
 #define OPEN_TIMEOUT (10 * SECOND)
 
 const char *expertd_error(void) {
@@ -81,7 +82,7 @@ int model_register(expertd_model *model, uint64_t timeout) {
     return connection_register(connection, model->catalog, &model->registration, model->version, timeout);
 }
 
-/* The daemon says whether the model is mapped. Without one, that stays as it is. */
+/* The daemon says in the directory whether the model is mapped. Without one, that stays as it is. */
 static void choose_place(expertd_model *model) {
     FileView *view = &model->catalog->view;
     const DirectoryNews *news = model_news(model);
@@ -164,7 +165,7 @@ void client_end_request(expertd_client *client) {
             connection_flush(&client->connection);
     }
     request->model = NULL;
-    publish_counters(client);
+    client_publish_counters(client);
 }
 
 void expertd_cancel(expertd_model *model) {
@@ -179,8 +180,8 @@ void expertd_close(expertd_model *model) {
     expertd_cancel(model);
     expertd_flush(model->client);
     connection_unregister(&model->client->connection, &model->registration, !model->client->request.model);
-    add_late_reads(model->client);
-    publish_counters(model->client);
+    client_count_late_reads(model->client);
+    client_publish_counters(model->client);
     LIST_REMOVE(model, in_list);
     expertd_catalog_unref(model->catalog);
     free(model);
@@ -195,5 +196,5 @@ int expertd_is_mapped(const expertd_model *model) {
 }
 
 uint64_t expertd_arena_bytes(const expertd_client *client) {
-    return client ? client->connection.budget_bytes : 0;
+    return client ? client->connection.arena_size : 0;
 }

@@ -1,4 +1,8 @@
-/* A client, its models, and the state of its one request, which request.c carries out. */
+/* A client is one stream of inference: a connection, the models that are open on it, and one request at a
+ * time. The engine owns it, and uses it from one thread at a time, so nothing here has a lock.
+ *
+ * client.c keeps the models open in whichever daemon there is, request.c carries out the request, and
+ * reports.c counts and times the work. */
 #pragma once
 
 #include "client/lib/connection.h"
@@ -33,7 +37,7 @@ typedef struct {
     bool sent;             /* The daemon has the request. */
     bool large;            /* It takes enough room that the daemon should hear of releases without delay. */
     bool leased;           /* The daemon has confirmed this stage's leases. */
-    bool watches;          /* The daemon needs to hear nothing more of it, while there is no setback. */
+    bool watches;          /* It watches the directory, and tells the daemon nothing until a setback. */
     uint32_t setbacks;     /* The directory's count, from before the request was sent. */
     bool unserved;         /* The daemon cannot help, so missing slices are read from the file. */
 
@@ -42,24 +46,20 @@ typedef struct {
     size_t numbers_capacity, wanted_capacity, buffer_size;
 } ActiveRequest;
 
-/* A client's totals at one moment. */
-typedef struct {
-    uint64_t at, stall_ns, bytes_read;
-} TimingMark;
-
+/* A batch of tokens runs from its first request to the next expertd_flush(). */
 typedef struct {
     Wire__Pace batch; /* the one under way, whose `tokens` is 0 between batches */
     bool is_uneven;   /* Its requests were for different numbers of tokens. */
     uint32_t first_layer;
     bool is_partial; /* It has used only one of the model's several layers. */
     bool has_counted;
-    TimingMark start;
+    uint64_t began_at, stall_at_start, read_at_start;
     uint64_t generated_at, generation_ns; /* the end and length of the last batch, if it was generation */
 
     /* The last batch's phase, the total that had been read at its end, and what more it may have read. */
     Phase phase;
     uint64_t read_at_end, most_read_late;
-} Timing;
+} BatchTimer;
 
 struct expertd_model {
     expertd_client *client;
@@ -84,12 +84,12 @@ struct expertd_client {
     RunStats *run_stats;
     uint64_t published[N_COUNTERS]; /* What has been added to `run_stats`. */
 
-    Timing timing;
+    BatchTimer timer;
     Wire__Pace unreported[N_PHASES];
     uint32_t n_threads, most_threads;
     double held_cores;
 
-    bool lacks_news; /* The daemon may have read for it since the last Ready that it asked for. */
+    bool lacks_ready; /* The daemon may have read for it since the last Ready that it asked for. */
     bool warned;
 };
 
@@ -120,6 +120,10 @@ bool model_prepare(expertd_model *model);
 
 /* Counts the client's new request toward its batch. */
 void client_time_request(expertd_client *client, uint64_t bytes, bool has_misses);
+/* The daemon's count of a batch's reads may come only after its end. This adds them, between two batches. */
+void client_count_late_reads(expertd_client *client);
+/* `expertctl run` sums these up, also for a process that is killed. */
+void client_publish_counters(expertd_client *client);
 
 /* Ends the client's request, if it has one. */
 void client_end_request(expertd_client *client);
@@ -127,10 +131,7 @@ void client_end_request(expertd_client *client);
 /* Says why slices are being read privately, unless it has been said. */
 void client_warn(expertd_client *client, const char *cause);
 
-/* A number for a held slice's present stay in the arena, or 0 if it did not come from there. */
-uint64_t request_filling(const expertd_model *model, const expertd_slice *slice);
+/* A held slice's generation, made unique across the model's directories. It is 0 outside the arena. */
+uint64_t request_generation(const expertd_model *model, const expertd_slice *slice);
 /* Tells the daemon how far the request has come, if there is one that it knows of. */
 void request_queue_progress(ActiveRequest *request);
-
-void publish_counters(expertd_client *client);
-void add_late_reads(expertd_client *client);

@@ -16,39 +16,21 @@
 #include "proto/exchange.h"
 #include "proto/run_stats.h"
 
+/* An attempt to connect costs a few system calls, and a daemon that is back is soon used again. */
 #define FIRST_RETRY_INTERVAL (250 * MILLISECOND)
-#define LONGEST_RETRY_INTERVAL (2 * SECOND)
+/* A daemon that is back answers within a few turns of the scheduler, and reading privately meanwhile would
+ * cost more. A stopped one wastes this much of each interval. */
+#define REGREETING_TIMEOUT (20 * MILLISECOND)
+/* With these pauses, the waits for a daemon that keeps stalling fall from a third of the time to 3%. */
 #define FIRST_PAUSE (2 * ANSWER_TIMEOUT)
-#define LONGEST_PAUSE (64 * SECOND)
+#define LONGEST_PAUSE (32 * ANSWER_TIMEOUT)
+
 /* A fast drive answers within this time, and waking a core that has gone idle would add a tenth. */
 #define SPIN MILLISECOND
+/* The daemon may need this very core. It then waits for a small part of a spin, and not for all of it. */
+#define YIELD_INTERVAL (SPIN / 20)
+/* Finding the core contested costs a time slice of a few milliseconds, which is little beside this. */
 #define SPIN_PAUSE (200 * MILLISECOND)
-/* The daemon may need this very core. */
-#define YIELD_INTERVAL (50 * MICROSECOND)
-
-/* Under a quota, the time that is spent spinning is missing for the computing. */
-static void spinner_init(Spinner *spinner) {
-    spinner->spins_from = processors_quota("") < processors_allowed() ? UINT64_MAX : 0;
-}
-
-/* A busy program keeps a core that is yielded for a whole time slice, where a thread that sleeps gets it back
- * on waking. */
-bool spinner_await(Spinner *spinner, bool (*has_come)(const void *userdata), const void *userdata) {
-    uint64_t start = now_ns(), yielded_at = start;
-
-    for (uint64_t now = start; now < start + SPIN && now >= spinner->spins_from; now = now_ns()) {
-        if (has_come(userdata))
-            return true;
-        processor_relax();
-        if (now < yielded_at + YIELD_INTERVAL)
-            continue;
-        sched_yield();
-        yielded_at = now_ns();
-        if (yielded_at > now + SPIN)
-            spinner->spins_from = yielded_at + SPIN_PAUSE;
-    }
-    return false;
-}
 
 static int degrade(Connection *connection, ConnectionState state, int result) {
     connection->state = state;
@@ -123,7 +105,8 @@ int connection_init(Connection *connection, const char *socket_path, unsigned fl
                                .needs_arena = !(flags & EXPERTD_PASSIVE),
                                .socket = NO_DESCRIPTOR};
     channel_init(&connection->channel, -1);
-    spinner_init(&connection->spinner);
+    /* Under a quota, the time that is spent spinning is missing for the computing. */
+    connection->spins_from = processors_quota("") < processors_allowed() ? UINT64_MAX : 0;
     return socket_path && !connection->socket_path ? fail_no_memory() : 0;
 }
 
@@ -140,8 +123,7 @@ void connection_need_arena(Connection *connection) {
     drop(connection);
 }
 
-/* Call this with the daemon's reason for turning the client away. If the client moves, the connection breaks.
- */
+/* error_text() says why the daemon has turned the client away. If the client moves, the connection breaks. */
 static void move_to_own_daemon(Connection *connection) {
     SocketPath own = address_of_user_daemon();
     char cause[512];
@@ -160,7 +142,7 @@ static void move_to_own_daemon(Connection *connection) {
     connection->socket_path = strdup(own.text);
     connection->is_moving = connection->socket_path;
     connection->retry_at = 0;
-    snprintf(connection->news, sizeof(connection->news), OWN_DAEMON_NOTICE, cause);
+    snprintf(connection->deferred_notice, sizeof(connection->deferred_notice), OWN_DAEMON_NOTICE, cause);
     degrade(connection, CONNECTION_BROKEN, -EPERM);
 }
 
@@ -186,7 +168,7 @@ static void start_connection(Connection *connection) {
     /* A daemon that accepts connections but never opens a model is tried less and less often. */
     connection->retry_interval =
         r < 0 ? FIRST_RETRY_INTERVAL
-              : MIN(MAX(2 * connection->retry_interval, FIRST_RETRY_INTERVAL), LONGEST_RETRY_INTERVAL);
+              : MIN(MAX(2 * connection->retry_interval, FIRST_RETRY_INTERVAL), ANSWER_TIMEOUT);
     connection->retry_at = now_ns() + connection->retry_interval;
     connection->state = CONNECTION_GREETING;
     if (r < 0)
@@ -206,8 +188,9 @@ static void finish_greeting(Connection *connection, uint64_t deadline) {
     r = exchange_check_version(answer->welcome);
     if (r == 0 && connection->needs_arena && (r = channel_take_fd(&connection->channel)) >= 0)
         r = mappings_add_arena(&connection->mappings, r, answer->welcome->arena_bytes);
-    connection->budget_bytes = answer->welcome->budget_bytes;
-    connection->target_bytes = answer->welcome->target_bytes;
+    /* The protocol calls the arena's size its budget, and the limit its target. */
+    connection->arena_size = answer->welcome->budget_bytes;
+    connection->arena_limit = answer->welcome->target_bytes;
     wire__to_client__free_unpacked(answer, NULL);
     connection->state = CONNECTION_UP;
     if (r < 0)
@@ -300,9 +283,8 @@ static void maintain(Connection *connection, uint64_t timeout) {
     if (connection->state == CONNECTION_BROKEN)
         drop(connection);
     if (connection->state == CONNECTION_DOWN && now_ns() >= connection->retry_at) {
-        /* A daemon that is back answers at once, and reading privately meanwhile would cost more. One that
-         * has not failed yet gets the full timeout. */
-        timeout = MAX(timeout, connection->retry_at ? 20 * MILLISECOND : ANSWER_TIMEOUT);
+        /* A daemon that has not failed yet gets the full timeout. */
+        timeout = MAX(timeout, connection->retry_at ? REGREETING_TIMEOUT : ANSWER_TIMEOUT);
         start_connection(connection);
     }
     if (connection->state == CONNECTION_GREETING)
@@ -337,19 +319,42 @@ void connection_flush(Connection *connection) {
         degrade(connection, CONNECTION_BROKEN, r);
 }
 
+/* A busy program keeps a core that is yielded for a whole time slice, where a thread that sleeps gets it back
+ * on waking. So a yield that took long stops the spinning for a while. */
+bool connection_spin(Connection *connection, bool (*has_come)(const void *userdata), const void *userdata) {
+    uint64_t start = now_ns(), yielded_at = start;
+
+    for (uint64_t now = start; now < start + SPIN && now >= connection->spins_from; now = now_ns()) {
+        if (has_come(userdata))
+            return true;
+        processor_relax();
+        if (now < yielded_at + YIELD_INTERVAL)
+            continue;
+        sched_yield();
+        yielded_at = now_ns();
+        if (yielded_at > now + SPIN)
+            connection->spins_from = yielded_at + SPIN_PAUSE;
+    }
+    return false;
+}
+
 static bool has_answer(const void *connection) {
     struct pollfd watch = {((const Connection *)connection)->channel.fd, POLLIN, 0};
 
     return poll(&watch, 1, 0) != 0;
 }
 
-void connection_ask_for_news(Connection *connection) {
+static void queue_wait(Connection *connection) {
     Wire__Progress progress = WIRE__PROGRESS__INIT;
 
-    if (connection->state != CONNECTION_UP || connection->awaits_ready)
-        return;
     progress.wait = true;
     connection_queue(connection, TO_DAEMON(PROGRESS, progress, &progress));
+}
+
+void connection_ask_for_ready(Connection *connection) {
+    if (connection->state != CONNECTION_UP || connection->awaits_ready)
+        return;
+    queue_wait(connection);
     connection->awaits_ready++;
 }
 
@@ -362,7 +367,7 @@ int connection_await_ready(Connection *connection) {
     connection->awaits_ready++;
     /* channel_await() meets any failure again. */
     if (channel_flush(&connection->channel) == 0)
-        spinner_await(&connection->spinner, has_answer, connection);
+        connection_spin(connection, has_answer, connection);
 
     int r = receive(connection, &connection->awaits_ready, now_ns() + ANSWER_TIMEOUT, &ready);
     if (r < 0 && connection->state == CONNECTION_UP) {
@@ -392,9 +397,9 @@ int connection_register(Connection *connection, const expertd_catalog *catalog, 
 
     if (r < 0)
         return r;
-    if (*connection->news)
-        connection_notify(connection, connection->news);
-    *connection->news = '\0';
+    if (*connection->deferred_notice)
+        connection_notify(connection, connection->deferred_notice);
+    *connection->deferred_notice = '\0';
 
     MirrorNotice notice;
     r = catalog_messages_send(&connection->channel, catalog, connection->flags, &notice);
@@ -416,26 +421,23 @@ int connection_register(Connection *connection, const expertd_catalog *catalog, 
     connection->opening = registration;
     connection->opening_slices = catalog->n_extents;
     r = await_model(connection, catalog, deadline);
+    if (r != 0 || registration->refused_on != connection->serial)
+        return r;
     /* A private model's refusal says all that there is to say. */
-    if (r == 0 && registration->refused_on == connection->serial && registration->refusal == -EPERM)
-        r = -EPERM;
-    else if (r == 0 && registration->refused_on == connection->serial)
-        r = fail(-registration->refusal, "the daemon refused %s: %s", catalog->name, error_text());
-    return r;
+    if (registration->refusal == -EPERM)
+        return -EPERM;
+    return fail(-registration->refusal, "the daemon refused %s: %s", catalog->name, error_text());
 }
 
 void connection_unregister(Connection *connection, Registration *registration, bool idle) {
-    Wire__Progress progress = WIRE__PROGRESS__INIT;
-
     if (connection->opening == registration)
         connection->opening = NULL;
     if (!registration->directory.bytes)
         return;
     mappings_remove(&registration->directory);
     /* Only a Ready tells how much was read, and reads that were never waited for have had none. */
-    progress.wait = true;
     if (idle && connection->state == CONNECTION_UP) {
-        connection_queue(connection, TO_DAEMON(PROGRESS, progress, &progress));
+        queue_wait(connection);
         connection_await_ready(connection);
     }
     queue_close(connection, registration->handle);

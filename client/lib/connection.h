@@ -1,4 +1,5 @@
-/* A client's connection to the daemon, which may come and go.
+/* A client's connection to the daemon, which may come and go. The client owns it, and one thread uses it at a
+ * time. The daemon only adds speed, so every wait for it has a timeout.
  *
  *     DOWN --connect--> GREETING --Welcome--> UP --timeout--> STALLED --late answer, and a pause--> UP
  *
@@ -21,10 +22,6 @@ typedef enum {
     CONNECTION_BROKEN
 } ConnectionState;
 
-typedef struct {
-    uint64_t spins_from; /* Until then the client sleeps as soon as it has to wait. */
-} Spinner;
-
 /* A model as the daemon knows it. */
 typedef struct {
     Mapping directory; /* It is mapped while the model is registered on the current connection. */
@@ -46,11 +43,11 @@ typedef struct {
     unsigned checked_at; /* The descriptor_epoch() at which the socket was last checked. */
     Channel channel;     /* It borrows the socket's number. */
     Mappings mappings;
-    uint64_t budget_bytes, target_bytes; /* From the last Welcome. */
+    uint64_t arena_size, arena_limit; /* From the last Welcome. */
     bool needs_arena;
-    bool is_moving;  /* It has been turned away, and is about to connect to the user's own daemon. */
-    char news[640];  /* A notice that waits until the client has had the chance to set its handler. */
-    unsigned serial; /* It counts the attempts to connect. */
+    bool is_moving;            /* It has been turned away, and will connect to the user's own daemon. */
+    char deferred_notice[640]; /* It waits until the client has had the chance to set its handler. */
+    unsigned serial;           /* It counts the attempts to connect. */
 
     unsigned awaits_ready, awaits_model; /* so many of them */
     Registration *opening; /* The awaited model, or NULL if it was closed before the answer came. */
@@ -60,7 +57,7 @@ typedef struct {
 
     uint64_t retry_at, retry_interval; /* These pace the attempts to connect. */
     uint64_t paused_until, pause;      /* These keep the client from asking a daemon that often stalls. */
-    Spinner spinner;
+    uint64_t spins_from;               /* Until then the client sleeps as soon as it has to wait. */
 
     uint64_t bytes_read, bytes_read_before; /* By the daemon, on this connection and on earlier ones. */
 
@@ -90,7 +87,7 @@ void connection_notify(const Connection *connection, const char *text);
 int connection_failure(const Connection *connection);
 
 /* Whether to queue what the daemon can do without. A stopped daemon must not make the queue grow for ever. */
-static inline bool connection_takes_news(const Connection *connection) {
+static inline bool connection_keeps_up(const Connection *connection) {
     return connection->state == CONNECTION_UP && channel_unsent(&connection->channel) < MIB;
 }
 
@@ -111,7 +108,8 @@ void connection_flush(Connection *connection);
 int connection_await_ready(Connection *connection);
 /* Only a Ready tells how much was read, and brings notices. This asks for one, unless one is on its way. The
  * client must have no request. */
-void connection_ask_for_news(Connection *connection);
+void connection_ask_for_ready(Connection *connection);
 
-/* Returns whether `has_come` became true. If not, the caller should sleep. */
-bool spinner_await(Spinner *spinner, bool (*has_come)(const void *userdata), const void *userdata);
+/* The first part of any wait for the daemon, for as long as spinning beats sleeping. Returns whether
+ * `has_come` became true. If not, the caller should sleep. */
+bool connection_spin(Connection *connection, bool (*has_come)(const void *userdata), const void *userdata);

@@ -12,15 +12,18 @@
 #include "base/memory.h"
 #include "base/system.h"
 
+/* A look at the limits reads several of the kernel's files, which is too much for each request. A late one
+ * only costs speed, since the kernel can take the page cache back by itself. */
 #define LOOK_INTERVAL (250 * MILLISECOND)
+/* It is long enough for the kernel's largest reads, and short enough for the filling to stop promptly. */
 #define FILL_CHUNK (32 * MIB)
 
 /* The mapping is private so that the preload library does not take it for a loader's. */
 static bool map_file(FileView *view, uint32_t number) {
-    KeptFile *file = &view->kept[number];
-    char *memory =
-        file->memory ? MAP_FAILED
-                     : mmap(NULL, file->size, PROT_READ, MAP_PRIVATE | MAP_NORESERVE, kept_file_fd(file), 0);
+    WeightsFile *file = &view->weights[number];
+    char *memory = file->memory ? MAP_FAILED
+                                : mmap(NULL, file->size, PROT_READ, MAP_PRIVATE | MAP_NORESERVE,
+                                       weights_file_fd(file), 0);
 
     if (memory == MAP_FAILED)
         return false;
@@ -29,12 +32,12 @@ static bool map_file(FileView *view, uint32_t number) {
     return true;
 }
 
-void file_view_init(FileView *view, KeptFile *kept, size_t n_files, const expertd_extent *ranges,
+void file_view_init(FileView *view, WeightsFile *weights, size_t n_files, const expertd_extent *ranges,
                     size_t n_ranges, uint64_t other_bytes) {
     struct rlimit addresses = {0};
     size_t n_chunks = 0;
 
-    *view = (FileView){kept, calloc(n_files, sizeof(char *)), n_files, .bytes = other_bytes};
+    *view = (FileView){weights, calloc(n_files, sizeof(char *)), n_files, .bytes = other_bytes};
     for (size_t i = 0; i < n_ranges; i++) {
         n_chunks += ranges[i].length / FILL_CHUNK + 1;
         view->bytes += ranges[i].length;
@@ -58,7 +61,7 @@ void file_view_init(FileView *view, KeptFile *kept, size_t n_files, const expert
 void file_view_deinit(FileView *view) {
     for (size_t i = 0; view->files && i < view->n_files; i++)
         if (view->files[i])
-            munmap(view->files[i], view->kept[i].size);
+            munmap(view->files[i], view->weights[i].size);
     free(view->files);
     free(view->ranges);
     *view = (FileView){0};
@@ -84,29 +87,31 @@ static int advise(const FileView *view, const expertd_extent *range, int advice)
 typedef struct {
     FileView *view;
     const _Atomic uint32_t *go_on;
-    _Atomic size_t next;
+    atomic_bool has_stopped;
     _Atomic uint64_t bytes_read;
-} Filling;
+} FillJob;
 
 static uint64_t bytes_read_by_thread(void) {
     struct rusage usage = {0};
 
     getrusage(RUSAGE_THREAD, &usage);
-    return (uint64_t)usage.ru_inblock * 512;
+    return (uint64_t)usage.ru_inblock * DEV_BSIZE;
 }
 
-static void *fill_some(void *argument) {
-    Filling *filling = argument;
-    FileView *view = filling->view;
-    uint64_t before = bytes_read_by_thread();
+static void fill_chunk(const void *argument, size_t chunk, unsigned thread) {
+    FillJob *job = (FillJob *)argument;
 
+    if (job->has_stopped || !*job->go_on || !file_view_is_usable(job->view)) {
+        job->has_stopped = true;
+        return;
+    }
+
+    uint64_t before = bytes_read_by_thread();
     /* A page that cannot be read would kill the process later, where the arena gives an error. Before Linux
      * 5.14 the advice is unknown, and faults do the reading. */
-    for (size_t i; *filling->go_on && file_view_is_usable(view) && (i = filling->next++) < view->n_ranges;)
-        if (advise(view, &view->ranges[i], MADV_POPULATE_READ) < 0 && errno != EINVAL)
-            view->is_left = true;
-    filling->bytes_read += bytes_read_by_thread() - before;
-    return NULL;
+    if (advise(job->view, &job->view->ranges[chunk], MADV_POPULATE_READ) < 0 && errno != EINVAL)
+        job->view->is_left = true;
+    job->bytes_read += bytes_read_by_thread() - before;
 }
 
 /* With huge pages, a fault reads a whole one, and on some file systems maps it as one. Only a view in
@@ -114,18 +119,18 @@ static void *fill_some(void *argument) {
 static void want_huge_pages(const FileView *view, bool wanted) {
     for (size_t i = 0; i < view->n_files; i++)
         if (view->files[i])
-            madvise(view->files[i], view->kept[i].size,
+            madvise(view->files[i], view->weights[i].size,
                     wanted && huge_pages_are_used() ? MADV_HUGEPAGE : MADV_NOHUGEPAGE);
 }
 
 uint64_t file_view_fill(FileView *view, const _Atomic uint32_t *go_on) {
-    Filling filling = {view, go_on};
+    FillJob job = {view, go_on};
 
     if (!atomic_exchange(&view->is_filled, true)) {
         want_huge_pages(view, true);
-        helpers_run("expertd-fill", view->n_ranges, fill_some, &filling);
+        weights_files_share_reads("expertd-fill", fill_chunk, &job, view->n_ranges);
     }
-    return filling.bytes_read;
+    return job.bytes_read;
 }
 
 /* The kernel drops a huge page only if nothing maps it and the advice covers it whole. The dense weights that
@@ -142,7 +147,7 @@ void file_view_leave(FileView *view) {
     for (const expertd_extent *range = view->ranges; range < end; range++) {
         uint64_t start = align_down(range->offset, huge_page_size());
 
-        posix_fadvise(kept_file_fd(&view->kept[range->file]), (off_t)start,
+        posix_fadvise(weights_file_fd(&view->weights[range->file]), (off_t)start,
                       (off_t)(align_up(range->offset + range->length, huge_page_size()) - start),
                       POSIX_FADV_DONTNEED);
     }

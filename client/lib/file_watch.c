@@ -15,10 +15,15 @@
 #include "base/clock.h"
 #include "base/error.h"
 
-/* A rewrite is many writes. It is taken to be over after a pause this long. */
+/* A rewrite is many writes. It is taken to be over after a pause that is longer than a writer waits for a
+ * core or a drive, and that a user hardly notices. */
 #define QUIET_MS 100
+/* A program that touches a file again and again holds the engine up for so long, and then no more. */
 #define LONGEST_WAIT (5 * SECOND)
+/* Two equal readings are enough, so only a file whose bytes keep changing uses these up. */
 #define MOST_FIRST_READINGS 8
+/* A chunk is a large read for a drive, and is still in the processor's cache when it is hashed. */
+#define HASH_CHUNK MIB
 
 typedef struct {
     uint64_t size;
@@ -26,70 +31,64 @@ typedef struct {
 } FileTimes;
 
 typedef struct WatchedFile {
-    KeptFile *kept;
+    WeightsFile *weights;
     FileTimes times;
     uint64_t layout, dense; /* hashes */
     bool is_in_doubt;       /* It has not been compared since `times` was recorded. */
 } WatchedFile;
 
 /* It is a sum over chunks, so that a file's bytes need not be in memory all at once. */
-uint64_t digest_of(const void *bytes, const expertd_extent *extent) {
+uint64_t extent_hash_of(const void *bytes, const expertd_extent *extent) {
     uint64_t hash = 0;
 
-    for (uint64_t at = 0; at < extent->length; at += DIGEST_CHUNK)
-        hash += XXH3_64bits_withSeed((const char *)bytes + at, MIN(DIGEST_CHUNK, extent->length - at),
+    for (uint64_t at = 0; at < extent->length; at += HASH_CHUNK)
+        hash += XXH3_64bits_withSeed((const char *)bytes + at, MIN(HASH_CHUNK, extent->length - at),
                                      extent->offset + at);
     return hash;
 }
 
 typedef struct {
-    Digest *digests;
-    size_t n;
+    ExtentHash *hashes;
     bool forgets;
-    _Atomic size_t next;
+    char *buffers[MOST_READING_THREADS];
     atomic_int result; /* This and `cause` are of the first failure. */
     char cause[512];
-} Work;
+} HashJob;
 
 /* It reads rather than maps, because touching the mapping of a truncated file would kill the process. */
-static int take(Digest *digest, char *buffer, bool forgets) {
-    const expertd_extent *extent = &digest->extent;
-    int r = 0;
+static void hash_extent(const void *argument, size_t index, unsigned thread) {
+    HashJob *job = (HashJob *)argument;
+    ExtentHash *item = &job->hashes[index];
+    const expertd_extent *extent = &item->extent;
+    char **buffer = &job->buffers[thread];
 
+    if (job->result)
+        return;
+
+    int r = *buffer || (*buffer = malloc(HASH_CHUNK)) ? 0 : fail_no_memory();
     /* Read-ahead would run on into experts. */
-    posix_fadvise(kept_file_fd(digest->file), 0, 0, POSIX_FADV_RANDOM);
-    digest->hash = 0;
-    for (uint64_t at = 0; r == 0 && at < extent->length; at += DIGEST_CHUNK) {
-        expertd_extent chunk = {extent->offset + at, MIN(DIGEST_CHUNK, extent->length - at)};
+    posix_fadvise(weights_file_fd(item->file), 0, 0, POSIX_FADV_RANDOM);
+    item->hash = 0;
+    for (uint64_t at = 0; r == 0 && at < extent->length; at += HASH_CHUNK) {
+        expertd_extent chunk = {extent->offset + at, MIN(HASH_CHUNK, extent->length - at)};
 
-        r = kept_file_read(digest->file, chunk.offset, chunk.length, buffer);
-        digest->hash += r == 0 ? digest_of(buffer, &chunk) : 0;
+        r = weights_file_read(item->file, chunk.offset, chunk.length, *buffer);
+        item->hash += r == 0 ? extent_hash_of(*buffer, &chunk) : 0;
     }
-    if (forgets)
-        posix_fadvise(kept_file_fd(digest->file), (off_t)extent->offset, (off_t)extent->length,
+    if (r < 0 && atomic_compare_exchange_strong(&job->result, &(int){0}, r))
+        snprintf(job->cause, sizeof(job->cause), "%s", error_text());
+    if (job->forgets)
+        posix_fadvise(weights_file_fd(item->file), (off_t)extent->offset, (off_t)extent->length,
                       POSIX_FADV_DONTNEED);
-    return r;
 }
 
-static void *take_some(void *argument) {
-    Work *work = argument;
-    char *buffer = malloc(DIGEST_CHUNK);
+int extent_hashes_read(ExtentHash *hashes, size_t n, bool forgets) {
+    HashJob job = {hashes, forgets};
 
-    for (size_t i; !work->result && (i = work->next++) < work->n;) {
-        int r = buffer ? take(&work->digests[i], buffer, work->forgets) : fail_no_memory();
-
-        if (r < 0 && atomic_compare_exchange_strong(&work->result, &(int){0}, r))
-            snprintf(work->cause, sizeof(work->cause), "%s", error_text());
-    }
-    free(buffer);
-    return NULL;
-}
-
-int digests_take(Digest *digests, size_t n, bool forgets) {
-    Work work = {digests, n, forgets};
-
-    helpers_run("expertd-hash", n, take_some, &work);
-    return work.result < 0 ? fail(-work.result, "%s", work.cause) : 0;
+    weights_files_share_reads("expertd-hash", hash_extent, &job, n);
+    for (size_t i = 0; i < MOST_READING_THREADS; i++)
+        free(job.buffers[i]);
+    return job.result < 0 ? fail(-job.result, "%s", job.cause) : 0;
 }
 
 static atomic_uint n_forks;
@@ -103,7 +102,7 @@ static void count_forks(void) {
 }
 
 /* In a forked child, the lock's holder may be a thread of the parent. */
-static void lock(Watch *watch) {
+static void lock(FileWatch *watch) {
     if (watch->n_forks != n_forks) {
         watch->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
         watch->n_forks = n_forks;
@@ -114,7 +113,7 @@ static void lock(Watch *watch) {
 /* Returns 1 if they differ from those that were recorded. */
 static int read_times(const WatchedFile *file, FileTimes *ret) {
     struct stat status;
-    int r = kept_file_stat(file->kept, &status);
+    int r = weights_file_stat(file->weights, &status);
 
     if (r < 0)
         return r;
@@ -123,7 +122,7 @@ static int read_times(const WatchedFile *file, FileTimes *ret) {
 }
 
 /* Returns 1 if any file has changed since the last look. */
-static int observe(Watch *watch) {
+static int observe(FileWatch *watch) {
     bool has_changed = false;
 
     for (WatchedFile *file = watch->files; file < watch->files + watch->n_files; file++) {
@@ -141,20 +140,20 @@ static int observe(Watch *watch) {
 }
 
 /* Hashes the dense weights of the files that are in doubt, and of no others. */
-static int hash_dense(const Watch *watch, uint64_t *ret_hashes) {
-    Digest *digests = calloc(watch->n_chunks + 1, sizeof(*digests));
+static int hash_dense(const FileWatch *watch, uint64_t *ret_hashes) {
+    ExtentHash *items = calloc(watch->n_chunks + 1, sizeof(*items));
     size_t n = 0;
 
-    if (!digests)
+    if (!items)
         return fail_no_memory();
     for (const expertd_extent *chunk = watch->chunks; chunk < watch->chunks + watch->n_chunks; chunk++)
         if (watch->files[chunk->file].is_in_doubt)
-            digests[n++] = (Digest){watch->files[chunk->file].kept, *chunk};
+            items[n++] = (ExtentHash){watch->files[chunk->file].weights, *chunk};
 
-    int r = digests_take(digests, n, false);
+    int r = extent_hashes_read(items, n, false);
     for (size_t i = 0; i < n; i++)
-        ret_hashes[digests[i].extent.file] += digests[i].hash;
-    free(digests);
+        ret_hashes[items[i].extent.file] += items[i].hash;
+    free(items);
     return r;
 }
 
@@ -162,18 +161,19 @@ static bool is_lack_of_means(int result) {
     return result == -EBADF || result == -ENOMEM || result == -EMFILE || result == -ENFILE;
 }
 
-static int compare_layout(const Watch *watch, const WatchedFile *file) {
+static int compare_layout(const FileWatch *watch, const WatchedFile *file) {
     uint64_t layout = 0;
-    int fd = kept_file_fd(file->kept), r = fd < 0 ? fd : watch->read_layout(fd, file->kept->path, &layout);
+    int fd = weights_file_fd(file->weights),
+        r = fd < 0 ? fd : watch->read_layout(fd, file->weights->path, &layout);
 
     if (is_lack_of_means(r))
-        return fail(-r, "cannot read %s again: %s", file->kept->path, strerror(-r));
-    return r < 0 || layout != file->layout ? kept_file_stale(file->kept, file->times.size) : 0;
+        return fail(-r, "cannot read %s again: %s", file->weights->path, strerror(-r));
+    return r < 0 || layout != file->layout ? weights_file_stale(file->weights, file->times.size) : 0;
 }
 
 /* Returns -ESTALE if a file differs from what was recorded of it. With `records`, its dense weights are then
  * recorded afresh. */
-static int compare(Watch *watch, bool records) {
+static int compare(FileWatch *watch, bool records) {
     uint64_t *hashes = calloc(watch->n_files, sizeof(*hashes));
     int r = hashes ? 0 : fail_no_memory();
 
@@ -187,7 +187,7 @@ static int compare(Watch *watch, bool records) {
         if (!file->is_in_doubt || file->dense == hashes[file - watch->files])
             file->is_in_doubt = false;
         else
-            r = kept_file_stale(file->kept, file->times.size);
+            r = weights_file_stale(file->weights, file->times.size);
         file->dense = file->is_in_doubt && records ? hashes[file - watch->files] : file->dense;
     }
     free(hashes);
@@ -195,7 +195,7 @@ static int compare(Watch *watch, bool records) {
 }
 
 /* A reading stands if no file changed during it, or if the next one gives the same. */
-static int record(Watch *watch) {
+static int record(FileWatch *watch) {
     int r = observe(watch);
 
     for (int n = 0; r > 0 && n < MOST_FIRST_READINGS; n++) {
@@ -205,60 +205,60 @@ static int record(Watch *watch) {
     }
     for (size_t i = 0; i < watch->n_files; i++)
         watch->files[i].is_in_doubt = false;
-    return r > 0 ? fail(ESTALE, "%s is being written to", watch->files->kept->name) : r;
+    return r > 0 ? fail(ESTALE, "%s is being written to", watch->files->weights->name) : r;
 }
 
-int watch_init(Watch *watch, KeptFile *kept, size_t n_files, const uint64_t *layouts,
-               expertd_layout_reader read_layout, const expertd_extent *dense, size_t n_dense) {
+int file_watch_init(FileWatch *watch, WeightsFile *weights, size_t n_files, const uint64_t *layouts,
+                    expertd_layout_reader read_layout, const expertd_extent *dense, size_t n_dense) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
     size_t n_chunks = 0;
 
     pthread_once(&once, count_forks);
     for (size_t i = 0; i < n_dense; i++)
-        n_chunks += dense[i].length / DIGEST_CHUNK + 1;
-    *watch = (Watch){calloc(n_files, sizeof(WatchedFile)),
-                     n_files,
-                     read_layout,
-                     calloc(n_chunks + 1, sizeof(expertd_extent)),
-                     .lock = PTHREAD_MUTEX_INITIALIZER,
-                     .n_forks = n_forks};
+        n_chunks += dense[i].length / HASH_CHUNK + 1;
+    *watch = (FileWatch){calloc(n_files, sizeof(WatchedFile)),
+                         n_files,
+                         read_layout,
+                         calloc(n_chunks + 1, sizeof(expertd_extent)),
+                         .lock = PTHREAD_MUTEX_INITIALIZER,
+                         .n_forks = n_forks};
 
     int r = watch->files && watch->chunks ? 0 : fail_no_memory();
     for (size_t i = 0; r == 0 && i < n_files; i++)
-        watch->files[i] = (WatchedFile){&kept[i], .layout = layouts[i]};
+        watch->files[i] = (WatchedFile){&weights[i], .layout = layouts[i]};
     for (const expertd_extent *range = dense; r == 0 && range < dense + n_dense; range++)
-        for (uint64_t at = 0; at < range->length; at += DIGEST_CHUNK)
+        for (uint64_t at = 0; at < range->length; at += HASH_CHUNK)
             watch->chunks[watch->n_chunks++] =
-                (expertd_extent){range->offset + at, MIN(DIGEST_CHUNK, range->length - at), range->file};
+                (expertd_extent){range->offset + at, MIN(HASH_CHUNK, range->length - at), range->file};
     if (r == 0)
         r = record(watch);
     if (r < 0)
-        watch_deinit(watch);
+        file_watch_deinit(watch);
     return r;
 }
 
-void watch_deinit(Watch *watch) {
+void file_watch_deinit(FileWatch *watch) {
     free(watch->files);
     free(watch->chunks);
-    *watch = (Watch){0};
+    *watch = (FileWatch){0};
 }
 
 /* Returns 1 if the files were still changing at the deadline. */
-static int await_rest(Watch *watch, uint64_t deadline) {
+static int await_rest(FileWatch *watch, uint64_t deadline) {
     int r = 1;
 
     while (r > 0 && now_ns() < deadline) {
         /* A long write() sets the times as it starts. SEEK_DATA waits for it, on the inode's lock. */
         for (WatchedFile *file = watch->files; file < watch->files + watch->n_files; file++)
             if (file->is_in_doubt)
-                lseek(kept_file_fd(file->kept), 0, SEEK_DATA);
+                lseek(weights_file_fd(file->weights), 0, SEEK_DATA);
         poll(NULL, 0, QUIET_MS);
         r = observe(watch);
     }
     return r;
 }
 
-static int follow_change(Watch *watch) {
+static int follow_change(FileWatch *watch) {
     uint64_t now = now_ns(), deadline = now < watch->restless_until ? now : now + LONGEST_WAIT;
 
     if (atomic_exchange(&watch->awaits_rest, false))
@@ -280,7 +280,7 @@ static int follow_change(Watch *watch) {
     }
 }
 
-int watch_settle(Watch *watch, uint64_t *ret_version) {
+int file_watch_settle(FileWatch *watch, uint64_t *ret_version) {
     lock(watch);
 
     int r = *watch->loss ? -ESTALE : observe(watch);
@@ -295,7 +295,7 @@ int watch_settle(Watch *watch, uint64_t *ret_version) {
     return r;
 }
 
-bool watch_is_at(Watch *watch, size_t file, uint64_t version) {
+bool file_watch_is_at(FileWatch *watch, size_t file, uint64_t version) {
     FileTimes now;
 
     lock(watch);

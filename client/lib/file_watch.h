@@ -1,18 +1,20 @@
-/* Follows a model's files when they change under a running engine.
+/* Follows a model's files when they change under a running engine. A catalog owns the watch, and any thread
+ * may use it.
  *
- * stat() cannot tell `touch` from a rewrite, so every change of a file's size or times is treated alike:
+ * stat() cannot tell `touch` from a rewrite, so the layout and the dense weights are hashed before they are
+ * used. The files' sizes and times are looked at before and after each token, and any change is treated
+ * alike:
  *
  * 1. The watch waits until the files have been left alone for a moment.
- * 2. The layout and the dense weights must be what they were, since the engine has parsed, repacked or
- * uploaded them. If they are not, the model is lost for good.
+ * 2. The hashes must be what they were, since the engine has parsed, repacked or uploaded those bytes. If
+ * they are not, the model is lost for good.
  * 3. The version rises, so each client opens the model in the daemon again, which drops the cached experts.
  *
- * Files that are never left alone are **restless**. They are compared as they are, without the wait. */
+ * Files that are never left alone are called restless. They are compared as they are, without the wait. */
 #pragma once
 
 #include <pthread.h>
 
-#include "base/macros.h"
 #include "client/files/weights_file.h"
 #include "client/lib/include/expertd.h"
 
@@ -20,7 +22,7 @@ typedef struct {
     struct WatchedFile *files; /* NULL until it is watching */
     size_t n_files;
     expertd_layout_reader read_layout;
-    expertd_extent *chunks; /* The dense ranges, in pieces that one read takes. */
+    expertd_extent *chunks; /* The dense ranges, cut up for the threads. */
     size_t n_chunks;
 
     _Atomic uint64_t version;
@@ -30,29 +32,26 @@ typedef struct {
     unsigned n_forks;
     uint64_t restless_until;
     char loss[512]; /* Why the model is lost, or empty. */
-} Watch;
+} FileWatch;
 
-/* `kept` must outlive the watch. */
-int watch_init(Watch *watch, KeptFile *kept, size_t n_files, const uint64_t *layouts,
-               expertd_layout_reader read_layout, const expertd_extent *dense, size_t n_dense);
+/* `weights` must outlive the watch. */
+int file_watch_init(FileWatch *watch, WeightsFile *weights, size_t n_files, const uint64_t *layouts,
+                    expertd_layout_reader read_layout, const expertd_extent *dense, size_t n_dense);
 /* It accepts a zeroed watch. */
-void watch_deinit(Watch *watch);
+void file_watch_deinit(FileWatch *watch);
 
 /* The results are those of expertd_catalog_settle(). */
-int watch_settle(Watch *watch, uint64_t *ret_version);
+int file_watch_settle(FileWatch *watch, uint64_t *ret_version);
 /* Whether one file is still as it was at that version. It costs an fstat(). */
-bool watch_is_at(Watch *watch, size_t file, uint64_t version);
-
-#define DIGEST_CHUNK MIB
+bool file_watch_is_at(FileWatch *watch, size_t file, uint64_t version);
 
 typedef struct {
-    KeptFile *file;
+    WeightsFile *file;
     expertd_extent extent;
     uint64_t hash;
-} Digest;
+} ExtentHash;
 
 /* The hash of an extent whose bytes are in memory. */
-uint64_t digest_of(const void *bytes, const expertd_extent *extent);
-/* Reads each extent and fills in its hash, on several threads. With `forgets`, the page cache keeps nothing.
- */
-int digests_take(Digest *digests, size_t n, bool forgets);
+uint64_t extent_hash_of(const void *bytes, const expertd_extent *extent);
+/* Reads each extent and fills in its hash, on several threads. With `forgets`, nothing stays cached. */
+int extent_hashes_read(ExtentHash *hashes, size_t n, bool forgets);

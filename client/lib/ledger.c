@@ -8,12 +8,12 @@
 
 typedef struct LedgerEntry {
     uint64_t hash, fresh_hash;
-    uint64_t version; /* of the files when the hash was taken, or 0 if it never was */
-    uint64_t filling; /* The slice's stay in the arena in which it was last used. */
-    uint64_t token;   /* the last that used it */
+    uint64_t version;    /* of the files when the hash was taken, or 0 if it never was */
+    uint64_t generation; /* request_generation() at its last use */
+    uint64_t token;      /* the last that used it */
     enum { HASH_KNOWN, HASH_NEEDED, HASH_TAKEN } state;
     bool is_copied;
-} Entry;
+} LedgerEntry;
 
 void ledger_deinit(Ledger *ledger) {
     free(ledger->entries);
@@ -28,29 +28,29 @@ static uint32_t number_of(const Ledger *ledger, const expertd_slice *slice) {
 bool ledger_hold(Ledger *ledger, const expertd_slice *slice) {
     expertd_catalog *catalog = ledger->model->catalog;
     uint32_t number = number_of(ledger, slice);
-    uint64_t filling = request_filling(ledger->model, slice);
-    Entry *entry = &ledger->entries[number];
+    uint64_t generation = request_generation(ledger->model, slice);
+    LedgerEntry *entry = &ledger->entries[number];
 
     /* A write moves the file's times before its bytes, so a look after a read shows if that got any of them.
      * A mapped slice is read later than any look, so the token's end must show that. */
     bool is_known = entry->version == ledger->version &&
-                    ((filling && filling == entry->filling) || ledger->model->is_mapped ||
-                     watch_is_at(&catalog->watch, catalog->extents[number].file, ledger->version));
+                    ((generation && generation == entry->generation) || ledger->model->is_mapped ||
+                     file_watch_is_at(&catalog->watch, catalog->extents[number].file, ledger->version));
     entry->state = is_known ? HASH_KNOWN : HASH_NEEDED;
     return !is_known;
 }
 
 void ledger_hash(Ledger *ledger, const expertd_slice *slice) {
     uint32_t number = number_of(ledger, slice);
-    Entry *entry = &ledger->entries[number];
+    LedgerEntry *entry = &ledger->entries[number];
 
-    entry->fresh_hash = digest_of(slice->data, &ledger->model->catalog->extents[number]);
+    entry->fresh_hash = extent_hash_of(slice->data, &ledger->model->catalog->extents[number]);
     entry->state = HASH_TAKEN;
 }
 
 int ledger_release(Ledger *ledger, const expertd_slice *slice, bool is_copied) {
-    Entry *entry = &ledger->entries[number_of(ledger, slice)];
-    uint64_t filling = request_filling(ledger->model, slice);
+    LedgerEntry *entry = &ledger->entries[number_of(ledger, slice)];
+    uint64_t generation = request_generation(ledger->model, slice);
     int r = expertd_release(ledger->model, slice);
 
     if (r < 0)
@@ -65,8 +65,8 @@ int ledger_release(Ledger *ledger, const expertd_slice *slice, bool is_copied) {
         entry->version = ledger->version;
     }
     /* A mapped file can change while its slice is being used. */
-    ledger->is_old &= entry->state == HASH_KNOWN && filling;
-    entry->filling = filling;
+    ledger->is_old &= entry->state == HASH_KNOWN && generation;
+    entry->generation = generation;
     entry->token = ledger->token;
     entry->is_copied |= is_copied;
     return 0;
@@ -75,22 +75,22 @@ int ledger_release(Ledger *ledger, const expertd_slice *slice, bool is_copied) {
 /* Returns 1 if the files have the bytes of every slice that has been copied, or else that the token used. */
 static int compare_with_files(const Ledger *ledger, bool copies) {
     const expertd_catalog *catalog = ledger->model->catalog;
-    Digest *digests = calloc(catalog->n_extents, sizeof(*digests));
+    ExtentHash *items = calloc(catalog->n_extents, sizeof(*items));
     uint64_t difference = 0;
     size_t n = 0;
 
-    if (!digests)
+    if (!items)
         return fail_no_memory();
     for (size_t i = 0; i < catalog->n_extents; i++)
         if (copies ? ledger->entries[i].is_copied : ledger->entries[i].token == ledger->token) {
-            digests[n++] = (Digest){&catalog->files[catalog->extents[i].file], catalog->extents[i]};
+            items[n++] = (ExtentHash){&catalog->files[catalog->extents[i].file], catalog->extents[i]};
             difference += ledger->entries[i].hash;
         }
 
-    int r = digests_take(digests, n, true);
+    int r = extent_hashes_read(items, n, true);
     while (n)
-        difference -= digests[--n].hash;
-    free(digests);
+        difference -= items[--n].hash;
+    free(items);
     return r < 0 ? r : !difference;
 }
 
@@ -101,11 +101,11 @@ static int fail_for_stale_copy(const Ledger *ledger) {
 
 int ledger_begin_token(Ledger *ledger, expertd_model *model) {
     uint64_t version = 0;
-    int r = watch_settle(&model->catalog->watch, &version);
+    int r = file_watch_settle(&model->catalog->watch, &version);
 
     if (r < 0)
         return r;
-    if (!ledger->entries && !(ledger->entries = calloc(model->catalog->n_extents, sizeof(Entry))))
+    if (!ledger->entries && !(ledger->entries = calloc(model->catalog->n_extents, sizeof(LedgerEntry))))
         return fail_no_memory();
     ledger->model = model;
     ledger->is_restless = r;
@@ -119,9 +119,9 @@ int ledger_begin_token(Ledger *ledger, expertd_model *model) {
 }
 
 int ledger_end_token(Ledger *ledger) {
-    Watch *watch = &ledger->model->catalog->watch;
+    FileWatch *watch = &ledger->model->catalog->watch;
     uint64_t version = 0;
-    int r = watch_settle(watch, &version);
+    int r = file_watch_settle(watch, &version);
 
     if (r < 0 || ledger->has_stale_copy)
         return r < 0 ? r : fail_for_stale_copy(ledger);

@@ -1,17 +1,16 @@
-/* Finds out whether a token mixed old and new experts, for an engine that cannot compute a token twice.
+/* A hash of each slice that has been used, for an engine that cannot compute a token twice.
  *
- * A graph overwrites its inputs, and a recurrent layer its state, so llama.cpp cannot. The ledger therefore
- * keeps a hash of each slice, which it takes when the slice is first used after a change to the files. If
- * they change during a token, the token stands provided that it used only bytes from before the change, or
- * only bytes that the files still have. So `touch`, an append or an edit of the header never fails a token.
- */
+ * A graph overwrites its inputs, and a recurrent layer its state, so llama.cpp cannot. It must know instead
+ * whether a token mixed old and new experts. So a slice is hashed at its first use, and again after a change
+ * to the files. A token that a change has interrupted stands if it used only bytes from before the change, or
+ * only bytes that the files still have. So `touch`, an append or an edit of the header never fails one. */
 #pragma once
 
 #include <stdbool.h>
 
 #include "client/lib/include/expertd.h"
 
-/* It starts zeroed, and is for one model, whose catalog must be watched. */
+/* It starts zeroed, and is for one model, whose catalog must be watched. The client's thread owns it. */
 typedef struct {
     expertd_model *model;
     struct LedgerEntry *entries; /* by slice */

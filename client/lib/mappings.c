@@ -10,7 +10,8 @@
 #include "base/error.h"
 #include "base/system.h"
 
-/* poll() keeps a socket open, and does not wake when the host closes its descriptor. */
+/* poll() keeps a socket open, and does not wake when the host closes its descriptor. A look each second
+ * costs nothing, and the daemon soon learns that the client has gone. */
 #define LOOK_AGAIN_MS 1000
 
 /* It guards the lists. Nothing under it may call mmap() or munmap(), since the preload library's versions of
@@ -47,7 +48,7 @@ static void let_go_in_child(void) {
     Mappings *mappings;
 
     LIST_FOREACH (mappings, &in_process, in_process) {
-        mappings->has_watcher = false;
+        mappings->has_thread = false;
         blank_all(mappings);
         descriptor_close(mappings->socket);
     }
@@ -58,7 +59,7 @@ static void guard_forks(void) {
     pthread_atfork(lock, unlock, let_go_in_child);
 }
 
-static void *watch(void *argument) {
+static void *await_hangup(void *argument) {
     Mappings *mappings = argument;
     struct pollfd hangup = {.events = POLLRDHUP};
 
@@ -103,8 +104,8 @@ int mappings_add_arena(Mappings *mappings, int fd, size_t size) {
     int r = map(fd, size, &mappings->arena);
 
     if (r == 0)
-        r = thread_start(&mappings->watcher, "expertd-watch", watch, mappings);
-    mappings->has_watcher = r == 0;
+        r = thread_start(&mappings->thread, "expertd-hangup", await_hangup, mappings);
+    mappings->has_thread = r == 0;
     return r;
 }
 
@@ -139,12 +140,12 @@ void mappings_deinit(Mappings *mappings) {
 
     if (!mappings->socket)
         return;
-    if (mappings->has_watcher) {
+    if (mappings->has_thread) {
         int socket = descriptor_check(mappings->socket);
 
         if (socket >= 0)
             shutdown(socket, SHUT_RDWR);
-        pthread_join(mappings->watcher, NULL);
+        pthread_join(mappings->thread, NULL);
     }
     lock();
     LIST_REMOVE(mappings, in_process);

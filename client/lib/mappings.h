@@ -29,8 +29,8 @@ struct Mappings {
     Descriptor *socket;
     Mapping arena;
     LIST_HEAD(, Mapping) directories;
-    pthread_t watcher;
-    bool has_watcher;
+    pthread_t thread;
+    bool has_thread;
     atomic_bool blanked;
 };
 

@@ -1,71 +1,21 @@
-#include "base/clock.h"
-#include "base/macros.h"
+/* What a client reports of its work: its counters, and the pace of each batch. Both go to the daemon, for
+ * `expertctl stats`, and to the memory that `expertctl run` shares. Nothing here changes what is read. */
 #include "client/lib/client.h"
 
-/* Concurrent sequences and drafts share a batch, but seldom in greater numbers. */
+/* This sorts a batch's time under generation or prompts. Concurrent sequences and drafts share a batch, but
+ * seldom in greater numbers. */
 #define MOST_GENERATED_TOKENS 32
 /* llama.cpp begins with a batch or two of this size. */
 #define WARM_UP_TOKENS 2
+/* Sampling and the first dense layers lie between two tokens, and count toward the second. A pause that is
+ * longer than this, and than a token, is a wait for the user. */
 #define SHORTEST_IDLE_TIME (20 * MILLISECOND)
+/* It is more than any machine has, and keeps a product with nanoseconds within 64 bits. */
 #define MOST_HELD_CORES 65536
 
 _Static_assert(N_RUN_COUNTERS == N_COUNTERS, "both list the same counters");
 
-static inline bool timing_is_in_batch(const Timing *timing) {
-    return timing->batch.tokens;
-}
-
-static void timing_begin_batch(Timing *timing, TimingMark now, uint32_t n_tokens, uint32_t layer,
-                               bool has_other_layers) {
-    timing->batch = (Wire__Pace){.tokens = n_tokens, .batches = 1};
-    timing->is_uneven = false;
-    timing->first_layer = layer;
-    timing->is_partial = has_other_layers;
-    timing->start = now;
-    /* Sampling and the first dense layers lie between two tokens. A longer pause is a wait for the user. */
-    if (now.at - timing->generated_at < MAX(timing->generation_ns, SHORTEST_IDLE_TIME))
-        timing->batch.time_ns = now.at - timing->generated_at;
-}
-
-static void timing_count_request(Timing *timing, uint32_t n_tokens, uint32_t layer, uint64_t bytes,
-                                 bool has_misses) {
-    timing->is_partial &= layer == timing->first_layer;
-    timing->is_uneven |= n_tokens != timing->batch.tokens;
-    timing->batch.tokens = MAX(timing->batch.tokens, n_tokens);
-    timing->batch.missing_requests += has_misses;
-    timing->batch.bytes_used += bytes;
-}
-
-static Phase timing_end_batch(Timing *timing, TimingMark now, Wire__Pace *ret) {
-    /* Of a prompt, llama.cpp sends only the last token through the last layer. */
-    bool is_generation = timing->batch.tokens <= MOST_GENERATED_TOKENS && !timing->is_uneven;
-
-    *ret = timing->batch;
-    ret->time_ns += now.at - timing->start.at;
-    ret->stall_ns = now.stall_ns - timing->start.stall_ns;
-    /* The count also has what the daemon read in the background, perhaps long ago. */
-    ret->bytes_read = MIN(now.bytes_read - timing->start.bytes_read, ret->bytes_used);
-    /* One layer is no token, and a warm-up waits for all that a model's start must do. */
-    if (timing->is_partial || (!timing->has_counted && ret->tokens == WARM_UP_TOKENS))
-        *ret = (Wire__Pace){0};
-    timing->has_counted |= ret->tokens > 0;
-    timing->batch.tokens = 0;
-    timing->generated_at = is_generation ? now.at : 0;
-    timing->generation_ns = is_generation ? now.at - timing->start.at : 0;
-    timing->read_at_end = now.bytes_read;
-    timing->most_read_late = ret->bytes_used - ret->bytes_read;
-    timing->phase = is_generation ? PHASE_GENERATION : PHASE_PROMPT;
-    return timing->phase;
-}
-
-static Phase timing_take_late_reads(Timing *timing, uint64_t bytes_read, Wire__Pace *ret) {
-    *ret = (Wire__Pace){.bytes_read = MIN(bytes_read - timing->read_at_end, timing->most_read_late)};
-    timing->most_read_late = 0;
-    return timing->phase;
-}
-
-/* `expertctl run` sums these up, also for a process that is killed. */
-void publish_counters(expertd_client *client) {
+void client_publish_counters(expertd_client *client) {
     for (expertd_counter i = 0; i < N_COUNTERS; i++) {
         uint64_t count = expertd_get_counter(client, i);
 
@@ -80,38 +30,72 @@ static void add_pace(expertd_client *client, Phase phase, const Wire__Pace *incr
     pace_add(&client->run_stats->paces[phase], increase);
 }
 
-void add_late_reads(expertd_client *client) {
-    Wire__Pace late;
-    uint64_t bytes_read = expertd_get_counter(client, EXPERTD_BYTES_READ);
-
-    add_pace(client, timing_take_late_reads(&client->timing, bytes_read, &late), &late);
+static uint64_t bytes_read(const expertd_client *client) {
+    return expertd_get_counter(client, EXPERTD_BYTES_READ);
 }
 
-static TimingMark mark_of(const expertd_client *client) {
-    return (TimingMark){now_ns(), client->counters[EXPERTD_STALL_NS],
-                        expertd_get_counter(client, EXPERTD_BYTES_READ)};
+void client_count_late_reads(expertd_client *client) {
+    BatchTimer *timer = &client->timer;
+    Wire__Pace late = {.bytes_read = MIN(bytes_read(client) - timer->read_at_end, timer->most_read_late)};
+
+    timer->most_read_late = 0;
+    add_pace(client, timer->phase, &late);
+}
+
+static void begin_batch(expertd_client *client, uint32_t layer) {
+    const expertd_catalog *catalog = client->request.model->catalog;
+    BatchTimer *timer = &client->timer;
+
+    client_count_late_reads(client);
+    timer->batch = (Wire__Pace){.tokens = client->request.n_tokens, .batches = 1};
+    timer->is_uneven = false;
+    timer->first_layer = layer;
+    timer->is_partial = catalog->groups[0].layer != catalog->groups[catalog->n_groups - 1].layer;
+    timer->began_at = now_ns();
+    timer->stall_at_start = client->counters[EXPERTD_STALL_NS];
+    timer->read_at_start = bytes_read(client);
+    if (timer->began_at - timer->generated_at < MAX(timer->generation_ns, SHORTEST_IDLE_TIME))
+        timer->batch.time_ns = timer->began_at - timer->generated_at;
+    client->run_stats->model = expertd_model_id(client->request.model);
 }
 
 void client_time_request(expertd_client *client, uint64_t bytes, bool has_misses) {
     const ActiveRequest *request = &client->request;
-    const expertd_catalog *catalog = request->model->catalog;
-    uint32_t layer = catalog->groups[request->group].layer;
+    uint32_t layer = request->model->catalog->groups[request->group].layer;
+    BatchTimer *timer = &client->timer;
 
-    if (!timing_is_in_batch(&client->timing)) {
-        add_late_reads(client);
-        timing_begin_batch(&client->timing, mark_of(client), request->n_tokens, layer,
-                           catalog->groups[0].layer != catalog->groups[catalog->n_groups - 1].layer);
-        client->run_stats->model = expertd_model_id(request->model);
-    }
-    timing_count_request(&client->timing, request->n_tokens, layer, bytes, has_misses);
+    if (!timer->batch.tokens)
+        begin_batch(client, layer);
+    timer->is_partial &= layer == timer->first_layer;
+    timer->is_uneven |= request->n_tokens != timer->batch.tokens;
+    timer->batch.tokens = MAX(timer->batch.tokens, request->n_tokens);
+    timer->batch.missing_requests += has_misses;
+    timer->batch.bytes_used += bytes;
 }
 
 static void end_batch(expertd_client *client) {
-    Wire__Pace batch;
-    Phase phase = timing_end_batch(&client->timing, mark_of(client), &batch);
+    BatchTimer *timer = &client->timer;
+    Wire__Pace batch = timer->batch;
+    uint64_t now = now_ns();
+    /* Of a prompt, llama.cpp sends only the last token through the last layer. */
+    bool is_generation = batch.tokens <= MOST_GENERATED_TOKENS && !timer->is_uneven;
 
+    batch.time_ns += now - timer->began_at;
     batch.held_ns = (uint64_t)(client->held_cores * (double)batch.time_ns);
-    add_pace(client, phase, &batch);
+    batch.stall_ns = client->counters[EXPERTD_STALL_NS] - timer->stall_at_start;
+    /* The count also has what the daemon read in the background, perhaps long ago. */
+    batch.bytes_read = MIN(bytes_read(client) - timer->read_at_start, batch.bytes_used);
+    /* One layer is no token, and a warm-up waits for all that a model's start must do. */
+    if (timer->is_partial || (!timer->has_counted && batch.tokens == WARM_UP_TOKENS))
+        batch = (Wire__Pace){0};
+    timer->has_counted |= batch.tokens > 0;
+    timer->batch.tokens = 0;
+    timer->generated_at = is_generation ? now : 0;
+    timer->generation_ns = is_generation ? now - timer->began_at : 0;
+    timer->read_at_end = bytes_read(client);
+    timer->most_read_late = batch.bytes_used - batch.bytes_read;
+    timer->phase = is_generation ? PHASE_GENERATION : PHASE_PROMPT;
+    add_pace(client, timer->phase, &batch);
     client->run_stats->n_threads = client->n_threads;
     client->run_stats->most_threads = client->most_threads;
 }
@@ -136,14 +120,14 @@ void expertd_flush(expertd_client *client) {
 
     if (!client)
         return;
-    if (!client->request.model && timing_is_in_batch(&client->timing))
+    if (!client->request.model && client->timer.batch.tokens)
         end_batch(client);
     request_queue_progress(&client->request);
-    if (client->lacks_news && !client->request.model) {
-        connection_ask_for_news(&client->connection);
-        client->lacks_news = false;
+    if (client->lacks_ready && !client->request.model) {
+        connection_ask_for_ready(&client->connection);
+        client->lacks_ready = false;
     }
-    if (connection_takes_news(&client->connection) &&
+    if (connection_keeps_up(&client->connection) &&
         memcmp(client->counters, client->reported, sizeof(client->counters)) != 0) {
         report.stall_ns = take_increase(client, EXPERTD_STALL_NS);
         report.private_reads = take_increase(client, EXPERTD_PRIVATE_READS);
@@ -174,7 +158,7 @@ void expertd_count_op(expertd_client *client, expertd_counter path) {
     if (!client || (path != EXPERTD_DECODE_OPS && path != EXPERTD_PREFILL_OPS))
         return;
     client->counters[path]++;
-    publish_counters(client);
+    client_publish_counters(client);
 }
 
 void expertd_set_threads(expertd_client *client, uint32_t n_threads) {
@@ -193,5 +177,5 @@ void expertd_count_upload(expertd_client *client, uint64_t bytes) {
     if (!client)
         return;
     client->counters[EXPERTD_BYTES_UPLOADED] += bytes;
-    publish_counters(client);
+    client_publish_counters(client);
 }

@@ -1,10 +1,14 @@
-/* A client's one request, a stage (one part of every expert) at a time.
+/* A client's one request, for the slices of one routing decision. It goes through stages, one for each part.
  *
- * A request with misses takes one message, and the client then watches the directory. Only after a setback,
- * or a long wait, does it tell the daemon how far it has come and wait for an answer.
- *
- * A slice is first tried straight from the directory, with no lease. If it is found overwritten, it is tried
- * again only once the daemon has confirmed the lease. If leases keep failing, it is read from the file. */
+ * 1. Each slice is looked up in the directory. If all are there, no lock and no system call is needed, and
+ *    the daemon hears of the request with a later message.
+ * 2. Otherwise one Step names the whole layer. The client computes with the slices that it has, and watches
+ *    the directory for the others. It never waits while it holds one, so room for one slice is enough.
+ * 3. After a setback, or a long wait, it sends a Progress whenever it waits, and the daemon answers Ready.
+ * 4. A release checks that the slice's generation is unchanged. That alone makes the bytes right: a lease
+ *    protects only speed, and the daemon may take it away at any time.
+ * 5. So a slice is first tried with no lease. If it is found overwritten, it is tried again only once the
+ *    daemon has confirmed the lease. Without a daemon, or if leases keep failing, the client reads it. */
 #include <errno.h>
 #include <stdlib.h>
 
@@ -14,16 +18,22 @@
 #include "client/lib/client.h"
 #include "proto/directory.h"
 
-/* A lease fails only if the daemon revokes it from a client that is slow, so these limits are seldom reached.
- * They guarantee progress for a client that is always too slow. */
-#define FAILURES_BEFORE_PRIVATE 8
-#define FRUITLESS_ANSWERS 8
-#define MOST_REOPENINGS 8
+/* Revoked leases, fruitless answers and changes to the file are each tried again so often before the client
+ * reads for itself. Chance seldom repeats one that often, and a client that is always slow gets on. */
+#define MOST_RETRIES 8
+/* expertd.h promises this alignment. */
 #define PRIVATE_ALIGNMENT 4096
+/* The daemon reads only this far ahead of what it knows to be released. So of a larger request, or of one
+ * that holds a marked share of the arena, it hears of releases early, in steps that are small beside that
+ * lead. */
 #define LARGE_REQUEST (32 * MIB)
-#define BYTES_PER_PROGRESS (4 * MIB)
-/* Only an answer can tell a slow device from a daemon that has stopped. */
-#define LONGEST_WATCH (100 * MILLISECOND)
+#define LARGE_SHARE_OF_ARENA 16
+#define BYTES_PER_PROGRESS (LARGE_REQUEST / 8)
+/* Only an answer can tell a slow device from a daemon that has stopped. This is longer than a healthy read,
+ * and adds little to the timeout. */
+#define LONGEST_WATCH (ANSWER_TIMEOUT / 20)
+/* Steps without misses wait for expertd_flush(), unless there are so many. A socket's buffer takes them
+ * whole. */
 #define UNSENT_USAGE (64 * KIB)
 
 static uint32_t slice_number(const ActiveRequest *request, uint32_t stage, uint32_t index) {
@@ -48,17 +58,17 @@ static int check_mapped_slices(const ActiveRequest *request) {
     for (uint32_t stage = 0; stage < request->n_parts; stage++)
         for (uint32_t i = 0; i < request->n_experts; i++) {
             const expertd_extent *extent = slice_extent(request, stage, i);
-            KeptFile *file = &catalog->files[extent->file];
+            WeightsFile *file = &catalog->files[extent->file];
 
             if (!model_in_place(request->model, extent))
                 continue;
 
-            int r = extent->file == inspected ? 0 : kept_file_stat(file, &status);
+            int r = extent->file == inspected ? 0 : weights_file_stat(file, &status);
             if (r < 0)
                 return r;
             inspected = extent->file;
             if (extent->offset + extent->length > (uint64_t)status.st_size)
-                return kept_file_truncated(file, MAX(extent->offset, (uint64_t)status.st_size));
+                return weights_file_truncated(file, MAX(extent->offset, (uint64_t)status.st_size));
         }
     return 0;
 }
@@ -97,7 +107,7 @@ static void queue_step(ActiveRequest *request, uint32_t n_misses, bool repeated)
     request->watches = n_misses;
     if (n_misses)
         request->setbacks = model_news(request->model)->setbacks;
-    request->model->client->lacks_news |= request->sent;
+    request->model->client->lacks_ready |= request->sent;
     connection_queue(&request->model->client->connection, TO_DAEMON(STEP, step, &step));
 }
 
@@ -114,7 +124,8 @@ static void queue_progress(ActiveRequest *request, bool wait) {
     request->watches = false;
 }
 
-static void request_queue_leases(ActiveRequest *request) {
+/* Has the daemon lease the request's slices, which it does not do for hits unless asked. */
+static void queue_leases(ActiveRequest *request) {
     if (request->model && !request->sent && !request->unserved)
         queue_step(request, 0, true);
 }
@@ -131,7 +142,8 @@ static void begin_stage(ActiveRequest *request, uint32_t stage) {
     memset(request->wanted, 0, request->n_experts * sizeof(WantedSlice));
 }
 
-static int request_check(const expertd_model *model, const expertd_request *asked,
+/* Checks a request against the catalog, and lists its parts. Returns how many those are. */
+static int check_request(const expertd_model *model, const expertd_request *asked,
                          uint32_t parts[MAX_PARTS]) {
     if (asked->group >= model->catalog->n_groups)
         return fail(EINVAL, "%s has no group %u", model->catalog->name, asked->group);
@@ -149,7 +161,7 @@ static int request_check(const expertd_model *model, const expertd_request *aske
 }
 
 static int request_fill(ActiveRequest *request, expertd_model *model, const expertd_request *asked) {
-    int n_parts = request_check(model, asked, request->parts);
+    int n_parts = check_request(model, asked, request->parts);
     size_t n = asked->n_experts;
 
     if (n_parts < 0)
@@ -207,8 +219,8 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked) {
         connection_check_socket(&client->connection);
         request->unserved = !model_prepare(model);
     }
-    request->large = bytes > MIN(LARGE_REQUEST, client->connection.target_bytes / 16);
-    if (!request->unserved && (misses || connection_takes_news(&client->connection))) {
+    request->large = bytes > MIN(LARGE_REQUEST, client->connection.arena_limit / LARGE_SHARE_OF_ARENA);
+    if (!request->unserved && (misses || connection_keeps_up(&client->connection))) {
         /* Reads of wrong guesses go on until the daemon hears of the decision. */
         bool ends_prefetch =
             model->has_prefetch && model->prefetch_group == model->catalog->groups[request->group].number;
@@ -253,8 +265,8 @@ static int read_privately(ActiveRequest *request, uint32_t index, expertd_slice 
         return fail_no_memory();
 
     char *data = request->buffer + extent->offset % PRIVATE_ALIGNMENT;
-    int r =
-        kept_file_read(&request->model->catalog->files[extent->file], extent->offset, extent->length, data);
+    int r = weights_file_read(&request->model->catalog->files[extent->file], extent->offset, extent->length,
+                              data);
     if (r < 0)
         return r;
     client->counters[EXPERTD_PRIVATE_READS]++;
@@ -282,11 +294,11 @@ static void await_daemon(ActiveRequest *request) {
     expertd_client *client = request->model->client;
     uint64_t start = now_ns();
 
-    request_queue_leases(request);
+    queue_leases(request);
     queue_progress(request, true);
 
     int r = connection_await_ready(&client->connection);
-    if (r == -ESTALE && request->n_reopenings++ < MOST_REOPENINGS)
+    if (r == -ESTALE && request->n_reopenings++ < MOST_RETRIES)
         r = reopen_model(request);
     request->leased = r > 0;
     request->unserved = r < 0;
@@ -318,7 +330,7 @@ static void watch_directory(ActiveRequest *request, const NewsMark *mark, uint64
 
     request->watches = start < deadline && connection->state == CONNECTION_UP &&
                        !connection->mappings.blanked && !channel_unsent(&connection->channel);
-    if (request->watches && !spinner_await(&connection->spinner, has_news, mark))
+    if (request->watches && !connection_spin(connection, has_news, mark))
         futex_wait(mark->changes, mark->seen, deadline - start);
     request->model->client->counters[EXPERTD_STALL_NS] += now_ns() - start;
 }
@@ -328,7 +340,7 @@ static int take_resident(ActiveRequest *request, expertd_slice *ret, uint32_t *r
     *ret_stuck = UINT32_MAX;
     for (uint32_t i = 0; i < request->n_experts; i++) {
         WantedSlice *wanted = &request->wanted[i];
-        bool hopeless = wanted->leased_failures >= FAILURES_BEFORE_PRIVATE;
+        bool hopeless = wanted->leased_failures >= MOST_RETRIES;
 
         if (wanted->state != WANTED_PENDING)
             continue;
@@ -373,7 +385,7 @@ int expertd_wait(expertd_model *model, expertd_slice *ret) {
         NewsMark mark = {changes, changes ? *changes : 0};
         uint32_t stuck;
 
-        request->unserved |= answers > FRUITLESS_ANSWERS;
+        request->unserved |= answers > MOST_RETRIES;
         if (take_resident(request, ret, &stuck))
             return 1;
         if (request->n_held)
@@ -406,10 +418,10 @@ int expertd_verify(const expertd_model *model, const expertd_slice *slice) {
     return 0;
 }
 
-uint64_t request_filling(const expertd_model *model, const expertd_slice *slice) {
+uint64_t request_generation(const expertd_model *model, const expertd_slice *slice) {
     const WantedSlice *wanted = &model->client->request.wanted[slice->index];
 
-    /* Each directory counts its generations from the start. */
+    /* Each directory counts its generations from the start, and no slice is read 2^39 times. */
     return wanted->state == WANTED_HELD ? wanted->generation + (model->registration.n_directories << 40) : 0;
 }
 
@@ -442,8 +454,8 @@ int expertd_is_resident(const expertd_model *model, uint32_t group, uint32_t par
     const expertd_catalog *catalog = model ? model->catalog : NULL;
     uint64_t generation, offset;
 
-    if (part >= expertd_catalog_n_parts(catalog, group) ||
-        expert >= expertd_catalog_n_experts(catalog, group) || !catalog)
+    if (!catalog || part >= expertd_catalog_n_parts(catalog, group) ||
+        expert >= expertd_catalog_n_experts(catalog, group))
         return false;
 
     const DirectoryEntry *directory = model_directory(model);
@@ -452,7 +464,7 @@ int expertd_is_resident(const expertd_model *model, uint32_t group, uint32_t par
            (directory && directory_look_up(&directory[slice], &generation, &offset));
 }
 
-static bool has_misses(const expertd_model *model, uint32_t group, const Wire__Prefetch *message) {
+static bool lacks_any(const expertd_model *model, uint32_t group, const Wire__Prefetch *message) {
     for (size_t part = 0; part < message->n_parts; part++)
         for (size_t i = 0; i < message->n_experts; i++)
             if (!expertd_is_resident(model, group, message->parts[part], message->experts[i]))
@@ -467,7 +479,7 @@ int expertd_prefetch(expertd_model *model, const expertd_request *expected, cons
     if (!model || !expected || !expected->experts)
         return fail_null_argument();
 
-    int n_parts = request_check(model, expected, parts);
+    int n_parts = check_request(model, expected, parts);
     if (n_parts < 0)
         return n_parts;
     if (chances && !chances_are_valid(chances, expected->n_experts))
@@ -482,12 +494,12 @@ int expertd_prefetch(expertd_model *model, const expertd_request *expected, cons
     message.parts = parts;
     message.n_chances = chances ? expected->n_experts : 0;
     message.chances = (float *)chances;
-    if (!connection_takes_news(connection) || !model_directory(model) ||
-        !has_misses(model, expected->group, &message))
+    if (!connection_keeps_up(connection) || !model_directory(model) ||
+        !lacks_any(model, expected->group, &message))
         return 0;
 
     /* The reads would otherwise evict the very slices that the client is computing with. */
-    request_queue_leases(&model->client->request);
+    queue_leases(&model->client->request);
     connection_queue(connection, TO_DAEMON(PREFETCH, prefetch, &message));
     connection_flush(connection);
     model->has_prefetch = true;

@@ -21,19 +21,22 @@
  * means that the layer is incomplete. After each token, call expertd_catalog_check() and expertd_flush().
  * Slices that are resident cost no system call.
  *
- * Once a model is open, the daemon only adds speed: if it dies or stalls, slices are read from the file, and
- * the library goes back to the daemon when it answers. A slow disk is not a stall.
+ * Once a model is open, the daemon only adds speed. If it dies, is of an older release, or is silent for 2 s,
+ * slices are read from the file until a daemon answers. A slow disk is not silence. A daemon that falls
+ * silent again within a minute is left alone for 4 s, and for twice as long after each repeat, up to 64 s.
  *
  * A file that lives in RAM, as on tmpfs, is not copied to the arena. Its slices come from a mapping and count
  * as hits. Each request for them costs an fstat(), and the file must not be truncated during a request.
  *
  * Functions return a negative errno on failure, and expertd_error() then describes the cause. A client and
  * its models are for one thread at a time; use a client for each stream of inference. Any thread may read a
- * slice's data. A client may be used on both sides of a fork() made while it holds no slice.
+ * slice's data. A client may be used on both sides of a fork() made while it holds no slice. The child
+ * lets go of the connection and the arena at once, and reconnects if it uses the client.
  *
  * The library's descriptors are never 0, 1 or 2. A program may close them between requests, as close_range()
  * does, if it calls expertd_catalog_check() before the next request. The library then opens the files again
- * by their paths and reconnects. */
+ * by their paths and reconnects. For a model of many files, it raises the soft limit on open files, and keeps
+ * its descriptors above those that select() can take. */
 #ifndef EXPERTD_H
 #define EXPERTD_H
 
@@ -62,12 +65,13 @@ typedef struct {
 /* Reads a GGUF file, or a split one given any of its shards. Returns -ENODATA if it has no experts. */
 int expertd_catalog_from_gguf(const char *path, expertd_catalog **ret);
 
-/* These build a catalog of any other format. Each "add" returns the new element's number, from 0. */
+/* These build a catalog of any other format. Each "add" returns the new element's number, from 0. `name` is
+ * what `expertctl pin`, `load` and `evict` call the model. */
 int expertd_catalog_new(const char *name, expertd_catalog **ret);
 /* The caller keeps `fd`. */
 int expertd_catalog_add_file(expertd_catalog *catalog, int fd);
 /* Add groups in the order in which a token meets them. A layer that is visited several times may be added
- * once, or once for each visit with the same extents. */
+ * once, or once for each visit with the same extents, which are then cached and counted only once. */
 int expertd_catalog_add_group(expertd_catalog *catalog, uint32_t layer, uint32_t n_experts);
 /* Adds a part to the last group, with one extent for each of its experts. */
 int expertd_catalog_add_part(expertd_catalog *catalog, const char *name, const expertd_extent *extents);
@@ -76,7 +80,8 @@ void expertd_catalog_unref(expertd_catalog *catalog);
 
 /* Returns -ESTALE if a file's size or mtime has changed since it was added, so that slices may be a mixture
  * of old and new. Call it before trusting a token. It costs an fstat() for each file. -EBADF means that the
- * program closed a descriptor of a file that cannot be opened again. */
+ * program closed a descriptor of a file that cannot be opened again. To go on after -ESTALE, make a new
+ * catalog and open it. */
 int expertd_catalog_check(const expertd_catalog *catalog);
 
 /* An engine that should outlast a change to its files uses the next two in place of that check. */
@@ -140,6 +145,8 @@ void expertd_disconnect(expertd_client *client);
 void expertd_on_notice(expertd_client *client, void (*handler)(const char *text, void *userdata),
                        void *userdata);
 
+/* Gives the catalog to the daemon, with any mirrors of its files. The daemon reads through the engine's
+ * descriptors, so it reads pinned experts only once the model is open. -EBUSY during a request. */
 int expertd_open(expertd_client *client, expertd_catalog *catalog, expertd_model **ret);
 /* Accepts NULL. */
 void expertd_close(expertd_model *model);
@@ -148,7 +155,7 @@ void expertd_close(expertd_model *model);
 uint64_t expertd_model_id(const expertd_model *model);
 /* Whether its slices come from a mapping now. They count as hits. */
 int expertd_is_mapped(const expertd_model *model);
-/* What the arena was allowed to hold when this client last connected, or 0 if it never has. */
+/* The arena's size when this client last connected, or 0 if it never has. */
 uint64_t expertd_arena_bytes(const expertd_client *client);
 
 /* Requests. A client has one at a time. */
@@ -175,7 +182,7 @@ int expertd_acquire(expertd_model *model, const expertd_request *asked);
 
 /* Names experts that the next decision in `expected->group` will choose, so that the daemon reads them after
  * those of the current request. Call it just after expertd_acquire(). It replaces the model's last prefetch,
- * holds nothing and never blocks. Without a daemon, it does nothing.
+ * holds nothing, never blocks and changes no result. Without a daemon, it does nothing.
  *
  * With `chances` NULL they are certain, or nearly so. Otherwise they are guesses, the likeliest first, each
  * with a chance above 0 and up to 1. Those are read only while the device has little else to do, and the rest
@@ -189,17 +196,21 @@ int expertd_is_resident(const expertd_model *model, uint32_t group, uint32_t par
  *   1        with a slice, which is held until it is released;
  *   0        when all have been released; the next call starts on the next part;
  *   -EAGAIN  if no other slice is there now, and the caller holds some.
- * It never blocks while slices are held, because they may take the room that the next one needs. */
+ * If a read from the file fails, so does this, and the cause names the file and the offset. It never blocks
+ * while slices are held, because they may take the room that the next one needs. */
 int expertd_wait(expertd_model *model, expertd_slice *ret);
 
 /* Call this after the last read of the slice's data, by any thread. -ESTALE means that the data may have
  * been overwritten while it was being read: discard whatever was computed from it, and expertd_wait() will
  * hand out the slice again. Reading a held slice never faults, but until this call returns 0 its bytes are
- * not to be trusted as lengths or pointers. */
+ * not to be trusted as lengths or pointers. A slice that keeps being overwritten is read from the file.
+ *
+ * A GPU must not read the arena, whether as pinned memory or asynchronously. Copy the slice to a buffer of
+ * your own, and send that once this call has returned 0. */
 int expertd_release(expertd_model *model, const expertd_slice *slice);
 
-/* Returns -ESTALE if what has been read of a held slice so far may be wrong. The slice stays held. This is
- * for sending a slice on in pieces. */
+/* Returns -ESTALE if what has been read of a held slice so far may be wrong. The slice stays held. To send a
+ * slice on through a smaller buffer, call this before each send. */
 int expertd_verify(const expertd_model *model, const expertd_slice *slice);
 
 /* Ends the request early. Its slices must no longer be read. */
@@ -207,7 +218,7 @@ void expertd_cancel(expertd_model *model);
 
 /* Tells the daemon what was used and released. Call it after each token or batch, since that is how
  * `expertctl stats` times tokens, and how `expertctl trace` tells a new token from another visit to a layer.
- * It never blocks. */
+ * If it is called after each layer, no speed is shown. It never blocks. */
 void expertd_flush(expertd_client *client);
 
 /* Counters, since expertd_connect(). */
