@@ -1,4 +1,7 @@
-/* What can be told from a llama.cpp command line and its LLAMA_ARG_* variables before it runs. */
+/* What can be told of a llama.cpp command before it runs. A Command only points into the caller's words.
+ *
+ * Settings are found in llama.cpp's own order: the last flag beats a LLAMA_ARG_* variable, which beats
+ * config.ini. Nothing here judges them, since llama.cpp will refuse a wrong one in its own words. */
 #pragma once
 
 #include <limits.h>
@@ -32,8 +35,7 @@ typedef struct {
     char text[PATH_MAX];
 } Given;
 
-/* What the user has set: with one of the flags in `names`, or else with the variable, or else in config.ini.
- */
+/* What the user has set, with one of the flags in `names`, with the variable, or in config.ini. */
 Given command_setting(const Command *command, const char *names, const char *variable);
 /* The same for flags without a value. It is 1 for on, -1 for off, and 0 if the user has not said. */
 int command_switch(const Command *command, const char *on, const char *off, const char *variable);
@@ -42,8 +44,7 @@ Given command_api_key(const Command *command);
 
 /* Whether the next word is text, which must be left alone even if it looks like a flag. */
 bool flag_takes_free_text(const char *flag);
-/* The value of the last of `flags`, or else of `variable`, which may be NULL. NULL if it is absent or empty.
- */
+/* The value of the last of `flags`, or else of `variable`, which may be NULL. NULL if absent or empty. */
 const char *flag_value(char **argv, const char *flags, const char *variable);
 
 /* `names` is a list with spaces between. llama.cpp also accepts _ for - in long flags. */
@@ -54,7 +55,7 @@ typedef struct {
     char file[PATH_MAX];
 } Configured;
 
-/* Gives each of the files in turn, from index 0. They need not exist. */
+/* Gives each of llama.cpp's config.ini files in turn, from index 0. They need not exist. */
 bool config_ini_path(unsigned index, char ret[PATH_MAX]);
 /* Finds the value that the files give every model, under one of `keys`. Returns false if they give none. */
 bool config_ini_find(const char *keys, Configured *ret);

@@ -1,4 +1,5 @@
-/* The changes to llama.cpp's flags and variables that keep mmap on. Without it, experts are copied. */
+/* The changes to llama.cpp's flags and variables that keep mmap on. Without it, llama.cpp copies the experts
+ * into private memory, where they cannot be paged. Each change comes with a sentence for the user. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,5 +1,5 @@
 /* What a llama.cpp program says of itself: its flags with their defaults, and its GPUs. Asking it works for
- * any build, and leaves the process that asks untouched. */
+ * any build, and leaves the process that asks untouched. It is run with --help or --list-devices. */
 #pragma once
 
 #include <stdbool.h>

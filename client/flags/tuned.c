@@ -13,6 +13,11 @@
 #include "client/flags/program_help.h"
 #include "client/formats/model_stores.h"
 
+/* A private copy can never give way, so it must leave room for the context and for other programs. Much less
+ * would page models that stock runs well, and much more would get the process killed. */
+#define MOST_PERCENT_OF_MEMORY 75
+
+/* `known` is the name to look for in --help, and `names` are all that the user may have given. */
 static const struct {
     const char *added, *known, *names, *variable;
 } flags[N_SETTINGS] = {
@@ -60,6 +65,8 @@ static void read_settings(TuningRequest *request, const Command *command, const 
     }
 }
 
+/* A negative -np lets the server choose its slots, which then share one cache. With no -c, the context is the
+ * model's own, for each stream that has a cache, and --fit may cut it down to --fit-ctx. */
 static void read_context(TuningRequest *request, const Command *command, const char *help,
                          const GgufModel *model) {
     SizingRequest *sizing = &request->sizing;
@@ -92,6 +99,7 @@ static void read_context(TuningRequest *request, const Command *command, const c
     request->fits_layers = has_fit;
 }
 
+/* The program `llama` takes a subcommand. */
 static int n_leading_words(char **words) {
     return 1 + (strcmp(path_last_component(*words), "llama") == 0 && words[1] && *words[1] != '-');
 }
@@ -119,6 +127,7 @@ static void count_gpus(Gpus *gpus, const Command *command, const char *executabl
             gpus->bytes += bytes;
             smallest = MIN(smallest, bytes);
         }
+    /* Only one GPU is then used, and the smallest is the safe guess. */
     if (gpus->n &&
         strcmp(command_setting(command, "-sm --split-mode", "LLAMA_ARG_SPLIT_MODE").text, "none") == 0)
         *gpus = (Gpus){1, smallest};
@@ -127,14 +136,6 @@ static void count_gpus(Gpus *gpus, const Command *command, const char *executabl
 
 static bool offloads_ops(const Command *command) {
     return command_switch(command, "--op-offload", "--no-op-offload", NULL) >= 0;
-}
-
-static bool command_computes_prompts_on_gpu(const Command *command, const char *executable) {
-    Gpus gpus = {0};
-
-    if (offloads_ops(command))
-        count_gpus(&gpus, command, executable);
-    return gpus.n;
 }
 
 /* --fit leaves the layers alone once the user has placed any. */
@@ -284,16 +285,16 @@ Shortage tuned_shortage(const TunedCommand *tuned) {
     return shortage;
 }
 
-/* A private copy can never give way, so it must leave room for the context and for other programs. */
-#define MOST_PERCENT_OF_MEMORY 75
-
 bool stock_has_room(uint64_t file_bytes, const RunSettings *settings) {
     return !settings->has_sized_arena && file_bytes <= memory_read("").total / 100 * MOST_PERCENT_OF_MEMORY;
 }
 
 bool stock_pins_experts(const Command *command, const char *executable, const RunSettings *settings) {
     CommandModel model = command_read_model(command);
+    Gpus gpus = {0};
 
-    return model.is_known && !model.is_dense && stock_has_room(model.file_bytes, settings) &&
-           command_computes_prompts_on_gpu(command, executable);
+    if (model.is_known && !model.is_dense && stock_has_room(model.file_bytes, settings) &&
+        offloads_ops(command))
+        count_gpus(&gpus, command, executable);
+    return gpus.n;
 }

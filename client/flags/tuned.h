@@ -1,4 +1,9 @@
-/* A llama.cpp command's settings as sizing/tuning.h wants them, and that function's choices as flags. */
+/* What expertd decides about a llama.cpp command before it runs: which flags to add, and whether to leave the
+ * model wholly to llama.cpp. `run`, `doctor` and `bench` all go by this, so they agree.
+ *
+ * Flags are added inside llama.cpp's process, just before its main(), so wrappers and a router's presets have
+ * had their say. Only flags that the program has, and that the user has not given, are added. This module
+ * reads the settings and spells the flags, and sizing/tuning.h chooses their values. */
 #pragma once
 
 #include "client/flags/command.h"
@@ -44,6 +49,5 @@ Shortage tuned_shortage(const TunedCommand *tuned);
 bool stock_has_room(uint64_t file_bytes, const RunSettings *settings);
 
 /* For a command that turns mmap off. llama.cpp then keeps the experts in memory that a GPU reads by itself,
- * which is faster than any upload from the arena. This starts `executable`, to learn whether there is a GPU.
- */
+ * which is faster than any upload from the arena. This starts `executable`, to look for a GPU. */
 bool stock_pins_experts(const Command *command, const char *executable, const RunSettings *settings);

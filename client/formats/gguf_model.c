@@ -141,6 +141,7 @@ void gguf_model_close(GgufModel *model) {
     *model = (GgufModel){0};
 }
 
+/* A layer may route three times: for attention, for its experts, and for GroveMoE's chunk experts. */
 static GgufPart part_of(const GgufTensor *tensor, size_t file) {
     const char *name = tensor->name;
 

@@ -1,4 +1,5 @@
-/* A GGUF model: its shards, and which of their tensors are experts. */
+/* A GGUF model: its shards, and which of their tensors are experts. It holds only headers and descriptors,
+ * and belongs to whoever opened it. Its experts become a catalog, with a group for each routing decision. */
 #pragma once
 
 #include "client/formats/gguf.h"

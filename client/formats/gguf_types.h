@@ -1,3 +1,4 @@
+/* ggml's types of weights. Each stores so many elements in a block of so many bytes. */
 #pragma once
 
 #include <stdint.h>

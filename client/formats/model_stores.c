@@ -144,9 +144,9 @@ typedef struct {
     char *path; /* It is empty until a file is found. */
     bool is_ambiguous;
     const char *file; /* If it is not NULL, `name` is a repository, as for -hf. */
-} Search;
+} StoreSearch;
 
-static void note_match(Search *search, const char *path) {
+static void note_match(StoreSearch *search, const char *path) {
     if (*search->path)
         search->is_ambiguous |= !is_same_file(search->path, path);
     else
@@ -154,7 +154,7 @@ static void note_match(Search *search, const char *path) {
 }
 
 /* Without a file or a quantisation, llama.cpp prefers these, and else takes the first model. */
-static void search_repository(Search *search, const char *folder) {
+static void search_repository(StoreSearch *search, const char *folder) {
     const char *name = search->name, *slash = strchrnul(name, '/'), *colon = strchrnul(slash, ':');
     const char *wanted[] = {*colon ? colon + 1 : "Q4_K_M", "Q8_0", NULL};
     char top[2 * PATH_MAX];
@@ -176,7 +176,7 @@ static void search_repository(Search *search, const char *folder) {
     globfree(&found);
 }
 
-static void search_hub(Search *search, const char *folder) {
+static void search_hub(StoreSearch *search, const char *folder) {
     glob_t found = {0};
 
     if (search->file) {
@@ -195,7 +195,7 @@ static void search_hub(Search *search, const char *folder) {
     globfree(&found);
 }
 
-static void search_ollama(Search *search, const char *folder) {
+static void search_ollama(StoreSearch *search, const char *folder) {
     char name[PATH_MAX], hash[HASH_DIGITS + 1], blob[PATH_MAX];
     glob_t found = {0};
 
@@ -211,10 +211,10 @@ static void search_ollama(Search *search, const char *folder) {
     globfree(&found);
 }
 
-static void search_stores(Search *search) {
+static void search_stores(StoreSearch *search) {
     static const struct {
         const char *variable, *below;
-        void (*search)(Search *, const char *folder);
+        void (*search)(StoreSearch *, const char *folder);
     } stores[] = {
         {"LLAMA_CACHE", "", search_hub},
         {"HF_HUB_CACHE", "", search_hub},
@@ -238,7 +238,7 @@ static void search_stores(Search *search) {
 }
 
 int stores_find(const char *name, char ret[PATH_MAX]) {
-    Search search = {name, ret};
+    StoreSearch search = {name, ret};
 
     search_stores(&search);
     if (search.is_ambiguous)
@@ -247,5 +247,5 @@ int stores_find(const char *name, char ret[PATH_MAX]) {
 }
 
 void stores_find_download(const char *repository, const char *file, char ret[PATH_MAX]) {
-    search_stores(&(Search){repository, ret, .file = file});
+    search_stores(&(StoreSearch){repository, ret, .file = file});
 }

@@ -8,8 +8,7 @@
 
 bool stores_is_blob(const char *path);
 
-/* For a blob of a Hugging Face cache, returns `buffer` with the link that names it. Otherwise returns `path`.
- */
+/* For a blob of a Hugging Face cache, returns `buffer` with the link that names it, and else `path`. */
 const char *stores_linked_path(const char *path, char buffer[PATH_MAX]);
 /* For a blob of Ollama's, gives the name that `ollama list` shows. */
 bool stores_ollama_name(const char *path, char *ret, size_t size);
@@ -21,7 +20,6 @@ int stores_find(const char *name, char ret[PATH_MAX]);
  * it has not. */
 void stores_find_download(const char *repository, const char *file, char ret[PATH_MAX]);
 
-/* These judge a file of a repository by its path: whether it begins a model, and whether it is, say, Q4_K_M.
- */
+/* These judge a repository's file by its path: whether it begins a model, and whether it is, say, Q4_K_M. */
 bool stores_is_model(const char *path);
 bool stores_has_quantisation(const char *path, const char *quantisation);

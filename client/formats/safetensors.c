@@ -20,6 +20,7 @@
 #include "client/files/descriptor.h"
 #include "proto/bounds.h"
 
+/* The format sets about this limit on a header. */
 #define LARGEST_JSON (100 * MIB)
 #define INDEX "model.safetensors.index.json"
 #define ONLY_SHARD "model.safetensors"
@@ -288,11 +289,11 @@ int safetensors_write(const char *path, const SafeTensor *tensor, const void *da
 
     const char *text = json_object_to_json_string_length(header, JSON_C_TO_STRING_PLAIN, &length);
     uint64_t padded = align_up(length, 8), prefix = htole64(padded);
-    struct iovec pieces[] = {{&prefix, sizeof(prefix)},
-                             {(char *)text, length},
-                             {"       ", padded - length},
-                             {(void *)data, tensor->size}};
-    int r = text ? file_replace(path, pieces, N_ELEMENTS(pieces)) : fail_no_memory();
+    struct iovec buffers[] = {{&prefix, sizeof(prefix)},
+                              {(char *)text, length},
+                              {"       ", padded - length},
+                              {(void *)data, tensor->size}};
+    int r = text ? file_replace(path, buffers, N_ELEMENTS(buffers)) : fail_no_memory();
 
     json_object_put(header);
     return r;

@@ -6,7 +6,8 @@
 #include "base/macros.h"
 #include "base/text.h"
 
-/* So many activations of a layer's greatest width are alive at once. A recurrent layer has more steps. */
+/* So many activations of a layer's greatest width are alive at once. A recurrent layer has more steps. These
+ * follow from llama.cpp's graphs and not from the machine, and the test of the estimate bounds them. */
 #define LIVE_ROWS 5
 #define LIVE_RECURRENT_ROWS 16
 /* llama.cpp's allocator leaves gaps, which are never touched. */
@@ -25,6 +26,7 @@ static void note_tensor(Widths *widths, const GgufTensor *tensor, double embeddi
         widths->vocabulary = (double)tensor->dims[1];
     if (!text_starts_with(tensor->name, "blk.") || strstr(tensor->name, ".nextn."))
         return;
+    /* Each chosen expert has its output, beside either its gate, up and their product, or a weighted copy. */
     if (gguf_tensor_is_experts(tensor) && strstr(tensor->name, "down"))
         widths->experts = fmax(widths->experts, embedding + fmax(3 * (double)tensor->dims[0], embedding));
     else if (!gguf_tensor_is_experts(tensor))
@@ -54,6 +56,7 @@ BatchCost batch_cost(const GgufModel *model, const BatchSettings *settings, uint
     double layer = (double)values[GGUF_EXPERTS_USED] * widths.experts + LIVE_ROWS * widths.widest +
                    LIVE_RECURRENT_ROWS * widths.recurrent;
     double scores = keeps_scores ? (widths.scores_whole_context ? 2 : 1) * (heads + 1) * context : 0;
+    /* A mask of halves takes half a float, and two in both precisions take 3. A window has its own. */
     double masks = context * (settings->has_half_masks ? 0.5 : 3) * (values[GGUF_WINDOW] ? 2 : 1);
     double head = widths.vocabulary + 2 * LIVE_ROWS * embedding;
     double with_logits = fmax(layer + scores, head) + masks, without = layer + scores + masks;

@@ -1,6 +1,7 @@
 /* The memory that llama.cpp's compute buffers take for each token of a batch.
  *
- * These are upper estimates, and a test compares them with llama.cpp's own figures. */
+ * It is estimated from the model's header. Too low an estimate would overrun the memory, and too high a one
+ * only makes batches smaller. So a test checks that it is never below llama.cpp's own figure. */
 #pragma once
 
 #include "client/formats/gguf_model.h"

@@ -8,9 +8,9 @@
 #include "base/error.h"
 #include "base/text.h"
 
-#define MOST_LAYERS 4096
 #define CACHE_TYPES "f32, f16, bf16, q8_0, q4_0, q4_1, iq4_nl, q5_0 or q5_1"
-/* A header may claim any size. This keeps sums of them from overflowing. */
+/* A header may claim any size. These are beyond every real model, and keep loops short and sums in range. */
+#define MOST_LAYERS 4096
 #define MOST_BYTES 0x1p56
 
 /* Every `period` layers, one sees the whole context. */
@@ -37,6 +37,7 @@ static const char *const cacheless[] = {"llada-moe", "rnd1", NULL};
 enum { HAS_STATE = 1, HAS_INDEXER = 2 };
 
 int cache_type_parse(const char *name, GgufType *ret) {
+    /* These are ggml's numbers of CACHE_TYPES, with the default first. */
     static const uint32_t numbers[] = {1, 0, 30, 8, 2, 3, 20, 6, 7};
 
     for (size_t i = 0; i < N_ELEMENTS(numbers); i++) {

@@ -1,4 +1,5 @@
-/* The memory that llama.cpp takes for a context: its KV cache, and the state of recurrent layers. */
+/* The memory that llama.cpp takes for a context: its KV cache, and the state of recurrent layers. It follows
+ * llama.cpp's own rules from the header alone, and a test compares the two for each architecture. */
 #pragma once
 
 #include "client/formats/gguf_model.h"

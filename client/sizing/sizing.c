@@ -4,8 +4,11 @@
 #include <stdio.h>
 
 /* The margin is for llama.cpp's code and compute buffers, and for the daemon. An arena that takes the last of
- * the memory is slower than a smaller one. */
+ * the memory is slower than a smaller one. It is more than the daemon usually keeps free, which likewise is a
+ * share of the memory with a floor. Much more would refuse models that run. */
+#define MARGIN_DIVISOR 10
 #define LEAST_MARGIN (256 * MIB)
+/* Room for one slice would work. This holds several as a rule, so that reading and computing overlap. */
 #define LEAST_ARENA (64 * MIB)
 
 ModelSizes model_sizes(const GgufModel *model) {
@@ -43,7 +46,8 @@ static uint64_t less(uint64_t bytes, uint64_t taken) {
 
 Sizing sizing_for(const ModelSizes *model, const SizingRequest *request) {
     ContextCost cost = model->gguf->n_shards ? context_cost(model->gguf, &request->cache) : (ContextCost){0};
-    Sizing sizing = {.state = context_state_bytes(&cost), .margin = MAX(LEAST_MARGIN, request->memory / 10)};
+    Sizing sizing = {.state = context_state_bytes(&cost),
+                     .margin = MAX(LEAST_MARGIN, request->memory / MARGIN_DIVISOR)};
     uint64_t fixed = model->dense_bytes + sizing.state + sizing.margin,
              rest = less(request->memory + request->gpu_bytes, fixed);
 

@@ -14,7 +14,7 @@ typedef struct {
 /* It leaves out a lazy table, and layers that only draft, which llama.cpp does not load by default. */
 ModelSizes model_sizes(const GgufModel *model);
 
-/* The arena that holds every expert. Each slice may take two pages more than its length. */
+/* The arena that holds every expert. Direct reads widen each slice by up to 4 KiB at either end. */
 static inline uint64_t model_arena_bytes(const ModelSizes *model) {
     return align_up(model->expert_bytes + model->n_slices * 8 * KIB, huge_page_size());
 }

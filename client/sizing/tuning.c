@@ -4,8 +4,11 @@
 
 /* Beyond this, a batch's reads are a small part of its time, and it keeps other requests waiting. */
 #define LARGEST_BATCH 4096
+/* Much less would not hold a larger batch's buffers where memory is short, which is where they save most.
+ * Much more would cost generation its hits. */
 #define ARENA_SHARE 0.3
-/* A cache that cannot hold one long prompt only copies what it will drop. */
+/* A cache that cannot hold one long prompt only copies what it will drop. Much shorter prompts are soon
+ * computed again, and to ask for much longer ones would turn off a cache that helps. */
 #define LONG_PROMPT 8192
 /* Each prompt ends with two checkpoints, and without them the next turn is computed from its start. */
 #define LEAST_CHECKPOINTS 2
@@ -15,16 +18,15 @@ typedef struct {
     ContextCost context;
     uint64_t n_tokens;
     double gpu_fixed, gpu_experts; /* in bytes */
-    /* What --fit would find left over on each device, beyond its target. It is negative if it finds too
-     * little.
-     */
+    /* What --fit would find left on each device beyond --fit-target. It is negative for too little. */
     double slack;
-} Layout;
+} FitEstimate;
 
 TuningRequest tuning_default_request(SizingRequest sizing) {
     return (TuningRequest){
         .sizing = sizing,
         .batch = {.has_flash_attention = true, .has_half_masks = true},
+        /* These are llama-server's defaults. */
         .settings = {[SETTING_BATCH] = {2048, true},
                      [SETTING_UBATCH] = {DEFAULT_BATCH, true},
                      [SETTING_FIT_TARGET] = {1024, true},
@@ -39,47 +41,46 @@ static double fit_target(const TuningRequest *request) {
 }
 
 /* Without a GPU, --fit looks at the host's memory, and is told that experts need none. */
-static void place(Layout *layout, const ModelSizes *model, const TuningRequest *request) {
+static void place(FitEstimate *fit, const ModelSizes *model, const TuningRequest *request) {
     const Gpus *gpus = &request->gpus;
-    double fixed =
-        (double)(model->dense_bytes + request->other_bytes + context_state_bytes(&layout->context) +
-                 context_kv_bytes(&layout->context, layout->n_tokens));
-    double buffers = batch_cost(model->gguf, &request->batch, layout->n_tokens).reserved *
+    double fixed = (double)(model->dense_bytes + request->other_bytes + context_state_bytes(&fit->context) +
+                            context_kv_bytes(&fit->context, fit->n_tokens));
+    double buffers = batch_cost(model->gguf, &request->batch, fit->n_tokens).reserved *
                      (double)request->settings[SETTING_UBATCH].value;
 
-    layout->gpu_fixed = fixed * gpus->dense_share;
-    layout->gpu_experts = (double)model->expert_bytes * gpus->expert_share;
-    layout->slack = gpus->n ? ((double)gpus->bytes - layout->gpu_fixed - layout->gpu_experts) / gpus->n
-                            : (double)request->sizing.memory - (double)request->kept_bytes - fixed;
-    layout->slack -= buffers + fit_target(request);
+    fit->gpu_fixed = fixed * gpus->dense_share;
+    fit->gpu_experts = (double)model->expert_bytes * gpus->expert_share;
+    fit->slack = gpus->n ? ((double)gpus->bytes - fit->gpu_fixed - fit->gpu_experts) / gpus->n
+                         : (double)request->sizing.memory - (double)request->kept_bytes - fixed;
+    fit->slack -= buffers + fit_target(request);
 }
 
 /* --fit first shortens the context, then takes experts off the GPUs, and then whole layers. */
-static Layout lay_out(const ModelSizes *model, const TuningRequest *request) {
-    Layout layout = {context_cost(model->gguf, &request->sizing.cache), request->sizing.n_tokens};
+static FitEstimate estimate_fit(const ModelSizes *model, const TuningRequest *request) {
+    FitEstimate fit = {context_cost(model->gguf, &request->sizing.cache), request->sizing.n_tokens};
 
-    place(&layout, model, request);
-    if (layout.slack < 0 && request->least_context && request->least_context < layout.n_tokens) {
-        Layout longest = layout;
+    place(&fit, model, request);
+    if (fit.slack < 0 && request->least_context && request->least_context < fit.n_tokens) {
+        FitEstimate longest = fit;
 
-        layout.n_tokens = request->least_context;
-        place(&layout, model, request);
-        if (layout.slack > 0) {
-            double share = layout.slack / (layout.slack - longest.slack);
+        fit.n_tokens = request->least_context;
+        place(&fit, model, request);
+        if (fit.slack > 0) {
+            double share = fit.slack / (fit.slack - longest.slack);
 
-            layout.n_tokens +=
-                align_down((uint64_t)(share * (double)(longest.n_tokens - layout.n_tokens)), CONTEXT_STEP);
-            place(&layout, model, request);
+            fit.n_tokens +=
+                align_down((uint64_t)(share * (double)(longest.n_tokens - fit.n_tokens)), CONTEXT_STEP);
+            place(&fit, model, request);
         }
     }
-    if (layout.slack < 0 && request->gpus.n && request->fits_layers) {
-        double excess = -layout.slack * request->gpus.n;
+    if (fit.slack < 0 && request->gpus.n && request->fits_layers) {
+        double excess = -fit.slack * request->gpus.n;
 
-        layout.gpu_fixed = fmax(layout.gpu_fixed - fmax(excess - layout.gpu_experts, 0), 0);
-        layout.gpu_experts = fmax(layout.gpu_experts - excess, 0);
-        layout.slack = 0;
+        fit.gpu_fixed = fmax(fit.gpu_fixed - fmax(excess - fit.gpu_experts, 0), 0);
+        fit.gpu_experts = fmax(fit.gpu_experts - excess, 0);
+        fit.slack = 0;
     }
-    return layout;
+    return fit;
 }
 
 static void choose(Tuning *tuning, const TuningRequest *request, SettingKind kind, int64_t value) {
@@ -90,27 +91,29 @@ static void choose(Tuning *tuning, const TuningRequest *request, SettingKind kin
 }
 
 /* Returns the memory that it has spent. Larger buffers would make --fit give up context or layers, so where
- * they do not fit easily, they come out of the margin that it leaves, which keeps at least half of that. */
+ * they do not fit easily, they come out of the margin that it leaves. The slack and the buffers are both
+ * estimates, so at most half of the slack is counted on, and half of the margin stays. */
 static double choose_batch(Tuning *tuning, const ModelSizes *model, const TuningRequest *request,
-                           const Layout *layout, double allowance) {
+                           const FitEstimate *fit, double room) {
     const Setting *batch = &request->settings[SETTING_BATCH], *ubatch = &request->settings[SETTING_UBATCH];
-    BatchCost each = batch_cost(model->gguf, &request->batch, layout->n_tokens);
+    BatchCost each = batch_cost(model->gguf, &request->batch, fit->n_tokens);
     bool has_gpu = request->gpus.n;
     bool is_fitted = (request->least_context && request->least_context < request->sizing.n_tokens) ||
                      (has_gpu && request->fits_layers);
     bool can_borrow =
-        is_fitted && request->settings[SETTING_FIT_TARGET].is_open && (!has_gpu || layout->slack >= 0);
+        is_fitted && request->settings[SETTING_FIT_TARGET].is_open && (!has_gpu || fit->slack >= 0);
 
     for (int64_t size = LARGEST_BATCH; ubatch->is_open && size > ubatch->value; size /= 2) {
+        /* A draft has buffers of its own. */
         double more = (double)(size - ubatch->value) * (request->has_draft ? 2 : 1);
-        double windows = layout->context.window_bytes * (double)layout->context.n_sequences;
+        double windows = fit->context.window_bytes * (double)fit->context.n_sequences;
         double reserved = more * (each.reserved + windows);
-        bool borrows = (has_gpu || is_fitted) && reserved > layout->slack / 2;
+        bool borrows = (has_gpu || is_fitted) && reserved > fit->slack / 2;
         /* --fit gives the context whatever was borrowed and is not needed. */
         double used = borrows && !has_gpu ? reserved : more * (each.used + windows);
 
-        if ((uint64_t)size / 2 >= layout->n_tokens || (size > batch->value && !batch->is_open) ||
-            used > allowance || (borrows && (!can_borrow || reserved > fit_target(request) / 2)))
+        if ((uint64_t)size / 2 >= fit->n_tokens || (size > batch->value && !batch->is_open) || used > room ||
+            (borrows && (!can_borrow || reserved > fit_target(request) / 2)))
             continue;
         choose(tuning, request, SETTING_BATCH, MAX(size, batch->value));
         choose(tuning, request, SETTING_UBATCH, size);
@@ -122,31 +125,30 @@ static double choose_batch(Tuning *tuning, const ModelSizes *model, const Tuning
 }
 
 /* A checkpoint copies what cannot be rolled back: the recurrent state and the sliding windows. Each slot has
- * its own, and they may take half of the allowance. Returns the memory that they can take. */
-static double choose_checkpoints(Tuning *tuning, const TuningRequest *request, const Layout *layout,
-                                 double allowance) {
-    const ContextCost *context = &layout->context;
+ * its own, and they leave half of the room to the cache. Returns the memory that they can take. */
+static double choose_checkpoints(Tuning *tuning, const TuningRequest *request, const FitEstimate *fit,
+                                 double room) {
+    const ContextCost *context = &fit->context;
     double each = context->state_bytes + context->window_bytes * (double)context->n_sequences *
-                                             (double)MIN(context->window_tokens, layout->n_tokens);
+                                             (double)MIN(context->window_tokens, fit->n_tokens);
     double most = (double)request->settings[SETTING_CHECKPOINTS].value;
 
     if (each > 0 && most > LEAST_CHECKPOINTS)
         choose(tuning, request, SETTING_CHECKPOINTS,
-               (int64_t)fmin(fmax(allowance / 2 / each, LEAST_CHECKPOINTS), most));
+               (int64_t)fmin(fmax(room / 2 / each, LEAST_CHECKPOINTS), most));
     return each * (double)MAX(tuning->values[SETTING_CHECKPOINTS], 0);
 }
 
-static void choose_cache(Tuning *tuning, const TuningRequest *request, const Layout *layout,
-                         double allowance) {
+static void choose_cache(Tuning *tuning, const TuningRequest *request, const FitEstimate *fit, double room) {
     const Setting *cache = &request->settings[SETTING_CACHE_RAM];
 
-    if (!cache->is_open || allowance >= (double)cache->value * MIB)
+    if (!cache->is_open || room >= (double)cache->value * MIB)
         return;
-    if (allowance < (double)context_kv_bytes(&layout->context, MIN(layout->n_tokens, LONG_PROMPT)))
-        allowance = 0;
-    choose(tuning, request, SETTING_CACHE_RAM, (int64_t)(fmax(allowance, 0) / MIB));
+    if (room < (double)context_kv_bytes(&fit->context, MIN(fit->n_tokens, LONG_PROMPT)))
+        room = 0;
+    choose(tuning, request, SETTING_CACHE_RAM, (int64_t)(fmax(room, 0) / MIB));
     /* The server empties an idle slot even if its prompt is too long for the cache. */
-    if (allowance >= MIB && allowance < (double)tuning->sizing.kv_cache)
+    if (room >= MIB && room < (double)tuning->sizing.kv_cache)
         choose(tuning, request, SETTING_CACHE_IDLE_SLOTS, 0);
 }
 
@@ -158,31 +160,31 @@ Tuning tuning_for(const ModelSizes *model, const TuningRequest *request) {
         tuning.values[kind] = request->settings[kind].value;
     if (!model) {
         /* As `plan` would, this leaves half of the memory to the arena. */
-        choose_cache(&tuning, request, &(Layout){.context.n_sequences = 1},
+        choose_cache(&tuning, request, &(FitEstimate){.context.n_sequences = 1},
                      (double)sizing.memory / 2 * ARENA_SHARE);
         return tuning;
     }
 
-    Layout layout = lay_out(model, request);
+    FitEstimate fit = estimate_fit(model, request);
     ModelSizes whole = *model;
     whole.dense_bytes += request->other_bytes;
-    whole.expert_bytes -= MIN((uint64_t)layout.gpu_experts, whole.expert_bytes);
-    sizing.n_tokens = layout.n_tokens;
-    sizing.gpu_bytes = (uint64_t)layout.gpu_fixed;
+    whole.expert_bytes -= MIN((uint64_t)fit.gpu_experts, whole.expert_bytes);
+    sizing.n_tokens = fit.n_tokens;
+    sizing.gpu_bytes = (uint64_t)fit.gpu_fixed;
     tuning.sizing = sizing_for(&whole, &sizing);
-    tuning.is_context_cut = layout.n_tokens < request->sizing.n_tokens;
+    tuning.is_context_cut = fit.n_tokens < request->sizing.n_tokens;
 
     uint64_t experts = whole.expert_bytes ? model_arena_bytes(&whole) : 0;
     uint64_t wanted = sizing.arena ? MIN(experts, sizing.arena) : experts;
     double spare = (double)tuning.sizing.spare, kept = (double)request->kept_bytes;
     double taken = request->is_arena_apart ? 0 : fmax((double)wanted, kept);
-    double allowance = fmax(fmax(spare - taken, (spare - kept) * ARENA_SHARE), 0);
+    double room = fmax(fmax(spare - taken, (spare - kept) * ARENA_SHARE), 0);
     bool is_read_again = wanted < experts || taken > spare;
     bool is_uploaded = experts && request->gpus.n && request->gpus.computes_prompts;
 
     if ((is_read_again || is_uploaded) && !request->gpus.is_unknown)
-        allowance -= choose_batch(&tuning, model, request, &layout, allowance);
-    allowance -= choose_checkpoints(&tuning, request, &layout, allowance);
-    choose_cache(&tuning, request, &layout, allowance);
+        room -= choose_batch(&tuning, model, request, &fit, room);
+    room -= choose_checkpoints(&tuning, request, &fit, room);
+    choose_cache(&tuning, request, &fit, room);
     return tuning;
 }

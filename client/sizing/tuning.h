@@ -1,9 +1,11 @@
 /* Chooses llama.cpp's batch sizes and llama-server's caches, from the model and the memory.
  *
  * Each batch of a prompt reads most of the experts again, so large batches read less. Their buffers and the
- * server's caches take their memory from the arena, and together they may take 30% of it, or all that
- * it has no use for. Only limits and settings go in, and nothing that passes, such as the free memory. So one
- * command always gets the same batches, and with them the same logits. */
+ * server's caches take their memory from the arena. Their room is a share of it, or all that it has no use
+ * for, and goes first to the batches, then to the checkpoints, and last to the cache of prompts.
+ *
+ * Only limits and settings go in, and nothing that passes, such as the free memory. So one command always
+ * gets the same batches, and with them the same logits. */
 #pragma once
 
 #include "client/sizing/batch.h"

@@ -175,7 +175,7 @@ def test_a_downloaded_model_is_found_and_one_to_come_gets_a_smaller_cache(
 
 @pytest.mark.plain_build
 @pytest.mark.parametrize(("context", "has_cache"), [(8192, False), (4096, True)])
-def test_many_conversations_leave_the_arena_its_budget(daemon, models, scratch, limited, context, has_cache):
+def test_many_conversations_leave_the_arena_its_size(daemon, models, scratch, limited, context, has_cache):
     """Each one takes 24 MiB of the cache, and together they would take more than there is."""
     model = models(layers=24, experts=32, embedding=512, attention_types=("Q8_0",))
     limited(daemon, 700 * MIB)
