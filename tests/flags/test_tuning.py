@@ -180,13 +180,13 @@ def test_many_conversations_leave_the_arena_its_size(daemon, models, scratch, li
     model = models(layers=24, experts=32, embedding=512, attention_types=("Q8_0",))
     limited(daemon, 700 * MIB)
     server = Server(scratch, daemon, "-m", model, "-c", context, "-ub", 512, "-ctk", "f32", "-ctv", "f32")
-    budgets = []
+    sizes = []
     for seed in range(30):
         assert server.ask("/completion", {"prompt": [3 + seed] * 1000, "n_predict": 1})[0] == 200
-        budgets.append(daemon.stats()["arena_bytes"])
+        sizes.append(daemon.stats()["arena_bytes"])
     cache = value_of("--cache-ram", added_flags(server.log.read_text())) * MIB
     assert (cache > 0) == has_cache
-    eventually(lambda: daemon.stats()["arena_bytes"] >= 0.85 * max(budgets) - cache)
+    eventually(lambda: daemon.stats()["arena_bytes"] >= 0.85 * max(sizes) - cache)
     assert_paged(result := server.stop())
     assert notices(result) == []
 
