@@ -207,6 +207,7 @@ static int resolve(Ggml *ggml, Builders *build, const Library *library) {
     return resolve_all(functions, N_ELEMENTS(functions), library);
 }
 
+/* A tensor's overhead is its own size and that of struct ggml_object. */
 static const char *check_layout(Ggml *ggml, const Builders *build) {
     const size_t object_header = 32, size = build->tensor_overhead() - object_header;
 
@@ -244,7 +245,7 @@ int ggml_learn(Ggml *ggml, const Library *library) {
 /* A backend ends with its device and its context. The setter shows whether the context starts with the
  * number of threads. A new backend has ggml's small default, so a large value is something else. */
 void ggml_learn_threads(Ggml *ggml, void *device, void *backend) {
-    const int most_words = 64;
+    const int most_words = 64; /* This only ends the search in a backend that does not name its device. */
     void (*set)(void *backend, int n_threads) =
         ggml->registry_function
             ? ggml->registry_function(ggml->device_registry(device), "ggml_backend_set_n_threads")

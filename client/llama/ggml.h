@@ -12,8 +12,7 @@
  * than to claim, and its weights must stay in a core's cache. */
 #define CHUNK_BYTES (64 * KIB)
 
-/* The function pointers that paging replaces, in the table that begins each device, buffer type and backend.
- */
+/* The function pointers that paging replaces, in the table atop each device, buffer type and backend. */
 typedef enum {
     METHOD_GET_MEMORY,
     METHOD_GET_PROPS,

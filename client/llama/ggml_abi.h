@@ -24,7 +24,7 @@ enum {
     ATTENTION_CELLS
 };
 enum { N_OP_PARAMS = 16 };
-enum { MOST_OPS = 256 };
+enum { MOST_OPS = 256 }; /* ggml has about a hundred. */
 /* The room for a tensor's name, in llama.cpp and in KoboldCpp. */
 enum { SHORT_NAME = 64, LONG_NAME = 128 };
 

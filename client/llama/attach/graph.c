@@ -27,8 +27,7 @@ void graph_note_gpu(const Ggml *ggml, const Graph *graph) {
         }
 }
 
-/* Tells lookahead of a layer's parts and router. `first` is the first matmul of those that share its routing.
- */
+/* Tells lookahead of a layer's parts and router. `first` is the first matmul that uses its routing. */
 static void learn_layer(const PagedModel *model, const PagedMatmul *first) {
     const Ggml *ggml = first->run->runner.ggml;
     const Tensor *node = first->node, *ids = node->src[2];

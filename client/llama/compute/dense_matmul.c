@@ -4,8 +4,9 @@
 #define MOST_INPUT_BYTES (64 * KIB)
 /* With so many chunks each, threads finish at about the same time. */
 #define CHUNKS_PER_THREAD 4
-/* The kernels unpack weights once for so many rows. */
+/* The kernels unpack weights once for so many rows, and multiply them a few rows at a time. */
 #define CHUNK_ROWS 128
+#define ROWS_AT_A_TIME 4
 
 /* Rows as the kernels take them. One that they refuse is in ggml's form, which is smaller. */
 typedef struct {
@@ -112,7 +113,7 @@ static void on_every_thread(Tensor *node, int index, int n_threads, void *userda
         .matmul = matmul,
         .inputs = matmul->n_rows > 1 ? matmul->shared : (Quantised){own_row, &(bool){false}},
         .rows_to_quantise = divide_up(matmul->n_rows, n_chunks),
-        .chunk_rows = align_up(divide_up(matmul->n_rows, n_blocks), 4),
+        .chunk_rows = align_up(divide_up(matmul->n_rows, n_blocks), ROWS_AT_A_TIME),
         .whole_outputs = align_down((size_t)node->ne[0], KERNEL_OUTPUTS),
     };
 
