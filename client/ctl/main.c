@@ -26,7 +26,7 @@ static const struct {
     {"evict", verb_evict, "drop experts from the arena"},
     {"profile", verb_profile, "save, load or show a model's usage profile"},
     {"mirror", verb_mirror, "copy a model to another drive, and read from both"},
-    {"resize", verb_resize, "set the most that the arena takes"},
+    {"resize", verb_resize, "set the arena's limit"},
     {"reload", verb_reload, "read the daemon's configuration again"},
     {"stop", verb_stop, "end a daemon that expertctl started"},
     {"restore", verb_restore, "load the pinned and the configured models"},

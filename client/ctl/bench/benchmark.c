@@ -80,9 +80,9 @@ typedef struct {
     LlamaServer server;
     unsigned request;
     TimedRun *result;
-} Running;
+} RunInProgress;
 
-static void draw(const Running *running, const char *activity, size_t n_tokens) {
+static void draw(const RunInProgress *running, const char *activity, size_t n_tokens) {
     size_t each = running->work->generated_tokens;
     char label[64];
 
@@ -95,7 +95,7 @@ static void on_token(size_t n_tokens, void *running) {
 }
 
 /* Sampling keeps the model out of loops, in which it would use the same few experts again and again. */
-static json_object *make_request(const Running *running, json_object *tokens, unsigned request) {
+static json_object *make_request(const RunInProgress *running, json_object *tokens, unsigned request) {
     json_object *body =
         json_tokener_parse("{\"stream\": true, \"ignore_eos\": true, \"cache_prompt\": false, "
                            "\"temperature\": 0.8, \"seed\": 1, \"prompt\": [\"\"]}");
@@ -109,7 +109,7 @@ static json_object *make_request(const Running *running, json_object *tokens, un
     return body;
 }
 
-static int read_events(const Running *running, json_object *events) {
+static int read_events(const RunInProgress *running, json_object *events) {
     TimedRun *result = running->result;
     json_object *last = NULL;
 
@@ -130,7 +130,7 @@ static int read_events(const Running *running, json_object *events) {
                           json_object_to_json_string(last));
 }
 
-static int time_request(Running *running, json_object *tokens) {
+static int time_request(RunInProgress *running, json_object *tokens) {
     TimedRequest *request = &running->result->requests[running->request];
     RunStats none = {0}, *stats = running->paged ? running->paged->run_stats : &none;
     json_object *events = NULL;
@@ -155,7 +155,7 @@ static int time_request(Running *running, json_object *tokens) {
 
 /* Asking for probabilities slows the server down, so it is a request of its own. It goes on from the last
  * one's prompt, and so depends on all that was computed for that. */
-static int hash_probabilities(Running *running, json_object *tokens) {
+static int hash_probabilities(RunInProgress *running, json_object *tokens) {
     json_object *body = make_request(running, tokens, N_REQUESTS - 1), *answer = NULL;
 
     json_object_object_add(body, "stream", json_object_new_boolean(false));
@@ -174,7 +174,7 @@ static int hash_probabilities(Running *running, json_object *tokens) {
     return r;
 }
 
-static int judge(const Running *running) {
+static int take_verdicts(const RunInProgress *running) {
     TimedRun *result = running->result;
 
     if (!result->requests->hits && !result->requests->misses)
@@ -185,7 +185,7 @@ static int judge(const Running *running) {
     return 0;
 }
 
-static int note_build(Running *running) {
+static int note_build(RunInProgress *running) {
     json_object *properties = NULL;
     int r = llama_server_ask(&running->server, "/props", NULL, NULL, NULL, &properties);
     const char *build = json_object_get_string(json_object_object_get(properties, "build_info"));
@@ -195,7 +195,7 @@ static int note_build(Running *running) {
     return r;
 }
 
-static int time_requests(Running *running) {
+static int time_requests(RunInProgress *running) {
     json_object *body = json_object_new_object(), *answer = NULL;
 
     json_object_object_add(body, "content", json_object_new_string(bench_prose));
@@ -207,7 +207,7 @@ static int time_requests(Running *running) {
     for (; r == 0 && running->request < N_REQUESTS; running->request++)
         r = time_request(running, tokens);
     if (r == 0 && running->paged)
-        r = judge(running);
+        r = take_verdicts(running);
     if (r == 0 && running->work->is_compared)
         r = hash_probabilities(running, tokens);
     json_object_put(answer);
@@ -215,7 +215,7 @@ static int time_requests(Running *running) {
 }
 
 int timed_run(const Workload *work, PagedCommand *paged, TimedRun *ret) {
-    Running running = {work, paged, .result = ret};
+    RunInProgress running = {work, paged, .result = ret};
     uint64_t start = now_ns();
 
     draw(&running, "loading", 0);
@@ -241,27 +241,27 @@ typedef struct {
     char processor[128], flags[1024];
     struct utsname system;
     MemorySummary memory;
-} Setting;
+} BenchHost;
 
-static Setting describe_setting(const BenchResults *results) {
-    Setting setting = {.memory = memory_read("")};
+static BenchHost describe_host(const BenchResults *results) {
+    BenchHost host = {.memory = memory_read("")};
     FILE *processors = fopen("/proc/cpuinfo", "re");
     char line[256];
 
-    uname(&setting.system);
-    snprintf(setting.processor, sizeof(setting.processor), "%s", setting.system.machine);
+    uname(&host.system);
+    snprintf(host.processor, sizeof(host.processor), "%s", host.system.machine);
     while (processors && fgets(line, sizeof(line), processors) &&
-           sscanf(line, "model name : %127[^\n]", setting.processor) != 1)
+           sscanf(line, "model name : %127[^\n]", host.processor) != 1)
         continue;
     if (processors)
         fclose(processors);
     for (char **flag = results->work.command + FIRST_FLAG; *flag; flag++) {
-        size_t length = strlen(setting.flags);
+        size_t length = strlen(host.flags);
 
-        snprintf(setting.flags + length, sizeof(setting.flags) - length, "%s%s", length ? " " : "",
+        snprintf(host.flags + length, sizeof(host.flags) - length, "%s%s", length ? " " : "",
                  flag_is_one_of(flag[-1], "--api-key") ? "..." : *flag);
     }
-    return setting;
+    return host;
 }
 
 static json_object *run_json(const TimedRun *run, bool is_paged) {
@@ -293,22 +293,22 @@ static bool has_same_logits(const BenchResults *results) {
     return has_same_text(results) && results->stock.probability_hash == results->paged.probability_hash;
 }
 
-static int print_json(const BenchResults *results, const Setting *setting) {
+static int print_json(const BenchResults *results, const BenchHost *host) {
     json_object *object = json_object_new_object(), *verdicts = json_object_new_object();
 
     json_add_text(object, "version", EXPERTD_VERSION);
     json_add_text(object, "llama_build", results->paged.build);
-    json_add_text(object, "kernel", setting->system.release);
-    json_add_text(object, "processor", setting->processor);
+    json_add_text(object, "kernel", host->system.release);
+    json_add_text(object, "processor", host->processor);
     json_add_count(object, "cores", results->machine.n_cores);
-    json_add_count(object, "memory_bytes", setting->memory.total);
+    json_add_count(object, "memory_bytes", host->memory.total);
     json_add_count(object, "memory_speed", results->machine.memory_speed);
     json_add_count(object, "disk_speed", results->machine.disk_speed);
     json_add_text(object, "model", results->model.name);
     json_add_count(object, "expert_bytes", results->model.expert_bytes);
     json_add_count(object, "dense_bytes", results->model.dense_bytes);
     json_add_count(object, "arena_bytes", results->arena_bytes);
-    json_add_text(object, "flags", setting->flags);
+    json_add_text(object, "flags", host->flags);
     json_add_count(object, "prompt_tokens", results->work.prompt_tokens);
     json_add_count(object, "generated_tokens", results->work.generated_tokens);
     json_object_object_add(object, "expertd", run_json(&results->paged, true));
@@ -322,7 +322,7 @@ static int print_json(const BenchResults *results, const Setting *setting) {
                                                      : NULL);
     for (Phase phase = 0; phase < N_PHASES; phase++)
         json_object_object_add(verdicts, phase_names[phase],
-                               overview_verdict_json(&results->paged.verdicts[phase]));
+                               stats_verdict_json(&results->paged.verdicts[phase]));
     json_object_object_add(object, "verdicts", verdicts);
     return json_print(object);
 }
@@ -347,20 +347,20 @@ static void add_rows(Table *table, const char *name, const TimedRun *run, const 
     }
 }
 
-static int print_text(const BenchResults *results, const Setting *setting) {
-    const Outline *model = &results->model;
+static int print_text(const BenchResults *results, const BenchHost *host) {
+    const ModelSummary *model = &results->model;
     Table table;
 
     print_field(stdout, "Versions", "expertd " EXPERTD_VERSION ", llama.cpp %s, Linux %s",
-                results->paged.build, setting->system.release);
-    print_field(stdout, "Processor", "%s, %" PRIu64 " cores", setting->processor, results->machine.n_cores);
-    print_field(stdout, "Memory", "%s at %s/s, with an arena of %s", size_format(setting->memory.total).text,
+                results->paged.build, host->system.release);
+    print_field(stdout, "Processor", "%s, %" PRIu64 " cores", host->processor, results->machine.n_cores);
+    print_field(stdout, "Memory", "%s at %s/s, with an arena of %s", size_format(host->memory.total).text,
                 size_format(results->machine.memory_speed).text, size_format(results->arena_bytes).text);
     print_field(stdout, "Disk", "%s/s", size_format(results->machine.disk_speed).text);
     print_field(stdout, "Model", "%s, with %s of experts and %s of dense weights", model->name,
                 size_format(model->expert_bytes).text, size_format(model->dense_bytes).text);
     print_field(stdout, "Requests", "%" PRIu64 " prompt tokens and %" PRIu64 " generated, with %s",
-                results->work.prompt_tokens, results->work.generated_tokens, setting->flags);
+                results->work.prompt_tokens, results->work.generated_tokens, host->flags);
     putchar('\n');
     table_init(&table, "RUN\tREQUEST\t>LOADING\t>PROMPT TOKENS/S\t>GENERATED TOKENS/S\t>HITS\t>READ");
     if (results->work.is_compared)
@@ -384,7 +384,7 @@ static int print_text(const BenchResults *results, const Setting *setting) {
 }
 
 int results_print(const BenchResults *results, bool json) {
-    Setting setting = describe_setting(results);
+    BenchHost host = describe_host(results);
 
-    return json ? print_json(results, &setting) : print_text(results, &setting);
+    return json ? print_json(results, &host) : print_text(results, &host);
 }

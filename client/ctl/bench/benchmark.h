@@ -33,10 +33,10 @@ int timed_run(const Workload *work, PagedCommand *paged, TimedRun *ret);
 /* Prints what `bench` found, with all that a reader of a bug report would ask about the machine. */
 
 typedef struct {
-    Outline model;
+    ModelSummary model;
     Machine machine;
     Workload work;
-    uint64_t arena_bytes; /* the daemon's budget at the end; 0 if it was gone */
+    uint64_t arena_bytes; /* the arena's size at the end; 0 if it was gone */
     TimedRun stock, paged;
 } BenchResults;
 

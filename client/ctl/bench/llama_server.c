@@ -111,10 +111,10 @@ typedef struct {
     json_object *events;
     void (*on_event)(size_t, void *);
     void *context;
-} Answer;
+} ServerAnswer;
 
 static size_t take_body(char *data, size_t one, size_t size, void *context) {
-    Answer *answer = context;
+    ServerAnswer *answer = context;
 
     if (!RESERVE(answer->text, answer->capacity, answer->size + size + 1))
         return 0;
@@ -133,7 +133,7 @@ static size_t take_body(char *data, size_t one, size_t size, void *context) {
 }
 
 /* Returns the HTTP status, which is 0 if there was no whole answer. */
-static long perform(LlamaServer *server, const char *path, json_object *body, Answer *answer) {
+static long perform(LlamaServer *server, const char *path, json_object *body, ServerAnswer *answer) {
     char socket[32], url[PATH_MAX + 64];
     long status = 0;
 
@@ -164,7 +164,7 @@ int llama_server_start(LlamaServer *server, char **command) {
 
     int r = server->log < 0 || !server->curl ? fail_no_memory() : spawn(server, command);
     for (long status = 0; r == 0 && (!status || status == STILL_LOADING);) {
-        Answer answer = {0};
+        ServerAnswer answer = {0};
 
         usleep(POLL_MICROSECONDS);
         status = perform(server, "/health", NULL, &answer);
@@ -188,7 +188,7 @@ void llama_server_stop(LlamaServer *server) {
 
 int llama_server_ask(LlamaServer *server, const char *path, json_object *body,
                      void (*on_event)(size_t, void *), void *context, json_object **ret) {
-    Answer answer = {.events = on_event ? json_object_new_array() : NULL, on_event, context};
+    ServerAnswer answer = {.events = on_event ? json_object_new_array() : NULL, on_event, context};
     long status = perform(server, path, body, &answer);
     int r = 0;
 

@@ -37,7 +37,7 @@ typedef struct {
 
 #define SYSTEMD_RUN "/usr/bin/systemd-run"
 
-/* systemd gives every unit a limit on its tasks, so that one says nothing of the user's wishes. */
+/* systemd gives every unit a limit on its tasks, so that one does not show that the user wants one. */
 static bool has_limit(const char *cgroup) {
     static const char *const files[] = {"memory.max",  "memory.high", "memory.swap.max", "cpu.max",
                                         "cpuset.cpus", "cpuset.mems", "io.max"};
@@ -270,7 +270,7 @@ static void tell_if_kept_out(void) {
         "expertd $USER` and log in again");
 }
 
-int autostart_or_connect(Remote *remote, uint64_t target, bool *ret_started) {
+int autostart_or_connect(Remote *remote, uint64_t arena_limit, bool *ret_started) {
     SocketPath own = address_of_user_daemon();
     Autostart autostart = {.log = -1};
 
@@ -283,9 +283,9 @@ int autostart_or_connect(Remote *remote, uint64_t target, bool *ret_started) {
         return r;
     remote_close(remote);
     autostart.socket = address_from_environment() ? address_from_environment() : own.text;
-    if (target)
-        snprintf(autostart.arena, sizeof(autostart.arena), target == ARENA_AUTO ? "auto" : "%" PRIu64,
-                 target);
+    if (arena_limit)
+        snprintf(autostart.arena, sizeof(autostart.arena), arena_limit == ARENA_AUTO ? "auto" : "%" PRIu64,
+                 arena_limit);
     find_users_files(&autostart);
     r = open_log(&autostart);
     if (r == 0)
@@ -304,79 +304,80 @@ int autostart_or_connect(Remote *remote, uint64_t target, bool *ret_started) {
 #define LONGEST_PAUSE (64 * SECOND)
 #define LASTING (60 * SECOND)
 
-static void watch(Keeper *keeper) {
+static void watch(Supervisor *supervisor) {
     Wire__AwaitStop message = WIRE__AWAIT_STOP__INIT;
-    Remote *remote = keeper->remote;
+    Remote *remote = supervisor->remote;
 
-    keeper->connected_at = now_ns();
-    keeper->target = remote->target_is_auto ? ARENA_AUTO : remote->target_bytes;
-    keeper->is_watching =
+    supervisor->connected_at = now_ns();
+    supervisor->arena_limit = remote->limit_is_auto ? ARENA_AUTO : remote->arena_limit;
+    supervisor->is_watching =
         remote->is_automatic &&
         channel_queue(&remote->channel, &TO_DAEMON(AWAIT_STOP, await_stop, &message)->base) == 0;
-    if (keeper->is_watching)
+    if (supervisor->is_watching)
         channel_flush(&remote->channel);
 }
 
-void keeper_begin(Keeper *keeper, Remote *remote) {
-    keeper->remote = remote;
-    watch(keeper);
+void supervisor_begin(Supervisor *supervisor, Remote *remote) {
+    supervisor->remote = remote;
+    watch(supervisor);
 }
 
-static void plan_restart(Keeper *keeper) {
-    bool has_lasted = keeper->connected_at && now_ns() >= keeper->connected_at + LASTING;
+static void plan_restart(Supervisor *supervisor) {
+    bool has_lasted = supervisor->connected_at && now_ns() >= supervisor->connected_at + LASTING;
 
-    keeper->pause = has_lasted || !keeper->pause ? SHORTEST_PAUSE : MIN(2 * keeper->pause, LONGEST_PAUSE);
-    keeper->restart_at = now_ns() + keeper->pause;
-    keeper->connected_at = 0;
-    remote_close(keeper->remote);
+    supervisor->pause =
+        has_lasted || !supervisor->pause ? SHORTEST_PAUSE : MIN(2 * supervisor->pause, LONGEST_PAUSE);
+    supervisor->restart_at = now_ns() + supervisor->pause;
+    supervisor->connected_at = 0;
+    remote_close(supervisor->remote);
 }
 
-static void hear(Keeper *keeper) {
+static void take_answer(Supervisor *supervisor) {
     Wire__ToClient *answer = NULL;
-    int r =
-        exchange_receive(&keeper->remote->channel, now_ns() + SECOND, WIRE__TO_CLIENT__BODY_DONE, &answer);
+    int r = exchange_receive(&supervisor->remote->channel, now_ns() + SECOND, WIRE__TO_CLIENT__BODY_DONE,
+                             &answer);
 
     wire__to_client__free_unpacked(answer, NULL);
-    keeper->is_watching = false;
+    supervisor->is_watching = false;
     if (r == 0)
         return;
-    if (memory_oom_kills("") > keeper->oom_kills) {
+    if (memory_oom_kills("") > supervisor->oom_kills) {
         MemorySummary memory = memory_read("");
 
-        keeper->oom_kills++;
+        supervisor->oom_kills++;
         say("the daemon was killed for lack of memory: %s has %s", memory.name,
             size_format(memory.total).text);
     }
-    plan_restart(keeper);
+    plan_restart(supervisor);
 }
 
-static void restart(Keeper *keeper) {
+static void restart(Supervisor *supervisor) {
     bool started;
 
-    keeper->restart_at = 0;
-    if (autostart_or_connect(keeper->remote, keeper->target, &started) < 0) {
+    supervisor->restart_at = 0;
+    if (autostart_or_connect(supervisor->remote, supervisor->arena_limit, &started) < 0) {
         say("%s", error_text());
-        plan_restart(keeper);
+        plan_restart(supervisor);
         return;
     }
     if (started)
         say("started the daemon again");
-    watch(keeper);
+    watch(supervisor);
 }
 
-void keeper_wait(Keeper *keeper, int fd, bool may_restart) {
+void supervisor_wait(Supervisor *supervisor, int fd, bool may_restart) {
     for (;;) {
         struct pollfd sources[] = {{fd, POLLIN},
-                                   {keeper->is_watching ? keeper->remote->channel.fd : -1, POLLIN}};
-        bool is_due = keeper->restart_at && may_restart;
-        uint64_t now = now_ns(), left = keeper->restart_at - MIN(keeper->restart_at, now);
+                                   {supervisor->is_watching ? supervisor->remote->channel.fd : -1, POLLIN}};
+        bool is_due = supervisor->restart_at && may_restart;
+        uint64_t now = now_ns(), left = supervisor->restart_at - MIN(supervisor->restart_at, now);
 
         poll(sources, N_ELEMENTS(sources), is_due ? (int)(left / MILLISECOND) + 1 : -1);
         if (sources[1].revents)
-            hear(keeper);
+            take_answer(supervisor);
         if (sources[0].revents)
             return;
-        if (is_due && now_ns() >= keeper->restart_at)
-            restart(keeper);
+        if (is_due && now_ns() >= supervisor->restart_at)
+            restart(supervisor);
     }
 }

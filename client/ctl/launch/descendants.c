@@ -18,7 +18,7 @@
 
 #define MOST_WORDS 512
 
-typedef enum { PROCESS_UNDECIDED, PROCESS_FINE, PROCESS_STRAY } Judgement;
+typedef enum { PROCESS_UNDECIDED, PROCESS_FINE, PROCESS_UNPAGED } ProcessFinding;
 
 /* Returns NULL if it cannot be read. The caller frees it. */
 static char *read_of(pid_t pid, const char *name, size_t *ret_size) {
@@ -44,7 +44,7 @@ static bool maps_experts(char *maps) {
 
 /* The loader maps preloaded libraries before all others, so the sign of a llama.cpp comes too late to
  * mislead. */
-static Judgement judge_maps(char *maps, const Command *command, bool is_named_so) {
+static ProcessFinding judge_maps(char *maps, const Command *command, bool is_named_so) {
     bool has_ggml = strstr(maps, "/libggml") || strstr(maps, "/libllama");
 
     if (strstr(maps, "/libexpertd-llama.so") || (is_named_so && command_is_dense(command)))
@@ -54,10 +54,10 @@ static Judgement judge_maps(char *maps, const Command *command, bool is_named_so
     error_describe(
         "it started without expertd's library; its launcher must pass on LD_PRELOAD and the EXPERTD_ "
         "variables, or `expertctl run` must come after that launcher");
-    return PROCESS_STRAY;
+    return PROCESS_UNPAGED;
 }
 
-static Judgement judge(pid_t pid, char name[NAME_MAX]) {
+static ProcessFinding judge(pid_t pid, char name[NAME_MAX]) {
     size_t size = 0, n_words = 0;
     char *line = read_of(pid, "cmdline", &size), *words[MOST_WORDS + 1] = {0};
 
@@ -70,40 +70,40 @@ static Judgement judge(pid_t pid, char name[NAME_MAX]) {
     /* llama.cpp's other programs only convert models. */
     bool is_converter = !is_named_so && text_starts_with(name, "llama-");
     char *maps = n_words && !is_converter ? read_of(pid, "maps", &size) : NULL;
-    Judgement judgement = maps ? judge_maps(maps, &command, is_named_so) : PROCESS_UNDECIDED;
+    ProcessFinding finding = maps ? judge_maps(maps, &command, is_named_so) : PROCESS_UNDECIDED;
 
     if (!maps && is_named_so && errno == EACCES) {
         error_describe(
             "it runs as another user, as under sudo; `expertctl run` must come after the change of user");
-        judgement = PROCESS_STRAY;
+        finding = PROCESS_UNPAGED;
     }
     free(maps);
     free(line);
-    return judgement;
+    return finding;
 }
 
 /* Returns whether it is new. */
-static bool note(Strays *strays, pid_t pid) {
+static bool note(Descendants *descendants, pid_t pid) {
     struct stat program = {0};
     char path[32];
     size_t i = 0;
 
     snprintf(path, sizeof(path), "/proc/%d/exe", (int)pid);
     stat(path, &program);
-    while (i < strays->n_known && strays->known[i].pid != pid)
+    while (i < descendants->n_known && descendants->known[i].pid != pid)
         i++;
 
-    bool is_new = i == strays->n_known || strays->known[i].program != program.st_ino;
-    if (!RESERVE(strays->known, strays->capacity, i + 1))
+    bool is_new = i == descendants->n_known || descendants->known[i].program != program.st_ino;
+    if (!RESERVE(descendants->known, descendants->capacity, i + 1))
         return false;
     if (is_new)
-        strays->known[i] = (Descendant){pid, program.st_ino};
-    strays->known[i].is_seen = true;
-    strays->n_known = MAX(strays->n_known, i + 1);
+        descendants->known[i] = (Descendant){pid, program.st_ino};
+    descendants->known[i].is_seen = true;
+    descendants->n_known = MAX(descendants->n_known, i + 1);
     return is_new;
 }
 
-static bool note_children(Strays *strays, pid_t parent) {
+static bool note_children(Descendants *descendants, pid_t parent) {
     bool has_new = false;
     char path[300];
 
@@ -117,7 +117,7 @@ static bool note_children(Strays *strays, pid_t parent) {
 
         char *children = *thread->d_name == '.' ? NULL : read_of(parent, path, &size), *rest = children;
         for (long pid; children && (pid = strtol(rest, &rest, 10)) > 0;)
-            has_new |= note(strays, (pid_t)pid);
+            has_new |= note(descendants, (pid_t)pid);
         free(children);
     }
     if (threads)
@@ -125,33 +125,34 @@ static bool note_children(Strays *strays, pid_t parent) {
     return has_new;
 }
 
-bool strays_look(Strays *strays, void (*found)(pid_t pid, const char *name, void *userdata), void *userdata) {
-    bool has_new = note_children(strays, getpid());
+bool descendants_find_unpaged(Descendants *descendants,
+                              void (*found)(pid_t pid, const char *name, void *userdata), void *userdata) {
+    bool has_new = note_children(descendants, getpid());
     size_t n_kept = 0;
 
     /* A process comes after its parent in the list, which grows meanwhile. */
-    for (size_t i = 0; i < strays->n_known; i++) {
-        Descendant process = strays->known[i];
+    for (size_t i = 0; i < descendants->n_known; i++) {
+        Descendant process = descendants->known[i];
         char name[NAME_MAX];
-        Judgement judgement =
+        ProcessFinding finding =
             process.is_seen && !process.is_judged ? judge(process.pid, name) : PROCESS_UNDECIDED;
 
-        if (judgement == PROCESS_STRAY)
+        if (finding == PROCESS_UNPAGED)
             found(process.pid, name, userdata);
-        strays->known[i].is_judged |= judgement != PROCESS_UNDECIDED;
+        descendants->known[i].is_judged |= finding != PROCESS_UNDECIDED;
         if (process.is_seen)
-            has_new |= note_children(strays, process.pid);
+            has_new |= note_children(descendants, process.pid);
     }
-    for (size_t i = 0; i < strays->n_known; i++)
-        if (strays->known[i].is_seen) {
-            strays->known[n_kept] = strays->known[i];
-            strays->known[n_kept++].is_seen = false;
+    for (size_t i = 0; i < descendants->n_known; i++)
+        if (descendants->known[i].is_seen) {
+            descendants->known[n_kept] = descendants->known[i];
+            descendants->known[n_kept++].is_seen = false;
         }
-    strays->n_known = n_kept;
+    descendants->n_known = n_kept;
     return has_new;
 }
 
-void strays_deinit(Strays *strays) {
-    free(strays->known);
-    *strays = (Strays){0};
+void descendants_deinit(Descendants *descendants) {
+    free(descendants->known);
+    *descendants = (Descendants){0};
 }

@@ -17,8 +17,9 @@ typedef struct {
 typedef struct {
     Descendant *known;
     size_t n_known, capacity;
-} Strays;
+} Descendants;
 
 /* Calls `found` once for each, with the reason in error_text(). Returns whether any process is new. */
-bool strays_look(Strays *strays, void (*found)(pid_t pid, const char *name, void *userdata), void *userdata);
-void strays_deinit(Strays *strays);
+bool descendants_find_unpaged(Descendants *descendants,
+                              void (*found)(pid_t pid, const char *name, void *userdata), void *userdata);
+void descendants_deinit(Descendants *descendants);

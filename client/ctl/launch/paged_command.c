@@ -22,37 +22,37 @@
 #define LONGEST_LOOK_INTERVAL (200 * MILLISECOND)
 
 /* A daemon that is the administrator's, or the user's own service, keeps the size that it was given. */
-static void apply_target(PagedCommand *paged) {
+static void apply_limit(PagedCommand *paged) {
     Remote *remote = &paged->remote;
-    uint64_t before = remote->target_bytes;
+    uint64_t before = remote->arena_limit;
 
     if (!remote->is_automatic)
         say("--arena has no effect: a daemon is already running, with an arena of %s",
             size_format(before).text);
-    else if (remote_resize(remote, paged->target) < 0)
+    else if (remote_resize(remote, paged->arena_limit) < 0)
         say("--arena has no effect on the daemon that is running: %s", error_text());
-    else if (remote->target_bytes != before)
+    else if (remote->arena_limit != before)
         say("resized the running daemon's arena from %s to %s", size_format(before).text,
-            size_format(remote->target_bytes).text);
+            size_format(remote->arena_limit).text);
 }
 
 static int find_daemon(PagedCommand *paged) {
     bool started;
-    int r = autostart_or_connect(&paged->remote, paged->target, &started);
+    int r = autostart_or_connect(&paged->remote, paged->arena_limit, &started);
 
     /* The daemon is stalled, or old. The command reads its experts itself until that is mended, and says so.
      */
     if (r == -ETIMEDOUT || r == -EPROTONOSUPPORT)
         return 0;
-    if (r == 0 && paged->target && !started)
-        apply_target(paged);
+    if (r == 0 && paged->arena_limit && !started)
+        apply_limit(paged);
     return r;
 }
 
 void run_settings_take_arena(RunSettings *settings, const Remote *remote) {
-    settings->arena_bytes = remote->target_bytes;
-    settings->has_sized_arena = remote->target_bytes && !remote->target_is_auto;
-    settings->is_arena_apart = remote->target_bytes && !memory_is_shared_with(remote->pid);
+    settings->arena_bytes = remote->arena_limit;
+    settings->has_sized_arena = remote->arena_limit && !remote->limit_is_auto;
+    settings->is_arena_apart = remote->arena_limit && !memory_is_shared_with(remote->pid);
     settings->kept_bytes = settings->is_arena_apart ? 0 : remote->min_bytes;
 }
 
@@ -94,7 +94,7 @@ int paged_command_prepare(PagedCommand *paged) {
     int r = sees_model ? gguf_model_open(&model, command.model) : 0;
 
     channel_init(&paged->remote.channel, -1);
-    paged->keeper.oom_kills = memory_oom_kills("");
+    paged->supervisor.oom_kills = memory_oom_kills("");
     /* The last two mean a model that is whole, but has more files than can be paged. */
     if (r == 0 || r == -E2BIG || r == -EMFILE) {
         r = r < 0 ? r
@@ -157,7 +157,7 @@ static void read_mail(PagedCommand *paged) {
             start_own_daemon(paged);
 }
 
-static void on_stray(pid_t pid, const char *name, void *userdata) {
+static void on_unpaged(pid_t pid, const char *name, void *userdata) {
     PagedCommand *paged = userdata;
 
     /* A process of another user's is beyond reach, but sudo passes a signal on. */
@@ -169,12 +169,12 @@ static void on_stray(pid_t pid, const char *name, void *userdata) {
 }
 
 /* It looks often while processes come and go, and ever less often afterwards. */
-static void look_for_strays(PagedCommand *paged) {
+static void look_for_unpaged(PagedCommand *paged) {
     uint64_t n_expiries;
 
     if (read(paged->timer, &n_expiries, sizeof(n_expiries)) < 0)
         return;
-    paged->look_interval = strays_look(&paged->strays, on_stray, paged)
+    paged->look_interval = descendants_find_unpaged(&paged->descendants, on_unpaged, paged)
                                ? SHORTEST_LOOK_INTERVAL
                                : MIN(paged->look_interval * 5 / 4, LONGEST_LOOK_INTERVAL);
     set_timer(paged);
@@ -186,27 +186,27 @@ bool paged_command_poll(PagedCommand *paged) {
     if (paged->run_stats)
         read_mail(paged);
     if (paged->run_stats && !has_ended)
-        look_for_strays(paged);
+        look_for_unpaged(paged);
     return has_ended;
 }
 
-static void keep_daemon(void *userdata) {
+static void supervise_daemon(void *userdata) {
     PagedCommand *paged = userdata;
 
-    keeper_begin(&paged->keeper, &paged->remote);
+    supervisor_begin(&paged->supervisor, &paged->remote);
 }
 
 void paged_command_wait(PagedCommand *paged) {
-    paged->on_own_daemon = keep_daemon;
+    paged->on_own_daemon = supervise_daemon;
     paged->userdata = paged;
-    keep_daemon(paged);
+    supervise_daemon(paged);
     /* When a whole unit is being stopped, a new daemon would only hold it up. */
     do
-        keeper_wait(&paged->keeper, paged->child.events, !paged->child.is_ending);
+        supervisor_wait(&paged->supervisor, paged->child.events, !paged->child.is_ending);
     while (!paged_command_poll(paged));
 }
 
-/* It asks on a new connection, because the keeper's takes no more questions. A daemon that has failed the
+/* It asks on a new connection, because the supervisor's takes no more questions. A daemon that has failed the
  * command is not asked, since it may not answer. */
 SpeedVerdict paged_command_verdict(const PagedCommand *paged, pid_t pid, Phase phase) {
     RunStats *run_stats = paged->run_stats;
@@ -260,11 +260,11 @@ static bool needs_explaining(const RunStats *run_stats) {
 int paged_command_finish(PagedCommand *paged) {
     const RunStats *run_stats = paged->run_stats;
     bool was_paged = run_stats && run_stats_was_paged(run_stats);
-    bool ran_out =
-        paged->child.status == STATUS_SIGNALLED + SIGKILL && memory_oom_kills("") > paged->keeper.oom_kills;
+    bool ran_out = paged->child.status == STATUS_SIGNALLED + SIGKILL &&
+                   memory_oom_kills("") > paged->supervisor.oom_kills;
 
     remote_close(&paged->remote);
-    strays_deinit(&paged->strays);
+    descendants_deinit(&paged->descendants);
     if (was_paged)
         say_summary(paged);
     else if (run_stats && needs_explaining(run_stats) && !ran_out)

@@ -9,7 +9,7 @@
 
 typedef struct {
     char **command;
-    uint64_t target; /* of an automatic daemon; 0 if the user gave none */
+    uint64_t arena_limit; /* of an automatic daemon; 0 if the user gave none */
     bool strict, is_verbose;
     const char *program;  /* the file to run; NULL if that is the command's first word */
     RunSettings settings; /* Those of the arena are filled in from the daemon. */
@@ -17,7 +17,7 @@ typedef struct {
     Remote remote;       /* keeps an idle daemon from exiting */
     RunStats *run_stats; /* NULL if the command runs untouched */
     Child child;
-    Keeper keeper;
+    Supervisor supervisor;
 
     /* It is called when `remote` has become the user's own daemon, before any client uses that. It may be
      * NULL. */
@@ -25,7 +25,7 @@ typedef struct {
     void *userdata;
 
     int mailbox, timer;
-    Strays strays;
+    Descendants descendants;
     uint64_t look_interval;
     bool has_refused; /* It has ended a process that was not paged. */
 } PagedCommand;

@@ -167,15 +167,15 @@ typedef struct {
     Wrapping *wrapping;
     char kept[PATH_MAX + sizeof(WRAPPED_SUFFIX)];
     int folder;
-} Place;
+} WrappingPlace;
 
 /* The folder is locked, or a second `wrap` could take the original for one that an update has left behind. */
-static int place_open(Place *place, const char *program, Wrapping *wrapping) {
+static int place_open(WrappingPlace *place, const char *program, Wrapping *wrapping) {
     char found[PATH_MAX], folder[PATH_MAX], *path = wrapping->path;
     struct stat status;
 
     *wrapping = (Wrapping){0};
-    *place = (Place){wrapping, .folder = -1};
+    *place = (WrappingPlace){wrapping, .folder = -1};
     if (!program_find(program, found))
         return fail(ENOENT, "there is no program %s in $PATH", program);
     if (!realpath(found, path) || stat(path, &status) < 0)
@@ -199,7 +199,7 @@ static int place_open(Place *place, const char *program, Wrapping *wrapping) {
     return 0;
 }
 
-static int place_close(const Place *place, int result) {
+static int place_close(const WrappingPlace *place, int result) {
     if (place->folder >= 0) {
         fsync(place->folder);
         close(place->folder);
@@ -258,7 +258,7 @@ static int write_wrapper(const char *program, const char *to) {
 }
 
 /* A process that is running follows its file to the new name, so it can still start itself again. */
-static int swap_in_wrapper(const Place *place) {
+static int swap_in_wrapper(const WrappingPlace *place) {
     const char *path = place->wrapping->path;
     int r = write_wrapper(path, place->kept);
 
@@ -272,7 +272,7 @@ static int swap_in_wrapper(const Place *place) {
 }
 
 int wrapping_add(const char *program, Wrapping *ret) {
-    Place place;
+    WrappingPlace place;
     int r = place_open(&place, program, ret);
 
     /* expertctl may have moved since. */
@@ -284,7 +284,7 @@ int wrapping_add(const char *program, Wrapping *ret) {
 }
 
 int wrapping_remove(const char *program, Wrapping *ret) {
-    Place place;
+    WrappingPlace place;
     int r = place_open(&place, program, ret);
 
     if (r == 0 && ret->was_wrapped && rename(place.kept, ret->path) < 0)

@@ -73,7 +73,7 @@ uint64_t checkpoint_expert_bytes(const Checkpoint *model, uint32_t group, uint32
     return bytes;
 }
 
-bool naming_is_name(const char *model) {
+bool checkpoint_is_name(const char *model) {
     bool looks_like_path = strchr(model, '/') && (strchr("/.", model[0]) || !strchr(model, ':'));
 
     return !looks_like_path && access(model, F_OK) < 0;
@@ -104,8 +104,8 @@ static int ask_daemon(const char *name, char ret[PATH_MAX]) {
     return r == -ENOTUNIQ ? r : is_found;
 }
 
-int naming_find_file(const char *model, char ret[PATH_MAX]) {
-    if (!naming_is_name(model))
+int checkpoint_find(const char *model, char ret[PATH_MAX]) {
+    if (!checkpoint_is_name(model))
         return snprintf(ret, PATH_MAX, "%s", model) < PATH_MAX
                    ? 0
                    : fail(ENAMETOOLONG, "the model's path is too long");

@@ -17,7 +17,7 @@
 #include "client/ctl/output/console.h"
 
 #define PARTIAL_SUFFIX ".expertd-part"
-#define CHUNK (4 * MIB)
+#define BLOCK_BYTES (4 * MIB)
 /* Both files leave the page cache in steps of this, so that copying pushes nothing else out of memory. */
 #define BYTES_PER_SYNC (64 * MIB)
 
@@ -27,7 +27,7 @@ typedef struct {
     bool may_write;
     struct stat status; /* the original's */
     Readers readers;    /* likewise */
-} Copying;
+} MirrorCopy;
 
 uint64_t copy_present_bytes(const char *copy) {
     char partial[PATH_MAX + sizeof(PARTIAL_SUFFIX)];
@@ -37,22 +37,22 @@ uint64_t copy_present_bytes(const char *copy) {
     return stat(copy, &status) == 0 || stat(partial, &status) == 0 ? (uint64_t)status.st_size : 0;
 }
 
-static int refuse(const Copying *copying) {
+static int refuse(const MirrorCopy *copying) {
     return fail(EEXIST, "%s is not a copy of %s; remove it, or choose another directory", copying->copy,
                 copying->original);
 }
 
-/* Returns how many bytes it had to write. `buffer` has room for two chunks. */
-static ssize_t settle_chunk(const Copying *copying, char *buffer, off_t offset, size_t size) {
+/* Returns how many bytes it had to write. `buffer` has room for two blocks. */
+static ssize_t update_block(const MirrorCopy *copying, char *buffer, off_t offset, size_t size) {
     ssize_t n = pread(copying->from, buffer, size, offset);
 
     if (n != (ssize_t)size)
         return n < 0 ? fail_errno("cannot read %s", copying->original)
                      : fail(ESTALE, "%s changed while it was read", copying->original);
-    n = pread(copying->to, buffer + CHUNK, size, offset);
+    n = pread(copying->to, buffer + BLOCK_BYTES, size, offset);
     if (n < 0)
         return fail_errno("cannot read %s", copying->copy);
-    if (n == (ssize_t)size && memcmp(buffer, buffer + CHUNK, size) == 0)
+    if (n == (ssize_t)size && memcmp(buffer, buffer + BLOCK_BYTES, size) == 0)
         return 0;
     if (!copying->may_write)
         return refuse(copying);
@@ -62,18 +62,18 @@ static ssize_t settle_chunk(const Copying *copying, char *buffer, off_t offset, 
     return (ssize_t)size;
 }
 
-static int settle(const Copying *copying, CopyProgress *progress) {
+static int update_copy(const MirrorCopy *copying, CopyProgress *progress) {
     uint64_t size = (uint64_t)copying->status.st_size;
-    char *buffer = malloc(2 * CHUNK);
+    char *buffer = malloc(2 * BLOCK_BYTES);
     ssize_t r = buffer ? 0 : fail_no_memory();
     struct stat after;
 
-    for (uint64_t at = 0; r >= 0 && at < size; at += CHUNK) {
+    for (uint64_t at = 0; r >= 0 && at < size; at += BLOCK_BYTES) {
         progress_draw(copying->may_write ? "Copying" : "Checking", progress->done, progress->bytes);
-        r = settle_chunk(copying, buffer, (off_t)at, MIN(CHUNK, size - at));
-        progress->done += MIN(CHUNK, size - at);
+        r = update_block(copying, buffer, (off_t)at, MIN(BLOCK_BYTES, size - at));
+        progress->done += MIN(BLOCK_BYTES, size - at);
         progress->written += (uint64_t)MAX(r, 0);
-        if (r < 0 || ((at + CHUNK) % BYTES_PER_SYNC && at + CHUNK < size))
+        if (r < 0 || ((at + BLOCK_BYTES) % BYTES_PER_SYNC && at + BLOCK_BYTES < size))
             continue;
         if (copying->may_write && fdatasync(copying->to) < 0)
             r = fail_errno("cannot write %s", copying->copy);
@@ -98,7 +98,7 @@ static Readers readers_at(const char *path, const struct stat *status) {
 }
 
 /* Lets nobody read the copy who cannot read the original. Failures show in check_rights(). */
-static void pass_on_rights(const Copying *copying) {
+static void pass_on_rights(const MirrorCopy *copying) {
     Readers readers = copying->readers;
     uid_t owner = readers.everyone ? copying->status.st_uid : readers.user == NO_USER ? 0 : readers.user;
     bool has_group =
@@ -110,7 +110,7 @@ static void pass_on_rights(const Copying *copying) {
 }
 
 /* Some file systems keep no owners or modes, and a copy that is adopted may be someone else's. */
-static int check_rights(const Copying *copying) {
+static int check_rights(const MirrorCopy *copying) {
     struct stat status;
 
     if (fstat(copying->to, &status) < 0)
@@ -131,15 +131,15 @@ static int check_rights(const Copying *copying) {
 }
 
 /* An adopted copy loses the rights that it should not have, and gains none. */
-static int adopt(Copying *copying, CopyProgress *progress) {
-    int r = settle(copying, progress);
+static int adopt(MirrorCopy *copying, CopyProgress *progress) {
+    int r = update_copy(copying, progress);
 
     if (r == 0 && check_rights(copying) < 0)
         pass_on_rights(copying);
     return r < 0 ? r : check_rights(copying);
 }
 
-static int write_copy(Copying *copying, CopyProgress *progress) {
+static int write_copy(MirrorCopy *copying, CopyProgress *progress) {
     char partial[PATH_MAX + sizeof(PARTIAL_SUFFIX)];
     struct stat status;
 
@@ -158,7 +158,7 @@ static int write_copy(Copying *copying, CopyProgress *progress) {
     int r = check_rights(copying);
     if (r < 0)
         unlink(partial);
-    if (r < 0 || (r = settle(copying, progress)) < 0)
+    if (r < 0 || (r = update_copy(copying, progress)) < 0)
         return r;
     if (ftruncate(copying->to, copying->status.st_size) < 0 || fsync(copying->to) < 0 ||
         rename(partial, copying->copy) < 0)
@@ -168,7 +168,7 @@ static int write_copy(Copying *copying, CopyProgress *progress) {
 
 int copy_make(const char *original, const char *copy, CopyProgress *progress) {
     size_t size = 0;
-    Copying copying = {original, copy, file_open_regular(original, &size)};
+    MirrorCopy copying = {original, copy, file_open_regular(original, &size)};
     struct stat named;
 
     if (copying.from < 0)

@@ -18,129 +18,129 @@
 #define WHOLLY_RESIDENT 2 /* in a Usage's residence */
 #define LONGEST_PAUSE_MICROSECONDS 100000U
 
-static int open_by_name(Target *target, const char *name) {
+static int open_by_name(RemoteModel *model, const char *name) {
     Wire__ToClient *answer = NULL;
-    int r = remote_open(&target->remote);
+    int r = remote_open(&model->remote);
 
     if (r == 0)
-        r = remote_stats(&target->remote, &answer);
+        r = remote_stats(&model->remote, &answer);
     if (r == 0)
-        r = stats_find_named(answer->stats, name, &target->id);
+        r = stats_find_named(answer->stats, name, &model->id);
     if (r == 0)
-        target->is_running = stats_find_model(answer->stats, target->id)->clients;
+        model->is_running = stats_find_model(answer->stats, model->id)->clients;
     wire__to_client__free_unpacked(answer, NULL);
     return r;
 }
 
-static int open_in_daemon(Target *target, bool may_launch) {
-    expertd_model *model = NULL;
+static int open_in_daemon(RemoteModel *model, bool may_launch) {
+    expertd_model *opened = NULL;
     bool started = false;
     int r =
-        may_launch ? autostart_or_connect(&target->remote, 0, &started) : remote_open_first(&target->remote);
+        may_launch ? autostart_or_connect(&model->remote, 0, &started) : remote_open_first(&model->remote);
 
     if (started)
         say("started a daemon for this user; `expertctl stop` ends it");
     if (r == 0)
-        r = expertd_connect(NULL, EXPERTD_PASSIVE, &target->client);
+        r = expertd_connect(NULL, EXPERTD_PASSIVE, &model->client);
     if (r == 0)
-        r = expertd_open(target->client, target->file.catalog, &model);
-    target->id = expertd_model_id(model);
-    target->is_running = r == 0;
+        r = expertd_open(model->client, model->file.catalog, &opened);
+    model->id = expertd_model_id(opened);
+    model->is_running = r == 0;
     return r;
 }
 
-static int open_file(Target *target, const char *name, TargetKind kind) {
+static int open_file(RemoteModel *model, const char *name, ModelAccess kind) {
     char path[PATH_MAX];
-    int r = naming_find_file(name, path);
+    int r = checkpoint_find(name, path);
 
     if (r == 0)
-        r = checkpoint_open(&target->file, path);
+        r = checkpoint_open(&model->file, path);
     /* Symbolic links are not resolved: shards are found by name, and a download cache's links lead to blobs
      * with other names. */
     if (r == 0)
-        r = path_make_absolute(path, target->path);
-    if (r < 0 || (r = open_in_daemon(target, kind >= TARGET_FILE_HERE)) != -EPERM || kind == TARGET_FILE_HERE)
+        r = path_make_absolute(path, model->path);
+    if (r < 0 || (r = open_in_daemon(model, kind >= ACCESS_FILE_HERE)) != -EPERM || kind == ACCESS_FILE_HERE)
         return r;
-    if (kind == TARGET_FILE)
+    if (kind == ACCESS_FILE)
         say(OWN_DAEMON_NOTICE, error_text());
-    expertd_disconnect(target->client);
-    target->client = NULL;
-    remote_close(&target->remote);
+    expertd_disconnect(model->client);
+    model->client = NULL;
+    remote_close(&model->remote);
     remote_choose_own_daemon();
-    return open_in_daemon(target, kind == TARGET_FILE);
+    return open_in_daemon(model, kind == ACCESS_FILE);
 }
 
-static void target_init(Target *target) {
-    *target = (Target){0};
-    channel_init(&target->remote.channel, -1);
+static void remote_model_init(RemoteModel *model) {
+    *model = (RemoteModel){0};
+    channel_init(&model->remote.channel, -1);
 }
 
 /* The file is better than the name, since the daemon can then read without any other client. But an engine
  * may have listed its slices in a way of its own, which only the name reaches. */
-static int open_file_or_name(Target *target, const char *model, TargetKind kind) {
-    Target named;
+static int open_file_or_name(RemoteModel *model, const char *name, ModelAccess kind) {
+    RemoteModel named;
 
-    target_init(&named);
+    remote_model_init(&named);
 
     int found =
-        kind != TARGET_FILE_IF_DAEMON && naming_is_name(model) ? open_by_name(&named, model) : -ENOENT;
-    bool tries_file = kind != TARGET_FILE_OR_NAME || found == -ENOENT;
-    int r = tries_file ? open_file(target, model, kind) : found;
+        kind != ACCESS_FILE_IF_DAEMON && checkpoint_is_name(name) ? open_by_name(&named, name) : -ENOENT;
+    bool tries_file = kind != ACCESS_FILE_OR_NAME || found == -ENOENT;
+    int r = tries_file ? open_file(model, name, kind) : found;
 
-    if (found == 0 && (!tries_file || r < 0 || (named.is_running && target->id != named.id))) {
-        target_close(target);
-        *target = named;
+    if (found == 0 && (!tries_file || r < 0 || (named.is_running && model->id != named.id))) {
+        remote_model_close(model);
+        *model = named;
         return 0;
     }
-    target_close(&named);
+    remote_model_close(&named);
     return r;
 }
 
-int target_open(Target *target, const char *model, TargetKind kind) {
-    target_init(target);
+int remote_model_open(RemoteModel *model, const char *name, ModelAccess kind) {
+    remote_model_init(model);
 
-    int r = open_file_or_name(target, model, kind);
+    int r = open_file_or_name(model, name, kind);
     if (r == 0)
-        r = remote_usage(&target->remote, target->id, !target->file.catalog, &target->answer);
+        r = remote_usage(&model->remote, model->id, !model->file.catalog, &model->answer);
     if (r == 0)
-        target->profile = target->answer->usage->profile;
+        model->profile = model->answer->usage->profile;
     return r;
 }
 
-void target_close(Target *target) {
-    wire__to_client__free_unpacked(target->answer, NULL);
-    expertd_disconnect(target->client);
-    checkpoint_close(&target->file);
-    remote_close(&target->remote);
+void remote_model_close(RemoteModel *model) {
+    wire__to_client__free_unpacked(model->answer, NULL);
+    expertd_disconnect(model->client);
+    checkpoint_close(&model->file);
+    remote_close(&model->remote);
 }
 
 /* Returns 1 when the reads and the save have finished, and 0 while they go on. */
-static int check_progress(Target *target, bool awaits_reads, bool saved, uint64_t *ret_pending) {
+static int check_progress(RemoteModel *model, bool awaits_reads, bool saved, uint64_t *ret_pending) {
     Wire__ToClient *answer = NULL;
-    int r = remote_stats(&target->remote, &answer);
+    int r = remote_stats(&model->remote, &answer);
 
     if (r < 0)
         return r;
 
-    const Wire__ModelStats *model = stats_find_model(answer->stats, target->id);
+    const Wire__ModelStats *seen = stats_find_model(answer->stats, model->id);
     /* The daemon reads through a client's descriptors. */
-    *ret_pending = model && awaits_reads && model->clients ? model->pending_bytes : 0;
-    r = !*ret_pending && !(saved && model && model->saving);
-    if (r && model && awaits_reads && model->failed_reads > target->answer->usage->failed_reads)
-        r = fail(EIO, "some of %s could not be read; see the daemon's log", model->name);
-    else if (r && saved && model && *model->save_error)
-        r = fail(EIO, "done, but it will not survive a restart: %s", model->save_error);
+    *ret_pending = seen && awaits_reads && seen->clients ? seen->pending_bytes : 0;
+    r = !*ret_pending && !(saved && seen && seen->saving);
+    if (r && seen && awaits_reads && seen->failed_reads > model->answer->usage->failed_reads)
+        r = fail(EIO, "some of %s could not be read; see the daemon's log", seen->name);
+    else if (r && saved && seen && *seen->save_error)
+        r = fail(EIO, "done, but it will not survive a restart: %s", seen->save_error);
     else if (r && saved && awaits_reads && !*answer->stats->state_dir)
         say("this will not survive a restart, as the daemon has no --state-dir");
     wire__to_client__free_unpacked(answer, NULL);
     return r;
 }
 
-int target_settle(Target *target, const char *activity, uint64_t bytes, bool saved) {
+int remote_model_wait(RemoteModel *model, const char *activity, uint64_t bytes, bool saved) {
     uint64_t pending = 0;
     int r;
 
-    for (unsigned pause = 1000; (r = check_progress(target, bytes, saved, &pending)) == 0;
+    for (unsigned pause = 1000; (r = check_progress(model, bytes, saved, &pending)) == 0;
          pause = MIN(2 * pause, LONGEST_PAUSE_MICROSECONDS)) {
         progress_draw(activity, bytes - MIN(bytes, pending), bytes);
         usleep(pause);
@@ -149,27 +149,28 @@ int target_settle(Target *target, const char *activity, uint64_t bytes, bool sav
     return MIN(r, 0);
 }
 
-int target_require_reads(const Target *target) {
-    return target->is_running
+int remote_model_require_reads(const RemoteModel *model) {
+    return model->is_running
                ? 0
                : fail(ENOTCONN, "%s can be read only while its engine has it open; start that first",
-                      target->profile->name);
+                      model->profile->name);
 }
 
-uint64_t target_expert_bytes(const Target *target, uint32_t expert) {
-    const expertd_catalog *catalog = target->file.catalog;
+uint64_t remote_model_expert_bytes(const RemoteModel *model, uint32_t expert) {
+    const expertd_catalog *catalog = model->file.catalog;
     uint32_t group = 0;
 
     if (!catalog)
-        return target->answer->usage->sizes[expert];
+        return model->answer->usage->sizes[expert];
     while (group < expertd_catalog_n_groups(catalog) && expert >= expertd_catalog_n_experts(catalog, group))
         expert -= expertd_catalog_n_experts(catalog, group++);
-    return checkpoint_expert_bytes(&target->file, group, expert);
+    return checkpoint_expert_bytes(&model->file, group, expert);
 }
 
-int target_count_resident(Target *target, const uint32_t *experts, size_t n_experts, Wire__Done *ret) {
+int remote_model_count_resident(RemoteModel *model, const uint32_t *experts, size_t n_experts,
+                                Wire__Done *ret) {
     Wire__ToClient *answer = NULL;
-    int r = remote_usage(&target->remote, target->id, false, &answer);
+    int r = remote_usage(&model->remote, model->id, false, &answer);
 
     for (size_t i = 0; r == 0 && i < n_experts; i++) {
         const ProtobufCBinaryData *residence = &answer->usage->residence;
@@ -177,13 +178,13 @@ int target_count_resident(Target *target, const uint32_t *experts, size_t n_expe
         if (experts[i] >= residence->len || residence->data[experts[i]] < WHOLLY_RESIDENT)
             continue;
         ret->experts++;
-        ret->bytes += target_expert_bytes(target, experts[i]);
+        ret->bytes += remote_model_expert_bytes(model, experts[i]);
     }
     wire__to_client__free_unpacked(answer, NULL);
     return r;
 }
 
-int target_read_profile(const Target *target, const char *path, Wire__Profile **ret) {
+int remote_model_read_profile(const RemoteModel *model, const char *path, Wire__Profile **ret) {
     ProtobufCMessage *message = NULL;
     int r = stored_read(&stored_profile, path, &message);
 
@@ -191,7 +192,7 @@ int target_read_profile(const Target *target, const char *path, Wire__Profile **
         return r;
 
     Wire__Profile *profile = (Wire__Profile *)message;
-    const Wire__Profile *own = target->profile;
+    const Wire__Profile *own = model->profile;
     bool fits = strcmp(profile->fingerprint, own->fingerprint) == 0 && profile->n_groups == own->n_groups;
     for (size_t g = 0; fits && g < own->n_groups; g++)
         fits = profile->groups[g]->n_hits == own->groups[g]->n_hits &&

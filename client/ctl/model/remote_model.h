@@ -16,29 +16,30 @@ typedef struct {
     bool is_running; /* some client has it open, if only this one */
     Wire__ToClient *answer;
     const Wire__Profile *profile; /* points into `answer`; also gives the name and the groups */
-} Target;
+} RemoteModel;
 
 typedef enum {
-    TARGET_FILE_OR_NAME, /* for commands that read nothing */
-    TARGET_FILE_IF_DAEMON,
-    TARGET_FILE_HERE, /* like the next, but never from another daemon than the first */
-    TARGET_FILE,      /* if it can be had; also starts a daemon for this user, if there is none */
-} TargetKind;
+    ACCESS_FILE_OR_NAME, /* for commands that read nothing */
+    ACCESS_FILE_IF_DAEMON,
+    ACCESS_FILE_HERE, /* like the next, but never from another daemon than the first */
+    ACCESS_FILE,      /* if it can be had; also starts a daemon for this user, if there is none */
+} ModelAccess;
 
-/* target_close() is needed after a failure too. */
-int target_open(Target *target, const char *model, TargetKind kind);
-void target_close(Target *target);
+/* remote_model_close() is needed after a failure too. */
+int remote_model_open(RemoteModel *model, const char *name, ModelAccess kind);
+void remote_model_close(RemoteModel *model);
 
 /* Waits, with a progress bar on a terminal, until the daemon has read `bytes` and, if `saved`, has stored
  * the model's pins and profile. */
-int target_settle(Target *target, const char *activity, uint64_t bytes, bool saved);
+int remote_model_wait(RemoteModel *model, const char *activity, uint64_t bytes, bool saved);
 
 /* Reads a profile file, and refuses another model's. Free `ret` with wire__profile__free_unpacked(). */
-int target_read_profile(const Target *target, const char *path, Wire__Profile **ret);
+int remote_model_read_profile(const RemoteModel *model, const char *path, Wire__Profile **ret);
 
 /* Fails if the daemon has no descriptor to read the model through. */
-int target_require_reads(const Target *target);
+int remote_model_require_reads(const RemoteModel *model);
 /* `expert` is numbered through the model. */
-uint64_t target_expert_bytes(const Target *target, uint32_t expert);
+uint64_t remote_model_expert_bytes(const RemoteModel *model, uint32_t expert);
 /* Adds up those of the experts that are in the arena now. */
-int target_count_resident(Target *target, const uint32_t *experts, size_t n_experts, Wire__Done *ret);
+int remote_model_count_resident(RemoteModel *model, const uint32_t *experts, size_t n_experts,
+                                Wire__Done *ret);

@@ -117,20 +117,21 @@ static size_t list_candidates(const Wire__Profile *profile, const Criteria *crit
     return n;
 }
 
-static int keep_hottest(const Target *target, const char *size, const RankedExpert *candidates, size_t *n) {
+static int keep_hottest(const RemoteModel *model, const char *size, const RankedExpert *candidates,
+                        size_t *n) {
     uint64_t room = 0, taken = 0;
     size_t n_kept = 0;
 
-    if (!target_expert_bytes(target, 0))
+    if (!remote_model_expert_bytes(model, 0))
         return fail(EINVAL, "to choose the hottest experts, give the model's file");
     if (!*n || candidates[0].share == 0)
         return fail(
             ENODATA,
             "%s has no profile of those experts yet: run it once, or choose by --layers, --experts or --all",
-            target->profile->name);
-    size_parse(size, target->remote.target_bytes, &room);
+            model->profile->name);
+    size_parse(size, model->remote.arena_limit, &room);
     for (const RankedExpert *c = candidates; n_kept < *n && c->share > 0; c++, n_kept++) {
-        taken += target_expert_bytes(target, c->number);
+        taken += remote_model_expert_bytes(model, c->number);
         if (taken > room)
             break;
     }
@@ -138,9 +139,9 @@ static int keep_hottest(const Target *target, const char *size, const RankedExpe
     return n_kept ? 0 : fail(ERANGE, "%s is less than one expert", size_format(room).text);
 }
 
-static int select_from(const Target *target, const Wire__Profile *profile, const Criteria *criteria,
+static int select_from(const RemoteModel *model, const Wire__Profile *profile, const Criteria *criteria,
                        Selection *ret) {
-    size_t n = target->answer->usage->residence.len;
+    size_t n = model->answer->usage->residence.len;
     RankedExpert *candidates = calloc(n, sizeof(*candidates));
     uint32_t *experts = calloc(n, sizeof(*experts));
     int r = candidates && experts ? 0 : fail_no_memory();
@@ -148,7 +149,7 @@ static int select_from(const Target *target, const Wire__Profile *profile, const
     if (r == 0)
         n = list_candidates(profile, criteria, candidates);
     if (r == 0 && criteria->size)
-        r = keep_hottest(target, criteria->size, candidates, &n);
+        r = keep_hottest(model, criteria->size, candidates, &n);
     for (size_t i = 0; r == 0 && i < n; i++)
         experts[i] = candidates[i].number;
     free(candidates);
@@ -156,14 +157,14 @@ static int select_from(const Target *target, const Wire__Profile *profile, const
     return r;
 }
 
-int selection_make(const Target *target, const Criteria *criteria, Selection *ret) {
+int selection_make(const RemoteModel *model, const Criteria *criteria, Selection *ret) {
     Wire__Profile *from_file = NULL;
-    int r = check_against_model(target->profile, criteria);
+    int r = check_against_model(model->profile, criteria);
 
     if (r == 0 && criteria->profile)
-        r = target_read_profile(target, criteria->profile, &from_file);
+        r = remote_model_read_profile(model, criteria->profile, &from_file);
     if (r == 0)
-        r = select_from(target, from_file ? from_file : target->profile, criteria, ret);
+        r = select_from(model, from_file ? from_file : model->profile, criteria, ret);
     wire__profile__free_unpacked(from_file, NULL);
     return r;
 }

@@ -18,4 +18,4 @@ typedef struct {
 /* Checks the forms of the lists and the size. */
 int criteria_check(const Criteria *criteria);
 /* The caller zeroes `ret` first, and frees its list after a failure too. */
-int selection_make(const Target *target, const Criteria *criteria, Selection *ret);
+int selection_make(const RemoteModel *model, const Criteria *criteria, Selection *ret);

@@ -34,12 +34,12 @@ static Figure latency(const Wire__Counters *n) {
     return figure_duration(n->reads ? n->read_ns / n->reads : 0);
 }
 
-SpeedText overview_speed(const Wire__Pace *pace) {
+SpeedText stats_speed(const Wire__Pace *pace) {
     return pace->tokens ? speed_format(pace_speed(pace)) : (SpeedText){"-"};
 }
 
-OverviewText overview_guesses(const Wire__Counters *counters) {
-    OverviewText guesses;
+StatsText stats_guesses(const Wire__Counters *counters) {
+    StatsText guesses;
 
     snprintf(guesses.text, sizeof(guesses.text),
              "%" PRIu64 " slices read ahead, %" PRIu64 " used, %" PRIu64 " wasted", counters->guesses,
@@ -47,8 +47,8 @@ OverviewText overview_guesses(const Wire__Counters *counters) {
     return guesses;
 }
 
-OverviewText overview_size(const Wire__Stats *stats) {
-    OverviewText size;
+StatsText stats_size(const Wire__Stats *stats) {
+    StatsText size;
 
     snprintf(size.text, sizeof(size.text), "%s of a limit of %s%s, set by %s%s",
              size_format(stats->arena_bytes).text, size_format(stats->target_bytes).text,
@@ -57,19 +57,19 @@ OverviewText overview_size(const Wire__Stats *stats) {
     return size;
 }
 
-void overview_totals(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+void stats_totals(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     const Wire__Counters *n = stats->counters;
 
     print_field(to, "Daemon", "process %u, up %s", stats->pid, figure_duration(stats->uptime_ns).text);
     print_field(to, "Arena", "%s of %s in use, %s pinned", size_format(stats->resident_bytes).text,
                 size_format(stats->arena_bytes).text, size_format(stats->pinned_bytes).text);
-    print_field(to, "Size", "%s", overview_size(stats).text);
+    print_field(to, "Size", "%s", stats_size(stats).text);
     print_field(to, "Hits", "%s of %" PRIu64 " slices, %" PRIu64 " evictions", hit_rate(n).text,
                 n->hits + n->misses, stats->evictions);
     print_field(to, "Read", "%s at %s/s, %s a read", size_format(n->bytes_read).text, throughput(n).text,
                 latency(n).text);
     if (n->guesses)
-        print_field(to, "Guesses", "%s", overview_guesses(n).text);
+        print_field(to, "Guesses", "%s", stats_guesses(n).text);
     print_field(to, "Stalled", "%s", figure_duration(n->stall_ns).text);
     if (is_verbose)
         print_field(to, "Ops", "%" PRIu64 " decode, %" PRIu64 " prefill", n->decode_ops, n->prefill_ops);
@@ -96,7 +96,7 @@ static void add_counters(Table *table, const Wire__Counters *n) {
     table_add(table, "%" PRIu64, n->prefill_ops);
 }
 
-int overview_models(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+int stats_models(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
     begin_table(&table, ">ID\tMODEL\t>EXPERTS\t>RESIDENT\t>PINNED\t>CLIENTS\t" COUNTER_HEADINGS, is_verbose);
@@ -123,7 +123,7 @@ static void add_user(Table *table, uid_t uid) {
         table_add(table, "%u", uid);
 }
 
-int overview_absent_pins(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+int stats_absent_pins(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
     begin_table(&table, "PINNED, NOT LOADED\t>EXPERTS\tUSER\tPATH", is_verbose);
@@ -138,7 +138,7 @@ int overview_absent_pins(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     return table_print(&table, to);
 }
 
-int overview_devices(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+int stats_devices(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     uint64_t total = 0;
     Table table;
 
@@ -159,7 +159,7 @@ int overview_devices(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     return table_print(&table, to);
 }
 
-int overview_mirrors(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+int stats_mirrors(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
     begin_table(&table, "MIRROR\t>MODEL\t>COMPARED\t>READ\tSTATE", is_verbose);
@@ -175,7 +175,7 @@ int overview_mirrors(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     return table_print(&table, to);
 }
 
-int overview_clients(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+int stats_clients(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
     begin_table(&table, ">PID\tUSER\tPROGRAM\t>TOKENS/S\t>PROMPT/S\t" COUNTER_HEADINGS "\tMODEL", is_verbose);
@@ -185,8 +185,8 @@ int overview_clients(FILE *to, const Wire__Stats *stats, bool is_verbose) {
         table_add(&table, "%u", client->pid);
         add_user(&table, client->uid);
         table_add(&table, "%s", client->program);
-        table_add(&table, "%s", overview_speed(client->generation).text);
-        table_add(&table, "%s", overview_speed(client->prompt).text);
+        table_add(&table, "%s", stats_speed(client->generation).text);
+        table_add(&table, "%s", stats_speed(client->prompt).text);
         add_counters(&table, client->counters);
         table_add(&table, "%s%s", client->n_models ? client->models[0] : "-",
                   client->n_models > 1 ? ", ..." : "");
@@ -202,7 +202,7 @@ int overview_clients(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     return r;
 }
 
-json_object *overview_verdict_json(const SpeedVerdict *verdict) {
+json_object *stats_verdict_json(const SpeedVerdict *verdict) {
     json_object *object = verdict->limit ? json_object_new_object() : NULL;
 
     if (object) {
@@ -213,7 +213,7 @@ json_object *overview_verdict_json(const SpeedVerdict *verdict) {
     return object;
 }
 
-json_object *overview_json(const Wire__Stats *stats) {
+json_object *stats_json(const Wire__Stats *stats) {
     json_object *all = json_from_message(&stats->base);
 
     for (size_t i = 0; i < stats->n_clients; i++) {
@@ -223,7 +223,7 @@ json_object *overview_json(const Wire__Stats *stats) {
 
         json_add_real(object, "generation_speed", pace_speed(client->generation));
         json_add_real(object, "prompt_speed", pace_speed(client->prompt));
-        json_object_object_add(object, "verdict", overview_verdict_json(&verdict));
+        json_object_object_add(object, "verdict", stats_verdict_json(&verdict));
     }
     return all;
 }
@@ -386,7 +386,7 @@ void draw_rates(FILE *to, const Wire__Stats *now, const Wire__Stats *before) {
     print_field(to, "Arena", "%s of %s in use, %s pinned; up %s", size_format(now->resident_bytes).text,
                 size_format(now->arena_bytes).text, size_format(now->pinned_bytes).text,
                 figure_duration(now->uptime_ns).text);
-    print_field(to, "Size", "%s", overview_size(now).text);
+    print_field(to, "Size", "%s", stats_size(now).text);
     print_field(to, before ? "Now" : "Overall", "%s hits, %s/s read, %s a read, stalled %s",
                 figure_share(hits, lookups).text,
                 size_format((uint64_t)((double)(n->bytes_read - b->bytes_read) * SECOND / elapsed)).text,
@@ -451,7 +451,7 @@ unsigned draw_clients(FILE *to, const Wire__Stats *stats, unsigned most_clients)
             continue;
         }
         print_field(to, "Client", "%u %s, %s tokens/s, %s hits, %s read, %s stalled", client->pid,
-                    client->program, overview_speed(client->generation).text,
+                    client->program, stats_speed(client->generation).text,
                     figure_share((double)n->hits, (double)(n->hits + n->misses)).text,
                     size_format(n->bytes_read).text, figure_duration(n->stall_ns).text);
         n_lines += draw_verdict(to, client, stats);

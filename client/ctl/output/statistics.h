@@ -7,26 +7,26 @@
 #include "client/ctl/output/verdict.h"
 #include "proto/expertd.pb-c.h"
 
-void overview_totals(FILE *to, const Wire__Stats *stats, bool is_verbose);
-int overview_models(FILE *to, const Wire__Stats *stats, bool is_verbose);
-int overview_clients(FILE *to, const Wire__Stats *stats, bool is_verbose);
-int overview_absent_pins(FILE *to, const Wire__Stats *stats, bool is_verbose);
-int overview_mirrors(FILE *to, const Wire__Stats *stats, bool is_verbose);
-int overview_devices(FILE *to, const Wire__Stats *stats, bool is_verbose);
+void stats_totals(FILE *to, const Wire__Stats *stats, bool is_verbose);
+int stats_models(FILE *to, const Wire__Stats *stats, bool is_verbose);
+int stats_clients(FILE *to, const Wire__Stats *stats, bool is_verbose);
+int stats_absent_pins(FILE *to, const Wire__Stats *stats, bool is_verbose);
+int stats_mirrors(FILE *to, const Wire__Stats *stats, bool is_verbose);
+int stats_devices(FILE *to, const Wire__Stats *stats, bool is_verbose);
 
-json_object *overview_json(const Wire__Stats *stats);
+json_object *stats_json(const Wire__Stats *stats);
 /* Returns NULL, which is JSON's null, if there is no verdict. */
-json_object *overview_verdict_json(const SpeedVerdict *verdict);
+json_object *stats_verdict_json(const SpeedVerdict *verdict);
 
 typedef struct {
     char text[400];
-} OverviewText;
+} StatsText;
 
 /* The budget, the target, and what limits it now. */
-OverviewText overview_size(const Wire__Stats *stats);
+StatsText stats_size(const Wire__Stats *stats);
 /* Gives "-" if `pace` has no tokens. */
-SpeedText overview_speed(const Wire__Pace *pace);
-OverviewText overview_guesses(const Wire__Counters *counters);
+SpeedText stats_speed(const Wire__Pace *pace);
+StatsText stats_guesses(const Wire__Counters *counters);
 
 /* Prints the statistics on standard output, in Prometheus's text format. */
 void prometheus_print(const Wire__Stats *stats);

@@ -45,7 +45,7 @@ typedef struct {
     size_t most;
     size_t at; /* the offset in the file of the body's next byte */
     bool has_begun, is_cut_short;
-} Transfer;
+} HttpTransfer;
 
 void http_close(Http *http) {
     curl_easy_cleanup(http->curl);
@@ -141,7 +141,7 @@ static const char *header_of(const Http *http, const char *name) {
 /* A server that ignores the range starts at 0 and would send the whole file. Taking fewer bytes than are
  * offered makes libcurl hang up. */
 static size_t take_body(char *data, size_t one, size_t size, void *context) {
-    Transfer *transfer = context;
+    HttpTransfer *transfer = context;
     HttpFile *file = transfer->into;
     long status = status_of(file->http->curl);
 
@@ -247,7 +247,7 @@ static int open_connection(Http *http) {
 }
 
 /* `range` may be NULL. libcurl does not pass the token on when it is redirected to another host. */
-static int perform_once(Transfer *transfer, const char *url, const char *range) {
+static int perform_once(HttpTransfer *transfer, const char *url, const char *range) {
     HttpFile *file = transfer->into;
     int r = file->http->curl ? 0 : open_connection(file->http);
     CURL *curl = file->http->curl;
@@ -284,9 +284,9 @@ static int perform_once(Transfer *transfer, const char *url, const char *range) 
 }
 
 /* libcurl leaves retries to its callers. What has arrived is kept, and skipped when it comes again. */
-static int perform(Transfer *transfer, const char *url, const char *range) {
+static int perform(HttpTransfer *transfer, const char *url, const char *range) {
     for (int n_retries = 0;; n_retries++) {
-        *transfer = (Transfer){transfer->into, transfer->most};
+        *transfer = (HttpTransfer){transfer->into, transfer->most};
 
         int r = perform_once(transfer, url, range);
         long asked = r == -EAGAIN ? seconds_to_wait(transfer->into->http) : 0;
@@ -306,7 +306,7 @@ static char *next_page(const Http *http) {
 
 int http_get_page(Http *http, const char *url, char **ret_body, char **ret_next) {
     HttpFile page = {http, (char *)url};
-    Transfer transfer = {&page, LARGEST_PAGE};
+    HttpTransfer transfer = {&page, LARGEST_PAGE};
     int r = perform(&transfer, url, NULL);
 
     if (r == 0 && (transfer.is_cut_short || !page.size))
@@ -320,7 +320,7 @@ static int fetch_more(HttpFile *file, size_t wanted) {
     size_t before = file->size;
     bool ignores_ranges = before && status_of(file->http->curl) == OK;
     /* A server that ignores ranges sends everything again each time, so it is asked seldom. */
-    Transfer transfer = {
+    HttpTransfer transfer = {
         file,
         MAX(wanted, ignores_ranges ? 2 * before : before + MIN(MAX(before, SMALLEST_RANGE), LARGEST_RANGE))};
     char range[48], *reached = NULL;

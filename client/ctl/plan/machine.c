@@ -19,7 +19,7 @@
 #include "client/kernels/formats.h"
 #include "client/kernels/kernels.h"
 
-#define PIECE MIB
+#define CHUNK MIB
 #define DISK_THREADS 8
 #define MOST_THREADS 64
 #define MEMORY_TIME (100 * MILLISECOND)
@@ -40,14 +40,14 @@
 /* It stands for ggml's own kernels where expertd has none at all. */
 #define ASSUMED_KERNEL ((KernelSpeed){8e9, 16e9})
 
-/* Threads take pieces of the buffer in turn until the deadline, and read them or fill them from `fd`. */
+/* Threads take chunks of the buffer in turn until the deadline, and read them or fill them from `fd`. */
 typedef struct {
     char *buffer;
-    size_t n_pieces;
+    size_t n_chunks;
     int fd; /* -1 for the memory's speed */
     uint64_t read_size, file_size, deadline;
     _Atomic uint64_t n_taken, n_bytes, running_ns;
-} Race;
+} SpeedTest;
 
 /* The bytes that the file's drive has read and written for everyone, or 0 if that is not known. */
 static uint64_t drive_traffic(int fd) {
@@ -70,56 +70,56 @@ static uint64_t drive_traffic(int fd) {
     return sectors * SECTOR;
 }
 
-static uint64_t run_piece(const Race *race, uint64_t number) {
-    char *piece = race->buffer + number % race->n_pieces * PIECE;
+static uint64_t run_chunk(const SpeedTest *test, uint64_t number) {
+    char *chunk = test->buffer + number % test->n_chunks * CHUNK;
 
     /* The C library's search is as fast as a read can be, and the byte is never there. */
-    if (race->fd < 0)
-        return memchr(piece, 0, PIECE) ? 0 : PIECE;
+    if (test->fd < 0)
+        return memchr(chunk, 0, CHUNK) ? 0 : CHUNK;
 
-    /* A large prime scatters the pieces over the file. */
-    ssize_t n = pread(race->fd, piece, race->read_size,
-                      (off_t)(number * 2654435761U % MAX(race->file_size / PIECE, 1) * PIECE));
+    /* A large prime scatters the chunks over the file. */
+    ssize_t n = pread(test->fd, chunk, test->read_size,
+                      (off_t)(number * 2654435761U % MAX(test->file_size / CHUNK, 1) * CHUNK));
     return (uint64_t)MAX(n, 0);
 }
 
-static void *compete(void *argument) {
-    Race *race = argument;
+static void *run_chunks(void *argument) {
+    SpeedTest *test = argument;
     uint64_t start = clock_ns(CLOCK_THREAD_CPUTIME_ID);
 
-    for (uint64_t n = 1; n && now_ns() < race->deadline; race->n_bytes += n)
-        n = run_piece(race, race->n_taken++);
-    race->running_ns += clock_ns(CLOCK_THREAD_CPUTIME_ID) - start;
+    for (uint64_t n = 1; n && now_ns() < test->deadline; test->n_bytes += n)
+        n = run_chunk(test, test->n_taken++);
+    test->running_ns += clock_ns(CLOCK_THREAD_CPUTIME_ID) - start;
     return NULL;
 }
 
 /* Returns bytes a second. */
-static uint64_t run_race(Race *race, size_t n_threads, uint64_t duration) {
+static uint64_t run_test(SpeedTest *test, size_t n_threads, uint64_t duration) {
     pthread_t threads[MOST_THREADS];
     uint64_t start = now_ns();
     size_t n_started = 0;
 
-    race->n_bytes = race->running_ns = 0;
-    race->deadline = start + duration;
+    test->n_bytes = test->running_ns = 0;
+    test->deadline = start + duration;
     while (n_started + 1 < MIN(n_threads, MOST_THREADS) &&
-           thread_start(&threads[n_started], "measure", compete, race) == 0)
+           thread_start(&threads[n_started], "measure", run_chunks, test) == 0)
         n_started++;
-    compete(race);
+    run_chunks(test);
     while (n_started)
         pthread_join(threads[--n_started], NULL);
-    return (uint64_t)((double)race->n_bytes * SECOND / (double)(now_ns() - start));
+    return (uint64_t)((double)test->n_bytes * SECOND / (double)(now_ns() - start));
 }
 
 /* Returns the best of several tries. It is disturbed if other programs have left none of them alone. */
-static uint64_t measure(Race *race, size_t n_threads, uint64_t duration, bool *ret_disturbed) {
+static uint64_t measure(SpeedTest *test, size_t n_threads, uint64_t duration, bool *ret_disturbed) {
     uint64_t best = 0;
 
     *ret_disturbed = true;
     for (int tries = 0; tries < N_TRIES; tries++) {
-        uint64_t traffic = drive_traffic(race->fd), speed = run_race(race, n_threads, duration);
-        double had = (double)(race->fd < 0 ? race->running_ns : race->n_bytes);
-        double all = (double)(race->fd < 0 ? duration * MIN(n_threads, MOST_THREADS)
-                                           : drive_traffic(race->fd) - traffic);
+        uint64_t traffic = drive_traffic(test->fd), speed = run_test(test, n_threads, duration);
+        double had = (double)(test->fd < 0 ? test->running_ns : test->n_bytes);
+        double all = (double)(test->fd < 0 ? duration * MIN(n_threads, MOST_THREADS)
+                                           : drive_traffic(test->fd) - traffic);
 
         best = MAX(best, speed);
         *ret_disturbed &= had < all * UNDISTURBED_SHARE;
@@ -134,7 +134,7 @@ const char *machine_disturbance(const Machine *machine) {
 }
 
 /* The file has no name, so nothing is left behind. */
-static int open_scratch_file(const Race *race) {
+static int open_scratch_file(const SpeedTest *test) {
     char folder[PATH_MAX];
 
     if (!path_of_user("XDG_CACHE_HOME", ".cache", "", folder) || access(folder, W_OK) < 0)
@@ -142,8 +142,8 @@ static int open_scratch_file(const Race *race) {
 
     int fd = open(folder, O_TMPFILE | O_RDWR | O_CLOEXEC, 0600);
     bool is_written = fd >= 0;
-    for (uint64_t at = 0; is_written && at < SCRATCH_FILE; at += PIECE)
-        is_written = write(fd, race->buffer, PIECE) == PIECE;
+    for (uint64_t at = 0; is_written && at < SCRATCH_FILE; at += CHUNK)
+        is_written = write(fd, test->buffer, CHUNK) == CHUNK;
     if (is_written && fdatasync(fd) == 0)
         return fd;
 
@@ -153,19 +153,19 @@ static int open_scratch_file(const Race *race) {
     return r;
 }
 
-static int measure_disk(Machine *machine, Race *race, const char *model) {
+static int measure_disk(Machine *machine, SpeedTest *test, const char *model) {
     size_t size = SCRATCH_FILE;
 
-    race->fd = model ? file_open_regular(model, &size) : open_scratch_file(race);
-    if (race->fd < 0)
-        return race->fd;
-    race->file_size = size;
+    test->fd = model ? file_open_regular(model, &size) : open_scratch_file(test);
+    if (test->fd < 0)
+        return test->fd;
+    test->file_size = size;
     /* Where that is refused, the daemon also reads through the page cache. */
-    fcntl(race->fd, F_SETFL, O_DIRECT);
-    machine->disk_speed = measure(race, DISK_THREADS, DISK_TIME, &machine->was_disk_busy);
-    race->read_size = SMALL_READ;
-    machine->disk_latency = SMALL_READ / (double)MAX(run_race(race, 1, LATENCY_TIME), 1);
-    close(race->fd);
+    fcntl(test->fd, F_SETFL, O_DIRECT);
+    machine->disk_speed = measure(test, DISK_THREADS, DISK_TIME, &machine->was_disk_busy);
+    test->read_size = SMALL_READ;
+    machine->disk_latency = SMALL_READ / (double)MAX(run_test(test, 1, LATENCY_TIME), 1);
+    close(test->fd);
     return machine->disk_speed ? 0 : fail(EIO, "cannot read from the drive");
 }
 
@@ -180,20 +180,20 @@ int machine_measure(Machine *machine, const char *model) {
     /* Neither speed is the true one in a buffer that the processor's cache holds. */
     uint64_t wanted = MIN(MAX(4 * (uint64_t)MAX(sysconf(_SC_LEVEL3_CACHE_SIZE), 0), 128 * MIB), 512 * MIB);
     size_t size = align_up(MIN(wanted, memory_read("").available / 4) + 1, huge_page_size());
-    Race race = {aligned_alloc(huge_page_size(), size), size / PIECE, -1, PIECE};
-    if (!race.buffer)
+    SpeedTest test = {aligned_alloc(huge_page_size(), size), size / CHUNK, -1, CHUNK};
+    if (!test.buffer)
         return fail_no_memory();
-    madvise(race.buffer, size, MADV_HUGEPAGE);
-    memset(race.buffer, 1, size);
+    madvise(test.buffer, size, MADV_HUGEPAGE);
+    memset(test.buffer, 1, size);
     /* A drive or a file system may compress what repeats. */
-    for (unsigned short seed[3] = {0}, *at = (unsigned short *)race.buffer; (char *)at < race.buffer + PIECE;
+    for (unsigned short seed[3] = {0}, *at = (unsigned short *)test.buffer; (char *)at < test.buffer + CHUNK;
          at++)
         *at = (unsigned short)(nrand48(seed) | 0x101);
     if (!machine->memory_speed)
-        machine->memory_speed = MAX(measure(&race, n_cores, MEMORY_TIME, &machine->were_cores_busy), 1);
+        machine->memory_speed = MAX(measure(&test, n_cores, MEMORY_TIME, &machine->were_cores_busy), 1);
 
-    int r = machine->disk_speed ? 0 : measure_disk(machine, &race, model);
-    free(race.buffer);
+    int r = machine->disk_speed ? 0 : measure_disk(machine, &test, model);
+    free(test.buffer);
     return r;
 }
 

@@ -19,10 +19,10 @@ static const char *const unfinished[] = {".downloadInProgress", ".part", ".parti
 typedef struct {
     Http *http;
     const char *query; /* It follows each shard's URL. */
-} Site;
+} ShardSite;
 
 static int read_remote_shard(GgufFile *ret, const char *url, void *context) {
-    const Site *site = context;
+    const ShardSite *site = context;
     HttpFile file = {site->http};
 
     if (asprintf(&file.url, "%s%s", url, site->query) < 0)
@@ -33,7 +33,7 @@ static int read_remote_shard(GgufFile *ret, const char *url, void *context) {
     return r;
 }
 
-static int read_url(Outline *outline, Http *http, const char *given) {
+static int read_url(ModelSummary *summary, Http *http, const char *given) {
     size_t length = strcspn(given, "?#");
     const char *page = text_starts_with(given, http_hub_endpoint().text)
                            ? memmem(given, length, "/blob/", strlen("/blob/"))
@@ -45,11 +45,11 @@ static int read_url(Outline *outline, Http *http, const char *given) {
     if (snprintf(url, sizeof(url), "%.*s%s%.*s", (int)before, given, page ? "/resolve/" : "",
                  (int)(length - after), given + after) >= PATH_MAX)
         return fail(ENAMETOOLONG, "the URL is too long");
-    return gguf_model_read(&outline->gguf, url, read_remote_shard, &(Site){http, given + length});
+    return gguf_model_read(&summary->gguf, url, read_remote_shard, &(ShardSite){http, given + length});
 }
 
 static int read_local_shard(GgufFile *ret, const char *whole_path, void *context) {
-    Outline *outline = context;
+    ModelSummary *summary = context;
     char path[PATH_MAX + 32];
     size_t size = 0;
 
@@ -65,33 +65,33 @@ static int read_local_shard(GgufFile *ret, const char *whole_path, void *context
         return fd;
 
     int r = gguf_read_header(ret, gguf_source_fd, &fd, whole_path);
-    outline->missing_bytes += ret->whole_size - MIN(ret->whole_size, size);
-    outline->is_complete &= !outline->missing_bytes && strcmp(path, whole_path) == 0;
+    summary->missing_bytes += ret->whole_size - MIN(ret->whole_size, size);
+    summary->is_complete &= !summary->missing_bytes && strcmp(path, whole_path) == 0;
     close(fd);
     return r;
 }
 
-static int read_files(Outline *outline, const char *given) {
+static int read_files(ModelSummary *summary, const char *given) {
     char path[PATH_MAX];
 
     snprintf(path, sizeof(path), "%s", given);
     for (size_t i = 0; i < N_ELEMENTS(unfinished); i++)
         if (text_ends_with(path, unfinished[i]))
             path[strlen(path) - strlen(unfinished[i])] = '\0';
-    outline->is_complete = true;
-    return gguf_model_read(&outline->gguf, path, read_local_shard, outline);
+    summary->is_complete = true;
+    return gguf_model_read(&summary->gguf, path, read_local_shard, summary);
 }
 
-static void add_part(Outline *outline, uint64_t n_experts, uint64_t bytes, bool starts_group) {
-    outline->n_groups += starts_group;
-    outline->n_experts += starts_group ? n_experts : 0;
-    outline->n_slices += n_experts;
-    outline->expert_bytes += bytes;
-    outline->token_bytes += bytes / MAX(n_experts, 1) * MIN(outline->top_k, n_experts);
+static void add_part(ModelSummary *summary, uint64_t n_experts, uint64_t bytes, bool starts_group) {
+    summary->n_groups += starts_group;
+    summary->n_experts += starts_group ? n_experts : 0;
+    summary->n_slices += n_experts;
+    summary->expert_bytes += bytes;
+    summary->token_bytes += bytes / MAX(n_experts, 1) * MIN(summary->top_k, n_experts);
 }
 
 /* A catalog would refuse these too, but it needs the files. */
-static void check_limits(Outline *outline, const GgufPart *parts, size_t n_parts) {
+static void check_limits(ModelSummary *summary, const GgufPart *parts, size_t n_parts) {
     struct {
         const char *what;
         uint64_t most, found;
@@ -110,34 +110,34 @@ static void check_limits(Outline *outline, const GgufPart *parts, size_t n_parts
         slices.found += tensor->dims[2];
         bytes.found = MAX(bytes.found, tensor->size / tensor->dims[2]);
     }
-    for (size_t i = 0; i < N_ELEMENTS(limits) && !*outline->excess; i++)
+    for (size_t i = 0; i < N_ELEMENTS(limits) && !*summary->excess; i++)
         if (limits[i]->found > limits[i]->most)
-            snprintf(outline->excess, sizeof(outline->excess),
+            snprintf(summary->excess, sizeof(summary->excess),
                      "%" PRIu64 " %s, and expertd takes at most %" PRIu64, limits[i]->found, limits[i]->what,
                      limits[i]->most);
 }
 
-static int sum_gguf(Outline *outline) {
-    const GgufModel *model = &outline->gguf;
+static int sum_gguf(ModelSummary *summary) {
+    const GgufModel *model = &summary->gguf;
     GgufPart *parts = NULL;
     ssize_t n_parts = gguf_model_parts(model, &parts);
 
-    text_copy_plain(outline->name, sizeof(outline->name), model->name);
-    outline->top_k = (uint32_t)model->shards[0].values[GGUF_EXPERTS_USED];
-    outline->dense_bytes = model_sizes(model).dense_bytes;
+    text_copy_plain(summary->name, sizeof(summary->name), model->name);
+    summary->top_k = (uint32_t)model->shards[0].values[GGUF_EXPERTS_USED];
+    summary->dense_bytes = model_sizes(model).dense_bytes;
     for (size_t i = 0; i < model->n_shards; i++)
-        outline->file_bytes += model->shards[i].whole_size;
+        summary->file_bytes += model->shards[i].whole_size;
     for (ssize_t i = 0; i < n_parts; i++)
         if (gguf_model_only_drafts(model, parts[i].tensor))
-            outline->n_draft_groups += parts[i].starts_group;
+            summary->n_draft_groups += parts[i].starts_group;
         else
-            add_part(outline, parts[i].tensor->dims[2], parts[i].tensor->size, parts[i].starts_group);
-    check_limits(outline, parts, (size_t)MAX(n_parts, 0));
+            add_part(summary, parts[i].tensor->dims[2], parts[i].tensor->size, parts[i].starts_group);
+    check_limits(summary, parts, (size_t)MAX(n_parts, 0));
     free(parts);
     return (int)MIN(n_parts, 0);
 }
 
-static int read_safetensors(Outline *outline, const char *path) {
+static int read_safetensors(ModelSummary *summary, const char *path) {
     expertd_mx_checkpoint *checkpoint = NULL;
     int r = checkpoint_read(path, &checkpoint);
 
@@ -145,37 +145,37 @@ static int read_safetensors(Outline *outline, const char *path) {
         return r;
 
     const expertd_catalog *catalog = checkpoint->catalog;
-    text_copy_plain(outline->name, sizeof(outline->name), checkpoint->name);
-    outline->top_k = checkpoint->config.top_k;
-    outline->dense_bytes = checkpoint->other_bytes;
+    text_copy_plain(summary->name, sizeof(summary->name), checkpoint->name);
+    summary->top_k = checkpoint->config.top_k;
+    summary->dense_bytes = checkpoint->other_bytes;
     for (size_t i = 0; i < checkpoint->shards.n_files; i++)
-        outline->file_bytes += checkpoint->shards.files[i].size;
+        summary->file_bytes += checkpoint->shards.files[i].size;
     for (uint32_t group = 0; group < expertd_catalog_n_groups(catalog); group++)
         for (uint32_t part = 0, n = expertd_catalog_n_experts(catalog, group); part < N_PARTS; part++)
-            add_part(outline, n, n * expertd_catalog_extents(catalog, group, part)->length, part == 0);
+            add_part(summary, n, n * expertd_catalog_extents(catalog, group, part)->length, part == 0);
     expertd_mx_checkpoint_close(checkpoint);
     return 0;
 }
 
-int outline_read(Outline *outline, Http *http, const char *path_or_url) {
+int model_summary_read(ModelSummary *summary, Http *http, const char *path_or_url) {
     bool is_remote = http_is_url(path_or_url);
 
-    *outline = (Outline){0};
+    *summary = (ModelSummary){0};
     if (!is_remote && checkpoint_is_safetensors(path_or_url))
-        return read_safetensors(outline, path_or_url);
+        return read_safetensors(summary, path_or_url);
 
-    int r = is_remote ? read_url(outline, http, path_or_url) : read_files(outline, path_or_url);
-    return r < 0 ? r : sum_gguf(outline);
+    int r = is_remote ? read_url(summary, http, path_or_url) : read_files(summary, path_or_url);
+    return r < 0 ? r : sum_gguf(summary);
 }
 
-const char *outline_largest_file(const Outline *outline) {
-    const GgufFile *shards = outline->gguf.shards, *largest = shards;
+const char *model_summary_largest_file(const ModelSummary *summary) {
+    const GgufFile *shards = summary->gguf.shards, *largest = shards;
 
-    for (size_t i = 1; i < outline->gguf.n_shards; i++)
+    for (size_t i = 1; i < summary->gguf.n_shards; i++)
         largest = shards[i].whole_size > largest->whole_size ? &shards[i] : largest;
-    return outline->is_complete ? largest->path : NULL;
+    return summary->is_complete ? largest->path : NULL;
 }
 
-void outline_close(Outline *outline) {
-    gguf_model_close(&outline->gguf);
+void model_summary_close(ModelSummary *summary) {
+    gguf_model_close(&summary->gguf);
 }

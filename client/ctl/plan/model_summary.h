@@ -16,14 +16,14 @@ typedef struct {
     char excess[96];        /* the limit of the daemon's that the model is past, if any */
     bool is_complete;       /* All its files are here, under their own names. */
     GgufModel gguf;         /* It has no shards for safetensors. */
-} Outline;
+} ModelSummary;
 
-static inline ModelSizes outline_sizes(const Outline *outline) {
-    return (ModelSizes){&outline->gguf, outline->dense_bytes, outline->expert_bytes, outline->n_slices};
+static inline ModelSizes model_summary_sizes(const ModelSummary *summary) {
+    return (ModelSizes){&summary->gguf, summary->dense_bytes, summary->expert_bytes, summary->n_slices};
 }
 
-/* outline_close() is needed after a failure too. */
-int outline_read(Outline *outline, Http *http, const char *path_or_url);
+/* model_summary_close() is needed after a failure too. */
+int model_summary_read(ModelSummary *summary, Http *http, const char *path_or_url);
 /* The first shard may hold no tensors at all. Returns NULL unless the model is GGUF, here and complete. */
-const char *outline_largest_file(const Outline *outline);
-void outline_close(Outline *outline);
+const char *model_summary_largest_file(const ModelSummary *summary);
+void model_summary_close(ModelSummary *summary);

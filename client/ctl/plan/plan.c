@@ -27,8 +27,8 @@ uint64_t plan_default_memory(void) {
 }
 
 static int predict(Planner *planner, ModelPlan *plan) {
-    const Outline *model = &plan->model;
-    ModelSizes sizes = outline_sizes(model);
+    const ModelSummary *model = &plan->model;
+    ModelSizes sizes = model_summary_sizes(model);
     uint32_t batch = (uint32_t)plan->tuning.values[SETTING_UBATCH];
     MissCurve misses;
     int r = miss_curve_read(&misses, model, planner->profile);
@@ -36,7 +36,7 @@ static int predict(Planner *planner, ModelPlan *plan) {
     if (r < 0)
         return r;
     /* Whether the model fits is still worth knowing. */
-    if (machine_measure(&planner->machine, outline_largest_file(model)) < 0) {
+    if (machine_measure(&planner->machine, model_summary_largest_file(model)) < 0) {
         say("no speed is predicted: %s; --disk-speed spares the measurement", error_text());
         planner->predicts = false;
     } else {
@@ -60,8 +60,8 @@ static int predict(Planner *planner, ModelPlan *plan) {
 int plan_make(Planner *planner, const char *path_or_url, ModelPlan *ret) {
     *ret = (ModelPlan){0};
 
-    int r = outline_read(&ret->model, &planner->http, path_or_url);
-    ModelSizes sizes = outline_sizes(&ret->model);
+    int r = model_summary_read(&ret->model, &planner->http, path_or_url);
+    ModelSizes sizes = model_summary_sizes(&ret->model);
     if (r == 0)
         ret->sizing = sizing_for(&sizes, &planner->request);
     ret->sizing.fits &= !*ret->model.excess;
@@ -75,7 +75,7 @@ int plan_make(Planner *planner, const char *path_or_url, ModelPlan *ret) {
     }
     if (r == 0 && planner->predicts && ret->sizing.fits && ret->model.gguf.n_shards && ret->model.top_k)
         r = predict(planner, ret);
-    outline_close(&ret->model);
+    model_summary_close(&ret->model);
     return r;
 }
 
@@ -133,7 +133,7 @@ static void print_speed(const Machine *machine, const ModelPlan *plan) {
 }
 
 static json_object *describe(const Planner *planner, const ModelPlan *plan) {
-    const Outline *model = &plan->model;
+    const ModelSummary *model = &plan->model;
     const Sizing *sizing = &plan->sizing;
     json_object *object = json_object_new_object();
 
@@ -167,7 +167,7 @@ static Figure share_held(const ModelPlan *plan) {
                         (double)plan->model.expert_bytes);
 }
 
-static void print_verdict(const ModelPlan *plan) {
+static void print_fit(const ModelPlan *plan) {
     const Sizing *sizing = &plan->sizing;
 
     if (*plan->model.excess) {
@@ -197,7 +197,7 @@ static void print_verdict(const ModelPlan *plan) {
 }
 
 static void print_sizes(const ModelPlan *plan, uint64_t memory) {
-    const Outline *model = &plan->model;
+    const ModelSummary *model = &plan->model;
     const Sizing *sizing = &plan->sizing;
 
     print_field(stdout, "Model", "%s, %s", model->name, size_format(model->file_bytes).text);
@@ -224,14 +224,14 @@ int report_plan(const Planner *planner, const ModelPlan *plan, bool json) {
     if (json)
         return json_print(describe(planner, plan));
     print_sizes(plan, planner->request.memory);
-    print_verdict(plan);
+    print_fit(plan);
     if (plan->has_speed)
         print_speed(&planner->machine, plan);
     return 0;
 }
 
 static int compare_sizes(const void *left, const void *right) {
-    const Outline *a = &((const ModelPlan *)left)->model, *b = &((const ModelPlan *)right)->model;
+    const ModelSummary *a = &((const ModelPlan *)left)->model, *b = &((const ModelPlan *)right)->model;
 
     return a->file_bytes != b->file_bytes ? (a->file_bytes < b->file_bytes ? -1 : 1)
                                           : strcmp(a->name, b->name);

@@ -15,7 +15,7 @@ typedef struct {
 } Planner;
 
 typedef struct {
-    Outline model; /* It keeps none of the headers. */
+    ModelSummary model; /* It keeps none of the headers. */
     Sizing sizing;
     Tuning tuning; /* of a llama-server with that context */
     bool has_speed, has_profile;

@@ -19,7 +19,7 @@ typedef struct {
     const char *quantisation; /* NULL for all */
     RepositoryModels *found;
     size_t n_models; /* of any quantisation */
-} Search;
+} RepositoryListing;
 
 bool repository_is_named_by(const char *text) {
     size_t owner = strspn(text, NAME_CHARACTERS),
@@ -34,8 +34,8 @@ bool repository_is_named_by(const char *text) {
            !text_ends_with(text, ".safetensors");
 }
 
-static int add_url(Search *search, const char *path) {
-    RepositoryModels *found = search->found;
+static int add_url(RepositoryListing *listing, const char *path) {
+    RepositoryModels *found = listing->found;
     char *url = NULL, *whole = NULL;
     CURLU *parts = curl_url();
 
@@ -43,7 +43,7 @@ static int add_url(Search *search, const char *path) {
     bool is_made = parts && curl_url_set(parts, CURLUPART_PATH, path, CURLU_URLENCODE) == CURLUE_OK &&
                    curl_url_get(parts, CURLUPART_PATH, &url, 0) == CURLUE_OK &&
                    RESERVE(found->urls, found->capacity, found->n_urls + 1) &&
-                   asprintf(&whole, "%s%s/resolve/main/%s", http_hub_endpoint().text, search->repository,
+                   asprintf(&whole, "%s%s/resolve/main/%s", http_hub_endpoint().text, listing->repository,
                             url + (*url == '/')) >= 0;
     curl_free(url);
     curl_url_cleanup(parts);
@@ -53,7 +53,7 @@ static int add_url(Search *search, const char *path) {
     return 0;
 }
 
-static int take_page(Search *search, const char *body) {
+static int take_page(RepositoryListing *listing, const char *body) {
     json_object *entries = json_tokener_parse(body);
     int r =
         json_object_is_type(entries, json_type_array) ? 0 : fail(EPROTO, "the answer is not a list of files");
@@ -64,10 +64,10 @@ static int take_page(Search *search, const char *body) {
 
         if (!path || !stores_is_model(path))
             continue;
-        search->n_models++;
-        if (!search->quantisation ||
-            (!search->found->n_urls && stores_has_quantisation(path, search->quantisation)))
-            r = add_url(search, path);
+        listing->n_models++;
+        if (!listing->quantisation ||
+            (!listing->found->n_urls && stores_has_quantisation(path, listing->quantisation)))
+            r = add_url(listing, path);
     }
     json_object_put(entries);
     return r;
@@ -75,14 +75,14 @@ static int take_page(Search *search, const char *body) {
 
 int repository_list(Http *http, const char *name, RepositoryModels *ret) {
     const char *colon = strchrnul(name, ':');
-    Search search = {.quantisation = *colon && colon[1] ? colon + 1 : NULL, .found = ret};
+    RepositoryListing listing = {.quantisation = *colon && colon[1] ? colon + 1 : NULL, .found = ret};
     char *url = NULL;
     int r = 0;
 
     *ret = (RepositoryModels){0};
-    snprintf(search.repository, sizeof(search.repository), "%.*s", (int)(colon - name), name);
+    snprintf(listing.repository, sizeof(listing.repository), "%.*s", (int)(colon - name), name);
     if (asprintf(&url, "%sapi/models/%s/tree/main?recursive=true", http_hub_endpoint().text,
-                 search.repository) < 0)
+                 listing.repository) < 0)
         return fail_no_memory();
     for (int n_pages = 0; r == 0 && url; n_pages++) {
         char *body = NULL, *next = NULL;
@@ -90,20 +90,20 @@ int repository_list(Http *http, const char *name, RepositoryModels *ret) {
         r = n_pages < MOST_PAGES ? http_get_page(http, url, &body, &next)
                                  : fail(EPROTO, "the list does not end");
         if (r == 0)
-            r = take_page(&search, body);
+            r = take_page(&listing, body);
         free(body);
         free(url);
         url = next;
     }
     free(url);
     if (r < 0)
-        return fail(-r, "cannot list %s at %s: %s", search.repository, http_hub_endpoint().text,
+        return fail(-r, "cannot list %s at %s: %s", listing.repository, http_hub_endpoint().text,
                     error_text());
-    if (!search.n_models)
-        return fail(ENOENT, "%s has no GGUF model", search.repository);
+    if (!listing.n_models)
+        return fail(ENOENT, "%s has no GGUF model", listing.repository);
     return ret->n_urls ? 0
                        : fail(ENOENT, "%s has no quantisation %s; leave out :%s to see those that it has",
-                              search.repository, search.quantisation, search.quantisation);
+                              listing.repository, listing.quantisation, listing.quantisation);
 }
 
 void repository_models_free(RepositoryModels *models) {

@@ -29,7 +29,7 @@
 /* A shorter profile says less than the usual curve does. */
 #define LEAST_TOKENS 16
 
-static bool has_shape_of(const Wire__Profile *profile, const Outline *model) {
+static bool has_shape_of(const Wire__Profile *profile, const ModelSummary *model) {
     uint64_t n_experts = 0;
 
     if (profile->n_groups != model->n_groups + model->n_draft_groups)
@@ -39,7 +39,7 @@ static bool has_shape_of(const Wire__Profile *profile, const Outline *model) {
     return n_experts == model->n_experts;
 }
 
-static int take_profile(MissCurve *curve, const Wire__Profile *profile, const Outline *model) {
+static int take_profile(MissCurve *curve, const Wire__Profile *profile, const ModelSummary *model) {
     if (profile->groups[0]->tokens < LEAST_TOKENS)
         return 0;
     curve->uses = calloc(model->n_experts, sizeof(double));
@@ -55,7 +55,7 @@ static int take_profile(MissCurve *curve, const Wire__Profile *profile, const Ou
     return 0;
 }
 
-static int read_profile(MissCurve *curve, const Outline *model, const char *path, bool is_given) {
+static int read_profile(MissCurve *curve, const ModelSummary *model, const char *path, bool is_given) {
     ProtobufCMessage *message = NULL;
     int r = stored_read(&stored_profile, path, &message);
     const Wire__Profile *profile = (Wire__Profile *)message;
@@ -72,7 +72,7 @@ static int read_profile(MissCurve *curve, const Outline *model, const char *path
     return r;
 }
 
-static void search_directory(MissCurve *curve, const Outline *model, const char *directory) {
+static void search_directory(MissCurve *curve, const ModelSummary *model, const char *directory) {
     DIR *listing = opendir(directory);
     char found[2 * PATH_MAX];
 
@@ -86,7 +86,8 @@ static void search_directory(MissCurve *curve, const Outline *model, const char 
 }
 
 /* Only the system's daemon can read its directory, so it is asked for the models that it holds. */
-static void search_daemon(MissCurve *curve, const Outline *model, Remote *remote, const Wire__Stats *stats) {
+static void search_daemon(MissCurve *curve, const ModelSummary *model, Remote *remote,
+                          const Wire__Stats *stats) {
     Wire__ToClient *answer = NULL;
     uint64_t id;
 
@@ -97,7 +98,7 @@ static void search_daemon(MissCurve *curve, const Outline *model, Remote *remote
     search_directory(curve, model, stats->state_dir);
 }
 
-int miss_curve_read(MissCurve *curve, const Outline *model, const char *path) {
+int miss_curve_read(MissCurve *curve, const ModelSummary *model, const char *path) {
     Wire__ToClient *answer = NULL;
     char directory[PATH_MAX];
     Remote remote;
@@ -148,8 +149,8 @@ typedef struct {
     double in_batch;
 } Products;
 
-static void add_tensor(Products *products, const Outline *model, Machine *machine, const GgufTensor *tensor,
-                       bool is_head) {
+static void add_tensor(Products *products, const ModelSummary *model, Machine *machine,
+                       const GgufTensor *tensor, bool is_head) {
     bool is_experts = gguf_tensor_is_experts(tensor);
     double share = is_experts ? fmin((double)model->top_k / (double)tensor->dims[2], 1) : 1;
     double for_each_core =
@@ -163,7 +164,7 @@ static void add_tensor(Products *products, const Outline *model, Machine *machin
 }
 
 /* Embeddings are looked up and not multiplied, unless they also serve as the output layer. */
-static Products time_products(const Outline *model, Machine *machine) {
+static Products time_products(const ModelSummary *model, Machine *machine) {
     const GgufModel *gguf = &model->gguf;
     const char *head = gguf_model_has_tensor(gguf, "output.weight") ? "output.weight" : "token_embd.weight";
     uint64_t embedding = gguf->shards[0].values[GGUF_EMBEDDING_LENGTH];
@@ -182,9 +183,9 @@ static Products time_products(const Outline *model, Machine *machine) {
     return products;
 }
 
-Speed speed_predict(const Outline *model, Machine *machine, const MissCurve *misses, uint64_t arena,
+Speed speed_predict(const ModelSummary *model, Machine *machine, const MissCurve *misses, uint64_t arena,
                     uint32_t batch) {
-    ModelSizes sizes = outline_sizes(model);
+    ModelSizes sizes = model_summary_sizes(model);
     Products products = time_products(model, machine);
     double all_bytes = (double)model->expert_bytes, disk = (double)machine->disk_speed;
     double held = arena >= model_arena_bytes(&sizes) ? 1 : ARENA_FILL * (double)arena / all_bytes;

@@ -13,7 +13,7 @@ typedef struct {
 } MissCurve;
 
 /* With `path` NULL, it looks for a profile of the model's name among the daemon's, and need not find one. */
-int miss_curve_read(MissCurve *curve, const Outline *model, const char *path);
+int miss_curve_read(MissCurve *curve, const ModelSummary *model, const char *path);
 /* The share of a token's experts that must be read, if the arena holds the share `held` of all. */
 double miss_curve_at(const MissCurve *curve, double held);
 void miss_curve_deinit(MissCurve *curve);
@@ -32,5 +32,5 @@ typedef struct {
 } Speed;
 
 /* The model must be a GGUF one, and the machine must have been measured. */
-Speed speed_predict(const Outline *model, Machine *machine, const MissCurve *misses, uint64_t arena,
+Speed speed_predict(const ModelSummary *model, Machine *machine, const MissCurve *misses, uint64_t arena,
                     uint32_t batch);

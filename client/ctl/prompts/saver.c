@@ -38,50 +38,50 @@
 typedef struct {
     char path[PATH_MAX];
     int fd;
-    int events; /* It is readable when something has strayed in. It is -1 for a folder of the user's. */
-} Inbox;
+    int events; /* It is readable when a client has saved a file. It is -1 for a folder of the user's. */
+} SlotFolder;
 
 typedef struct {
     char text[48];
 } LinkName;
 
 /* `given` is the user's folder, or empty to have one made in `workspace`. */
-static int inbox_open(Inbox *inbox, const char *given, const char *workspace) {
-    snprintf(inbox->path, sizeof(inbox->path), *given ? "%s" : "%s/slots", *given ? given : workspace);
-    inbox->events = *given ? -1 : inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
-    if (!*given && (inbox->events < 0 || mkdir(inbox->path, S_IRWXU) < 0 ||
-                    inotify_add_watch(inbox->events, inbox->path, IN_CREATE | IN_MOVED_TO) < 0))
-        return fail_errno("cannot make and watch %s", inbox->path);
-    inbox->fd = open(inbox->path, O_DIRECTORY | O_CLOEXEC);
-    return inbox->fd < 0 ? fail_errno("cannot open %s", inbox->path) : 0;
+static int slot_folder_open(SlotFolder *folder, const char *given, const char *workspace) {
+    snprintf(folder->path, sizeof(folder->path), *given ? "%s" : "%s/slots", *given ? given : workspace);
+    folder->events = *given ? -1 : inotify_init1(IN_CLOEXEC | IN_NONBLOCK);
+    if (!*given && (folder->events < 0 || mkdir(folder->path, S_IRWXU) < 0 ||
+                    inotify_add_watch(folder->events, folder->path, IN_CREATE | IN_MOVED_TO) < 0))
+        return fail_errno("cannot make and watch %s", folder->path);
+    folder->fd = open(folder->path, O_DIRECTORY | O_CLOEXEC);
+    return folder->fd < 0 ? fail_errno("cannot open %s", folder->path) : 0;
 }
 
-static int inbox_link(const Inbox *inbox, const char *target, LinkName *ret) {
+static int slot_folder_link(const SlotFolder *folder, const char *target, LinkName *ret) {
     uint64_t random[2];
 
     if (getrandom(random, sizeof(random), 0) != sizeof(random))
         return fail_errno("cannot get random numbers");
     snprintf(ret->text, sizeof(ret->text), "expertd-%016" PRIx64 "%016" PRIx64, random[0], random[1]);
-    return symlinkat(target, inbox->fd, ret->text) < 0 ? fail_errno("cannot make a link in %s", inbox->path)
-                                                       : 0;
+    return symlinkat(target, folder->fd, ret->text) < 0 ? fail_errno("cannot make a link in %s", folder->path)
+                                                        : 0;
 }
 
-static void inbox_unlink(const Inbox *inbox, const LinkName *name) {
-    unlinkat(inbox->fd, name->text, 0);
+static void slot_folder_unlink(const SlotFolder *folder, const LinkName *name) {
+    unlinkat(folder->fd, name->text, 0);
 }
 
 /* Deletes what clients have saved. */
-static void inbox_sweep(const Inbox *inbox) {
+static void slot_folder_sweep(const SlotFolder *folder) {
     _Alignas(struct inotify_event) char events[4096];
     struct stat status;
 
-    while (read(inbox->events, events, sizeof(events)) > 0)
+    while (read(folder->events, events, sizeof(events)) > 0)
         continue;
 
-    DIR *listing = opendir(inbox->path);
+    DIR *listing = opendir(folder->path);
     for (const struct dirent *entry; listing && (entry = readdir(listing));)
-        if (fstatat(inbox->fd, entry->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0 && S_ISREG(status.st_mode))
-            unlinkat(inbox->fd, entry->d_name, 0);
+        if (fstatat(folder->fd, entry->d_name, &status, AT_SYMLINK_NOFOLLOW) == 0 && S_ISREG(status.st_mode))
+            unlinkat(folder->fd, entry->d_name, 0);
     if (listing)
         closedir(listing);
 }
@@ -100,8 +100,8 @@ typedef struct {
     uint64_t limit, settings, key;
     char model[MODEL_NAME_BYTES], workspace[PATH_MAX];
     PromptStore store;
-    Inbox inbox;
-    SlotApi api;
+    SlotFolder folder;
+    LlamaApi api;
     SavedSlot slots[MOST_SEQUENCES];
 
     bool is_restoring, is_disabled, has_failed_to_save;
@@ -131,7 +131,7 @@ static bool is_stopping(const Saver *saver) {
 static void unstage(Saver *saver) {
     for (SavedSlot *slot = saver->slots; slot < saver->slots + MOST_SEQUENCES; slot++) {
         if (*slot->link.text)
-            inbox_unlink(&saver->inbox, &slot->link);
+            slot_folder_unlink(&saver->folder, &slot->link);
         *slot = (SavedSlot){.saved_task = -1};
     }
 }
@@ -154,7 +154,7 @@ static void stage(Saver *saver) {
         snprintf(path, sizeof(path), "%s/%s", store->path, prompt->name);
 
         int r = store_check(store, prompt);
-        if (r < 0 || inbox_link(&saver->inbox, path, &saver->slots[prompt->slot].link) < 0)
+        if (r < 0 || slot_folder_link(&saver->folder, path, &saver->slots[prompt->slot].link) < 0)
             tell("a kept prompt of %u tokens is not restored: %s", prompt->n_tokens, error_text());
         if (r == -EBADMSG)
             store_delete(store, prompt);
@@ -167,7 +167,7 @@ static void take_news(Saver *saver, const SaverMessage *news) {
 
     if (!*saver->model) {
         gguf_model_name(news->model, saver->model, sizeof(saver->model));
-        slot_api_set_address(&saver->api, &news->address);
+        llama_api_set_address(&saver->api, &news->address);
         saver->is_disabled = key_check_model(&saver->command, news->model) < 0;
         if (saver->is_disabled)
             tell("prompts are not kept: %s", error_text());
@@ -197,10 +197,10 @@ static void read_activity(Saver *saver) {
 
 /* Once something is unsaved, further tokens do not wake this process. */
 static void wait_for_events(Saver *saver, uint64_t timeout) {
-    enum { MESSAGE, STRAYS, INPUT, ACTIVITY };
+    enum { MESSAGE, CLIENTS_FILES, INPUT, ACTIVITY };
     struct curl_waitfd watched[] = {
         {SAVER_SOCKET, CURL_WAIT_POLLIN},
-        {saver->inbox.events, CURL_WAIT_POLLIN},
+        {saver->folder.events, CURL_WAIT_POLLIN},
         {saver->relays_input && !saver->has_input ? STDIN_FILENO : -1, CURL_WAIT_POLLIN},
         {saver->pacing.changed_since ? -1 : SAVER_ACTIVITY, CURL_WAIT_POLLIN}};
     struct pollfd ready[N_ELEMENTS(watched)];
@@ -213,8 +213,8 @@ static void wait_for_events(Saver *saver, uint64_t timeout) {
     poll(ready, N_ELEMENTS(ready), 0);
     if (ready[MESSAGE].revents)
         read_message(saver);
-    if (ready[STRAYS].revents)
-        inbox_sweep(&saver->inbox);
+    if (ready[CLIENTS_FILES].revents)
+        slot_folder_sweep(&saver->folder);
     saver->has_input |= ready[INPUT].revents != 0;
     read_activity(saver);
 }
@@ -223,34 +223,34 @@ static void wait_for_events(Saver *saver, uint64_t timeout) {
 static void wait_for_calls(Saver *saver) {
     bool was_stopping = is_stopping(saver);
 
-    while (slot_api_is_busy(&saver->api) && !saver->is_gone && is_stopping(saver) == was_stopping)
+    while (llama_api_is_busy(&saver->api) && !saver->is_gone && is_stopping(saver) == was_stopping)
         wait_for_events(saver, FOREVER);
 }
 
 static int ask(Saver *saver, const char *path, const char *file, json_object **ret) {
-    SlotCall call;
+    LlamaCall call;
 
-    slot_call_begin(&saver->api, &call, path, file);
+    llama_call_begin(&saver->api, &call, path, file);
     wait_for_calls(saver);
-    return slot_call_end(&saver->api, &call, ret);
+    return llama_call_end(&saver->api, &call, ret);
 }
 
 /* All calls are made at once, so that they are in the server's queue before any client's request. */
 static void restore_slots(Saver *saver) {
-    SlotCall calls[MOST_SEQUENCES] = {0};
+    LlamaCall calls[MOST_SEQUENCES] = {0};
     unsigned staging = saver->n_stagings;
     char path[48];
 
     for (unsigned i = 0; i < MOST_SEQUENCES; i++) {
         snprintf(path, sizeof(path), "/slots/%u?action=restore", i);
         if (*saver->slots[i].link.text)
-            slot_call_begin(&saver->api, &calls[i], path, saver->slots[i].link.text);
+            llama_call_begin(&saver->api, &calls[i], path, saver->slots[i].link.text);
     }
     wait_for_calls(saver);
     for (unsigned i = 0; i < MOST_SEQUENCES; i++) {
         json_object *answer = NULL;
 
-        if (calls[i].curl && slot_call_end(&saver->api, &calls[i], &answer) == -EIO &&
+        if (calls[i].curl && llama_call_end(&saver->api, &calls[i], &answer) == -EIO &&
             staging == saver->n_stagings)
             tell("a kept prompt is not restored: %s", error_text());
         json_object_put(answer);
@@ -292,10 +292,10 @@ static int save_slot(Saver *saver, unsigned id) {
 
     int r = mknod(partial, S_IFREG | S_IRUSR | S_IWUSR, 0) < 0
                 ? fail_errno("cannot write to %s", saver->store.path)
-                : inbox_link(&saver->inbox, partial, &link);
+                : slot_folder_link(&saver->folder, partial, &link);
     if (r == 0)
         r = ask(saver, path, link.text, &answer);
-    inbox_unlink(&saver->inbox, &link);
+    slot_folder_unlink(&saver->folder, &link);
     /* If the call has woken the server, the slot was empty. */
     if (saver->is_restoring)
         r = -EAGAIN;
@@ -411,14 +411,15 @@ static int begin(Saver *saver) {
 
     int r = check_flags(&saver->command);
     if (r == 0)
-        r = slot_api_init(&saver->api, &saver->command);
+        r = llama_api_init(&saver->api, &saver->command);
     if (r == 0)
         r = store_open(&saver->store, run_stats_current()->prompt_folder, true);
     if (r == 0)
         r = store_make_workspace(&saver->store, saver->workspace);
     return r < 0 ? r
-                 : inbox_open(&saver->inbox, command_setting(&saver->command, "--slot-save-path", NULL).text,
-                              saver->workspace);
+                 : slot_folder_open(&saver->folder,
+                                    command_setting(&saver->command, "--slot-save-path", NULL).text,
+                                    saver->workspace);
 }
 
 void saver_run(char **argv) {
@@ -432,12 +433,12 @@ void saver_run(char **argv) {
     if (begin(&saver) < 0) {
         tell("prompts are not kept: %s", error_text());
     } else {
-        send(SAVER_SOCKET, saver.inbox.path, strlen(saver.inbox.path), MSG_NOSIGNAL);
+        send(SAVER_SOCKET, saver.folder.path, strlen(saver.folder.path), MSG_NOSIGNAL);
         serve(&saver);
         unstage(&saver);
     }
     if (*saver.workspace)
         store_remove_workspace(saver.workspace);
     store_close(&saver.store);
-    slot_api_deinit(&saver.api);
+    llama_api_deinit(&saver.api);
 }

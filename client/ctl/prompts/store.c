@@ -160,14 +160,14 @@ int store_delete(PromptStore *store, const KeptPrompt *prompt) {
 
 /* The slot and the length are covered too, since they are not in the contents. */
 static int compute_checksum(int fd, const KeptPrompt *prompt, uint64_t *ret) {
-    static char piece[256 * KIB];
+    static char buffer[256 * KIB];
     XXH3_state_t state = {0};
     ssize_t n;
 
     XXH3_64bits_reset_withSeed(&state, prompt->key);
     XXH3_64bits_update(&state, (uint32_t[]){prompt->slot, prompt->n_tokens}, 2 * sizeof(uint32_t));
-    while ((n = read(fd, piece, sizeof(piece))) > 0)
-        XXH3_64bits_update(&state, piece, (size_t)n);
+    while ((n = read(fd, buffer, sizeof(buffer))) > 0)
+        XXH3_64bits_update(&state, buffer, (size_t)n);
     *ret = XXH3_64bits_digest(&state);
     return (int)n;
 }

@@ -21,14 +21,14 @@ struct curl_slist *http_server_headers(const char *api_key) {
     return headers;
 }
 
-int slot_api_init(SlotApi *api, const Command *command) {
-    *api = (SlotApi){curl_multi_init(), http_server_headers(command_api_key(command).text),
-                     command_setting(command, "--ssl-key-file", "LLAMA_ARG_SSL_KEY_FILE").is_given,
-                     command_setting(command, "--api-prefix", "LLAMA_ARG_API_PREFIX")};
+int llama_api_init(LlamaApi *api, const Command *command) {
+    *api = (LlamaApi){curl_multi_init(), http_server_headers(command_api_key(command).text),
+                      command_setting(command, "--ssl-key-file", "LLAMA_ARG_SSL_KEY_FILE").is_given,
+                      command_setting(command, "--api-prefix", "LLAMA_ARG_API_PREFIX")};
     return api->multi && api->headers ? 0 : fail_no_memory();
 }
 
-void slot_api_set_address(SlotApi *api, const struct sockaddr_storage *address) {
+void llama_api_set_address(LlamaApi *api, const struct sockaddr_storage *address) {
     const struct sockaddr_un *local = (const struct sockaddr_un *)address;
     char host[64] = "localhost", port[8] = "80";
     bool is_v6 = address->ss_family == AF_INET6;
@@ -44,15 +44,15 @@ void slot_api_set_address(SlotApi *api, const struct sockaddr_storage *address) 
              api->has_tls ? "https" : "http", host, port);
 }
 
-void slot_api_deinit(SlotApi *api) {
+void llama_api_deinit(LlamaApi *api) {
     curl_multi_cleanup(api->multi);
     curl_slist_free_all(api->headers);
 }
 
-void slot_call_begin(SlotApi *api, SlotCall *call, const char *path, const char *file) {
+void llama_call_begin(LlamaApi *api, LlamaCall *call, const char *path, const char *file) {
     char url[2 * PATH_MAX], body[NAME_MAX + 32];
 
-    *call = (SlotCall){curl_easy_init()};
+    *call = (LlamaCall){curl_easy_init()};
     call->stream = open_memstream(&call->text, &call->size);
     if (!call->curl || !call->stream)
         return;
@@ -73,13 +73,13 @@ void slot_call_begin(SlotApi *api, SlotCall *call, const char *path, const char 
     curl_multi_add_handle(api->multi, call->curl);
 }
 
-bool slot_api_is_busy(SlotApi *api) {
+bool llama_api_is_busy(LlamaApi *api) {
     int n_running = 0;
 
     return curl_multi_perform(api->multi, &n_running) == CURLM_OK && n_running;
 }
 
-int slot_call_end(SlotApi *api, SlotCall *call, json_object **ret) {
+int llama_call_end(LlamaApi *api, LlamaCall *call, json_object **ret) {
     long status = 0;
     int r = 0;
 

@@ -15,25 +15,25 @@ typedef struct {
     Given prefix;
     char base[96];
     char socket[128]; /* empty for TCP */
-} SlotApi;
+} LlamaApi;
 
 typedef struct {
     CURL *curl;
     FILE *stream;
     char *text;
     size_t size;
-} SlotCall;
+} LlamaCall;
 
-int slot_api_init(SlotApi *api, const Command *command);
-void slot_api_set_address(SlotApi *api, const struct sockaddr_storage *address);
-void slot_api_deinit(SlotApi *api);
+int llama_api_init(LlamaApi *api, const Command *command);
+void llama_api_set_address(LlamaApi *api, const struct sockaddr_storage *address);
+void llama_api_deinit(LlamaApi *api);
 
-/* Without a `file` this is a GET. The call must stay where it is until slot_call_end(). */
-void slot_call_begin(SlotApi *api, SlotCall *call, const char *path, const char *file);
+/* Without a `file` this is a GET. The call must stay where it is until llama_call_end(). */
+void llama_call_begin(LlamaApi *api, LlamaCall *call, const char *path, const char *file);
 /* Makes progress, and returns whether any call is still under way. */
-bool slot_api_is_busy(SlotApi *api);
+bool llama_api_is_busy(LlamaApi *api);
 /* Gives the answer, which the caller frees. It cancels a call that is under way, and fails with -EAGAIN. */
-int slot_call_end(SlotApi *api, SlotCall *call, json_object **ret);
+int llama_call_end(LlamaApi *api, LlamaCall *call, json_object **ret);
 
 /* The headers of a request to llama-server, for curl_slist_free_all(). The key may be empty. */
 struct curl_slist *http_server_headers(const char *api_key);

@@ -26,11 +26,11 @@ static void note_welcome(Remote *remote, const Wire__Welcome *welcome) {
 
     getsockopt(remote->channel.fd, SOL_SOCKET, SO_PEERCRED, &peer, &size);
     remote->pid = peer.pid;
-    remote->target_bytes = welcome->target_bytes;
+    remote->arena_limit = welcome->target_bytes;
     remote->min_bytes = welcome->min_bytes;
     remote->is_turned_away = welcome->turned_away;
     remote->has_clients = welcome->has_clients;
-    remote->target_is_auto = welcome->auto_size;
+    remote->limit_is_auto = welcome->auto_size;
     remote->is_automatic = welcome->automatic;
 }
 
@@ -101,17 +101,17 @@ int remote_usage(Remote *remote, uint64_t model, bool with_sizes, Wire__ToClient
     return r == 0 && !(*ret)->usage->profile ? fail(EPROTO, "the daemon sent no profile") : r;
 }
 
-int remote_resize(Remote *remote, uint64_t target) {
+int remote_resize(Remote *remote, uint64_t arena_limit) {
     Wire__Resize message = WIRE__RESIZE__INIT;
     Wire__ToClient *answer = NULL;
 
-    message.auto_size = target == ARENA_AUTO;
-    message.arena_bytes = message.auto_size ? 0 : target;
+    message.auto_size = arena_limit == ARENA_AUTO;
+    message.arena_bytes = message.auto_size ? 0 : arena_limit;
 
     int r = remote_ask(remote, TO_DAEMON(RESIZE, resize, &message), WIRE__TO_CLIENT__BODY_DONE, &answer);
     if (r == 0) {
-        remote->target_bytes = answer->done->bytes;
-        remote->target_is_auto = message.auto_size;
+        remote->arena_limit = answer->done->bytes;
+        remote->limit_is_auto = message.auto_size;
     }
     wire__to_client__free_unpacked(answer, NULL);
     return r;

@@ -10,8 +10,8 @@
 typedef struct {
     Channel channel;
     pid_t pid; /* the daemon's; 0 if it is in another PID namespace */
-    uint64_t target_bytes, min_bytes;
-    bool target_is_auto, is_automatic;
+    uint64_t arena_limit, min_bytes;
+    bool limit_is_auto, is_automatic;
     bool is_turned_away, has_clients; /* These are about this user. */
 } Remote;
 
@@ -32,8 +32,8 @@ int remote_ask(Remote *remote, const Wire__ToDaemon *question, Wire__ToClient__B
 int remote_stats(Remote *remote, Wire__ToClient **ret);
 /* The answer always has a profile. */
 int remote_usage(Remote *remote, uint64_t model, bool with_sizes, Wire__ToClient **ret);
-/* `target` may be ARENA_AUTO. */
-int remote_resize(Remote *remote, uint64_t target);
+/* `arena_limit` may be ARENA_AUTO. */
+int remote_resize(Remote *remote, uint64_t arena_limit);
 
 /* Finds models in the daemon's statistics. */
 

@@ -23,7 +23,7 @@ static bool lay_out(Layout *layout, const Trace *trace) {
     return layout_complete(layout);
 }
 
-/* It does as a client does, and releases a wave only when no more can be read. Reads take no time. */
+/* It does as a client does, and releases its slices only when no more can be read. Reads take no time. */
 static int serve(Cache *cache, CacheClient *client, const Step *step) {
     if (!cache_request_begin(client, step))
         return fail_no_memory();
@@ -83,86 +83,86 @@ int64_t policy_live_misses(const Trace *trace, size_t n_slots) {
 
 /* A binary heap of the resident experts, with the next to be evicted on top. */
 typedef struct {
-    int64_t *rank; /* by expert; the highest goes first */
-    size_t *place; /* by expert; 0 if it is absent */
-    size_t *heap;  /* counted from 1 */
+    int64_t *rank;   /* by expert; the highest goes first */
+    size_t *place;   /* by expert; 0 if it is absent */
+    size_t *experts; /* counted from 1 */
     size_t n;
-} Queue;
+} EvictionHeap;
 
-static void put(Queue *queue, size_t place, size_t expert) {
-    queue->heap[place] = expert;
-    queue->place[expert] = place;
+static void put(EvictionHeap *heap, size_t place, size_t expert) {
+    heap->experts[place] = expert;
+    heap->place[expert] = place;
 }
 
-static void rerank(Queue *queue, size_t expert, int64_t rank) {
-    size_t place = queue->place[expert];
+static void rerank(EvictionHeap *heap, size_t expert, int64_t rank) {
+    size_t place = heap->place[expert];
 
-    queue->rank[expert] = rank;
-    for (; place > 1 && queue->rank[queue->heap[place / 2]] < rank; place /= 2)
-        put(queue, place, queue->heap[place / 2]);
-    for (size_t child; (child = 2 * place) <= queue->n; place = child) {
-        child += child < queue->n && queue->rank[queue->heap[child + 1]] > queue->rank[queue->heap[child]];
-        if (queue->rank[queue->heap[child]] <= rank)
+    heap->rank[expert] = rank;
+    for (; place > 1 && heap->rank[heap->experts[place / 2]] < rank; place /= 2)
+        put(heap, place, heap->experts[place / 2]);
+    for (size_t child; (child = 2 * place) <= heap->n; place = child) {
+        child += child < heap->n && heap->rank[heap->experts[child + 1]] > heap->rank[heap->experts[child]];
+        if (heap->rank[heap->experts[child]] <= rank)
             break;
-        put(queue, place, queue->heap[child]);
+        put(heap, place, heap->experts[child]);
     }
-    put(queue, place, expert);
+    put(heap, place, expert);
 }
 
 static size_t expert_of(const Trace *trace, const TraceStep *step, size_t use) {
     return (size_t)step->group * trace->n_experts + trace->experts[use];
 }
 
-static int64_t count_misses(const Trace *trace, size_t n_slots, const int64_t *ranks, Queue *queue) {
+static int64_t count_misses(const Trace *trace, size_t n_slots, const int64_t *ranks, EvictionHeap *heap) {
     int64_t misses = 0;
 
     for (const TraceStep *step = trace->steps; step < trace->steps + trace->n_steps; step++) {
         size_t end = step->first + step->n_experts;
 
         for (size_t use = step->first; use < end; use++)
-            if (queue->place[expert_of(trace, step, use)])
-                rerank(queue, expert_of(trace, step, use), INT64_MIN);
+            if (heap->place[expert_of(trace, step, use)])
+                rerank(heap, expert_of(trace, step, use), INT64_MIN);
             else
                 misses++;
         for (size_t use = step->first; use < end; use++) {
             size_t expert = expert_of(trace, step, use);
 
-            if (queue->place[expert])
+            if (heap->place[expert])
                 continue;
-            if (queue->n == n_slots)
-                queue->place[queue->heap[1]] = 0;
-            put(queue, queue->n == n_slots ? 1 : ++queue->n, expert);
-            rerank(queue, expert, INT64_MIN);
+            if (heap->n == n_slots)
+                heap->place[heap->experts[1]] = 0;
+            put(heap, heap->n == n_slots ? 1 : ++heap->n, expert);
+            rerank(heap, expert, INT64_MIN);
         }
         for (size_t use = step->first; use < end; use++)
-            if (queue->place[expert_of(trace, step, use)])
-                rerank(queue, expert_of(trace, step, use), ranks[use]);
+            if (heap->place[expert_of(trace, step, use)])
+                rerank(heap, expert_of(trace, step, use), ranks[use]);
     }
     return misses;
 }
 
 static int64_t ranked_misses(const Trace *trace, size_t n_slots, bool by_next_use) {
     size_t n_all = (size_t)trace->n_groups * trace->n_experts;
-    Queue queue = {calloc(n_all, sizeof(int64_t)), calloc(n_all, sizeof(size_t)),
-                   calloc(n_all + 1, sizeof(size_t))};
+    EvictionHeap heap = {calloc(n_all, sizeof(int64_t)), calloc(n_all, sizeof(size_t)),
+                         calloc(n_all + 1, sizeof(size_t))};
     int64_t *ranks = calloc(trace->n_uses, sizeof(int64_t)), misses;
 
-    if (queue.rank && queue.place && queue.heap && ranks) {
+    if (heap.rank && heap.place && heap.experts && ranks) {
         /* Backwards, with each expert's next use in its rank, or 0 if there is none. */
         for (const TraceStep *step = trace->steps + trace->n_steps; step-- > trace->steps;)
             for (size_t use = step->first; use < step->first + step->n_experts; use++) {
-                int64_t *next = &queue.rank[expert_of(trace, step, use)];
+                int64_t *next = &heap.rank[expert_of(trace, step, use)];
 
                 ranks[use] = !by_next_use ? -(int64_t)use : *next ? *next : INT64_MAX;
                 *next = (int64_t)use;
             }
-        misses = count_misses(trace, n_slots, ranks, &queue);
+        misses = count_misses(trace, n_slots, ranks, &heap);
     } else {
         misses = fail_no_memory();
     }
-    free(queue.rank);
-    free(queue.place);
-    free(queue.heap);
+    free(heap.rank);
+    free(heap.place);
+    free(heap.experts);
     free(ranks);
     return misses;
 }

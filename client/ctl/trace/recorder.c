@@ -45,20 +45,20 @@ static int ask_for_model(uint64_t id, Wire__ToClient **ret) {
     return r;
 }
 
-static int judge(Following *following, const Wire__Routed *routed) {
+static int decide(RoutingFilter *filter, const Wire__Routed *routed) {
     Wire__ToClient *answer = NULL;
 
-    if (following->ancestor && !descends_from((pid_t)routed->pid, following->ancestor))
+    if (filter->ancestor && !descends_from((pid_t)routed->pid, filter->ancestor))
         return 0;
 
     int r = ask_for_model(routed->model, &answer);
-    if (r == 0 && following->model) {
-        r = strcmp(answer->usage->profile->fingerprint, following->model->fingerprint) == 0;
-    } else if (r == 0 && (!following->wanted ||
-                          model_is_called(answer->usage->profile->name, routed->model, following->wanted))) {
-        following->answer = answer;
-        following->model = answer->usage->profile;
-        following->ancestor = following->ancestor ? following->ancestor : (pid_t)routed->pid;
+    if (r == 0 && filter->model) {
+        r = strcmp(answer->usage->profile->fingerprint, filter->model->fingerprint) == 0;
+    } else if (r == 0 && (!filter->wanted ||
+                          model_is_called(answer->usage->profile->name, routed->model, filter->wanted))) {
+        filter->answer = answer;
+        filter->model = answer->usage->profile;
+        filter->ancestor = filter->ancestor ? filter->ancestor : (pid_t)routed->pid;
         return 1;
     }
     wire__to_client__free_unpacked(answer, NULL);
@@ -67,21 +67,21 @@ static int judge(Following *following, const Wire__Routed *routed) {
 }
 
 /* Returns 1 if the decision belongs in the trace, and 0 if it does not. */
-static int following_admits(Following *following, const Wire__Routed *routed) {
-    for (size_t i = following->n_verdicts; i-- > 0;)
-        if (following->verdicts[i].client == routed->client && following->verdicts[i].model == routed->model)
-            return following->verdicts[i].is_followed;
-    if (!RESERVE(following->verdicts, following->capacity, following->n_verdicts + 1))
+static int filter_admits(RoutingFilter *filter, const Wire__Routed *routed) {
+    for (size_t i = filter->n_clients; i-- > 0;)
+        if (filter->clients[i].client == routed->client && filter->clients[i].model == routed->model)
+            return filter->clients[i].is_admitted;
+    if (!RESERVE(filter->clients, filter->capacity, filter->n_clients + 1))
         return fail_no_memory();
 
-    int r = judge(following, routed);
-    following->verdicts[following->n_verdicts++] = (Verdict){routed->client, routed->model, r > 0};
+    int r = decide(filter, routed);
+    filter->clients[filter->n_clients++] = (FilteredClient){routed->client, routed->model, r > 0};
     return r;
 }
 
-static void following_deinit(Following *following) {
-    wire__to_client__free_unpacked(following->answer, NULL);
-    free(following->verdicts);
+static void filter_deinit(RoutingFilter *filter) {
+    wire__to_client__free_unpacked(filter->answer, NULL);
+    free(filter->clients);
 }
 
 /* A pass that computes outputs for more tokens than this is a prompt. */
@@ -132,7 +132,7 @@ static uint32_t count_decoded(const Recorder *recorder, const Decision *first, c
 
 static void write_pass(Recorder *recorder, const uint32_t *experts, const Decision *first,
                        const Decision *last) {
-    const Wire__Profile *model = recorder->following.model;
+    const Wire__Profile *model = recorder->filter.model;
     uint32_t n_tokens = count_decoded(recorder, first, last);
     TraceShape shape = shape_of(model);
     FILE *to = recorder->to;
@@ -212,14 +212,14 @@ static RoutingStream *stream_for(Recorder *recorder, const Wire__Routed *routed)
     if (!RESERVE(recorder->streams, recorder->capacity, recorder->n_streams + 1))
         return NULL;
     recorder->streams[recorder->n_streams] = (RoutingStream){
-        routed->client, .lacks_start = recorder->began_midway &&
-                                       routed->group > first_routed_group(recorder->following.model)};
+        routed->client,
+        .lacks_start = recorder->began_midway && routed->group > first_routed_group(recorder->filter.model)};
     return &recorder->streams[recorder->n_streams++];
 }
 
 int recorder_take(Recorder *recorder, const Wire__Routed *routed) {
-    int r = following_admits(&recorder->following, routed);
-    const Wire__Profile *model = recorder->following.model;
+    int r = filter_admits(&recorder->filter, routed);
+    const Wire__Profile *model = recorder->filter.model;
 
     if (r <= 0 || routed->group >= model->n_groups || !is_routed(model->groups[routed->group]))
         return MIN(r, 0);
@@ -253,5 +253,5 @@ void recorder_deinit(Recorder *recorder) {
         free(recorder->streams[i].experts);
     }
     free(recorder->streams);
-    following_deinit(&recorder->following);
+    filter_deinit(&recorder->filter);
 }

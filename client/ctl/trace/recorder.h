@@ -15,8 +15,8 @@
 
 typedef struct {
     uint64_t client, model;
-    bool is_followed;
-} Verdict;
+    bool is_admitted;
+} FilteredClient;
 
 typedef struct {
     pid_t ancestor;     /* 0 for the first process that routes */
@@ -24,9 +24,9 @@ typedef struct {
 
     Wire__ToClient *answer;
     const Wire__Profile *model; /* points into `answer`; NULL until one is chosen */
-    Verdict *verdicts;
-    size_t n_verdicts, capacity;
-} Following;
+    FilteredClient *clients;
+    size_t n_clients, capacity;
+} RoutingFilter;
 
 typedef struct {
     uint32_t group, n_tokens, n_experts, top_k;
@@ -44,7 +44,7 @@ typedef struct {
 
 typedef struct {
     FILE *to;
-    Following following;
+    RoutingFilter filter;
     uint64_t most_tokens; /* 0 for no limit */
     bool began_midway;    /* a client may have been in the middle of a pass */
 

@@ -30,18 +30,18 @@ static const char usage[] =
     "  --json             for programs\n";
 
 static int examine(BenchResults *results, const char *path) {
-    Outline *model = &results->model;
-    int r = outline_read(model, NULL, path);
+    ModelSummary *model = &results->model;
+    int r = model_summary_read(model, NULL, path);
 
     if (r == 0 && !model->gguf.n_shards)
         r = fail(ENOTSUP, "%s is no GGUF model; expertd-mlp times the layers of FP8 checkpoints", path);
     else if (r == 0 && !model->is_complete)
         r = fail(ENODATA, "%s is truncated or still being downloaded", path);
     if (r == 0)
-        r = machine_measure(&results->machine, outline_largest_file(model));
+        r = machine_measure(&results->machine, model_summary_largest_file(model));
     if (r == 0 && machine_disturbance(&results->machine))
         say(DISTURBANCE_NOTICE, machine_disturbance(&results->machine));
-    outline_close(model);
+    model_summary_close(model);
     return r;
 }
 
@@ -57,8 +57,8 @@ static void choose_daemon(const char *path) {
 }
 
 /* Stock goes first, while the arena has not yet taken the memory that it needs for the page cache. */
-static int run_both(BenchResults *results, const char *path, uint64_t target) {
-    PagedCommand paged = {results->work.command, target, .strict = true, .settings.is_untuned = true};
+static int run_both(BenchResults *results, const char *path, uint64_t arena_limit) {
+    PagedCommand paged = {results->work.command, arena_limit, .strict = true, .settings.is_untuned = true};
     Wire__ToClient *answer = NULL;
     int r = results->work.is_compared ? timed_run(&results->work, NULL, &results->stock) : 0;
 
@@ -81,20 +81,20 @@ typedef struct {
     const char *server, *model;
     char **flags; /* They come last, and so override bench's own. */
     size_t n_flags;
-    uint64_t target;
+    uint64_t arena_limit;
     bool json, is_untuned;
 } BenchRequest;
 
 /* Both sides get the flags that `run` would add, so that they differ in nothing but expertd. */
-static AddedFlags choose_flags(char **words, uint64_t target) {
+static AddedFlags choose_flags(char **words, uint64_t arena_limit) {
     RunSettings settings = {0};
     BuildReport build;
     Remote remote;
     bool is_running = remote_open_first(&remote) == 0;
 
     run_settings_take_arena(&settings, &remote);
-    if (target && (!is_running || remote.is_automatic))
-        settings.arena_bytes = target;
+    if (arena_limit && (!is_running || remote.is_automatic))
+        settings.arena_bytes = arena_limit;
     remote_close(&remote);
     program_probe(*words, true, &build);
 
@@ -108,7 +108,7 @@ static int bench(BenchResults *results, const BenchRequest *asked) {
     const char *own[] = {asked->server, "-m", path, "-c", context, "-np", "1", "--no-repack"};
     size_t n_own = N_ELEMENTS(own) - !results->work.is_compared;
     int r = http_is_url(asked->model) ? fail(EINVAL, "bench needs the model's file; `plan` takes a URL")
-                                      : naming_find_file(asked->model, path);
+                                      : checkpoint_find(asked->model, path);
 
     if (r < 0 || (r = examine(results, path)) < 0)
         return r;
@@ -120,9 +120,9 @@ static int bench(BenchResults *results, const BenchRequest *asked) {
     memcpy(work->command, own, n_own * sizeof(char *));
     memcpy(work->command + n_own, asked->flags, asked->n_flags * sizeof(char *));
 
-    AddedFlags added = asked->is_untuned ? (AddedFlags){""} : choose_flags(work->command, asked->target);
+    AddedFlags added = asked->is_untuned ? (AddedFlags){""} : choose_flags(work->command, asked->arena_limit);
     added_flags_split(&added, work->command + n_own + asked->n_flags);
-    r = run_both(results, path, asked->target);
+    r = run_both(results, path, asked->arena_limit);
     if (r == 0)
         r = results_print(results, asked->json);
     free(work->command);
@@ -135,14 +135,14 @@ int verb_bench(int argc, char **argv) {
         {"stock"},        {"server", true}, {"arena", true}, {"no-tune"}, {"prompt-tokens", true},
         {"tokens", true}, {"json"},         {"help"}};
     BenchResults results = {.work = {.prompt_tokens = 512, .generated_tokens = 64}};
-    uint64_t target = 0;
+    uint64_t arena_limit = 0;
     int end = 1;
 
     while (end < argc && strcmp(argv[end], "--") != 0)
         end++;
 
     int first = options_parse_all(end, argv, options, N_ELEMENTS(options), 1), flags = MIN(end + 1, argc);
-    if (first >= 0 && options[ARENA].value && size_parse_target(options[ARENA].value, &target) < 0)
+    if (first >= 0 && options[ARENA].value && size_parse_target(options[ARENA].value, &arena_limit) < 0)
         first = fail(EINVAL, "--arena: %s", error_text());
     if (first >= 0 &&
         (option_count(&options[PROMPT_TOKENS], 2, MOST_TOKENS, &results.work.prompt_tokens) < 0 ||
@@ -158,5 +158,5 @@ int verb_bench(int argc, char **argv) {
     ProgramPath server = program_unwrapped(options[SERVER].value ? options[SERVER].value : "llama-server");
     return conclude(
         bench(&results, &(BenchRequest){server.text, argv[first], argv + flags, (size_t)(argc - flags),
-                                        target, options[JSON].value, options[NO_TUNE].value}));
+                                        arena_limit, options[JSON].value, options[NO_TUNE].value}));
 }

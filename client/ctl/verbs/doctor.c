@@ -114,7 +114,7 @@ static const char usage[] =
     "llama.cpp, Ollama, LM Studio and KoboldCpp, and say how to have each one paged. The status\n"
     "is 1 if something would fail.\n";
 
-typedef enum { FINE, SLOWER, BROKEN } Verdict;
+typedef enum { FINE, SLOWER, BROKEN } CheckStatus;
 
 static struct {
     json_object *findings; /* collects them for --json; NULL to print each at once */
@@ -123,7 +123,7 @@ static struct {
 } doctor;
 
 static void PRINTF_LIKE(4, 5)
-    find(const char *check, Verdict verdict, const char *remedy, const char *format, ...) {
+    find(const char *check, CheckStatus status, const char *remedy, const char *format, ...) {
     static const char *const words[] = {"ok", "warning", "failed"};
     static const Style styles[] = {STYLE_GOOD, STYLE_WARNING, STYLE_BAD};
     va_list arguments;
@@ -132,19 +132,19 @@ static void PRINTF_LIKE(4, 5)
     PlainLine line = text_format_plain(format, arguments);
     va_end(arguments);
 
-    doctor.broken |= verdict == BROKEN;
+    doctor.broken |= status == BROKEN;
     if (doctor.findings) {
         json_object *finding = json_object_new_object();
 
         json_add_text(finding, "check", check);
-        json_add_text(finding, "status", words[verdict]);
+        json_add_text(finding, "status", words[status]);
         json_add_text(finding, "detail", line.text);
-        json_add_text(finding, "remedy", verdict == FINE ? "" : remedy);
+        json_add_text(finding, "remedy", status == FINE ? "" : remedy);
         json_object_array_add(doctor.findings, finding);
         return;
     }
-    printf("%s%-8s%s%-13s%s\n", style(styles[verdict]), words[verdict], style(STYLE_PLAIN), check, line.text);
-    if (verdict != FINE)
+    printf("%s%-8s%s%-13s%s\n", style(styles[status]), words[status], style(STYLE_PLAIN), check, line.text);
+    if (status != FINE)
         printf("%21s-> %s\n", "", remedy);
 }
 

@@ -39,27 +39,27 @@ static const char usage[] =
 
 typedef struct {
     char original[PATH_MAX], copy[PATH_MAX];
-} Pair;
+} MirrorPair;
 
 /* The files that a command is about. */
 typedef struct {
-    Pair *pairs; /* without a DIR, their copies are empty */
+    MirrorPair *pairs; /* without a DIR, their copies are empty */
     size_t n, capacity;
     MirrorScope scope;
-} Files;
+} MirrorFiles;
 
 /* What has gone must still be removable, so its path is taken as it is. */
 static int resolve(const char *path, char ret[PATH_MAX]) {
     return realpath(path, ret) ? 0 : path_make_absolute(path, ret);
 }
 
-static int add_pair(Files *files, const char *path, const char *directory) {
+static int add_pair(MirrorFiles *files, const char *path, const char *directory) {
     char folder[PATH_MAX] = "";
 
     if (!RESERVE(files->pairs, files->capacity, files->n + 1))
         return fail_no_memory();
 
-    Pair *pair = &files->pairs[files->n++];
+    MirrorPair *pair = &files->pairs[files->n++];
     int r = resolve(path, pair->original);
     *pair->copy = '\0';
     if (r < 0 || !directory || (r = resolve(directory, folder)) < 0)
@@ -70,10 +70,10 @@ static int add_pair(Files *files, const char *path, const char *directory) {
     return 0;
 }
 
-static int find_files(Files *files, const char *name, const char *directory) {
+static int find_files(MirrorFiles *files, const char *name, const char *directory) {
     Checkpoint model = {0};
     char path[PATH_MAX];
-    int r = naming_find_file(name, path);
+    int r = checkpoint_find(name, path);
 
     if (r == 0)
         r = checkpoint_open(&model, path);
@@ -83,8 +83,8 @@ static int find_files(Files *files, const char *name, const char *directory) {
     return r;
 }
 
-static bool is_among(const Files *files, const ListedMirror *mirror) {
-    for (const Pair *pair = files->pairs; pair < files->pairs + files->n; pair++)
+static bool is_among(const MirrorFiles *files, const ListedMirror *mirror) {
+    for (const MirrorPair *pair = files->pairs; pair < files->pairs + files->n; pair++)
         if (strcmp(pair->original, mirror->original) == 0 &&
             (!*pair->copy || strcmp(pair->copy, mirror->copy) == 0))
             return true;
@@ -114,7 +114,7 @@ static int lock_list(MirrorScope scope) {
 }
 
 /* Takes the files off the list, and if `adds`, puts them at its end. Returns how many it took off. */
-static int change_list(const Files *files, bool adds) {
+static int change_list(const MirrorFiles *files, bool adds) {
     int lock = lock_list(files->scope);
     size_t n_kept = 0;
     MirrorList list;
@@ -142,7 +142,7 @@ static int change_list(const Files *files, bool adds) {
 
 /* Finds what would go wrong before anything is copied, and drops the shards that lie on that drive already.
  */
-static int check_destination(Files *files, const char *directory, uint64_t *ret_bytes) {
+static int check_destination(MirrorFiles *files, const char *directory, uint64_t *ret_bytes) {
     struct stat folder, file;
     struct statfs system;
     uint64_t needed = 0;
@@ -154,7 +154,7 @@ static int check_destination(Files *files, const char *directory, uint64_t *ret_
         return fail(ENOTDIR, "%s is not a directory", directory);
     if (system.f_type == TMPFS_MAGIC || system.f_type == RAMFS_MAGIC)
         return fail(EINVAL, "%s is in memory, and a mirror belongs on a drive", directory);
-    for (const Pair *pair = files->pairs; pair < files->pairs + files->n; pair++) {
+    for (const MirrorPair *pair = files->pairs; pair < files->pairs + files->n; pair++) {
         if (mirror_list_check_path(pair->original) < 0 || mirror_list_check_path(pair->copy) < 0)
             return -EINVAL;
         if (stat(pair->original, &file) < 0)
@@ -177,10 +177,10 @@ static int check_destination(Files *files, const char *directory, uint64_t *ret_
 }
 
 /* Returns 1 while the daemon has more of the files to compare. */
-static int check_comparison(Target *target, const Files *files) {
+static int check_comparison(RemoteModel *model, const MirrorFiles *files) {
     uint64_t done = 0, bytes = 0;
     Wire__ToClient *answer = NULL;
-    int r = remote_stats(&target->remote, &answer);
+    int r = remote_stats(&model->remote, &answer);
     uint64_t own = 0;
 
     for (size_t i = 0; r == 0 && i < answer->stats->n_clients; i++)
@@ -205,21 +205,21 @@ static int check_comparison(Target *target, const Files *files) {
 static void keep_quiet(const char *text, void *userdata) {}
 
 /* A daemon that is running does its comparison now, so that the next client has the full speed at once. */
-static int await_comparison(const char *model, const Files *files) {
-    Target target;
+static int await_comparison(const char *name, const MirrorFiles *files) {
+    RemoteModel model;
     int r = 0;
 
-    if (target_open(&target, model, TARGET_FILE_IF_DAEMON) == 0) {
-        expertd_on_notice(target.client, keep_quiet, NULL);
-        while ((r = check_comparison(&target, files)) > 0)
+    if (remote_model_open(&model, name, ACCESS_FILE_IF_DAEMON) == 0) {
+        expertd_on_notice(model.client, keep_quiet, NULL);
+        while ((r = check_comparison(&model, files)) > 0)
             usleep(POLL_MICROSECONDS);
     }
     progress_clear();
-    target_close(&target);
+    remote_model_close(&model);
     return r;
 }
 
-static int add_mirror(Files *files, const char *model, const char *directory) {
+static int add_mirror(MirrorFiles *files, const char *model, const char *directory) {
     CopyProgress progress = {0};
     /* A list that cannot be changed should be found out before the copying. */
     int r = lock_list(files->scope);
@@ -245,7 +245,7 @@ static int add_mirror(Files *files, const char *model, const char *directory) {
     return await_comparison(model, files);
 }
 
-static int remove_mirror(Files *files, const char *model, const char *directory) {
+static int remove_mirror(MirrorFiles *files, const char *model, const char *directory) {
     int r = find_files(files, model, directory);
 
     if (r < 0)
@@ -321,7 +321,7 @@ int verb_mirror(int argc, char **argv) {
     if (status != KEEP_GOING)
         return status;
 
-    Files files = {.scope = options[SYSTEM].value ? MIRRORS_OF_SYSTEM : MIRRORS_OF_USER};
+    MirrorFiles files = {.scope = options[SYSTEM].value ? MIRRORS_OF_SYSTEM : MIRRORS_OF_USER};
     int r = lists ? list_mirrors(options[JSON].value)
                   : (removes ? remove_mirror : add_mirror)(&files, argv[first], argv[first + 1]);
     free(files.pairs);

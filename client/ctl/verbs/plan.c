@@ -22,7 +22,7 @@ static const char usage[] =
     "Without :QUANT, it compares all that the repository has.\n"
     "\n"
     "  --memory SIZE        to plan for (default: what is free now, and a running daemon's arena)\n"
-    "  --arena SIZE         the most that the arena may take\n"
+    "  --arena SIZE         the arena's limit\n"
     "  -c, --context N      tokens, as in llama.cpp (default: the model's, if it fits well)\n"
     "  --cache-type-k TYPE  as in llama.cpp, such as q8_0 (default: f16)\n"
     "  --cache-type-v TYPE  the same for the values\n"
@@ -83,8 +83,8 @@ static int plan(Planner *planner, const char *model, bool json) {
         return plan_one(planner, model, json);
 
     /* Ollama's names have a repository's form, so what is on this machine comes first. */
-    int r = naming_find_file(model, path);
-    if (repository_is_named_by(model) && (r == -ENOENT || !naming_is_name(model)))
+    int r = checkpoint_find(model, path);
+    if (repository_is_named_by(model) && (r == -ENOENT || !checkpoint_is_name(model)))
         return plan_repository(planner, model, json);
     return r < 0 ? r : plan_one(planner, path, json);
 }

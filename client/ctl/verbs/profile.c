@@ -92,7 +92,7 @@ static bool is_profile_file(const char *path) {
 static int show(const char *what, uint64_t top, bool json) {
     int (*print)(const Wire__Profile *, uint64_t) = json ? show_json : show_table;
     ProtobufCMessage *message = NULL;
-    Target target;
+    RemoteModel model;
     int r;
 
     if (is_profile_file(what)) {
@@ -103,10 +103,10 @@ static int show(const char *what, uint64_t top, bool json) {
         protobuf_c_message_free_unpacked(message, NULL);
         return r;
     }
-    r = target_open(&target, what, TARGET_FILE_OR_NAME);
+    r = remote_model_open(&model, what, ACCESS_FILE_OR_NAME);
     if (r == 0)
-        r = print(target.profile, top);
-    target_close(&target);
+        r = print(model.profile, top);
+    remote_model_close(&model);
     return r;
 }
 
@@ -114,7 +114,7 @@ static bool starts_like_profile(char *start) {
     return text_starts_with(start, "expertd-profile ");
 }
 
-static int save(const Target *target, const char *path) {
+static int save(const RemoteModel *model, const char *path) {
     struct iovec contents;
     /* MODEL and FILE are easily swapped. */
     int r = file_check_replaceable(path, "profile", starts_like_profile);
@@ -122,46 +122,46 @@ static int save(const Target *target, const char *path) {
     if (r < 0)
         return r;
     /* A profile tells a model's name and how it is used. */
-    if (target->answer->usage->is_private)
+    if (model->answer->usage->is_private)
         umask(S_IRWXG | S_IRWXO);
-    contents.iov_base = stored_pack(&stored_profile, &target->profile->base, &contents.iov_len);
+    contents.iov_base = stored_pack(&stored_profile, &model->profile->base, &contents.iov_len);
     r = contents.iov_base ? file_replace(path, &contents, 1) : fail_no_memory();
     free(contents.iov_base);
     return r;
 }
 
-static int load(Target *target, const char *path) {
+static int load(RemoteModel *model, const char *path) {
     Wire__PutProfile message = WIRE__PUT_PROFILE__INIT;
     Wire__ToClient *answer = NULL;
-    int r = target_read_profile(target, path, &message.profile);
+    int r = remote_model_read_profile(model, path, &message.profile);
 
-    message.model = target->id;
+    message.model = model->id;
     if (r == 0)
-        r = remote_ask(&target->remote, TO_DAEMON(PUT_PROFILE, put_profile, &message),
+        r = remote_ask(&model->remote, TO_DAEMON(PUT_PROFILE, put_profile, &message),
                        WIRE__TO_CLIENT__BODY_DONE, &answer);
     if (r == 0)
-        r = target_settle(target, "Warming", answer->done->bytes, true);
+        r = remote_model_wait(model, "Warming", answer->done->bytes, true);
     wire__to_client__free_unpacked(answer, NULL);
     wire__profile__free_unpacked(message.profile, NULL);
     return r;
 }
 
-static int transfer(bool saving, const char *model, const char *path, bool json) {
-    Target target;
-    int r = target_open(&target, model, saving ? TARGET_FILE_OR_NAME : TARGET_FILE);
+static int transfer(bool saving, const char *name, const char *path, bool json) {
+    RemoteModel model;
+    int r = remote_model_open(&model, name, saving ? ACCESS_FILE_OR_NAME : ACCESS_FILE);
 
     if (r == 0)
-        r = saving ? save(&target, path) : load(&target, path);
+        r = saving ? save(&model, path) : load(&model, path);
     if (r == 0 && json) {
         json_object *object = json_object_new_object();
 
-        json_add_text(object, "model", target.profile->name);
-        json_add_text(object, "fingerprint", target.profile->fingerprint);
+        json_add_text(object, "model", model.profile->name);
+        json_add_text(object, "fingerprint", model.profile->fingerprint);
         r = json_print(object);
     } else if (r == 0) {
-        printf("%s the profile of %s.\n", saving ? "Saved" : "Loaded", target.profile->name);
+        printf("%s the profile of %s.\n", saving ? "Saved" : "Loaded", model.profile->name);
     }
-    target_close(&target);
+    remote_model_close(&model);
     return r;
 }
 

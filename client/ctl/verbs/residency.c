@@ -27,7 +27,7 @@ typedef enum { CHANGE_PIN, CHANGE_UNPIN, CHANGE_LOAD, CHANGE_EVICT, CHANGE_REPIN
     "  --layers LIST   in these layers; a LIST is like 0,3,8-11\n"                                           \
     "  --experts LIST  these experts of each layer\n"                                                        \
     "  --all           every expert\n"                                                                       \
-    "  --size SIZE     the hottest, up to SIZE or a percentage of the arena\n"                               \
+    "  --size SIZE     the hottest, up to SIZE or a percentage of the arena's limit\n"                       \
     "  --profile FILE  the hottest by this profile, not the daemon's (default size: " DEFAULT_HOTTEST ")\n"  \
     "  --json          for programs\n"
 
@@ -37,7 +37,7 @@ static const struct {
     [CHANGE_PIN] = {"Pinning", "Pinned",
                     "Usage: expertctl pin MODEL [OPTIONS...]\n\n"
                     "Keep experts in the arena until they are unpinned, across restarts too.\n"
-                    "By default, the hottest, up to " DEFAULT_HOTTEST " of the arena.\n" CHOICES},
+                    "By default, the hottest, up to " DEFAULT_HOTTEST " of the arena's limit.\n" CHOICES},
     [CHANGE_UNPIN] =
         {"", "Unpinned",
          "Usage: expertctl unpin MODEL [OPTIONS...]\n\n"
@@ -54,29 +54,29 @@ static const struct {
     [CHANGE_REPIN] = {"Pinning", "Pinned"},
 };
 
-static int ask(Target *target, ResidencyChange change, const Selection *chosen, Wire__ToClient **ret) {
+static int ask(RemoteModel *model, ResidencyChange change, const Selection *chosen, Wire__ToClient **ret) {
     Wire__Pin pin = WIRE__PIN__INIT;
     Wire__Load load = WIRE__LOAD__INIT;
     Wire__Evict evict = WIRE__EVICT__INIT;
 
-    pin.model = load.model = evict.model = target->id;
+    pin.model = load.model = evict.model = model->id;
     pin.experts = load.experts = evict.experts = chosen->experts;
     pin.n_experts = load.n_experts = evict.n_experts = chosen->n_experts;
     pin.remove = change == CHANGE_UNPIN;
     pin.replace = change == CHANGE_REPIN;
-    pin.path = target->path;
-    return remote_ask(&target->remote,
+    pin.path = model->path;
+    return remote_ask(&model->remote,
                       change == CHANGE_LOAD    ? TO_DAEMON(LOAD, load, &load)
                       : change == CHANGE_EVICT ? TO_DAEMON(EVICT, evict, &evict)
                                                : TO_DAEMON(PIN, pin, &pin),
                       WIRE__TO_CLIENT__BODY_DONE, ret);
 }
 
-static void report(const Target *target, ResidencyChange change, size_t n_asked, const Wire__Done *done,
+static void report(const RemoteModel *model, ResidencyChange change, size_t n_asked, const Wire__Done *done,
                    json_object *results) {
     char name[256];
 
-    text_copy_plain(name, sizeof(name), target->profile->name);
+    text_copy_plain(name, sizeof(name), model->profile->name);
     if (results) {
         json_object *result = json_from_message(&done->base);
 
@@ -92,28 +92,28 @@ static void report(const Target *target, ResidencyChange change, size_t n_asked,
 }
 
 /* Waits until it has taken effect. Adds what was done to `results`, or prints it if that is NULL. */
-static int residency_change(Target *target, ResidencyChange change, const Criteria *criteria,
+static int residency_change(RemoteModel *model, ResidencyChange change, const Criteria *criteria,
                             json_object *results) {
     Wire__ToClient *answer = NULL;
     Wire__Done stayed = WIRE__DONE__INIT;
     Selection chosen = {0};
-    int r = change == CHANGE_LOAD ? target_require_reads(target) : 0;
+    int r = change == CHANGE_LOAD ? remote_model_require_reads(model) : 0;
 
     if (r == 0)
-        r = selection_make(target, criteria, &chosen);
+        r = selection_make(model, criteria, &chosen);
     if (r == 0)
-        r = ask(target, change, &chosen, &answer);
+        r = ask(model, change, &chosen, &answer);
     if (r == 0)
-        r = target_settle(target, changes[change].activity,
-                          *changes[change].activity ? answer->done->bytes : 0,
-                          change != CHANGE_LOAD && change != CHANGE_EVICT);
+        r = remote_model_wait(model, changes[change].activity,
+                              *changes[change].activity ? answer->done->bytes : 0,
+                              change != CHANGE_LOAD && change != CHANGE_EVICT);
     if (r == 0 && *changes[change].activity)
-        r = target_count_resident(target, chosen.experts, chosen.n_experts, &stayed);
+        r = remote_model_count_resident(model, chosen.experts, chosen.n_experts, &stayed);
     if (r == 0)
-        report(target, change, chosen.n_experts, change == CHANGE_LOAD ? &stayed : answer->done, results);
+        report(model, change, chosen.n_experts, change == CHANGE_LOAD ? &stayed : answer->done, results);
     if (r == 0 && (change == CHANGE_PIN || change == CHANGE_REPIN) && stayed.experts < chosen.n_experts)
-        say(target->is_running ? "memory is short, so %" PRIu64 " of them will be read when there is room"
-                               : "%" PRIu64 " of them will be read when an engine next opens the model",
+        say(model->is_running ? "memory is short, so %" PRIu64 " of them will be read when there is room"
+                              : "%" PRIu64 " of them will be read when an engine next opens the model",
             chosen.n_experts - stayed.experts);
     wire__to_client__free_unpacked(answer, NULL);
     free(chosen.experts);
@@ -176,30 +176,30 @@ static int unpin_unopened(const char *model, int failure, bool narrowed, json_ob
                     : "");
 }
 
-static int unpin(const char *model, const Criteria *criteria, bool narrowed, json_object *results) {
-    Target target;
-    int r = target_open(&target, model, TARGET_FILE_OR_NAME);
+static int unpin(const char *name, const Criteria *criteria, bool narrowed, json_object *results) {
+    RemoteModel model;
+    int r = remote_model_open(&model, name, ACCESS_FILE_OR_NAME);
 
     if (r == 0) {
-        r = residency_change(&target, CHANGE_UNPIN, criteria, results);
+        r = residency_change(&model, CHANGE_UNPIN, criteria, results);
         /* An earlier model at this path may have left pins. Those of other users are no failure here. */
-        if (r == 0 && *target.path && !narrowed && (r = unpin_absent(target.path, false, results)) == -EPERM)
+        if (r == 0 && *model.path && !narrowed && (r = unpin_absent(model.path, false, results)) == -EPERM)
             r = 0;
     } else if (r != -ENOTUNIQ && r != -ETIMEDOUT) {
-        r = unpin_unopened(model, r, narrowed, results);
+        r = unpin_unopened(name, r, narrowed, results);
     }
-    target_close(&target);
+    remote_model_close(&model);
     return MIN(r, 0);
 }
 
-static int change_model(const char *model, ResidencyChange change, const Criteria *criteria,
+static int change_model(const char *name, ResidencyChange change, const Criteria *criteria,
                         json_object *results) {
-    Target target;
-    int r = target_open(&target, model, change == CHANGE_EVICT ? TARGET_FILE_OR_NAME : TARGET_FILE);
+    RemoteModel model;
+    int r = remote_model_open(&model, name, change == CHANGE_EVICT ? ACCESS_FILE_OR_NAME : ACCESS_FILE);
 
     if (r == 0)
-        r = residency_change(&target, change, criteria, results);
-    target_close(&target);
+        r = residency_change(&model, change, criteria, results);
+    remote_model_close(&model);
     return r;
 }
 
@@ -320,27 +320,26 @@ static void note(Restore *restore, int result) {
     restore->failed |= result < 0;
 }
 
-static int apply(Target *target, char *const *values, json_object *results) {
+static int apply(RemoteModel *model, char *const *values, json_object *results) {
     Criteria criteria = {values[LAYERS], values[EXPERTS], .size = hottest_size(values[PIN])};
     int r = values[PIN] && !means(values[PIN], false)
-                ? residency_change(target, CHANGE_REPIN, &criteria, results)
+                ? residency_change(model, CHANGE_REPIN, &criteria, results)
                 : 0;
 
     if (r == -ENODATA) {
-        say("%s has no profile yet, so nothing of it is pinned", target->profile->name);
+        say("%s has no profile yet, so nothing of it is pinned", model->profile->name);
         r = 0;
     }
     criteria.size = NULL;
-    return r < 0 || means(values[LOAD], false) ? r
-                                               : residency_change(target, CHANGE_LOAD, &criteria, results);
+    return r < 0 || means(values[LOAD], false) ? r : residency_change(model, CHANGE_LOAD, &criteria, results);
 }
 
 static void restore_entry(Restore *restore, const ConfiguredModel *entry) {
-    Target target;
-    int r = target_open(&target, entry->values[MODEL], TARGET_FILE_HERE);
+    RemoteModel model;
+    int r = remote_model_open(&model, entry->values[MODEL], ACCESS_FILE_HERE);
 
-    note(restore, r < 0 ? r : apply(&target, entry->values, restore->results));
-    target_close(&target);
+    note(restore, r < 0 ? r : apply(&model, entry->values, restore->results));
+    remote_model_close(&model);
 }
 
 /* One pins file covers all model files with one fingerprint, such as a model and its fine-tunes. */
@@ -349,35 +348,35 @@ static bool are_on_same_file(const Wire__UserPins *a, const Wire__UserPins *b) {
 }
 
 /* Counts an expert once for each user who pinned it on the same file as `user`. */
-static uint64_t bytes_pinned(const Target *target, const Wire__Pins *pins, const Wire__UserPins *user) {
+static uint64_t bytes_pinned(const RemoteModel *model, const Wire__Pins *pins, const Wire__UserPins *user) {
     uint64_t bytes = 0;
 
     for (size_t u = 0; u < pins->n_users; u++)
         for (size_t i = 0; are_on_same_file(pins->users[u], user) && i < pins->users[u]->n_experts; i++)
-            bytes += target_expert_bytes(target, pins->users[u]->experts[i]);
+            bytes += remote_model_expert_bytes(model, pins->users[u]->experts[i]);
     return bytes;
 }
 
 /* The daemon applies a model's stored pins as soon as any client opens it. */
 static int reopen(const Restore *restore, const Wire__Pins *pins, const Wire__UserPins *user) {
-    Target target;
-    int r = target_open(&target, user->path, TARGET_FILE_HERE);
-    uint64_t bytes = r == 0 ? bytes_pinned(&target, pins, user) : 0;
+    RemoteModel model;
+    int r = remote_model_open(&model, user->path, ACCESS_FILE_HERE);
+    uint64_t bytes = r == 0 ? bytes_pinned(&model, pins, user) : 0;
 
-    if (r == 0 && strcmp(target.profile->fingerprint, pins->fingerprint) != 0)
+    if (r == 0 && strcmp(model.profile->fingerprint, pins->fingerprint) != 0)
         r = fail(ESTALE, "%s has changed", user->path);
     if (r == 0)
-        r = target_settle(&target, "Restoring", bytes, false);
+        r = remote_model_wait(&model, "Restoring", bytes, false);
     if (r == 0 && !restore->results)
-        printf("Restored the pins of %s.\n", target.file.name);
+        printf("Restored the pins of %s.\n", model.file.name);
     if (r == 0 && restore->results) {
         json_object *result = json_object_new_object();
 
-        json_add_text(result, "model", target.file.name);
+        json_add_text(result, "model", model.file.name);
         json_add_count(result, "bytes", bytes);
         json_object_array_add(restore->results, result);
     }
-    target_close(&target);
+    remote_model_close(&model);
     return r;
 }
 

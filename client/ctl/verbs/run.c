@@ -15,7 +15,7 @@ static const char usage[] =
     "the daemon. If none is running, start one for this user, which exits after a\n"
     "minute without clients.\n"
     "\n"
-    "  --arena SIZE           the most that that daemon's arena takes: 512M, 4G, 1.5GiB, 40%\n"
+    "  --arena SIZE           the limit of that daemon's arena: 512M, 4G, 1.5GiB, 40%\n"
     "                         or auto (default: auto, all the memory that is free)\n"
     "  --keep-prompts[=SIZE]  keep llama-server's prompts on disk for its next start, in at\n"
     "                         most SIZE (default: " DEFAULT_PROMPT_SIZE ")\n"
@@ -47,7 +47,7 @@ int verb_run(int argc, char **argv) {
 
     if (first == argc && !options[HELP].value)
         first = fail(EINVAL, "run needs a command, as in: expertctl run -- llama-server -m model.gguf");
-    if (first >= 0 && options[ARENA].value && size_parse_target(options[ARENA].value, &run.target) < 0)
+    if (first >= 0 && options[ARENA].value && size_parse_target(options[ARENA].value, &run.arena_limit) < 0)
         first = fail(EINVAL, "--arena: %s", error_text());
     if (first >= 0 && options[KEEP_PROMPTS].value &&
         parse_prompt_size(options[KEEP_PROMPTS].value, argv[first], &run.settings.prompt_bytes) < 0)

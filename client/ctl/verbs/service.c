@@ -37,26 +37,26 @@ static int await_arena(Remote *remote, bool json) {
         json_add_count(object, "ceiling_bytes", answer->stats->ceiling_bytes);
         r = json_print(object);
     } else if (answer->stats->arena_bytes < answer->stats->target_bytes) {
-        printf("The arena's size is %s.\n", overview_size(answer->stats).text);
+        printf("The arena's size is %s.\n", stats_size(answer->stats).text);
     } else {
-        printf("The arena is %s, of at most %s.\n", size_format(answer->stats->arena_bytes).text,
-               size_format(answer->stats->ceiling_bytes).text);
+        printf("The arena's size is %s; its limit can be at most %s.\n",
+               size_format(answer->stats->arena_bytes).text, size_format(answer->stats->ceiling_bytes).text);
     }
     wire__to_client__free_unpacked(answer, NULL);
     return r;
 }
 
-/* With a `target` of 0, it reloads. */
-static int change_and_wait(uint64_t target, bool json) {
+/* With a `arena_limit` of 0, it reloads. */
+static int change_and_wait(uint64_t arena_limit, bool json) {
     Wire__Reload reload = WIRE__RELOAD__INIT;
     Wire__ToClient *answer = NULL;
     Remote remote;
     int r = remote_open(&remote);
 
     if (r == 0)
-        r = target ? remote_resize(&remote, target)
-                   : remote_ask(&remote, TO_DAEMON(RELOAD, reload, &reload), WIRE__TO_CLIENT__BODY_DONE,
-                                &answer);
+        r = arena_limit ? remote_resize(&remote, arena_limit)
+                        : remote_ask(&remote, TO_DAEMON(RELOAD, reload, &reload), WIRE__TO_CLIENT__BODY_DONE,
+                                     &answer);
     if (r == 0)
         r = await_arena(&remote, json);
     wire__to_client__free_unpacked(answer, NULL);
@@ -66,17 +66,17 @@ static int change_and_wait(uint64_t target, bool json) {
 
 int verb_resize(int argc, char **argv) {
     Option options[N_OPTIONS] = {{"json"}, {"help"}};
-    uint64_t target = 0;
+    uint64_t arena_limit = 0;
     int first = options_parse_all(argc, argv, options, N_OPTIONS, 1);
 
-    if (first >= 0 && !options[HELP].value && size_parse_target(argv[first], &target) < 0)
+    if (first >= 0 && !options[HELP].value && size_parse_target(argv[first], &arena_limit) < 0)
         first = -EINVAL;
 
     int status = check_usage(first, &options[HELP],
                              "Usage: expertctl resize SIZE [--json]\n\n"
-                             "Set the most that the arena takes, until the next reload or restart.\n"
+                             "Set the arena's limit, until the next reload or restart.\n"
                              "SIZE is like 512M, 4G, 1.5GiB, 40% or auto, up to the daemon's ArenaMax.\n");
-    return status != KEEP_GOING ? status : change_and_wait(target, options[JSON].value);
+    return status != KEEP_GOING ? status : change_and_wait(arena_limit, options[JSON].value);
 }
 
 int verb_reload(int argc, char **argv) {

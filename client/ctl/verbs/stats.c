@@ -23,22 +23,22 @@ static int print_section(FILE *to, const Wire__Stats *stats, bool is_verbose, si
 }
 
 static int print_models(FILE *to, const Wire__Stats *stats, bool is_verbose) {
-    int r = overview_models(to, stats, is_verbose);
+    int r = stats_models(to, stats, is_verbose);
 
-    return r < 0 ? r : print_section(to, stats, is_verbose, stats->n_absent_pins, overview_absent_pins);
+    return r < 0 ? r : print_section(to, stats, is_verbose, stats->n_absent_pins, stats_absent_pins);
 }
 
 static int print_everything(FILE *to, const Wire__Stats *stats, bool is_verbose) {
-    overview_totals(to, stats, is_verbose);
+    stats_totals(to, stats, is_verbose);
 
-    int r = print_section(to, stats, is_verbose, stats->n_devices, overview_devices);
+    int r = print_section(to, stats, is_verbose, stats->n_devices, stats_devices);
     if (r == 0)
-        r = print_section(to, stats, is_verbose, stats->n_mirrors, overview_mirrors);
+        r = print_section(to, stats, is_verbose, stats->n_mirrors, stats_mirrors);
     if (r == 0)
-        r = print_section(to, stats, is_verbose, stats->n_models, overview_models);
+        r = print_section(to, stats, is_verbose, stats->n_models, stats_models);
     if (r == 0)
-        r = print_section(to, stats, is_verbose, stats->n_absent_pins, overview_absent_pins);
-    return r < 0 ? r : print_section(to, stats, is_verbose, stats->n_clients, overview_clients);
+        r = print_section(to, stats, is_verbose, stats->n_absent_pins, stats_absent_pins);
+    return r < 0 ? r : print_section(to, stats, is_verbose, stats->n_clients, stats_clients);
 }
 
 typedef struct {
@@ -48,7 +48,7 @@ typedef struct {
 } StatsView;
 
 static int print_json(const Wire__Stats *stats, const char *key) {
-    json_object *all = overview_json(stats);
+    json_object *all = stats_json(stats);
     int r = json_print(json_object_get(key ? json_object_object_get(all, key) : all));
 
     json_object_put(all);
@@ -104,5 +104,5 @@ int verb_models(int argc, char **argv) {
 int verb_clients(int argc, char **argv) {
     return show(argc, argv,
                 &(StatsView){"Usage: expertctl clients [--verbose | --json]\n\nList the connected clients.\n",
-                             "clients", overview_clients});
+                             "clients", stats_clients});
 }

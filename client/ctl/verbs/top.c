@@ -203,7 +203,7 @@ static void draw(FILE *to, const Top *top, const Screen *screen) {
 
     unsigned used = HEADER_LINES + (stats->counters->guesses > 0);
     if (stats->counters->guesses)
-        print_field(to, "Guesses", "%s", overview_guesses(stats->counters).text);
+        print_field(to, "Guesses", "%s", stats_guesses(stats->counters).text);
     used += draw_devices(to, stats, before, MIN(screen->height / 12, MOST_DEVICE_LINES));
     used += draw_clients(to, stats, MIN(screen->height / 10, MOST_CLIENTS));
     if (!model || !top->usage) {
@@ -252,7 +252,7 @@ static int watch(Top *top) {
 }
 
 static int print_json(const Top *top) {
-    json_object *object = overview_json(top->stats->stats);
+    json_object *object = stats_json(top->stats->stats);
 
     json_object_object_add(object, "map", top->usage ? json_from_message(&top->usage->usage->base) : NULL);
     return json_print(object);

@@ -152,14 +152,14 @@ static int finish_output(Tracing *tracing, int recorded) {
         return recorded;
     if (!recorder->n_tokens)
         return fail(ENODATA, "no token%s%s was decoded, so there is no trace",
-                    recorder->following.wanted ? " of " : "",
-                    recorder->following.wanted ? recorder->following.wanted : "");
+                    recorder->filter.wanted ? " of " : "",
+                    recorder->filter.wanted ? recorder->filter.wanted : "");
 
     /* The command may have made a file of that name meanwhile. */
     int r =
         path && tracing->output.temporary[0] ? file_check_replaceable(path, "trace", trace_has_header) : 0;
     /* A trace tells a model's name and how it routes. */
-    if (path && recorder->following.answer->usage->is_private)
+    if (path && recorder->filter.answer->usage->is_private)
         replacement_make_private(&tracing->output);
     if (r == 0 && path)
         r = replacement_commit(&tracing->output);
@@ -195,7 +195,7 @@ static int trace(Tracing *tracing, const char *path, bool json) {
         run->on_own_daemon = subscribe_again;
         run->userdata = tracing;
         r = paged_command_start(run);
-        recorder->following.ancestor = run->child.pid;
+        recorder->filter.ancestor = run->child.pid;
         signals = run->child.events;
     } else if (r == 0) {
         signals = watch_endings();
@@ -228,14 +228,14 @@ int verb_trace(int argc, char **argv) {
     if (first >= 0 &&
         (option_count(&options[PID], 1, INT32_MAX, &pid) < 0 ||
          option_count(&options[TOKENS], 1, INT64_MAX, &tracing.recorder.most_tokens) < 0 ||
-         (options[ARENA].value && size_parse_target(options[ARENA].value, &tracing.run.target) < 0)))
+         (options[ARENA].value && size_parse_target(options[ARENA].value, &tracing.run.arena_limit) < 0)))
         first = -EINVAL;
     else if (first >= 0 && !options[OUTPUT].value && (tracing.run.command || options[JSON].value))
         first = fail(EINVAL, "with a command or --json, give --output FILE");
     else if (first >= 0 && (tracing.run.command ? options[PID].value : options[ARENA].value))
         first = fail(EINVAL, "--arena goes with a command, and --pid without one");
-    tracing.recorder.following.ancestor = (pid_t)pid;
-    tracing.recorder.following.wanted = options[MODEL].value;
+    tracing.recorder.filter.ancestor = (pid_t)pid;
+    tracing.recorder.filter.wanted = options[MODEL].value;
     tracing.recorder.began_midway = !tracing.run.command;
 
     int status = check_usage(first, &options[HELP], usage);
