@@ -14,7 +14,6 @@
 #include "client/ctl/bench/llama_server.h"
 #include "client/ctl/output/console.h"
 #include "client/ctl/output/json.h"
-#include "client/ctl/output/statistics.h"
 #include "client/flags/command.h"
 
 /* Ordinary text on several subjects. A model routes random tokens far less steadily than it routes language.
@@ -158,8 +157,8 @@ static int time_request(RunInProgress *running, json_object *tokens) {
 static int hash_probabilities(RunInProgress *running, json_object *tokens) {
     json_object *body = make_request(running, tokens, N_REQUESTS - 1), *answer = NULL;
 
-    json_object_object_add(body, "stream", json_object_new_boolean(false));
-    json_object_object_add(body, "cache_prompt", json_object_new_boolean(true));
+    json_add_bool(body, "stream", false);
+    json_add_bool(body, "cache_prompt", true);
     json_add_count(body, "n_predict", MIN(running->work->generated_tokens, COMPARED_TOKENS));
     json_add_count(body, "n_probs", COMPARED_CHOICES);
     draw(running, "comparing", 0);
@@ -321,8 +320,7 @@ static int print_json(const BenchResults *results, const BenchHost *host) {
                            results->work.is_compared ? json_object_new_boolean(has_same_logits(results))
                                                      : NULL);
     for (Phase phase = 0; phase < N_PHASES; phase++)
-        json_object_object_add(verdicts, phase_names[phase],
-                               stats_verdict_json(&results->paged.verdicts[phase]));
+        json_object_object_add(verdicts, phase_names[phase], verdict_json(&results->paged.verdicts[phase]));
     json_object_object_add(object, "verdicts", verdicts);
     return json_print(object);
 }

@@ -7,6 +7,7 @@
 #include <string.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
+#include <sys/un.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -14,13 +15,10 @@
 #include "base/error.h"
 #include "base/text.h"
 #include "client/ctl/output/console.h"
-#include "client/ctl/remote/llama_api.h"
 
 #define POLL_MICROSECONDS 20000
 #define SHOWN_LOG 1500
 #define EVENT "data: "
-
-enum { OK = 200, STILL_LOADING = 503 };
 
 static _Noreturn void exec_server(char **command, char *socket, int log, pid_t parent) {
     size_t n = 0;
@@ -134,36 +132,29 @@ static size_t take_body(char *data, size_t one, size_t size, void *context) {
 
 /* Returns the HTTP status, which is 0 if there was no whole answer. */
 static long perform(LlamaServer *server, const char *path, json_object *body, ServerAnswer *answer) {
-    char socket[32], url[PATH_MAX + 64];
+    CURL *curl = llama_api_request(&server->api, path, body ? json_object_to_json_string(body) : NULL);
     long status = 0;
 
-    snprintf(socket, sizeof(socket), "/proc/self/fd/%d", server->socket);
-    snprintf(url, sizeof(url), "http://localhost%s%s", server->prefix.text, path);
-    curl_easy_reset(server->curl);
-    curl_easy_setopt(server->curl, CURLOPT_UNIX_SOCKET_PATH, socket);
-    curl_easy_setopt(server->curl, CURLOPT_PROXY, "");
-    curl_easy_setopt(server->curl, CURLOPT_URL, url);
-    curl_easy_setopt(server->curl, CURLOPT_WRITEFUNCTION, take_body);
-    curl_easy_setopt(server->curl, CURLOPT_WRITEDATA, answer);
-    curl_easy_setopt(server->curl, CURLOPT_HTTPHEADER, server->headers);
-    if (body)
-        curl_easy_setopt(server->curl, CURLOPT_POSTFIELDS, json_object_to_json_string(body));
-    if (curl_easy_perform(server->curl) == CURLE_OK)
-        curl_easy_getinfo(server->curl, CURLINFO_RESPONSE_CODE, &status);
+    curl_easy_setopt(curl, CURLOPT_WRITEFUNCTION, take_body);
+    curl_easy_setopt(curl, CURLOPT_WRITEDATA, answer);
+    if (curl_easy_perform(curl) == CURLE_OK)
+        curl_easy_getinfo(curl, CURLINFO_RESPONSE_CODE, &status);
+    curl_easy_cleanup(curl);
     return status;
 }
 
 int llama_server_start(LlamaServer *server, char **command) {
-    *server = (LlamaServer){command[0],
-                            0,
-                            memfd_create("llama-server", MFD_CLOEXEC),
-                            -1,
-                            curl_easy_init(),
-                            http_server_headers(command_api_key(&(Command){command}).text),
-                            command_setting(&(Command){command}, "--api-prefix", "LLAMA_ARG_API_PREFIX")};
+    struct sockaddr_storage address = {AF_UNIX};
+    struct sockaddr_un *local = (struct sockaddr_un *)&address;
 
-    int r = server->log < 0 || !server->curl ? fail_no_memory() : spawn(server, command);
-    for (long status = 0; r == 0 && (!status || status == STILL_LOADING);) {
+    *server = (LlamaServer){command[0], .log = memfd_create("llama-server", MFD_CLOEXEC), .socket = -1};
+
+    int r = server->log < 0 ? fail_no_memory() : llama_api_init(&server->api, &(Command){command});
+    if (r == 0)
+        r = spawn(server, command);
+    snprintf(local->sun_path, sizeof(local->sun_path), "/proc/self/fd/%d", server->socket);
+    llama_api_set_address(&server->api, &address);
+    for (long status = 0; r == 0 && (!status || status == LLAMA_HTTP_LOADING);) {
         ServerAnswer answer = {0};
 
         usleep(POLL_MICROSECONDS);
@@ -178,8 +169,7 @@ void llama_server_stop(LlamaServer *server) {
     /* It has nothing to save. */
     if (server->pid > 0 && kill(server->pid, SIGKILL) == 0)
         waitpid(server->pid, NULL, 0);
-    curl_easy_cleanup(server->curl);
-    curl_slist_free_all(server->headers);
+    llama_api_deinit(&server->api);
     if (server->log >= 0)
         close(server->log);
     if (server->socket >= 0)
@@ -197,7 +187,7 @@ int llama_server_ask(LlamaServer *server, const char *path, json_object *body,
         /* It is dying, or else cannot be used any more. */
         kill(server->pid, SIGKILL);
         r = check_running(server, 0);
-    } else if (status != OK) {
+    } else if (status != LLAMA_HTTP_OK) {
         r = fail(EIO, "%s answered with HTTP %ld: %.300s", server->program, status,
                  answer.text ? answer.text : "");
     }

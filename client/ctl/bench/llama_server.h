@@ -2,19 +2,15 @@
  * does. */
 #pragma once
 
-#include <curl/curl.h>
-#include <json-c/json.h>
 #include <sys/types.h>
 
-#include "client/flags/command.h"
+#include "client/ctl/remote/llama_api.h"
 
 typedef struct {
     const char *program;
     pid_t pid; /* 0 once it has ended */
     int log, socket;
-    CURL *curl;
-    struct curl_slist *headers;
-    Given prefix;
+    LlamaApi api;
 } LlamaServer;
 
 /* Returns once the model is loaded. llama_server_stop() is needed after a failure too. */

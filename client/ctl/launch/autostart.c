@@ -18,6 +18,7 @@
 #include "base/clock.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/kernel_files.h"
 #include "base/macros.h"
 #include "base/memory.h"
 #include "base/size.h"
@@ -41,18 +42,17 @@ typedef struct {
 static bool has_limit(const char *cgroup) {
     static const char *const files[] = {"memory.max",  "memory.high", "memory.swap.max", "cpu.max",
                                         "cpuset.cpus", "cpuset.mems", "io.max"};
-    bool is_limited = false;
+    char folder[sizeof(KernelFile) + 16];
+    KernelFile contents;
 
-    for (size_t i = 0; i < N_ELEMENTS(files) && !is_limited; i++) {
-        char path[PATH_MAX], *text = NULL;
-        size_t size;
+    snprintf(folder, sizeof(folder), "/sys/fs/cgroup%s", cgroup);
+    for (size_t i = 0; i < N_ELEMENTS(files); i++) {
+        const char *text = kernel_file_read(folder, files[i], &contents);
 
-        snprintf(path, sizeof(path), "/sys/fs/cgroup%s/%s", cgroup, files[i]);
-        is_limited = file_read_whole(path, MIB, &text, &size) == 0 && text[strspn(text, "\n")] &&
-                     !text_starts_with(text, "max");
-        free(text);
+        if (text[strspn(text, "\n")] && !text_starts_with(text, "max"))
+            return true;
     }
-    return is_limited;
+    return false;
 }
 
 /* The new scope goes into this process's slice, so it leaves only the cgroups below that. A login session
@@ -85,22 +85,17 @@ static size_t scope_prefix(Scope *scope, char *words[SCOPE_WORDS]) {
                                  "--description=Automatic expertd",
                                  "--property=MemorySwapMax=0"};
     const char *runtime = getenv("XDG_RUNTIME_DIR");
-    char path[PATH_MAX], *cgroups = NULL, *rest;
-    size_t size;
+    KernelFile contents;
+    char path[PATH_MAX], *cgroups = (char *)kernel_file_read("/proc/self", "cgroup", &contents);
 
     snprintf(path, sizeof(path), "%s/systemd/private", runtime ? runtime : "");
-    if (!runtime || access(path, W_OK) < 0 || access(SYSTEMD_RUN, X_OK) < 0 ||
-        file_read_whole("/proc/self/cgroup", MIB, &cgroups, &size) < 0)
+    if (!runtime || access(path, W_OK) < 0 || access(SYSTEMD_RUN, X_OK) < 0)
         return 0;
-
     /* systemd learns of such kills only under cgroup v2, whose line is then the only one. */
-    rest = cgroups;
-    bool has_scope =
-        text_starts_with(cgroups, "0::/") && find_slice(text_next_line(&rest) + strlen("0::"), scope);
-    free(cgroups);
-    if (has_scope)
-        memcpy(words, prefix, sizeof(prefix));
-    return has_scope ? SCOPE_WORDS : 0;
+    if (!text_starts_with(cgroups, "0::/") || !find_slice(text_next_line(&cgroups) + strlen("0::"), scope))
+        return 0;
+    memcpy(words, prefix, sizeof(prefix));
+    return SCOPE_WORDS;
 }
 
 #define START_TIMEOUT (10 * SECOND)
@@ -171,7 +166,7 @@ static int spawn(Autostart *autostart, bool wants_scope) {
     posix_spawn_file_actions_t files;
     posix_spawnattr_t attributes;
     sigset_t none;
-    int r = installation_daemon(program);
+    int r = installation_find(INSTALLED_DAEMON, program);
 
     if (r < 0)
         return r;
@@ -265,9 +260,8 @@ static void tell_if_kept_out(void) {
     if (has_told || address_from_environment() || access(SYSTEM_SOCKET, W_OK) == 0 || errno != EACCES)
         return;
     has_told = true;
-    say("you may not use the shared daemon, so you get one of your own; to share its arena, run `sudo "
-        "usermod -aG "
-        "expertd $USER` and log in again");
+    say("you may not use the shared daemon, so you get one of your own; to share its arena, run "
+        "`sudo usermod -aG expertd $USER` and log in again");
 }
 
 int autostart_or_connect(Remote *remote, uint64_t arena_limit, bool *ret_started) {
@@ -301,8 +295,7 @@ int autostart_or_connect(Remote *remote, uint64_t arena_limit, bool *ret_started
 
 /* The pause doubles with each daemon that does not last. */
 #define SHORTEST_PAUSE (500 * MILLISECOND)
-#define LONGEST_PAUSE (64 * SECOND)
-#define LASTING (60 * SECOND)
+#define LONGEST_PAUSE (60 * SECOND)
 
 static void watch(Supervisor *supervisor) {
     Wire__AwaitStop message = WIRE__AWAIT_STOP__INIT;
@@ -323,7 +316,7 @@ void supervisor_begin(Supervisor *supervisor, Remote *remote) {
 }
 
 static void plan_restart(Supervisor *supervisor) {
-    bool has_lasted = supervisor->connected_at && now_ns() >= supervisor->connected_at + LASTING;
+    bool has_lasted = supervisor->connected_at && now_ns() >= supervisor->connected_at + LONGEST_PAUSE;
 
     supervisor->pause =
         has_lasted || !supervisor->pause ? SHORTEST_PAUSE : MIN(2 * supervisor->pause, LONGEST_PAUSE);

@@ -14,6 +14,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
+#include "base/kernel_files.h"
 #include "client/ctl/launch/installation.h"
 #include "proto/wrapper.h"
 
@@ -48,7 +49,7 @@ static void witness_start(Witness *witness, char **command) {
     int ends[2];
 
     *witness = (Witness){.reports = -1};
-    if (installation_witness(program) < 0 || pipe2(ends, O_CLOEXEC) < 0)
+    if (installation_find(INSTALLED_WITNESS, program) < 0 || pipe2(ends, O_CLOEXEC) < 0)
         return;
     witness->pid = fork();
     if (witness->pid == 0)
@@ -81,15 +82,13 @@ static void witness_listen(Witness *witness) {
 }
 
 static bool is_busy(pid_t pid) {
-    char path[32], status[512] = "";
+    KernelFile status;
+    char folder[32];
 
-    snprintf(path, sizeof(path), "/proc/%d/stat", (int)pid);
+    snprintf(folder, sizeof(folder), "/proc/%d", (int)pid);
 
-    int fd = open(path, O_RDONLY | O_CLOEXEC);
-    const char *name_end = fd >= 0 && read(fd, status, sizeof(status) - 1) > 0 ? strrchr(status, ')') : NULL;
-    if (fd >= 0)
-        close(fd);
-    return name_end && (strncmp(name_end, ") R", 3) == 0 || strncmp(name_end, ") D", 3) == 0);
+    const char *text = kernel_file_read(folder, "status", &status);
+    return strstr(text, "\nState:\tR") || strstr(text, "\nState:\tD");
 }
 
 /* Whether the witness got the signal that has just come from `sender`. It waits a little for the answer. */

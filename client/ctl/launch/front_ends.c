@@ -34,7 +34,7 @@ static bool any_matches(const char *pattern) {
 static QuotedText expertctl(bool is_under_sudo) {
     char own[PATH_MAX] = "expertctl", found[PATH_MAX], real[PATH_MAX];
 
-    installation_expertctl(own);
+    installation_find(INSTALLED_EXPERTCTL, own);
 
     bool is_in_path = program_find("expertctl", found) && realpath(found, real) && strcmp(real, own) == 0;
     return text_quote(is_in_path && !is_under_sudo ? "expertctl" : own);
@@ -92,7 +92,7 @@ static void visit_ollama(Visit visit) {
     }
 
     bool takes_drop_in = any_matches("{" UNITS ",/usr/lib/systemd/system}/ollama.service") &&
-                         installation_drop_in(drop_in) == 0;
+                         installation_find(INSTALLED_DROP_IN, drop_in) == 0;
     if (takes_drop_in)
         snprintf(command, sizeof(command),
                  "sudo cp -rs %s " UNITS " && sudo systemctl daemon-reload && sudo systemctl restart ollama",

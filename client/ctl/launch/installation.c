@@ -11,8 +11,21 @@
 #include "base/error.h"
 #include "base/readers.h"
 
-static int find(const char *name, const char *installed, const char *built, char ret[PATH_MAX]) {
-    const char *places[] = {installed, built};
+/* Both folders are relative to this program's. */
+static const struct {
+    const char *name, *installed, *built;
+} files[] = {
+    [INSTALLED_EXPERTCTL] = {"expertctl", ".", "."},
+    [INSTALLED_DAEMON] = {"expertd", ".", "../daemon"},
+    [INSTALLED_PRELOAD] = {"libexpertd-llama.so", LIBDIR_FROM_BINDIR, "."},
+    [INSTALLED_WITNESS] = {"signal-witness", LIBDIR_FROM_BINDIR "/expertd", "."},
+    [INSTALLED_SAVER] = {"prompt-saver", LIBDIR_FROM_BINDIR "/expertd", "."},
+    [INSTALLED_WRAPPER] = {"wrapper", LIBDIR_FROM_BINDIR "/expertd", "."},
+    [INSTALLED_DROP_IN] = {"ollama.service.d", "../share/expertd", "."},
+};
+
+int installation_find(InstalledFile file, char ret[PATH_MAX]) {
+    const char *name = files[file].name, *places[] = {files[file].installed, files[file].built};
     char own[PATH_MAX], path[2 * PATH_MAX];
 
     if (!realpath("/proc/self/exe", own))
@@ -23,31 +36,7 @@ static int find(const char *name, const char *installed, const char *built, char
         if (realpath(path, ret))
             return 0;
     }
-    return fail(ENOENT, "%s is missing from %s/%s; install expertd again", name, own, installed);
-}
-
-int installation_daemon(char ret[PATH_MAX]) {
-    return find("expertd", ".", "../daemon", ret);
-}
-
-int installation_witness(char ret[PATH_MAX]) {
-    return find("signal-witness", LIBDIR_FROM_BINDIR "/expertd", ".", ret);
-}
-
-int installation_saver(char ret[PATH_MAX]) {
-    return find("prompt-saver", LIBDIR_FROM_BINDIR "/expertd", ".", ret);
-}
-
-int installation_wrapper(char ret[PATH_MAX]) {
-    return find("wrapper", LIBDIR_FROM_BINDIR "/expertd", ".", ret);
-}
-
-int installation_expertctl(char ret[PATH_MAX]) {
-    return find("expertctl", ".", ".", ret);
-}
-
-int installation_drop_in(char ret[PATH_MAX]) {
-    return find("ollama.service.d", "../share/expertd", ".", ret);
+    return fail(ENOENT, "%s is missing from %s/%s; install expertd again", name, own, places[0]);
 }
 
 bool installation_is_public(void) {
@@ -55,7 +44,7 @@ bool installation_is_public(void) {
     char path[PATH_MAX];
     struct stat status;
 
-    if (installation_expertctl(path) < 0 || stat(path, &status) < 0)
+    if (installation_find(INSTALLED_EXPERTCTL, path) < 0 || stat(path, &status) < 0)
         return false;
     readers_narrow(&readers, path, status.st_dev, status.st_ino);
     return readers.everyone;
@@ -73,7 +62,7 @@ void installation_unset_preload(void) {
 
 int installation_set_preload(void) {
     char library[PATH_MAX], *value = NULL;
-    int r = find("libexpertd-llama.so", LIBDIR_FROM_BINDIR, ".", library);
+    int r = installation_find(INSTALLED_PRELOAD, library);
 
     if (r < 0)
         return r;

@@ -4,13 +4,17 @@
 #include <limits.h>
 #include <stdbool.h>
 
-int installation_daemon(char ret[PATH_MAX]);
-int installation_witness(char ret[PATH_MAX]);
-int installation_saver(char ret[PATH_MAX]);
-int installation_wrapper(char ret[PATH_MAX]);
-int installation_expertctl(char ret[PATH_MAX]);
-/* The folder of the drop-in for Ollama's service, which the tarball lacks. */
-int installation_drop_in(char ret[PATH_MAX]);
+typedef enum {
+    INSTALLED_EXPERTCTL,
+    INSTALLED_DAEMON,
+    INSTALLED_PRELOAD,
+    INSTALLED_WITNESS,
+    INSTALLED_SAVER,
+    INSTALLED_WRAPPER,
+    INSTALLED_DROP_IN, /* the folder of the drop-in for Ollama's service, which the tarball lacks */
+} InstalledFile;
+
+int installation_find(InstalledFile file, char ret[PATH_MAX]);
 /* Whether every user can reach expertctl. */
 bool installation_is_public(void);
 /* Adds the preload library to $LD_PRELOAD. */

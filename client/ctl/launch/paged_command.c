@@ -67,7 +67,7 @@ static int set_up_paging(PagedCommand *paged, const Command *command) {
     if (r >= 0)
         r = run_stats_create(&run_stats);
     if (r >= 0 && paged->settings.prompt_bytes)
-        r = installation_saver(run_stats->saver);
+        r = installation_find(INSTALLED_SAVER, run_stats->saver);
     /* A launcher may clear the environment, and `expertctl prompts` must look in the same place. */
     if (r >= 0 && paged->settings.prompt_bytes && store_find_folder(run_stats->prompt_folder) < 0) {
         say("prompts are not kept: %s", error_text());

@@ -238,10 +238,10 @@ static int write_wrapper(const char *program, const char *to) {
     Replacement replacement = {.fd = -1};
     char template[PATH_MAX], *code = NULL;
     size_t size = 0;
-    int r = installation_expertctl(trailer.expertctl);
+    int r = installation_find(INSTALLED_EXPERTCTL, trailer.expertctl);
 
     if (r == 0)
-        r = installation_wrapper(template);
+        r = installation_find(INSTALLED_WRAPPER, template);
     if (r == 0)
         r = file_read_whole(template, 16 * MIB, &code, &size);
     if (r == 0)

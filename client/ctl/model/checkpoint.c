@@ -85,10 +85,8 @@ static int ask_daemon(const char *name, char ret[PATH_MAX]) {
     const char *path = "";
     uint64_t id = 0;
     Remote remote;
-    int r = remote_open(&remote);
+    int r = remote_open_with_stats(&remote, &answer);
 
-    if (r == 0)
-        r = remote_stats(&remote, &answer);
     if (r == 0)
         r = stats_find_named(answer->stats, name, &id);
     if (r == 0)

@@ -4,7 +4,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #include "base/error.h"
 #include "base/file.h"
@@ -13,17 +12,13 @@
 #include "client/ctl/output/console.h"
 #include "client/ctl/remote/remote.h"
 #include "proto/bounds.h"
+#include "proto/messages.h"
 #include "proto/stored.h"
-
-#define WHOLLY_RESIDENT 2 /* in a Usage's residence */
-#define LONGEST_PAUSE_MICROSECONDS 100000U
 
 static int open_by_name(RemoteModel *model, const char *name) {
     Wire__ToClient *answer = NULL;
-    int r = remote_open(&model->remote);
+    int r = remote_open_with_stats(&model->remote, &answer);
 
-    if (r == 0)
-        r = remote_stats(&model->remote, &answer);
     if (r == 0)
         r = stats_find_named(answer->stats, name, &model->id);
     if (r == 0)
@@ -140,11 +135,8 @@ int remote_model_wait(RemoteModel *model, const char *activity, uint64_t bytes, 
     uint64_t pending = 0;
     int r;
 
-    for (unsigned pause = 1000; (r = check_progress(model, bytes, saved, &pending)) == 0;
-         pause = MIN(2 * pause, LONGEST_PAUSE_MICROSECONDS)) {
+    for (uint64_t pause = 0; (r = check_progress(model, bytes, saved, &pending)) == 0; remote_pause(&pause))
         progress_draw(activity, bytes - MIN(bytes, pending), bytes);
-        usleep(pause);
-    }
     progress_clear();
     return MIN(r, 0);
 }
@@ -175,7 +167,7 @@ int remote_model_count_resident(RemoteModel *model, const uint32_t *experts, siz
     for (size_t i = 0; r == 0 && i < n_experts; i++) {
         const ProtobufCBinaryData *residence = &answer->usage->residence;
 
-        if (experts[i] >= residence->len || residence->data[experts[i]] < WHOLLY_RESIDENT)
+        if (experts[i] >= residence->len || residence->data[experts[i]] < RESIDENCE_RESIDENT)
             continue;
         ret->experts++;
         ret->bytes += remote_model_expert_bytes(model, experts[i]);

@@ -57,7 +57,8 @@ void progress_clear(void) {
     is_drawn = false;
 }
 
-bool colour_wanted(void) {
+/* Colour is used on a terminal, unless $NO_COLOR or $TERM says otherwise. */
+static bool colour_wanted(void) {
     const char *refused = getenv("NO_COLOR"), *terminal = getenv("TERM");
 
     return !(refused && *refused) && terminal && strcmp(terminal, "dumb") != 0 && isatty(STDOUT_FILENO);

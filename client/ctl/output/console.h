@@ -23,8 +23,6 @@ void progress_clear(void);
 
 typedef enum { STYLE_PLAIN, STYLE_HEADING, STYLE_WEAK, STYLE_GOOD, STYLE_WARNING, STYLE_BAD } Style;
 
-/* Colour is used on a terminal, unless $NO_COLOR or $TERM says otherwise. */
-bool colour_wanted(void);
 /* Returns the escape code, or "" if colour is not wanted. */
 const char *style(Style style);
 

@@ -26,6 +26,10 @@ void json_add_count(json_object *object, const char *key, uint64_t count) {
     json_object_object_add(object, key, json_object_new_uint64(count));
 }
 
+void json_add_bool(json_object *object, const char *key, bool truth) {
+    json_object_object_add(object, key, json_object_new_boolean(truth));
+}
+
 void json_add_text(json_object *object, const char *key, const char *text) {
     json_object_object_add(object, key, new_plain_string(text));
 }

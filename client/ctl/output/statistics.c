@@ -11,6 +11,7 @@
 #include "base/text.h"
 #include "client/ctl/output/console.h"
 #include "client/ctl/output/json.h"
+#include "client/ctl/output/verdict.h"
 #include "client/ctl/remote/remote.h"
 
 #define COUNTER_HEADINGS ">HITS\t>READ\t>DISK/S\t>LATENCY\t>STALLED\t>DECODE\t>PREFILL"
@@ -34,17 +35,14 @@ static Figure latency(const Wire__Counters *n) {
     return figure_duration(n->reads ? n->read_ns / n->reads : 0);
 }
 
-SpeedText stats_speed(const Wire__Pace *pace) {
+static SpeedText speed(const Wire__Pace *pace) {
     return pace->tokens ? speed_format(pace_speed(pace)) : (SpeedText){"-"};
 }
 
-StatsText stats_guesses(const Wire__Counters *counters) {
-    StatsText guesses;
-
-    snprintf(guesses.text, sizeof(guesses.text),
-             "%" PRIu64 " slices read ahead, %" PRIu64 " used, %" PRIu64 " wasted", counters->guesses,
-             counters->guesses_used, counters->guesses_wasted);
-    return guesses;
+static void print_guesses(FILE *to, const Wire__Counters *n) {
+    if (n->guesses)
+        print_field(to, "Guesses", "%" PRIu64 " slices read ahead, %" PRIu64 " used, %" PRIu64 " wasted",
+                    n->guesses, n->guesses_used, n->guesses_wasted);
 }
 
 StatsText stats_size(const Wire__Stats *stats) {
@@ -57,7 +55,7 @@ StatsText stats_size(const Wire__Stats *stats) {
     return size;
 }
 
-void stats_totals(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+static void print_totals(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     const Wire__Counters *n = stats->counters;
 
     print_field(to, "Daemon", "process %u, up %s", stats->pid, figure_duration(stats->uptime_ns).text);
@@ -68,8 +66,7 @@ void stats_totals(FILE *to, const Wire__Stats *stats, bool is_verbose) {
                 n->hits + n->misses, stats->evictions);
     print_field(to, "Read", "%s at %s/s, %s a read", size_format(n->bytes_read).text, throughput(n).text,
                 latency(n).text);
-    if (n->guesses)
-        print_field(to, "Guesses", "%s", stats_guesses(n).text);
+    print_guesses(to, n);
     print_field(to, "Stalled", "%s", figure_duration(n->stall_ns).text);
     if (is_verbose)
         print_field(to, "Ops", "%" PRIu64 " decode, %" PRIu64 " prefill", n->decode_ops, n->prefill_ops);
@@ -96,7 +93,7 @@ static void add_counters(Table *table, const Wire__Counters *n) {
     table_add(table, "%" PRIu64, n->prefill_ops);
 }
 
-int stats_models(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+static int print_models(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
     begin_table(&table, ">ID\tMODEL\t>EXPERTS\t>RESIDENT\t>PINNED\t>CLIENTS\t" COUNTER_HEADINGS, is_verbose);
@@ -123,7 +120,7 @@ static void add_user(Table *table, uid_t uid) {
         table_add(table, "%u", uid);
 }
 
-int stats_absent_pins(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+static int print_absent_pins(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
     begin_table(&table, "PINNED, NOT LOADED\t>EXPERTS\tUSER\tPATH", is_verbose);
@@ -138,7 +135,7 @@ int stats_absent_pins(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     return table_print(&table, to);
 }
 
-int stats_devices(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+static int print_devices(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     uint64_t total = 0;
     Table table;
 
@@ -159,7 +156,7 @@ int stats_devices(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     return table_print(&table, to);
 }
 
-int stats_mirrors(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+static int print_mirrors(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
     begin_table(&table, "MIRROR\t>MODEL\t>COMPARED\t>READ\tSTATE", is_verbose);
@@ -175,7 +172,7 @@ int stats_mirrors(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     return table_print(&table, to);
 }
 
-int stats_clients(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+int stats_print_clients(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     Table table;
 
     begin_table(&table, ">PID\tUSER\tPROGRAM\t>TOKENS/S\t>PROMPT/S\t" COUNTER_HEADINGS "\tMODEL", is_verbose);
@@ -185,8 +182,8 @@ int stats_clients(FILE *to, const Wire__Stats *stats, bool is_verbose) {
         table_add(&table, "%u", client->pid);
         add_user(&table, client->uid);
         table_add(&table, "%s", client->program);
-        table_add(&table, "%s", stats_speed(client->generation).text);
-        table_add(&table, "%s", stats_speed(client->prompt).text);
+        table_add(&table, "%s", speed(client->generation).text);
+        table_add(&table, "%s", speed(client->prompt).text);
         add_counters(&table, client->counters);
         table_add(&table, "%s%s", client->n_models ? client->models[0] : "-",
                   client->n_models > 1 ? ", ..." : "");
@@ -202,15 +199,36 @@ int stats_clients(FILE *to, const Wire__Stats *stats, bool is_verbose) {
     return r;
 }
 
-json_object *stats_verdict_json(const SpeedVerdict *verdict) {
-    json_object *object = verdict->limit ? json_object_new_object() : NULL;
+/* Prints a table after a blank line, unless it has no rows. */
+static int print_section(StatsPrinter print, size_t n_rows, FILE *to, const Wire__Stats *stats,
+                         bool is_verbose) {
+    if (!n_rows)
+        return 0;
+    fputc('\n', to);
+    return print(to, stats, is_verbose);
+}
 
-    if (object) {
-        json_add_text(object, "limit", verdict->limit);
-        json_add_real(object, "gain", verdict->gain);
-        json_add_text(object, "text", verdict->text);
-    }
-    return object;
+int stats_print_models(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+    int r = print_models(to, stats, is_verbose);
+
+    return r < 0 ? r : print_section(print_absent_pins, stats->n_absent_pins, to, stats, is_verbose);
+}
+
+int stats_print_all(FILE *to, const Wire__Stats *stats, bool is_verbose) {
+    const struct {
+        StatsPrinter print;
+        size_t n_rows;
+    } sections[] = {{print_devices, stats->n_devices},
+                    {print_mirrors, stats->n_mirrors},
+                    {print_models, stats->n_models},
+                    {print_absent_pins, stats->n_absent_pins},
+                    {stats_print_clients, stats->n_clients}};
+    int r = 0;
+
+    print_totals(to, stats, is_verbose);
+    for (size_t i = 0; r == 0 && i < N_ELEMENTS(sections); i++)
+        r = print_section(sections[i].print, sections[i].n_rows, to, stats, is_verbose);
+    return r;
 }
 
 json_object *stats_json(const Wire__Stats *stats) {
@@ -223,7 +241,7 @@ json_object *stats_json(const Wire__Stats *stats) {
 
         json_add_real(object, "generation_speed", pace_speed(client->generation));
         json_add_real(object, "prompt_speed", pace_speed(client->prompt));
-        json_object_object_add(object, "verdict", stats_verdict_json(&verdict));
+        json_object_object_add(object, "verdict", verdict_json(&verdict));
     }
     return all;
 }
@@ -354,7 +372,7 @@ static void print_by_device(const Wire__Stats *stats, const Metric *metric) {
     }
 }
 
-static void print_limit(const Wire__Stats *stats) {
+static void print_limited_by(const Wire__Stats *stats) {
     print_heading("", &(Metric){"limited_by", 0, "1 for what sets the arena's size now."});
     printf("expertd_limited_by{");
     print_label("limit", stats->limited_by);
@@ -363,8 +381,8 @@ static void print_limit(const Wire__Stats *stats) {
     printf("expertd_pins_give_way %d\n", stats->pins_give_way);
 }
 
-void prometheus_print(const Wire__Stats *stats) {
-    print_limit(stats);
+void stats_print_prometheus(const Wire__Stats *stats) {
+    print_limited_by(stats);
     for (size_t i = 0; i < N_ELEMENTS(of_daemon); i++)
         print_total(&of_daemon[i], stats);
     for (size_t i = 0; i < N_ELEMENTS(of_device); i++)
@@ -378,7 +396,7 @@ void prometheus_print(const Wire__Stats *stats) {
     }
 }
 
-void draw_rates(FILE *to, const Wire__Stats *now, const Wire__Stats *before) {
+static void draw_rates(FILE *to, const Wire__Stats *now, const Wire__Stats *before) {
     const Wire__Counters *n = now->counters, *b = before ? before->counters : &(Wire__Counters){0};
     double elapsed = (double)(now->uptime_ns - (before ? before->uptime_ns : 0)) + 1;
     double hits = (double)(n->hits - b->hits), lookups = hits + (double)(n->misses - b->misses);
@@ -411,7 +429,7 @@ static Wire__DeviceStats device_change(const Wire__DeviceStats *now, const Wire_
     return change;
 }
 
-unsigned draw_devices(FILE *to, const Wire__Stats *now, const Wire__Stats *before, unsigned most_lines) {
+static void draw_devices(FILE *to, const Wire__Stats *now, const Wire__Stats *before, unsigned most_lines) {
     unsigned n_shown = (unsigned)MIN(now->n_devices, most_lines);
     uint64_t total = 0;
 
@@ -424,23 +442,21 @@ unsigned draw_devices(FILE *to, const Wire__Stats *now, const Wire__Stats *befor
                     figure_share((double)change.bytes_read, (double)total).text,
                     figure_share((double)change.busy_ns, (double)change.age_ns).text);
     }
-    return n_shown;
 }
 
 /* A verdict takes two lines, since a narrow terminal would cut its advice off. */
-static unsigned draw_verdict(FILE *to, const Wire__ClientStats *client, const Wire__Stats *stats) {
+static void draw_verdict(FILE *to, const Wire__ClientStats *client, const Wire__Stats *stats) {
     SpeedVerdict verdict = verdict_on(client, stats);
     const char *advice = strstr(verdict.text, "; ");
 
     if (!advice)
-        return 0;
+        return;
     print_field(to, "Verdict", "%.*s", (int)(advice - verdict.text), verdict.text);
     print_field(to, "Advice", "%s", advice + strlen("; "));
-    return 2;
 }
 
-unsigned draw_clients(FILE *to, const Wire__Stats *stats, unsigned most_clients) {
-    unsigned n_shown = (unsigned)MIN(stats->n_clients, most_clients), n_lines = n_shown;
+static void draw_clients(FILE *to, const Wire__Stats *stats, unsigned most_clients) {
+    unsigned n_shown = (unsigned)MIN(stats->n_clients, most_clients);
 
     for (unsigned i = 0; i < n_shown; i++) {
         const Wire__ClientStats *client = stats->clients[i];
@@ -451,10 +467,17 @@ unsigned draw_clients(FILE *to, const Wire__Stats *stats, unsigned most_clients)
             continue;
         }
         print_field(to, "Client", "%u %s, %s tokens/s, %s hits, %s read, %s stalled", client->pid,
-                    client->program, stats_speed(client->generation).text,
-                    figure_share((double)n->hits, (double)(n->hits + n->misses)).text,
+                    client->program, speed(client->generation).text, hit_rate(n).text,
                     size_format(n->bytes_read).text, figure_duration(n->stall_ns).text);
-        n_lines += draw_verdict(to, client, stats);
+        draw_verdict(to, client, stats);
     }
-    return n_lines;
+}
+
+void stats_draw_top(FILE *to, const Wire__Stats *now, const Wire__Stats *before, unsigned most_listed) {
+    if (before && (before->pid != now->pid || before->uptime_ns >= now->uptime_ns))
+        before = NULL;
+    draw_rates(to, now, before);
+    print_guesses(to, now->counters);
+    draw_devices(to, now, before, most_listed);
+    draw_clients(to, now, most_listed);
 }

@@ -11,6 +11,7 @@
 #include "base/size.h"
 #include "base/system.h"
 #include "base/text.h"
+#include "client/ctl/output/json.h"
 #include "client/ctl/remote/remote.h"
 
 /* A layer that misses waits so many seconds on top of the transfer, for the daemon and for the drive to
@@ -183,4 +184,15 @@ SpeedVerdict verdict_on(const Wire__ClientStats *client, const Wire__Stats *stat
 
     return verdict_on_phase(client, stats,
                             counters->prompt_ns > counters->generation_ns ? PHASE_PROMPT : PHASE_GENERATION);
+}
+
+json_object *verdict_json(const SpeedVerdict *verdict) {
+    json_object *object = verdict->limit ? json_object_new_object() : NULL;
+
+    if (object) {
+        json_add_text(object, "limit", verdict->limit);
+        json_add_real(object, "gain", verdict->gain);
+        json_add_text(object, "text", verdict->text);
+    }
+    return object;
 }

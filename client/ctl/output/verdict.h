@@ -4,6 +4,7 @@
  * the one that saves the most time names the limit. */
 #pragma once
 
+#include <json-c/json.h>
 #include <stdbool.h>
 
 #include "proto/pace.h"
@@ -18,3 +19,5 @@ typedef struct {
 SpeedVerdict verdict_on_phase(const Wire__ClientStats *client, const Wire__Stats *stats, Phase phase);
 /* Judges the phase that has taken more of the client's time. */
 SpeedVerdict verdict_on(const Wire__ClientStats *client, const Wire__Stats *stats);
+/* Returns NULL, which is JSON's null, if there is no verdict. */
+json_object *verdict_json(const SpeedVerdict *verdict);

@@ -95,13 +95,12 @@ static json_object *describe_speed(const Machine *machine, const ModelPlan *plan
     add_range(object, "generation", plan->speed.generation);
     add_range(object, "prompt", plan->speed.prompt);
     json_add_real(object, "hit_rate", 1 - plan->speed.miss_rate);
-    json_object_object_add(object, "from_profile", json_object_new_boolean(plan->has_profile));
+    json_add_bool(object, "from_profile", plan->has_profile);
     json_add_text(object, "limited_by", limit_names[plan->speed.limit]);
     json_add_real(object, "gain_twice_the_memory",
                   plan->with_twice_the_memory.generation / plan->speed.generation);
     json_add_real(object, "gain_second_drive", plan->with_second_drive.generation / plan->speed.generation);
-    json_object_object_add(object, "disturbed",
-                           json_object_new_boolean(machine_disturbance(machine) != NULL));
+    json_add_bool(object, "disturbed", machine_disturbance(machine) != NULL);
     json_add_count(object, "cores", machine->n_cores);
     json_add_count(object, "disk_speed", machine->disk_speed);
     json_add_count(object, "memory_speed", machine->memory_speed);
@@ -148,12 +147,11 @@ static json_object *describe(const Planner *planner, const ModelPlan *plan) {
     json_add_count(object, "memory_bytes", planner->request.memory);
     json_add_count(object, "context", sizing->n_tokens);
     json_add_count(object, "kv_cache_bytes", sizing->kv_cache);
-    json_object_object_add(object, "kv_cache_known",
-                           json_object_new_boolean(sizing->n_tokens && !sizing->is_kv_rough));
+    json_add_bool(object, "kv_cache_known", sizing->n_tokens && !sizing->is_kv_rough);
     json_add_count(object, "state_bytes", sizing->state);
     json_add_count(object, "margin_bytes", sizing->margin);
     json_add_count(object, "arena_bytes", sizing->arena);
-    json_object_object_add(object, "fits", json_object_new_boolean(sizing->fits));
+    json_add_bool(object, "fits", sizing->fits);
     json_object_object_add(object, "past_limit",
                            *model->excess ? json_object_new_string(model->excess) : NULL);
     json_add_text(object, "added_flags", tuning_flags(&plan->tuning).text);

@@ -106,7 +106,7 @@ int miss_curve_read(MissCurve *curve, const ModelSummary *model, const char *pat
     *curve = (MissCurve){.used_share = (double)model->token_bytes / (double)MAX(model->expert_bytes, 1)};
     if (path)
         return read_profile(curve, model, path, true);
-    if (remote_open(&remote) == 0 && remote_stats(&remote, &answer) == 0)
+    if (remote_open_with_stats(&remote, &answer) == 0)
         search_daemon(curve, model, &remote, answer->stats);
     else if (path_of_user("XDG_STATE_HOME", ".local/state", "expertd", directory))
         search_directory(curve, model, directory);

@@ -8,24 +8,18 @@
 
 #include "base/error.h"
 
-enum { OK = 200, STILL_LOADING = 503 };
-
-struct curl_slist *http_server_headers(const char *api_key) {
-    char authorization[PATH_MAX + 32];
-    /* As a form, which is libcurl's default, a body could have only 8 KiB. */
-    struct curl_slist *headers = curl_slist_append(NULL, "Content-Type: application/json");
-
-    snprintf(authorization, sizeof(authorization), "Authorization: Bearer %s", api_key);
-    if (headers && *api_key)
-        curl_slist_append(headers, authorization);
-    return headers;
-}
-
 int llama_api_init(LlamaApi *api, const Command *command) {
-    *api = (LlamaApi){curl_multi_init(), http_server_headers(command_api_key(command).text),
+    Given key = command_api_key(command);
+    char authorization[sizeof(key.text) + 32];
+
+    /* As a form, which is libcurl's default, a body could have only 8 KiB. */
+    *api = (LlamaApi){curl_multi_init(), curl_slist_append(NULL, "Content-Type: application/json"),
                       command_setting(command, "--ssl-key-file", "LLAMA_ARG_SSL_KEY_FILE").is_given,
                       command_setting(command, "--api-prefix", "LLAMA_ARG_API_PREFIX")};
-    return api->multi && api->headers ? 0 : fail_no_memory();
+    snprintf(authorization, sizeof(authorization), "Authorization: Bearer %s", key.text);
+    if (!api->multi || !api->headers || (*key.text && !curl_slist_append(api->headers, authorization)))
+        return fail_no_memory();
+    return 0;
 }
 
 void llama_api_set_address(LlamaApi *api, const struct sockaddr_storage *address) {
@@ -49,27 +43,36 @@ void llama_api_deinit(LlamaApi *api) {
     curl_slist_free_all(api->headers);
 }
 
-void llama_call_begin(LlamaApi *api, LlamaCall *call, const char *path, const char *file) {
-    char url[2 * PATH_MAX], body[NAME_MAX + 32];
+CURL *llama_api_request(const LlamaApi *api, const char *path, const char *body) {
+    CURL *curl = curl_easy_init();
+    char url[2 * PATH_MAX];
 
-    *call = (LlamaCall){curl_easy_init()};
+    if (!curl)
+        return NULL;
+    snprintf(url, sizeof(url), "%s%s%s", api->base, api->prefix.text, path);
+    curl_easy_setopt(curl, CURLOPT_URL, url);
+    curl_easy_setopt(curl, CURLOPT_UNIX_SOCKET_PATH, *api->socket ? api->socket : NULL);
+    curl_easy_setopt(curl, CURLOPT_PROXY, "");
+    curl_easy_setopt(curl, CURLOPT_HTTPHEADER, api->headers);
+    /* An open connection would hold one of the server's threads, and delay its end. */
+    curl_easy_setopt(curl, CURLOPT_FORBID_REUSE, 1L);
+    /* The address is that of the server's own socket, whatever name its certificate has. */
+    curl_easy_setopt(curl, CURLOPT_SSL_VERIFYPEER, 0L);
+    curl_easy_setopt(curl, CURLOPT_SSL_VERIFYHOST, 0L);
+    if (body)
+        curl_easy_setopt(curl, CURLOPT_COPYPOSTFIELDS, body);
+    return curl;
+}
+
+void llama_call_begin(LlamaApi *api, LlamaCall *call, const char *path, const char *file) {
+    char body[NAME_MAX + 32];
+
+    snprintf(body, sizeof(body), "{\"filename\": \"%s\"}", file ? file : "");
+    *call = (LlamaCall){llama_api_request(api, path, file ? body : NULL)};
     call->stream = open_memstream(&call->text, &call->size);
     if (!call->curl || !call->stream)
         return;
-    snprintf(url, sizeof(url), "%s%s%s", api->base, api->prefix.text, path);
-    snprintf(body, sizeof(body), "{\"filename\": \"%s\"}", file ? file : "");
-    curl_easy_setopt(call->curl, CURLOPT_URL, url);
-    curl_easy_setopt(call->curl, CURLOPT_UNIX_SOCKET_PATH, *api->socket ? api->socket : NULL);
-    curl_easy_setopt(call->curl, CURLOPT_PROXY, "");
-    curl_easy_setopt(call->curl, CURLOPT_HTTPHEADER, api->headers);
     curl_easy_setopt(call->curl, CURLOPT_WRITEDATA, call->stream);
-    /* An open connection would hold one of the server's threads, and delay its end. */
-    curl_easy_setopt(call->curl, CURLOPT_FORBID_REUSE, 1L);
-    /* The address is that of the server's own socket, whatever name its certificate has. */
-    curl_easy_setopt(call->curl, CURLOPT_SSL_VERIFYPEER, 0L);
-    curl_easy_setopt(call->curl, CURLOPT_SSL_VERIFYHOST, 0L);
-    if (file)
-        curl_easy_setopt(call->curl, CURLOPT_COPYPOSTFIELDS, body);
     curl_multi_add_handle(api->multi, call->curl);
 }
 
@@ -93,9 +96,9 @@ int llama_call_end(LlamaApi *api, LlamaCall *call, json_object **ret) {
 
     const char *message =
         json_object_get_string(json_object_object_get(json_object_object_get(*ret, "error"), "message"));
-    if (!status || status == STILL_LOADING || (status == OK && !*ret))
+    if (!status || status == LLAMA_HTTP_LOADING || (status == LLAMA_HTTP_OK && !*ret))
         r = fail(EAGAIN, "llama-server did not answer");
-    else if (status != OK)
+    else if (status != LLAMA_HTTP_OK)
         r = fail(EIO, "llama-server answered with HTTP %ld: %.200s", status, message ? message : "no reason");
     return r;
 }

@@ -18,7 +18,7 @@
 #include "proto/address.h"
 
 #define GREETING_TIMEOUT (3 * SECOND)
-#define ANSWER_TIMEOUT (10 * SECOND)
+#define LONGEST_PAUSE (100 * MILLISECOND)
 
 static void note_welcome(Remote *remote, const Wire__Welcome *welcome) {
     struct ucred peer = {0};
@@ -85,10 +85,29 @@ int remote_ask(Remote *remote, const Wire__ToDaemon *question, Wire__ToClient__B
     return r < 0 ? r : exchange_receive(&remote->channel, now_ns() + ANSWER_TIMEOUT, kind, ret);
 }
 
+int remote_tell(Remote *remote, const Wire__ToDaemon *order) {
+    Wire__ToClient *answer = NULL;
+    int r = remote_ask(remote, order, WIRE__TO_CLIENT__BODY_DONE, &answer);
+
+    wire__to_client__free_unpacked(answer, NULL);
+    return r;
+}
+
 int remote_stats(Remote *remote, Wire__ToClient **ret) {
     Wire__GetStats question = WIRE__GET_STATS__INIT;
 
     return remote_ask(remote, TO_DAEMON(GET_STATS, get_stats, &question), WIRE__TO_CLIENT__BODY_STATS, ret);
+}
+
+int remote_open_with_stats(Remote *remote, Wire__ToClient **ret) {
+    int r = remote_open(remote);
+
+    return r < 0 ? r : remote_stats(remote, ret);
+}
+
+void remote_pause(uint64_t *pause) {
+    *pause = MIN(MAX(2 * *pause, MILLISECOND), LONGEST_PAUSE);
+    usleep((useconds_t)(*pause / MICROSECOND));
 }
 
 int remote_usage(Remote *remote, uint64_t model, bool with_sizes, Wire__ToClient **ret) {

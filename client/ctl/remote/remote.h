@@ -4,8 +4,11 @@
 #include <stdbool.h>
 #include <sys/types.h>
 
+#include "base/clock.h"
 #include "proto/exchange.h"
 #include "proto/expertd.pb-c.h"
+
+#define ANSWER_TIMEOUT (10 * SECOND)
 
 typedef struct {
     Channel channel;
@@ -29,7 +32,13 @@ void remote_close(Remote *remote);
 /* Free the answer with wire__to_client__free_unpacked(). */
 int remote_ask(Remote *remote, const Wire__ToDaemon *question, Wire__ToClient__BodyCase kind,
                Wire__ToClient **ret);
+/* Asks for something whose only answer is that it is done. */
+int remote_tell(Remote *remote, const Wire__ToDaemon *order);
 int remote_stats(Remote *remote, Wire__ToClient **ret);
+int remote_open_with_stats(Remote *remote, Wire__ToClient **ret);
+/* The daemon announces no end of its work, so a command asks again after this pause. `pause` starts at 0 and
+ * doubles, so short work is seen at once and long work is not slowed by questions. */
+void remote_pause(uint64_t *pause);
 /* The answer always has a profile. */
 int remote_usage(Remote *remote, uint64_t model, bool with_sizes, Wire__ToClient **ret);
 /* `arena_limit` may be ARENA_AUTO. */

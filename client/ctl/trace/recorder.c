@@ -8,24 +8,16 @@
 
 #include "base/array.h"
 #include "base/error.h"
+#include "base/kernel_files.h"
 #include "client/ctl/remote/remote.h"
 #include "client/ctl/trace/trace_file.h"
 
 static pid_t parent_of(pid_t pid) {
-    char path[32], line[512];
+    KernelFile status;
+    char folder[32];
 
-    snprintf(path, sizeof(path), "/proc/%d/stat", (int)pid);
-
-    FILE *file = fopen(path, "re");
-    if (!file)
-        return 0;
-
-    /* The line starts with "pid (name) S ppid". */
-    const char *after_name = fgets(line, sizeof(line), file) ? strrchr(line, ')') : NULL;
-    fclose(file);
-    return after_name && strlen(after_name) > strlen(") S ")
-               ? (pid_t)strtol(after_name + strlen(") S "), NULL, 10)
-               : 0;
+    snprintf(folder, sizeof(folder), "/proc/%d", (int)pid);
+    return (pid_t)kernel_file_number(kernel_file_read(folder, "status", &status), "PPid:", 0);
 }
 
 static bool descends_from(pid_t pid, pid_t ancestor) {

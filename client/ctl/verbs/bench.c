@@ -4,7 +4,6 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "base/size.h"
 #include "client/ctl/bench/benchmark.h"
 #include "client/ctl/launch/program.h"
 #include "client/ctl/model/checkpoint.h"
@@ -142,10 +141,9 @@ int verb_bench(int argc, char **argv) {
         end++;
 
     int first = options_parse_all(end, argv, options, N_ELEMENTS(options), 1), flags = MIN(end + 1, argc);
-    if (first >= 0 && options[ARENA].value && size_parse_target(options[ARENA].value, &arena_limit) < 0)
-        first = fail(EINVAL, "--arena: %s", error_text());
     if (first >= 0 &&
-        (option_count(&options[PROMPT_TOKENS], 2, MOST_TOKENS, &results.work.prompt_tokens) < 0 ||
+        (option_arena_limit(&options[ARENA], &arena_limit) < 0 ||
+         option_count(&options[PROMPT_TOKENS], 2, MOST_TOKENS, &results.work.prompt_tokens) < 0 ||
          option_count(&options[TOKENS], 2, MOST_TOKENS, &results.work.generated_tokens) < 0))
         first = -EINVAL;
 

@@ -111,7 +111,7 @@ static const char usage[] =
     "\n"
     "Check the daemon and this machine and, given a llama.cpp command, whether it would be\n"
     "paged. Its program is loaded, but stopped before it begins. Without a command, look for\n"
-    "llama.cpp, Ollama, LM Studio and KoboldCpp, and say how to have each one paged. The status\n"
+    "llama.cpp and front ends such as Ollama, and say how to have each one paged. The status\n"
     "is 1 if something would fail.\n";
 
 typedef enum { FINE, SLOWER, BROKEN } CheckStatus;

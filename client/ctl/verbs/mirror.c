@@ -22,8 +22,6 @@
 #include "client/files/mirror_list.h"
 #include "proto/bounds.h"
 
-#define POLL_MICROSECONDS 50000
-
 static const char usage[] =
     "Usage: expertctl mirror MODEL DIR [--system]\n"
     "       expertctl mirror --remove MODEL [DIR] [--system]\n"
@@ -211,8 +209,8 @@ static int await_comparison(const char *name, const MirrorFiles *files) {
 
     if (remote_model_open(&model, name, ACCESS_FILE_IF_DAEMON) == 0) {
         expertd_on_notice(model.client, keep_quiet, NULL);
-        while ((r = check_comparison(&model, files)) > 0)
-            usleep(POLL_MICROSECONDS);
+        for (uint64_t pause = 0; (r = check_comparison(&model, files)) > 0; remote_pause(&pause))
+            continue;
     }
     progress_clear();
     remote_model_close(&model);

@@ -144,10 +144,8 @@ static int unpin_absent(const char *model, bool narrowed, json_object *results) 
     Wire__ToClient *stats = NULL, *answer = NULL;
     const Wire__AbsentPins *pins = NULL;
     Remote remote;
-    int r = remote_open(&remote);
+    int r = remote_open_with_stats(&remote, &stats);
 
-    if (r == 0)
-        r = remote_stats(&remote, &stats);
     if (r == 0)
         r = absent_pins_find(stats->stats, model, &pins);
     if (pins && narrowed)

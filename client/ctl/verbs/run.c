@@ -47,8 +47,8 @@ int verb_run(int argc, char **argv) {
 
     if (first == argc && !options[HELP].value)
         first = fail(EINVAL, "run needs a command, as in: expertctl run -- llama-server -m model.gguf");
-    if (first >= 0 && options[ARENA].value && size_parse_target(options[ARENA].value, &run.arena_limit) < 0)
-        first = fail(EINVAL, "--arena: %s", error_text());
+    if (first >= 0 && option_arena_limit(&options[ARENA], &run.arena_limit) < 0)
+        first = -EINVAL;
     if (first >= 0 && options[KEEP_PROMPTS].value &&
         parse_prompt_size(options[KEEP_PROMPTS].value, argv[first], &run.settings.prompt_bytes) < 0)
         first = fail(EINVAL, "--keep-prompts: %s", error_text());

@@ -13,7 +13,6 @@
 #include "client/ctl/verbs/verbs.h"
 #include "proto/address.h"
 
-#define POLL_MICROSECONDS 20000
 #define EXIT_TIMEOUT_MS 60000
 
 enum { JSON, HELP, N_OPTIONS };
@@ -21,11 +20,12 @@ enum { JSON, HELP, N_OPTIONS };
 /* Waits until the arena has reached its new size, and prints that. */
 static int await_arena(Remote *remote, bool json) {
     Wire__ToClient *answer = NULL;
+    uint64_t pause = 0;
     int r;
 
     while ((r = remote_stats(remote, &answer)) == 0 && answer->stats->resizing) {
         wire__to_client__free_unpacked(answer, NULL);
-        usleep(POLL_MICROSECONDS);
+        remote_pause(&pause);
     }
     if (r < 0)
         return r;
@@ -49,17 +49,14 @@ static int await_arena(Remote *remote, bool json) {
 /* With a `arena_limit` of 0, it reloads. */
 static int change_and_wait(uint64_t arena_limit, bool json) {
     Wire__Reload reload = WIRE__RELOAD__INIT;
-    Wire__ToClient *answer = NULL;
     Remote remote;
     int r = remote_open(&remote);
 
     if (r == 0)
         r = arena_limit ? remote_resize(&remote, arena_limit)
-                        : remote_ask(&remote, TO_DAEMON(RELOAD, reload, &reload), WIRE__TO_CLIENT__BODY_DONE,
-                                     &answer);
+                        : remote_tell(&remote, TO_DAEMON(RELOAD, reload, &reload));
     if (r == 0)
         r = await_arena(&remote, json);
-    wire__to_client__free_unpacked(answer, NULL);
     remote_close(&remote);
     return conclude(r);
 }
@@ -92,15 +89,13 @@ int verb_reload(int argc, char **argv) {
 /* Returns once the process has saved its state and gone, so that its memory is free. */
 static int stop(Remote *remote) {
     Wire__Stop message = WIRE__STOP__INIT;
-    Wire__ToClient *answer = NULL;
 
     if (!remote->is_automatic)
         return fail(EPERM, "expertctl did not start this daemon; use `systemctl [--user] stop expertd`, or "
                            "end it as it was started");
 
     struct pollfd process = {(int)syscall(SYS_pidfd_open, remote->pid, 0), POLLIN};
-    int r = remote_ask(remote, TO_DAEMON(STOP, stop, &message), WIRE__TO_CLIENT__BODY_DONE, &answer);
-    wire__to_client__free_unpacked(answer, NULL);
+    int r = remote_tell(remote, TO_DAEMON(STOP, stop, &message));
     if (process.fd < 0)
         return r;
     if (r == 0 && poll(&process, 1, EXIT_TIMEOUT_MS) == 0)
@@ -135,7 +130,7 @@ int verb_stop(int argc, char **argv) {
     if (r == 0 && options[JSON].value) {
         json_object *object = json_object_new_object();
 
-        json_object_object_add(object, "stopped", json_object_new_boolean(was_running));
+        json_add_bool(object, "stopped", was_running);
         r = json_print(object);
     } else if (r == 0) {
         puts(was_running ? "Stopped the daemon." : "No daemon is running.");

@@ -11,36 +11,6 @@
 
 enum { JSON, VERBOSE, HELP, PROMETHEUS, N_OPTIONS };
 
-typedef int (*StatsPrinter)(FILE *to, const Wire__Stats *stats, bool is_verbose);
-
-/* Prints a table after a blank line, unless it has no rows. */
-static int print_section(FILE *to, const Wire__Stats *stats, bool is_verbose, size_t n_rows,
-                         StatsPrinter print) {
-    if (!n_rows)
-        return 0;
-    fputc('\n', to);
-    return print(to, stats, is_verbose);
-}
-
-static int print_models(FILE *to, const Wire__Stats *stats, bool is_verbose) {
-    int r = stats_models(to, stats, is_verbose);
-
-    return r < 0 ? r : print_section(to, stats, is_verbose, stats->n_absent_pins, stats_absent_pins);
-}
-
-static int print_everything(FILE *to, const Wire__Stats *stats, bool is_verbose) {
-    stats_totals(to, stats, is_verbose);
-
-    int r = print_section(to, stats, is_verbose, stats->n_devices, stats_devices);
-    if (r == 0)
-        r = print_section(to, stats, is_verbose, stats->n_mirrors, stats_mirrors);
-    if (r == 0)
-        r = print_section(to, stats, is_verbose, stats->n_models, stats_models);
-    if (r == 0)
-        r = print_section(to, stats, is_verbose, stats->n_absent_pins, stats_absent_pins);
-    return r < 0 ? r : print_section(to, stats, is_verbose, stats->n_clients, stats_clients);
-}
-
 typedef struct {
     const char *usage;
     const char *json_key; /* the member that --json prints; NULL for all */
@@ -67,11 +37,9 @@ static int show(int argc, char **argv, const StatsView *view) {
     int status = check_usage(r, &options[HELP], view->usage);
     if (status != KEEP_GOING)
         return status;
-    r = remote_open(&remote);
-    if (r == 0)
-        r = remote_stats(&remote, &answer);
+    r = remote_open_with_stats(&remote, &answer);
     if (r == 0 && options[PROMETHEUS].value)
-        prometheus_print(answer->stats);
+        stats_print_prometheus(answer->stats);
     else if (r == 0)
         r = options[JSON].value ? print_json(answer->stats, view->json_key)
                                 : view->print(stdout, answer->stats, options[VERBOSE].value);
@@ -90,7 +58,7 @@ int verb_stats(int argc, char **argv) {
                      "Show the arena, its devices, models and clients. Totals are since the daemon started.\n"
                      "For each client it also gives the recent speed, what limits it, and what would help.\n"
                      "--verbose adds the figures for developers.\n",
-                     NULL, print_everything});
+                     NULL, stats_print_all});
 }
 
 int verb_models(int argc, char **argv) {
@@ -98,11 +66,11 @@ int verb_models(int argc, char **argv) {
                 &(StatsView){"Usage: expertctl models [--verbose | --json]\n\n"
                              "List the models that are in use or have experts in the arena, and then\n"
                              "the pins of models that are not loaded (in `stats --json`: absent_pins).\n",
-                             "models", print_models});
+                             "models", stats_print_models});
 }
 
 int verb_clients(int argc, char **argv) {
     return show(argc, argv,
                 &(StatsView){"Usage: expertctl clients [--verbose | --json]\n\nList the connected clients.\n",
-                             "clients", stats_clients});
+                             "clients", stats_print_clients});
 }

@@ -105,9 +105,7 @@ static void draw_row(FILE *to, const Heatmap *map, size_t row, size_t panel) {
 
 /* The fewest cells, up to `room`, that each stand for the same number of things. */
 static size_t cells_for(size_t n, size_t room) {
-    size_t per_cell = (n + room - 1) / room;
-
-    return (n + per_cell - 1) / per_cell;
+    return divide_up(n, divide_up(n, room));
 }
 
 /* Takes at most `height` lines of `width` columns, its heading and legend included. */
@@ -137,9 +135,8 @@ static void heatmap_draw(FILE *to, const Wire__Usage *usage, unsigned width, uns
 }
 
 #define INTERVAL_MILLISECONDS 1000
-#define HEADER_LINES 5
-#define MOST_CLIENTS 4
-#define MOST_DEVICE_LINES 4
+/* Devices and clients leave most of the screen to the map, although a client takes up to three lines. */
+#define MOST_LISTED(height) MIN((height) / 10, 4)
 
 static const char usage[] = "Usage: expertctl top [--model NAME] [--json]\n"
                             "\n"
@@ -193,19 +190,13 @@ static int sample(Top *top, bool next) {
     return 0;
 }
 
-static void draw(FILE *to, const Top *top, const Screen *screen) {
-    const Wire__Stats *stats = top->stats->stats, *before = top->earlier ? top->earlier->stats : NULL;
-    const Wire__ModelStats *model = stats_find_model(stats, top->model);
+/* `text` is what has been written to `to`, once that is flushed. */
+static void draw(FILE *to, char *const *text, const Top *top, const Screen *screen) {
+    const Wire__ModelStats *model = stats_find_model(top->stats->stats, top->model);
+    unsigned lines_left = screen->height;
 
-    if (before && (before->pid != stats->pid || before->uptime_ns >= stats->uptime_ns))
-        before = NULL;
-    draw_rates(to, stats, before);
-
-    unsigned used = HEADER_LINES + (stats->counters->guesses > 0);
-    if (stats->counters->guesses)
-        print_field(to, "Guesses", "%s", stats_guesses(stats->counters).text);
-    used += draw_devices(to, stats, before, MIN(screen->height / 12, MOST_DEVICE_LINES));
-    used += draw_clients(to, stats, MIN(screen->height / 10, MOST_CLIENTS));
+    stats_draw_top(to, top->stats->stats, top->earlier ? top->earlier->stats : NULL,
+                   MOST_LISTED(screen->height));
     if (!model || !top->usage) {
         print_field(to, "Model", "none");
         return;
@@ -217,7 +208,11 @@ static void draw(FILE *to, const Top *top, const Screen *screen) {
                     figure_share((double)model->resident_bytes, (double)model->expert_bytes).text,
                     size_format(model->expert_bytes).text);
     fputc('\n', to);
-    heatmap_draw(to, top->usage->usage, screen->width, screen->height - MIN(used, screen->height));
+    if (fflush(to) != 0)
+        return;
+    for (const char *c = *text; *c && lines_left; c++)
+        lines_left -= *c == '\n';
+    heatmap_draw(to, top->usage->usage, screen->width, lines_left);
 }
 
 static int show(const Top *top, const Screen *screen) {
@@ -228,7 +223,7 @@ static int show(const Top *top, const Screen *screen) {
     if (!frame)
         return fail_no_memory();
     if (top->stats)
-        draw(frame, top, screen);
+        draw(frame, &text, top, screen);
     else
         fprintf(frame, "Waiting for the daemon: %s\n", error_text());
     if (fclose(frame) == 0)

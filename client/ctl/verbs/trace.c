@@ -72,7 +72,7 @@ static int drain(Tracing *tracing) {
 
     for (int quiet = 0; r >= 0 && quiet < 3 && !tracing->recorder.full; quiet++) {
         r = channel_queue(&tracing->run.remote.channel, &TO_DAEMON(GET_STATS, get_stats, &question)->base);
-        while (r == 0 && (r = take_message(tracing, now_ns() + 10 * SECOND)) == 0)
+        while (r == 0 && (r = take_message(tracing, now_ns() + ANSWER_TIMEOUT)) == 0)
             quiet = 0;
     }
     return MIN(r, 0);
@@ -115,11 +115,8 @@ static int record(Tracing *tracing, int signals) {
 
 static int subscribe(Tracing *tracing) {
     Wire__Subscribe question = WIRE__SUBSCRIBE__INIT;
-    Wire__ToClient *answer = NULL;
-    int r = remote_ask(&tracing->run.remote, TO_DAEMON(SUBSCRIBE, subscribe, &question),
-                       WIRE__TO_CLIENT__BODY_DONE, &answer);
+    int r = remote_tell(&tracing->run.remote, TO_DAEMON(SUBSCRIBE, subscribe, &question));
 
-    wire__to_client__free_unpacked(answer, NULL);
     tracing->is_subscribed = r == 0;
     return r;
 }
@@ -225,10 +222,9 @@ int verb_trace(int argc, char **argv) {
     Tracing tracing = {.run = {.command = first >= 0 && first < argc ? argv + first : NULL, .strict = true}};
     uint64_t pid = 0;
 
-    if (first >= 0 &&
-        (option_count(&options[PID], 1, INT32_MAX, &pid) < 0 ||
-         option_count(&options[TOKENS], 1, INT64_MAX, &tracing.recorder.most_tokens) < 0 ||
-         (options[ARENA].value && size_parse_target(options[ARENA].value, &tracing.run.arena_limit) < 0)))
+    if (first >= 0 && (option_count(&options[PID], 1, INT32_MAX, &pid) < 0 ||
+                       option_count(&options[TOKENS], 1, INT64_MAX, &tracing.recorder.most_tokens) < 0 ||
+                       option_arena_limit(&options[ARENA], &tracing.run.arena_limit) < 0))
         first = -EINVAL;
     else if (first >= 0 && !options[OUTPUT].value && (tracing.run.command || options[JSON].value))
         first = fail(EINVAL, "with a command or --json, give --output FILE");
@@ -249,6 +245,8 @@ static const char simulate_usage[] =
     "\n"
     "  --slots N  experts that the cache holds, or a percentage of all\n"
     "             (default: 1%, 2%, 5%, 10%, 25% and 50%, which --json prints as an array)\n";
+
+static const char *const usual_sizes[] = {"1%", "2%", "5%", "10%", "25%", "50%"};
 
 typedef struct {
     uint64_t slots;
@@ -279,7 +277,7 @@ static json_object *describe(const Trace *trace, const SimulationResult *o) {
 }
 
 static int simulate(const Trace *trace, const char *const *sizes, size_t n_sizes, bool json) {
-    SimulationResult outcomes[8];
+    SimulationResult outcomes[N_ELEMENTS(usual_sizes)];
 
     for (SimulationResult *o = outcomes; o < outcomes + n_sizes; o++) {
         size_parse(sizes[o - outcomes], (uint64_t)trace->n_groups * trace->n_experts, &o->slots);
@@ -309,7 +307,6 @@ static int simulate(const Trace *trace, const char *const *sizes, size_t n_sizes
 
 int verb_simulate(int argc, char **argv) {
     enum { SLOTS, JSON, HELP };
-    static const char *const usual[] = {"1%", "2%", "5%", "10%", "25%", "50%"};
     Option options[] = {{"slots", true}, {"json"}, {"help"}};
     int first = options_parse_all(argc, argv, options, N_ELEMENTS(options), 1);
     const char *slots = options[SLOTS].value;
@@ -327,7 +324,8 @@ int verb_simulate(int argc, char **argv) {
 
     int r = trace_read(&trace, argv[first]);
     if (r == 0)
-        r = simulate(&trace, slots ? &slots : usual, slots ? 1 : N_ELEMENTS(usual), options[JSON].value);
+        r = simulate(&trace, slots ? &slots : usual_sizes, slots ? 1 : N_ELEMENTS(usual_sizes),
+                     options[JSON].value);
     trace_deinit(&trace);
     return conclude(r);
 }

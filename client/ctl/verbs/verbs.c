@@ -1,8 +1,10 @@
 #include "client/ctl/verbs/verbs.h"
 
+#include <errno.h>
 #include <stdio.h>
 
 #include "base/error.h"
+#include "base/size.h"
 
 int conclude(int result) {
     if (result >= 0 && (fflush(stdout) != 0 || ferror(stdout)))
@@ -22,4 +24,10 @@ int check_usage(int parsed, const Option *help, const char *usage) {
         return KEEP_GOING;
     fputs(usage, stdout);
     return conclude(0);
+}
+
+int option_arena_limit(const Option *option, uint64_t *ret) {
+    return option->value && size_parse_target(option->value, ret) < 0
+               ? fail(EINVAL, "--arena: %s", error_text())
+               : 0;
 }

@@ -36,3 +36,5 @@ int conclude(int result);
 
 /* Takes the result of options_parse_*(). Returns KEEP_GOING, or the exit status after an error or --help. */
 int check_usage(int parsed, const Option *help, const char *usage);
+/* `ret` is left alone if the option was not given. */
+int option_arena_limit(const Option *option, uint64_t *ret);

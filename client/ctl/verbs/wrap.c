@@ -35,7 +35,7 @@ static void report(const Wrapping *wrapping, bool undoes, json_object *results) 
         return;
     }
     json_add_text(result, "program", wrapping->path);
-    json_object_object_add(result, "was_wrapped", json_object_new_boolean(wrapping->was_wrapped));
+    json_add_bool(result, "was_wrapped", wrapping->was_wrapped);
     json_object_array_add(results, result);
 }
 
