@@ -1,4 +1,13 @@
-# Each folder includes only those after it: verbs, bench, plan, model, trace, launch, prompts, output, remote.
+# Each folder includes only those below it.
+#   verbs    the commands and their options
+#   bench    timing a llama-server
+#   plan     a model's sizes from its headers, here or on a web server; whether it fits; its predicted speed
+#   model    the model that a command names, the choice of its experts, and its copies
+#   trace    recording, reading and replaying traces
+#   launch   running and wrapping llama.cpp, finding front ends, and starting a daemon
+#   prompts  saving and restoring a llama-server's slots
+#   output   text, JSON, the statistics and the verdict
+#   remote   the connections to the daemon and to a llama-server
 commands_need = [cache, client, config, flags, kernels, mx_checkpoint, stored, dependency('libcurl', version: '>= 7.81')]
 commands = declare_dependency(
   link_with: static_library(

@@ -1,4 +1,4 @@
-/* Writes the number of each signal that it gets to standard output; see launch/witness.h. It watches the
+/* Writes the number of each signal that it gets to standard output; see launch/child.h. It watches the
  * signals that are blocked when it starts. */
 #include <signal.h>
 #include <stdlib.h>

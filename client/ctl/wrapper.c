@@ -1,5 +1,5 @@
-/* Stands in a program's place, and has expertctl run it. Its copies outlive expertd, so it needs only libc.
- */
+/* Stands in a program's place, and has expertctl run it. Its copies outlive expertd, so it needs only
+ * libc, and runs the program unpaged if expertctl is gone. */
 #include <dlfcn.h>
 #include <errno.h>
 #include <fcntl.h>

@@ -18,7 +18,6 @@
 
 /* Ordinary text on several subjects. A model routes random tokens far less steadily than it routes language.
  */
-
 static const char bench_prose[] =
     "The village stood where the river left the hills, and for three hundred years it had lived on what"
     " the water brought. In spring the snow melted, the fields along the bank went under, and the "
@@ -70,6 +69,7 @@ static const char bench_prose[] =
     "the bank must act on a forecast. If it waits until inflation is plain to everyone, it is too late."
     " If it acts early and is right, it will seem to have caused hardship for no reason.\n\n";
 
+/* A few are enough, since each probability depends on all of its token's logits. */
 #define COMPARED_TOKENS 8
 #define COMPARED_CHOICES 32
 

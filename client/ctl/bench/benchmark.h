@@ -1,4 +1,9 @@
-/* One llama-server's life in a benchmark: it loads the model, and answers two requests. */
+/* What `bench` measures and prints. A run is one llama-server's life: it loads the model, and answers two
+ * requests.
+ *
+ * Stock and expertd get the same command, prompts and seed, so their text and probabilities can be
+ * compared. The output has all that a reader of a bug report would ask about the machine, and no path or
+ * key. */
 #pragma once
 
 #include "client/ctl/launch/paged_command.h"
@@ -29,8 +34,6 @@ typedef struct {
 
 /* `paged` has been prepared, or is NULL for stock llama.cpp. */
 int timed_run(const Workload *work, PagedCommand *paged, TimedRun *ret);
-
-/* Prints what `bench` found, with all that a reader of a bug report would ask about the machine. */
 
 typedef struct {
     ModelSummary model;

@@ -16,8 +16,9 @@
 #include "base/text.h"
 #include "client/ctl/output/console.h"
 
+/* It bounds the error in the measured time to load. */
 #define POLL_MICROSECONDS 20000
-#define SHOWN_LOG 1500
+#define SHOWN_LOG 1500 /* bytes, or about a screen */
 #define EVENT "data: "
 
 static _Noreturn void exec_server(char **command, char *socket, int log, pid_t parent) {

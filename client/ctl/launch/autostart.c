@@ -29,14 +29,12 @@
 
 /* Gives an automatic daemon a systemd scope of its own. When the kernel kills a process for lack of memory,
  * systemd may end all others in its unit, and the daemon would otherwise share a terminal's or a server's. */
-
 #define SCOPE_WORDS 8
+#define SYSTEMD_RUN "/usr/bin/systemd-run"
 
 typedef struct {
     char slice[272];
 } Scope;
-
-#define SYSTEMD_RUN "/usr/bin/systemd-run"
 
 /* systemd gives every unit a limit on its tasks, so that one does not show that the user wants one. */
 static bool has_limit(const char *cgroup) {
@@ -98,6 +96,8 @@ static size_t scope_prefix(Scope *scope, char *words[SCOPE_WORDS]) {
     return SCOPE_WORDS;
 }
 
+/* It leaves time for all the starts and pauses below. A command looks for the socket often, since it
+ * cannot begin until then. */
 #define START_TIMEOUT (10 * SECOND)
 #define POLL_MICROSECONDS 2000
 /* A start can fail because another daemon is just starting or exiting, so it is tried again after this. */
@@ -105,6 +105,7 @@ static size_t scope_prefix(Scope *scope, char *words[SCOPE_WORDS]) {
 #define MOST_STARTS 5
 /* An exiting daemon holds the state directory until it has saved its files. */
 #define STATE_LOCK_TIMEOUT (2 * SECOND)
+/* Nothing else trims the log, so a start empties one that is larger. */
 #define LARGEST_LOG MIB
 
 typedef struct {
@@ -293,7 +294,8 @@ int autostart_or_connect(Remote *remote, uint64_t arena_limit, bool *ret_started
     return r;
 }
 
-/* The pause doubles with each daemon that does not last. */
+/* The pause doubles with each daemon that does not outlast the longest one, so a single loss is mended
+ * quickly, and a daemon that always dies costs little. */
 #define SHORTEST_PAUSE (500 * MILLISECOND)
 #define LONGEST_PAUSE (60 * SECOND)
 

@@ -1,4 +1,8 @@
-/* Starts a daemon for this user when none is running. Later runs share it, and it exits when idle. */
+/* The automatic daemon: one that expertctl starts for this user when none is running.
+ *
+ * It belongs to no command: later runs share it, and it exits when idle. Several commands may start one at
+ * once. One daemon then gets the socket, the others exit, and every command connects to the one that is
+ * left. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,7 +14,6 @@
 int autostart_or_connect(Remote *remote, uint64_t arena_limit, bool *ret_started);
 
 /* Starts an automatic daemon again when it is lost while a command runs, unless `expertctl stop` ended it. */
-
 typedef struct {
     Remote *remote;
     uint64_t arena_limit; /* for the next daemon */

@@ -19,7 +19,7 @@
 #include "proto/wrapper.h"
 
 /* systemd signals a unit's processes one by one. So the wait goes on for as long as the sender or the witness
- * is busy, up to a limit. */
+ * is busy, up to a limit. Waiting too long only delays a signal, while too short a wait repeats it. */
 #define SHORTEST_WAIT (50 * MILLISECOND)
 #define LONGEST_WAIT SECOND
 #define POLL_MILLISECONDS 5

@@ -1,19 +1,18 @@
-/* Runs a command as if it had taken this process's place: it gets each signal once, and its status is passed
- * on.
- */
+/* A command that runs as if it had taken this process's place: it gets each signal once, its status is
+ * passed on, and it dies if this process does.
+ *
+ * llama-server aborts on a second SIGTERM, so a signal that the command has already had must not be passed
+ * on. But nothing in a signal says who else got it. So a small process, the witness, stands beside the
+ * command, in its process group and cgroup and with its arguments. Whoever signals a whole group, a unit,
+ * or every process that matches a pattern, hits the witness as well, and a signal is passed on only if the
+ * witness did not get it. It is a program of its own, so that looking for expertctl by name or by file
+ * does not find it. */
 #pragma once
 
 #include <signal.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <sys/types.h>
-
-/* Tells a signal for expertctl alone from one that its command has had too.
- *
- * llama-server aborts on a second SIGTERM, and nothing in a signal says who else got it. So a small process
- * stands beside the command, in its process group and cgroup and with its arguments. Whoever signals a whole
- * group, a unit, or every process that matches a pattern, hits that witness as well. It is a program of its
- * own, so that looking for expertctl by name or by file does not find it. */
 
 typedef struct {
     pid_t pid;

@@ -1,4 +1,8 @@
-/* Finds the programs that have llama.cpp in them, in their usual places. */
+/* The programs that have llama.cpp in them, as `doctor` finds them in their usual places. It changes
+ * nothing.
+ *
+ * To add one, write a function in front_ends.c that finds it, and call that from front_ends_visit(). If it
+ * comes with a llama-server, visit_server() does the rest. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,4 +1,5 @@
-/* Finds expertd's other files from where this program is, under any prefix and in the build tree. */
+/* expertd's other files. They are found from where this program is, so a tree works under any prefix,
+ * after it is moved, and in the build folder. */
 #pragma once
 
 #include <limits.h>

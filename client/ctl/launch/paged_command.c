@@ -18,6 +18,8 @@
 #include "client/flags/command.h"
 #include "client/formats/gguf_model.h"
 
+/* A look reads /proc for every descendant. The first bound catches a short run, and the second keeps the
+ * cost low for a server that runs for days. */
 #define SHORTEST_LOOK_INTERVAL (10 * MILLISECOND)
 #define LONGEST_LOOK_INTERVAL (200 * MILLISECOND)
 

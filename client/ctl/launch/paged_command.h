@@ -1,4 +1,13 @@
-/* A command that runs with the preload library, under `run` or `trace`. */
+/* A command that runs with the preload library, under `run`, `trace` or `bench`.
+ *
+ * It is prepared, started, polled or waited for, and finished, in that order. Unless it is strict,
+ * whatever runs without expertd runs here too, and a notice says why if it is not paged. The command's
+ * processes count their work in `run_stats`, which they share with this one. While they run, this process:
+ *
+ * - passes signals on;
+ * - reads `mailbox`, a pipe on which the library asks for a daemon of the user's own, and repeats a notice
+ *   if the program's standard error leads elsewhere;
+ * - looks for a llama.cpp that has lost the library, whenever `timer` expires. */
 #pragma once
 
 #include "client/ctl/launch/autostart.h"

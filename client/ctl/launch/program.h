@@ -1,4 +1,7 @@
-/* Finds out whether a program's llama.cpp can be paged, without running its main(). */
+/* A program's file: whether its llama.cpp can be paged, and the wrapper that can take its place.
+ *
+ * Nothing here runs the program's main(). A wrapped program is kept beside its wrapper, under a longer
+ * name. The two are swapped in one step, so at every moment the program's name leads to one of them. */
 #pragma once
 
 #include <limits.h>
@@ -24,13 +27,11 @@ int program_check_preloading(const char *program);
 /* Whether it is an executable that can be found, and no script. */
 bool program_is_binary(const char *program);
 
-/* Has the preload library look at the program from within, as it does in a run. The verdict is BUILD_ABSENT
+/* Has the preload library look at the program from within, as it does in a run. It reports BUILD_ABSENT
  * for a script, and for a program that cannot be looked into unless its name says that it `is_llama`. */
 int program_probe(const char *program, bool is_llama, BuildReport *ret);
 /* Leaves only the cause in `reason`, and returns what to change. */
 const char *build_cut_off_remedy(BuildReport *build);
-
-/* Puts the wrapper in a program's place, and takes it away. At every moment the name leads to one of them. */
 
 typedef struct {
     char path[PATH_MAX]; /* of the file, past any symbolic link */

@@ -1,4 +1,5 @@
-/* A model that the user named, in any format that expertctl reads. */
+/* A model's files, in GGUF or safetensors, and how to find them from what the user calls the model. It
+ * owns their descriptors and the catalog of their slices. */
 #pragma once
 
 #include <limits.h>
@@ -26,10 +27,9 @@ int checkpoint_try_in_daemon(const Checkpoint *model);
 const char *checkpoint_file(const Checkpoint *model, size_t index);
 uint64_t checkpoint_expert_bytes(const Checkpoint *model, uint32_t group, uint32_t expert);
 
-/* Turns what the user calls a model into its file. */
-
 /* Whether `model` is no file here, and may be a name or an id. Ollama's names can hold slashes. */
 bool checkpoint_is_name(const char *model);
 
-/* Gives a path as it is. A name is looked for in the daemon, and then among the downloaded models. */
+/* Finds a model's file. It gives a path as it is. A name is looked for in the daemon, and then among the
+ * downloaded models. */
 int checkpoint_find(const char *model, char ret[PATH_MAX]);

@@ -17,6 +17,7 @@
 #include "client/ctl/output/console.h"
 
 #define PARTIAL_SUFFIX ".expertd-part"
+/* Any size serves that makes large reads and divides the next. */
 #define BLOCK_BYTES (4 * MIB)
 /* Both files leave the page cache in steps of this, so that copying pushes nothing else out of memory. */
 #define BYTES_PER_SYNC (64 * MIB)

@@ -1,5 +1,9 @@
-/* The model that a command is about, as the daemon knows it. The user names a file, or a model that
- * `expertctl models` lists. */
+/* The model that a command names, as the daemon knows it. The user gives a file, or a model that
+ * `expertctl models` lists.
+ *
+ * The daemon opens no path, and reads only through a client's descriptors. So for a file, this process
+ * becomes a client that computes nothing, and stays one until the model is closed. A model that is known
+ * only by name can be read only while its engine runs. */
 #pragma once
 
 #include <limits.h>

@@ -1,4 +1,5 @@
-/* Turns --layers, --experts, --size and --profile into a list of experts. */
+/* The experts that --layers, --experts, --size and --profile choose. They are ranked by the share of their
+ * layer's tokens that used them, since layers may have seen different numbers of tokens. */
 #pragma once
 
 #include "client/ctl/model/remote_model.h"

@@ -1,3 +1,7 @@
+/* Text for people: messages, progress bars, aligned tables, labelled lines, and colour where it is wanted.
+ *
+ * Results go to standard output and all else to standard error, so that --json can be piped. Names come
+ * from files and other users, so messages and cells are made plain before they are shown. */
 #pragma once
 
 #include <stdbool.h>
@@ -10,14 +14,10 @@
 /* Prints one line on standard error, after "expertctl: ". */
 void say(const char *format, ...) PRINTF_LIKE(1, 2);
 
-/* A progress bar on standard error, if that is a terminal. */
-
-/* It draws nothing if `bytes` is 0. */
+/* A bar on standard error, if that is a terminal. It draws nothing if `bytes` is 0. */
 void progress_draw(const char *activity, uint64_t done, uint64_t bytes);
 void progress_draw_count(const char *activity, size_t done, size_t count);
 void progress_clear(void);
-
-/* Text for people: aligned tables, labelled lines, and colour where it is wanted. */
 
 #define TABLE_COLUMNS 16
 

@@ -1,3 +1,5 @@
+/* The output of --json. Text is made plain, so the result is always valid UTF-8. A message's keys are the
+ * names of its fields, so a field that the protocol gains appears by itself. */
 #pragma once
 
 #include <json-c/json.h>

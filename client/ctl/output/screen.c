@@ -53,6 +53,7 @@ void screen_open(Screen *screen) {
     sigprocmask(SIG_BLOCK, &blocked, NULL);
     screen->signals = signalfd(-1, &blocked, SFD_CLOEXEC);
     screen->has_keys = tcgetattr(STDIN_FILENO, &screen->original) == 0;
+    /* A frame that is written at once does not flicker. */
     setvbuf(stdout, NULL, _IOFBF, 64 * KIB);
     take_over(screen);
 }

@@ -1,4 +1,6 @@
-/* Takes over the terminal for `top`, and restores it on exit, on a signal and on Ctrl-Z. */
+/* The terminal, while `top` has it. It is restored on exit, on a signal and on Ctrl-Z.
+ *
+ * Signals are blocked meanwhile and read in screen_wait(), so no handler runs in the middle of a frame. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,3 +1,8 @@
+/* Every view of the daemon's statistics: `stats`, the head of `top`, JSON and Prometheus's metrics.
+ *
+ * A new field of the protocol's Stats or Counters is in the JSON by itself. In statistics.c, one row of a
+ * table makes it a metric, a line of print_totals() shows it in `stats`, and one of draw_rates() in `top`.
+ * JSON keys and metrics are a public interface, and keep their names. */
 #pragma once
 
 #include <json-c/json.h>

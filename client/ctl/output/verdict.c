@@ -14,11 +14,17 @@
 #include "client/ctl/output/json.h"
 #include "client/ctl/remote/remote.h"
 
+/* These two are estimates, which `scripts/bench verdict` compares with real gains. They keep a doubling from
+ * promising a whole factor of two. */
+
 /* A layer that misses waits so many seconds on top of the transfer, for the daemon and for the drive to
  * begin. */
 #define MISS_LATENCY 350e-6
 /* More threads do not shorten this share of the computing. */
 #define SERIAL_SHARE 0.3
+
+/* Slices leave gaps, so an arena is never quite full. This errs on the high side, so that advice suffices. */
+#define GAPS_IN(bytes) ((bytes) / 4)
 
 typedef struct {
     const Wire__Stats *stats;
@@ -72,9 +78,8 @@ static Remedy fewer_reads(const Evidence *seen) {
     const Wire__Stats *stats = seen->stats;
     uint64_t absent = seen->model->expert_bytes - MIN(seen->model->resident_bytes, seen->model->expert_bytes);
     uint64_t room = stats->arena_bytes - MIN(stats->resident_bytes, stats->arena_bytes);
-    bool is_filling = !absent || room > stats->arena_bytes / 4;
-    /* Slices leave gaps, so the rest of a model needs a little more than its size. */
-    uint64_t extra = is_filling ? room : MIN(stats->arena_bytes, absent + absent / 4);
+    bool is_filling = !absent || room > GAPS_IN(stats->arena_bytes);
+    uint64_t extra = is_filling ? room : MIN(stats->arena_bytes, absent + GAPS_IN(absent));
     Remedy remedy = {is_filling ? "disk" : "memory", is_filling ? "the disk while the arena fills" : "memory",
                      seen->computing + (seen->waiting + seen->displaced) * reads_left(seen, extra)};
 

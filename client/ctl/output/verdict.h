@@ -1,7 +1,8 @@
-/* Says what limits a client's speed, and which one change would help most.
+/* The verdict: one sentence that says what limits a client's speed, and which one change would help most.
  *
- * The client's time is part waiting for reads and part computing. Each change shortens one of the two, and
- * the one that saves the most time names the limit. */
+ * The client's time is part waiting for reads and part computing. Each change doubles one thing, which is
+ * the drives, the arena or the threads, and so shortens one of the two. The change that saves the most
+ * time names the limit. It goes by the daemon's statistics and this machine's cores, and measures nothing. */
 #pragma once
 
 #include <json-c/json.h>

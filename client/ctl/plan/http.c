@@ -14,14 +14,18 @@
 #include "base/text.h"
 
 #define DEFAULT_ENDPOINT "https://huggingface.co"
+/* These bound how long a server that is silent, redirects in a circle or keeps failing holds the user up. */
 #define TIMEOUT_SECONDS 20L
 #define MOST_REDIRECTS 10L
 #define MOST_RETRIES 5
-#define FIRST_PAUSE_MS 125
+#define FIRST_PAUSE_MS 125 /* It doubles, so the retries take four seconds in all. */
 /* A longer wait is left to the user, who is told how long it is. */
 #define LONGEST_WAIT_SECONDS 30
+/* It only keeps an endless answer from filling the memory. */
 #define LARGEST_PAGE (16 * MIB)
-/* Each range doubles what has been fetched, within these bounds. */
+/* A header's length is known only at its end, so each range doubles what has been fetched. The first bound
+ * saves requests, and the second keeps what is fetched past the end small beside a header of some megabytes.
+ */
 #define SMALLEST_RANGE (128 * KIB)
 #define LARGEST_RANGE (2 * MIB)
 

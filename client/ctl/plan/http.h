@@ -1,4 +1,6 @@
 /* Requests to a web server, and the Hugging Face Hub's ways of refusing them.
+ *
+ * Each call blocks, and tries again after a failure that may pass. The user's token goes only to the Hub.
  * libcurl follows the usual proxy variables by itself. */
 #pragma once
 

@@ -19,25 +19,30 @@
 #include "client/kernels/formats.h"
 #include "client/kernels/kernels.h"
 
+/* Reads of this size, on so many threads, keep more in flight than a drive's speed times its latency. */
 #define CHUNK MIB
 #define DISK_THREADS 8
 #define MOST_THREADS 64
+/* A try spans many of the scheduler's turns, and yet all of them together take about a second. */
+#define N_TRIES 3
 #define MEMORY_TIME (100 * MILLISECOND)
 #define DISK_TIME (200 * MILLISECOND)
 #define LATENCY_TIME (20 * MILLISECOND)
 #define SMALL_READ (4 * KIB)
 /* It is an NVMe drive's, for one that is only described. */
 #define ASSUMED_LATENCY 100e-6
-#define KERNEL_TIME (5 * MILLISECOND)
-#define LEAST_KERNEL_CALLS 3
-/* A try counts if it had this share of the cores, or of the disk's traffic. */
+/* A try counts if it had this share of the cores, or of the disk's traffic. A smaller one would make an error
+ * as large as the predicted range. */
 #define UNDISTURBED_SHARE 0.8
-#define N_TRIES 3
+/* It has several chunks for each thread, and is quick to write. */
 #define SCRATCH_FILE (64 * MIB)
 
+#define KERNEL_TIME (5 * MILLISECOND)
+#define LEAST_KERNEL_CALLS 3
+/* The weights stay in a core's cache, since the memory's speed is counted apart. */
 #define TIMED_WEIGHTS (256 * KIB)
 #define TIMED_ROWS 32
-/* It stands for ggml's own kernels where expertd has none at all. */
+/* It is a guess at ggml's own kernels, where expertd has none at all. */
 #define ASSUMED_KERNEL ((KernelSpeed){8e9, 16e9})
 
 /* Threads take chunks of the buffer in turn until the deadline, and read them or fill them from `fd`. */

@@ -1,4 +1,7 @@
-/* The speeds of this machine that decide a model's. Each measurement takes a fraction of a second. */
+/* The speeds of this machine that decide a model's. Each measurement takes a fraction of a second.
+ *
+ * Other programs can only lower a speed, so the best of several tries counts, and the user is told if none
+ * was undisturbed. Whatever the user has given is not measured. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,4 +1,5 @@
-/* A model's sizes, from its headers alone: those of files, of a download that is under way, or of a URL. */
+/* A model's sizes, from its headers alone: those of files, of a download that is under way, or of a URL.
+ * It reads no weights. The figures stay valid after it is closed, and only `gguf` goes. */
 #pragma once
 
 #include "base/macros.h"

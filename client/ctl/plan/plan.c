@@ -68,7 +68,7 @@ int plan_make(Planner *planner, const char *path_or_url, ModelPlan *ret) {
     if (r == 0 && ret->sizing.fits && ret->model.gguf.n_shards) {
         TuningRequest request = tuning_default_request(planner->request);
 
-        request.sizing.memory = planner->limit;
+        request.sizing.memory = planner->memory_limit;
         request.sizing.cache.n_sequences = planner->n_slots;
         request.sizing.n_tokens = ret->sizing.n_tokens;
         ret->tuning = tuning_for(&sizes, &request);

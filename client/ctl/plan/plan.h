@@ -1,4 +1,7 @@
-/* What `plan` finds out about one model: its sizes, whether it fits, and how fast it would be. */
+/* What `plan` finds out about a model, and prints: its sizes, whether it fits, and how fast it would be.
+ *
+ * The sizes and the added flags come from the code that `run` and `doctor` use. One Planner serves all the
+ * models of a command, so the machine is measured once, and only if some model fits. */
 #pragma once
 
 #include "client/ctl/plan/speed.h"
@@ -7,7 +10,7 @@
 /* What the user asked for, and what the plans of several models share. */
 typedef struct {
     SizingRequest request;
-    uint64_t limit, n_slots; /* `run` goes by these, and not by what is free. */
+    uint64_t memory_limit, n_slots; /* `run` goes by these, and not by what is free. */
     bool predicts;
     const char *profile; /* NULL to look for one */
     Machine machine;
@@ -24,8 +27,6 @@ typedef struct {
 
 uint64_t plan_default_memory(void);
 int plan_make(Planner *planner, const char *path_or_url, ModelPlan *ret);
-
-/* Prints plans, as text or as JSON. */
 
 int report_plan(const Planner *planner, const ModelPlan *plan, bool json);
 /* Sorts them by size, and gives each a row. */

@@ -15,7 +15,7 @@
 #include "client/kernels/formats.h"
 #include "proto/stored.h"
 
-/* These were fitted to replays of real routing, and docs/performance.md checks them. */
+/* These were fitted to replays of real models' routing. */
 
 /* Every expert counts as used this much more often, since a short run has not met them all. */
 #define UNSEEN_USES 0.5
@@ -133,7 +133,7 @@ void miss_curve_deinit(MissCurve *curve) {
     free(curve->uses);
 }
 
-/* These were fitted to benchmarks, as docs/planning.md describes. */
+/* These were fitted to benchmarks of llama-server. */
 
 /* A layer's attention, its small operations and its barriers take so many seconds for one token. */
 #define LAYER_TIME 100e-6

@@ -2,15 +2,17 @@
 
 #include "base/macros.h"
 
-/* Other slots may keep the server from ever being quiet. */
+/* Other slots may keep the server from ever being quiet, so a change waits no longer than this. */
 #define LONGEST_BUSY_TIME (10 * SECOND)
+/* A busy slot is looked at again after this, and not after every token. */
 #define BUSY_PAUSE SECOND
 /* A long context takes seconds to save. The pause afterwards is this many times as long. */
 #define PAUSE_PER_SAVING 10
 /* Each saving writes a whole slot again. After a first burst, the pauses keep that to this many bytes a
- * second. */
+ * second. It is a trade: that is 0.7 TB a day of wear at worst, and leaves a slot of 1 GiB unsaved for two
+ * minutes. */
 #define WRITE_RATE (8 * MIB)
-#define BURST_TIME (512 * SECOND)
+#define BURST_TIME (4 * GIB / WRITE_RATE * SECOND)
 
 void pacing_note_change(Pacing *pacing, uint64_t now) {
     pacing->changed_at = now;

@@ -1,5 +1,5 @@
-/* Decides when changed slots are saved, so that saving neither delays an agent nor wears a drive out.
- * All times are in nanoseconds. */
+/* Decides when changed slots are saved, so that saving neither delays an agent nor wears a drive out. The
+ * saver owns it. It reads no clock, and all times are in nanoseconds. */
 #pragma once
 
 #include <stdbool.h>

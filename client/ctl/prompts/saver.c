@@ -29,12 +29,13 @@
 #include "proto/run_stats.h"
 #include "proto/saver.h"
 
-/* The folder of --slot-save-path, which any client of the server can read and write through it.
- *
- * No state ever lies there. For one call it holds a link to a file elsewhere, under a name that nobody can
- * guess.
- */
+/* Nothing announces that the server is ready, and the first request may be waiting for its slot. */
+#define HEALTH_INTERVAL (10 * MILLISECOND)
+/* It stands for no limit, and fits libcurl's timeouts. */
+#define FOREVER (3600 * SECOND)
 
+/* The folder of --slot-save-path. Any client of the server can read and write files there, so no state
+ * ever lies in it. For one call it holds a link to a file elsewhere, under a name that nobody can guess. */
 typedef struct {
     char path[PATH_MAX];
     int fd;
@@ -85,9 +86,6 @@ static void slot_folder_sweep(const SlotFolder *folder) {
     if (listing)
         closedir(listing);
 }
-
-#define HEALTH_INTERVAL (10 * MILLISECOND)
-#define FOREVER (3600 * SECOND)
 
 typedef struct {
     int64_t saved_task, saved_tokens; /* as the server last showed them when the slot was saved */

@@ -1,11 +1,14 @@
-/* The folder of kept prompts, which only its user can enter.
+/* The folder of kept prompts, which only its user can enter. Several savers share it.
  *
  * A file holds one slot's state exactly as llama-server wrote it, and its name says all else:
  *
  *     VERSION-KEY-CHECKSUM-SLOT-TOKENS-MODEL.prompt
  *
- * So one rename commits a file, and no name ever gets other contents. The checksum is seeded with the key, so
- * a file that is renamed to another key fails it. */
+ * So one rename commits a file, and no name ever gets other contents. The checksum is seeded with the key,
+ * so a file that is renamed to another key fails it.
+ *
+ * The key is a hash of all that shapes the state. The server gives the part for its files: the inode, size
+ * and times of the program and of every GGUF file that it has opened. key_of_settings() gives the rest. */
 #pragma once
 
 #include <limits.h>
@@ -50,11 +53,8 @@ int store_check(PromptStore *store, const KeptPrompt *prompt);
  * recently used files go until all fit in `limit`. A prompt without tokens only deletes. */
 int store_commit(PromptStore *store, const char *path, KeptPrompt *prompt, uint64_t limit);
 
-/* What shapes a slot's state, apart from the files: llama-server's flags, variables and config.ini.
- *
- * Everything counts unless it is known not to matter, so a flag that is new costs a recomputation at worst.
- */
-
+/* A hash of llama-server's flags, variables and config.ini. Everything counts unless it is known not to
+ * matter, so a flag that is new costs a recomputation at worst. */
 uint64_t key_of_settings(const Command *command);
 /* Fails, and says why, if the state would depend on something that no key can hold. */
 int key_check_model(const Command *command, const char *path);

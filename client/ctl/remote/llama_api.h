@@ -1,4 +1,6 @@
-/* Calls to a llama-server's HTTP interface, several at once, which never block. */
+/* The HTTP interface of a llama-server on this machine, for the saver and for `bench`.
+ *
+ * The server's own flags and variables give the key, the prefix and TLS. No request goes through a proxy. */
 #pragma once
 
 #include <curl/curl.h>

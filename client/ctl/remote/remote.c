@@ -17,7 +17,9 @@
 #include "client/formats/model_stores.h"
 #include "proto/address.h"
 
+/* It is the shorter, since every `run` waits for it before it goes on without the daemon. */
 #define GREETING_TIMEOUT (3 * SECOND)
+/* A progress bar still looks smooth. */
 #define LONGEST_PAUSE (100 * MILLISECOND)
 
 static void note_welcome(Remote *remote, const Wire__Welcome *welcome) {

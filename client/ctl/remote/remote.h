@@ -1,4 +1,7 @@
-/* expertctl's connection to the daemon. It gets no arena, and is not listed among the clients. */
+/* expertctl's connection to the daemon, and ways to find things in its answers.
+ *
+ * It gets no arena, and is not listed among the clients. Each question waits for its answer, so one is
+ * open at a time. The protocol's `target_bytes` is the arena's limit, and its `arena_bytes` the size. */
 #pragma once
 
 #include <stdbool.h>
@@ -8,6 +11,8 @@
 #include "proto/exchange.h"
 #include "proto/expertd.pb-c.h"
 
+/* A daemon that works answers at once. The timeouts bound how long a stalled one holds a command up, and
+ * are long enough for one that is only slowed by a crowded machine. */
 #define ANSWER_TIMEOUT (10 * SECOND)
 
 typedef struct {
@@ -43,8 +48,6 @@ void remote_pause(uint64_t *pause);
 int remote_usage(Remote *remote, uint64_t model, bool with_sizes, Wire__ToClient **ret);
 /* `arena_limit` may be ARENA_AUTO. */
 int remote_resize(Remote *remote, uint64_t arena_limit);
-
-/* Finds models in the daemon's statistics. */
 
 /* Returns NULL if the daemon holds no such model. */
 const Wire__ModelStats *stats_find_model(const Wire__Stats *stats, uint64_t id);

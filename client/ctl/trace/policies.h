@@ -1,4 +1,7 @@
-/* Each function counts a trace's misses in a cache of `n_slots` experts that starts empty, or returns
+/* The eviction policies that `simulate` compares. None needs a daemon, and all experts count as equally
+ * large.
+ *
+ * Each function counts a trace's misses in a cache of `n_slots` experts that starts empty, or returns
  * -ENOMEM. A step's own experts are not evicted until it has used them. */
 #pragma once
 

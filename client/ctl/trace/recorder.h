@@ -1,4 +1,4 @@
-/* Writes routing as a trace.
+/* Turns the routing that the daemon reports into a trace, for `expertctl trace`. Prompts are left out.
  *
  * A pass is one token's or one batch's way through the layers. Only its end shows whether it was a prompt,
  * and the passes of two clients must not be mixed, so each client's decisions are held until its pass is
@@ -10,14 +10,13 @@
 
 #include "client/ctl/remote/remote.h"
 
-/* Decides whose routing belongs in a trace: that of one model, in one process or below it.
- * A server that wakes from sleep is a new client, and its model may have a new id. */
-
 typedef struct {
     uint64_t client, model;
     bool is_admitted;
 } FilteredClient;
 
+/* Decides whose routing belongs in a trace: that of one model, in one process or below it.
+ * A server that wakes from sleep is a new client, and its model may have a new id. */
 typedef struct {
     pid_t ancestor;     /* 0 for the first process that routes */
     const char *wanted; /* a model's name or id; NULL for the first that routes */

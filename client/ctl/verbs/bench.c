@@ -1,3 +1,5 @@
+/* `bench` measures the machine, builds one command for llama-server, and times that with and without
+ * expertd. */
 #include <errno.h>
 #include <inttypes.h>
 #include <stdio.h>

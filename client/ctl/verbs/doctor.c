@@ -1,3 +1,5 @@
+/* `doctor` makes one finding for each check, with a remedy unless all is well. It uses the code with which
+ * `run` decides, starts no daemon, and goes on after a failure. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -38,8 +40,6 @@
 #include "client/flags/tuned.h"
 #include "client/formats/gguf_model.h"
 #include "proto/address.h"
-
-/* Properties of the file system under a model that decide whether the daemon can read it, and how well. */
 
 /* A large compressed model has millions of extents, so only the start of each tensor is looked at. */
 #define EXTENTS_PER_TENSOR 64

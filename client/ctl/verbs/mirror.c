@@ -1,3 +1,5 @@
+/* `mirror` makes copies and keeps the lists of them. A copy is listed only once it is whole, and none is
+ * ever deleted. Clients read the lists as they open a model. */
 #include <errno.h>
 #include <fcntl.h>
 #include <libgen.h>

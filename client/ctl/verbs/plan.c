@@ -1,3 +1,4 @@
+/* `plan` takes a file, a name, a URL or a repository. It only asks the daemon, and starts none. */
 #include <errno.h>
 #include <stdlib.h>
 #include <string.h>
@@ -163,7 +164,7 @@ int verb_plan(int argc, char **argv) {
     int status = check_usage(first, &options[HELP], usage);
     if (status != KEEP_GOING)
         return status;
-    planner.limit = request->memory ? request->memory : total;
+    planner.memory_limit = request->memory ? request->memory : total;
     planner.n_slots = options[PARALLEL].value ? request->cache.n_sequences : SERVERS_SLOTS;
     if (!request->memory)
         request->memory = plan_default_memory();

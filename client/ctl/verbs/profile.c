@@ -1,3 +1,4 @@
+/* `profile` moves a model's profile between the daemon and a file, and shows how uneven it is. */
 #include <errno.h>
 #include <inttypes.h>
 #include <string.h>

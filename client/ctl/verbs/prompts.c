@@ -1,3 +1,4 @@
+/* `prompts` lists or deletes the files in the store. It needs neither a daemon nor a server. */
 #include <errno.h>
 
 #include "base/clock.h"

@@ -1,3 +1,5 @@
+/* `pin`, `unpin`, `load` and `evict` each make one change to what the arena holds of a model, and
+ * `restore` makes many. Each returns only when the change has taken effect, and pins have been stored. */
 #include <dirent.h>
 #include <errno.h>
 #include <inttypes.h>
@@ -16,10 +18,9 @@
 #include "client/ctl/verbs/verbs.h"
 #include "proto/stored.h"
 
-/* pin, unpin, load and evict each make one change to what the arena holds of a model. */
-
 typedef enum { CHANGE_PIN, CHANGE_UNPIN, CHANGE_LOAD, CHANGE_EVICT, CHANGE_REPIN } ResidencyChange;
 
+/* Pins follow only past use, so most of the arena is left to the policy. */
 #define DEFAULT_HOTTEST "25%"
 
 #define CHOICES                                                                                              \
@@ -248,8 +249,7 @@ int verb_evict(int argc, char **argv) {
 
 /* The daemon never opens a model by its path. After it starts, `restore` opens the pinned and the configured
  * models and passes their files to it. */
-
-static const char usage[] =
+static const char restore_usage[] =
     "Usage: expertctl restore [OPTIONS...]\n"
     "\n"
     "Read back the pins in the daemon's state directory, without waiting for a client\n"
@@ -428,8 +428,8 @@ static int restore_all_pins(Restore *restore, const char *directory) {
 int verb_restore(int argc, char **argv) {
     enum { CONFIG, JSON, HELP };
     Option options[] = {{"config", true}, {"json"}, {"help"}};
-    int status =
-        check_usage(options_parse_all(argc, argv, options, N_ELEMENTS(options), 0), &options[HELP], usage);
+    int status = check_usage(options_parse_all(argc, argv, options, N_ELEMENTS(options), 0), &options[HELP],
+                             restore_usage);
     Wire__ToClient *answer = NULL;
     Remote remote;
 

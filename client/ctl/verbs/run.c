@@ -1,3 +1,4 @@
+/* `run` turns its options into a PagedCommand, and ends as that does. */
 #include <errno.h>
 #include <getopt.h>
 
@@ -6,6 +7,7 @@
 #include "client/ctl/launch/paged_command.h"
 #include "client/ctl/verbs/verbs.h"
 
+/* It is meant to hold several long conversations, and still be a small part of a drive that holds models. */
 #define DEFAULT_PROMPT_SIZE "16G"
 
 static const char usage[] =

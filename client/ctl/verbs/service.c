@@ -13,6 +13,7 @@
 #include "client/ctl/verbs/verbs.h"
 #include "proto/address.h"
 
+/* An exiting daemon saves its files and frees its whole arena. */
 #define EXIT_TIMEOUT_MS 60000
 
 enum { JSON, HELP, N_OPTIONS };

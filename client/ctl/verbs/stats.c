@@ -1,3 +1,4 @@
+/* `stats`, `models` and `clients` each print one answer of the daemon, or a part of it. */
 #include <errno.h>
 #include <string.h>
 

@@ -1,3 +1,4 @@
+/* `top` asks the daemon once a second, and draws a whole frame. It outlasts a restart of the daemon. */
 #include <errno.h>
 #include <langinfo.h>
 #include <locale.h>
@@ -19,7 +20,6 @@
 
 /* Two maps side by side, of what is resident and of what is hot: layers down, experts across.
  * Where a model has more of either than there is room for, a cell stands for several. */
-
 #define LABEL_WIDTH 8
 #define GAP 2
 #define LEVELS 5

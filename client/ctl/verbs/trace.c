@@ -1,3 +1,4 @@
+/* `trace` records routing, and `simulate` replays it. The file is replaced only when the recording ends. */
 #include <errno.h>
 #include <fcntl.h>
 #include <inttypes.h>
@@ -65,7 +66,8 @@ static int take_what_has_come(Tracing *tracing) {
     return r == -ETIMEDOUT ? 0 : MIN(r, 0);
 }
 
-/* The daemon may not have read all that a client said before it exited, so it is asked until it is silent. */
+/* The daemon may not have read all that a client said before it exited, so it is asked until it is silent.
+ * One silent round proves little, since an answer can overtake what is read in the same turn. */
 static int drain(Tracing *tracing) {
     Wire__GetStats question = WIRE__GET_STATS__INIT;
     int r = 0;

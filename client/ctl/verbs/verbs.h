@@ -1,4 +1,6 @@
-/* expertctl's commands. Each gets its own name as argv[0] and returns the exit status. */
+/* expertctl's commands. Each gets its own name as argv[0] and returns the exit status: 0, 1 after a
+ * failure, or 2 for a wrong use. It checks all its options before it changes anything. main.c lists them,
+ * and completion/ reads their --help. */
 #pragma once
 
 #include <stdlib.h>

@@ -1,3 +1,4 @@
+/* `wrap` treats each of its programs by itself, so one failure does not keep the others from being done. */
 #include <errno.h>
 #include <stdio.h>
 
