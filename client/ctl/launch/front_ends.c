@@ -5,7 +5,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#include "base/error.h"
 #include "base/text.h"
 #include "client/ctl/launch/installation.h"
 #include "client/ctl/launch/program.h"

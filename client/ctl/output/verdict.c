@@ -9,7 +9,6 @@
 #include "base/macros.h"
 #include "base/processors.h"
 #include "base/size.h"
-#include "base/system.h"
 #include "base/text.h"
 #include "client/ctl/output/json.h"
 #include "client/ctl/remote/remote.h"

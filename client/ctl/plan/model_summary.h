@@ -2,7 +2,6 @@
  * It reads no weights. The figures stay valid after it is closed, and only `gguf` goes. */
 #pragma once
 
-#include "base/macros.h"
 #include "client/ctl/plan/http.h"
 #include "client/sizing/sizing.h"
 

@@ -115,7 +115,8 @@ int miss_curve_read(MissCurve *curve, const ModelSummary *model, const char *pat
     return 0;
 }
 
-double miss_curve_at(const MissCurve *curve, double held) {
+/* The share of a token's experts that must be read, if the arena holds the share `held` of all. */
+static double miss_curve_at(const MissCurve *curve, double held) {
     double all = 0, absent = 0;
 
     if (held >= 1)

@@ -20,8 +20,6 @@ typedef struct {
 
 /* With `path` NULL, it looks for a profile of the model's name among the daemon's, and need not find one. */
 int miss_curve_read(MissCurve *curve, const ModelSummary *model, const char *path);
-/* The share of a token's experts that must be read, if the arena holds the share `held` of all. */
-double miss_curve_at(const MissCurve *curve, double held);
 void miss_curve_deinit(MissCurve *curve);
 
 /* A range runs from the prediction divided by this, to the prediction times this. Its ends are at most 1.6

@@ -93,7 +93,8 @@ static void number_groups(Trace *trace) {
         trace->steps[i].group = groups[trace->steps[i].group];
 }
 
-int trace_parse(Trace *trace, char *text, const char *name) {
+/* Changes `text`. `name` is for messages. */
+static int trace_parse(Trace *trace, char *text, const char *name) {
     bool versioned = false;
     char *line;
 

@@ -28,8 +28,6 @@ typedef struct {
 
 /* `path` may be "-", or end in .xz. trace_deinit() is needed after a failure too. */
 int trace_read(Trace *trace, const char *path);
-/* Changes `text`. `name` is for messages. */
-int trace_parse(Trace *trace, char *text, const char *name);
 /* Whether `text` starts like a trace of any version. Changes `text`. */
 bool trace_has_header(char *text);
 void trace_deinit(Trace *trace);

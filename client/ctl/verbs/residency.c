@@ -73,16 +73,20 @@ static int ask(RemoteModel *model, ResidencyChange change, const Selection *chos
                       WIRE__TO_CLIENT__BODY_DONE, ret);
 }
 
+static void add_result(json_object *results, const char *name, const Wire__Done *done) {
+    json_object *result = json_from_message(&done->base);
+
+    json_add_text(result, "model", name);
+    json_object_array_add(results, result);
+}
+
 static void report(const RemoteModel *model, ResidencyChange change, size_t n_asked, const Wire__Done *done,
                    json_object *results) {
     char name[256];
 
     text_copy_plain(name, sizeof(name), model->profile->name);
     if (results) {
-        json_object *result = json_from_message(&done->base);
-
-        json_add_text(result, "model", name);
-        json_object_array_add(results, result);
+        add_result(results, name, done);
         return;
     }
     printf("%s %" PRIu64 " experts of %s, %s", changes[change].outcome, done->experts, name,
@@ -132,10 +136,7 @@ static void report_absent(const Wire__AbsentPins *pins, const Wire__Done *done, 
         json_object_int_inc(json_object_object_get(json_object_array_get_idx(results, 0), "experts"),
                             (int64_t)done->experts);
     } else {
-        json_object *result = json_from_message(&done->base);
-
-        json_add_text(result, "model", name);
-        json_object_array_add(results, result);
+        add_result(results, name, done);
     }
 }
 
