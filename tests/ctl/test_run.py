@@ -242,7 +242,9 @@ def test_a_bad_model_gets_one_line(daemon, model, scratch, damage, cause):
     one_line(daemon.run(LLAMA / "llama-completion", "-m", path, status=1), path, cause)
     # An unfinished download can be planned from its header.
     has_header = cause == "truncated" and path.stat().st_size > MIB
-    one_line(daemon.ctl("plan", path, status=0 if has_header else 1), path, cause)
+    # A measurement would add a line whenever the machine is busy.
+    speeds = ["--disk-speed", "1G", "--memory-speed", "10G"]
+    one_line(daemon.ctl("plan", path, *speeds, status=0 if has_header else 1), path, cause)
 
 
 @pytest.mark.parametrize("size", ["", "lots", "-1G", "0", "4X", "101%", "9999T"])
