@@ -1,6 +1,6 @@
 #include "client/kernels/kernels.h"
 
-#include "client/kernels/path.h"
+#include "client/kernels/formats.h"
 
 static const struct {
     const char *name;

@@ -5,7 +5,73 @@
  * depends on its version, its compiler and the number of rows, so trial.h finds that out. */
 #pragma once
 
-#include "client/kernels/plan.h"
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+/* A job's outputs begin and end at multiples of this. */
+#define KERNEL_OUTPUTS 32
+
+typedef enum { ISA_NONE, ISA_AVX2, ISA_AVX512 } Isa;
+
+typedef enum {
+    CHAIN_NONE,
+    CHAIN_LANES,         /* Eight float sums, each of four weights in every 32, are added up at the end. */
+    CHAIN_LANES_UNFUSED, /* The same, but the sum of the mins rounds its products. */
+    CHAIN_LANES_SIGNED,  /* The same, but each lane takes off its own share of Q6_K's bias. */
+    CHAIN_LANES_JOINED,  /* The same, but IQ4_NL's odd blocks have no sums of their own. */
+    CHAIN_TILE,          /* There is one float sum, with a term for each super-block. */
+    CHAIN_TILE_UNFUSED,  /* The same, but it rounds its products. */
+    /* The rest are for floats, where the width of ggml's vectors decides which products share a sum. */
+    CHAIN_AVX2,
+    CHAIN_AVX512,
+    CHAIN_PAIRS, /* AVX-512's instruction for BF16 adds two products at a time. */
+    N_CHAINS
+} Chain;
+
+#define MOST_CODES 1024
+
+/* The table of an IQ1, IQ2 or IQ3 type. */
+typedef struct {
+    _Alignas(64) uint8_t quants[2048 * 8];
+    /* A smaller table is here again with a word for each entry, whose fields pick levels. The low byte has
+     * the fields of the even weights. */
+    uint16_t codes[MOST_CODES];
+    uint8_t levels[16];
+} Codebook;
+
+typedef struct {
+    Isa isa;
+    int type; /* as GGUF numbers it */
+    size_t n_inputs;
+    /* The inputs of super-blocks are scaled and rounded in one fused step, and those of F16 are not rounded.
+     */
+    bool rounds_less;
+    const Codebook *codebook; /* for the types that have one */
+
+    /* Up to `few_rows` rows take the first chain, and more take the second, unless that is CHAIN_NONE. */
+    uint32_t few_rows;
+    Chain few, many;
+} KernelPlan;
+
+typedef struct {
+    const uint8_t *weights; /* the whole matrix, with a row for each output */
+    size_t first_output, end_output;
+    uint32_t n_rows;
+    const void *const *inputs; /* from kernel_quantise() */
+    float *const *outputs;
+} KernelJob;
+
+/* The length of a weighted sum's rows is a multiple of this. */
+#define SUM_STEP 64
+
+/* Each row of `terms` is multiplied by its weight, and the rounded products are added in order. */
+typedef struct {
+    const float *terms, *weights;
+    size_t n_terms, stride, length;
+    float *products; /* It may be `terms`. */
+    float *total;
+} WeightedSum;
 
 /* Returns the best that this processor has. */
 Isa kernel_isa(void);
@@ -32,3 +98,8 @@ void kernel_multiply(const KernelPlan *plan, const KernelJob *job);
 
 /* kernel_isa() must not be ISA_NONE. */
 void kernel_weighted_sum(const WeightedSum *sum);
+
+bool quantise_x86(const KernelPlan *plan, const float *from, void *to);
+void multiply_avx2(const KernelPlan *plan, Chain chain, const KernelJob *job);
+void multiply_avx512(const KernelPlan *plan, Chain chain, const KernelJob *job);
+void weighted_sum_x86(const WeightedSum *sum);

@@ -3,12 +3,12 @@ if host_machine.cpu_family() == 'x86_64'
   avx2 = ['-mavx2', '-mfma', '-mf16c']
   avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni']
   kernel_flags = {
-    'quantise_x86': avx2,
-    'weighted_sum_x86': avx2,
-    'path_avx2': avx2,
-    'path_avx512': avx512,
-    'attention/path_avx2': avx2,
-    'attention/path_avx512': avx512,
+    'matmul/quantise': avx2,
+    'matmul/weighted_sum': avx2,
+    'matmul/avx2': avx2,
+    'matmul/avx512': avx512,
+    'attention/avx2': avx2,
+    'attention/avx512': avx512,
   }
 endif
 
@@ -29,7 +29,7 @@ endforeach
 kernels = declare_dependency(
   link_with: static_library(
     'kernels',
-    'codebook.c', 'kernels.c', 'trial.c', 'attention/attention.c', 'attention/trial.c',
+    'kernels.c', 'trial.c', 'attention/attention.c', 'attention/trial.c',
     dependencies: [base, libm],
     link_with: kernel_paths,
     gnu_symbol_visibility: 'hidden',

@@ -4,7 +4,7 @@
 #include <ggml-backend.h>
 
 #include "client/kernels/attention/trial.h"
-#include "client/kernels/reference.h"
+#include "client/kernels/trial.h"
 
 typedef struct {
     ggml_backend_t backend;

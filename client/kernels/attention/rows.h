@@ -3,8 +3,7 @@
  * wait for the one before, so that order is what lets the processor overlap them. */
 #pragma once
 
-#include "client/kernels/attention/exp.h"
-#include "client/kernels/attention/finish.h"
+#include "client/kernels/attention/softmax.h"
 
 #define TEAM_HEADS (2 * VECTOR_ROWS)
 /* ggml's dot product has so many sums, and as many vectors of values are taken at a time. */

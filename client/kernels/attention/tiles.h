@@ -4,8 +4,7 @@
  * The including file sets BLOCK_VECTORS and BLOCK_ROWS, so that their product fills most of the registers. */
 #pragma once
 
-#include "client/kernels/attention/exp.h"
-#include "client/kernels/attention/finish.h"
+#include "client/kernels/attention/softmax.h"
 
 #define BLOCK_QUERIES (BLOCK_VECTORS * LANES)
 #define MOST_BLOCKS (MOST_PIECE_QUERIES / BLOCK_QUERIES)

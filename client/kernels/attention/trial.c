@@ -6,7 +6,7 @@
 
 #include "base/macros.h"
 #include "client/kernels/formats.h"
-#include "client/kernels/random.h"
+#include "client/kernels/trial.h"
 
 #define SPLIT_POSITIONS 512
 #define TILE_TOKENS 64

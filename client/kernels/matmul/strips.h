@@ -1,7 +1,7 @@
 /* The loop for the chains of lanes. Weights are unpacked in registers, for up to four inputs at a time. */
 #pragma once
 
-#include "client/kernels/unpack.h"
+#include "client/kernels/matmul/unpack.h"
 
 #define STRIP_VECTORS 2
 #define STRIP_OUTPUTS (STRIP_VECTORS * VECTOR_ROWS)

@@ -2,7 +2,7 @@
  * output in each lane. They stay in the first cache while all the inputs go past. */
 #pragma once
 
-#include "client/kernels/unpack.h"
+#include "client/kernels/matmul/unpack.h"
 
 #define TILE_PANELS 2
 #define TILE_OUTPUTS (TILE_PANELS * LANES)

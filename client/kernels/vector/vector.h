@@ -5,9 +5,11 @@
  */
 #pragma once
 
+#include <math.h>
 #include <string.h>
 
-#include "client/kernels/path.h"
+#include "client/kernels/formats.h"
+#include "client/kernels/kernels.h"
 
 #define ROW_LANES 8
 #define LANES (ROW_LANES * VECTOR_ROWS)
@@ -84,6 +86,26 @@ INLINE Floats fold_two(Floats a, Floats b, int distance);
 /* Adds to each word of `sums`. The compiler cannot reorder these, which would need more registers than there
  * are. */
 INLINE Ints add_words(Ints sums, Words words);
+
+typedef double Doubles VECTOR;
+
+INLINE Floats round_to_float16(Floats values);
+INLINE Floats from_int8(const int8_t values[LANES]);
+/* It is `b` if either is NaN. */
+INLINE Floats maximum(Floats a, Floats b);
+/* Has a bit for each lane in which the comparison holds. */
+INLINE unsigned lanes_above(Floats a, Floats b);
+INLINE unsigned lanes_unequal(Floats a, Floats b);
+
+/* Lane i of vector j changes places with lane j of vector i. */
+INLINE void transpose_floats(Floats vectors[LANES]);
+
+INLINE Doubles to_doubles(Floats values, int half);
+INLINE Floats from_doubles(Doubles low, Doubles high);
+INLINE Doubles fused_doubles(Doubles a, Doubles b, Doubles c);
+/* Finishes the exponential of tiles, which is (`higher` * `square` + `linear` * `rest` + 1) * 2^`power`. ggml
+ * rounds that in another way for each instruction set. Lanes where `power` is below -150 become 0. */
+INLINE Floats finish_tile_exp(Floats higher, Floats square, Floats linear, Floats rest, Floats power);
 
 /* Subtracting zero changes no float, not even -0, so the compiler only broadcasts. */
 INLINE Floats splat(float value) {

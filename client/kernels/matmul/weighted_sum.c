@@ -1,5 +1,5 @@
 /* Memory limits this, so AVX2 serves every processor. */
-#include "client/kernels/vector_avx2.h"
+#include "client/kernels/vector/avx2.h"
 
 #define STEP_VECTORS (SUM_STEP / LANES)
 

@@ -2,7 +2,7 @@
  * rows, so that a vector is loaded and widened once for all of those. */
 #pragma once
 
-#include "client/kernels/vector.h"
+#include "client/kernels/vector/vector.h"
 
 #define MOST_SUMS 4
 #define DOT_ROWS 3

@@ -1,9 +1,9 @@
 /* Makes the two loops of every type, for the instruction set of the including file. */
 #pragma once
 
-#include "client/kernels/dots.h"
-#include "client/kernels/lanes.h"
-#include "client/kernels/tile.h"
+#include "client/kernels/matmul/dots.h"
+#include "client/kernels/matmul/strips.h"
+#include "client/kernels/matmul/tiles.h"
 
 /* These chains change the innermost loop, so they get a copy of it. */
 INLINE Chain other_loop(WeightType type) {

@@ -2,7 +2,8 @@
 #include <immintrin.h>
 #include <math.h>
 
-#include "client/kernels/path.h"
+#include "client/kernels/formats.h"
+#include "client/kernels/kernels.h"
 
 #define MOST_QUANT 127
 #define INFINITE 0x7F800000
