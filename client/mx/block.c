@@ -5,7 +5,6 @@
 #include <errno.h>
 
 #include "base/error.h"
-#include "client/mx/call.h"
 #include "client/mx/layer.h"
 #include "client/mx/router.h"
 

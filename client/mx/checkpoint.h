@@ -6,7 +6,20 @@
 
 #include "client/formats/numbers.h"
 #include "client/mx/config.h"
-#include "client/mx/names.h"
+
+enum { MATRIX_GATE, MATRIX_UP, MATRIX_DOWN, N_MATRICES };
+/* An expert's parts are its three matrices' scales, and then their weights. */
+#define N_PARTS (2 * N_MATRICES)
+
+typedef enum {
+    ROLE_ROUTED, /* a part of a routed expert */
+    ROLE_SHARED, /* a part of the shared expert, or of a dense layer's MLP */
+    ROLE_ROUTER,
+    ROLE_BIAS,        /* It corrects the scores for the choice, and not for the weights. */
+    ROLE_SHARED_GATE, /* Its sigmoid weighs the shared expert. */
+    ROLE_UNKNOWN,
+    N_ROLES
+} TensorRole;
 
 typedef struct {
     uint32_t number, n_experts; /* It has no experts if the layer has no such group. */

@@ -2,7 +2,7 @@
 
 #include "base/array.h"
 #include "base/pool.h"
-#include "client/mx/path.h"
+#include "client/mx/loops.h"
 
 struct expertd_mx_engine {
     const VectorPath *path;
@@ -12,3 +12,7 @@ struct expertd_mx_engine {
     Pool *pool;
     Scratch block_memory;
 };
+
+int call_check(const expertd_mx_call *call, size_t hidden, size_t workspace_needed);
+Input call_input(const expertd_mx_call *call, size_t hidden);
+Output call_output(const expertd_mx_call *call, size_t hidden);

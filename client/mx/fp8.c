@@ -6,7 +6,6 @@
 #include <string.h>
 
 #include "base/error.h"
-#include "client/mx/expertd-mx.h"
 
 #define NAN_ELEMENT 0x7F
 #define INFINITE_BITS 0x7F800000U

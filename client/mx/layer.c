@@ -7,7 +7,6 @@
 
 #include "base/error.h"
 #include "client/mx/batch.h"
-#include "client/mx/call.h"
 
 /* One group's share of a call. A row is one token's use of one expert. */
 typedef struct {

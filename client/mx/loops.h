@@ -6,7 +6,7 @@
  * products. */
 #pragma once
 
-#include "client/mx/matrix.h"
+#include "client/mx/fp8.h"
 
 /* A block of weights has this many k, and a multiple of 32 of n up to the second figure. */
 #define BLOCK_DEPTH 128

@@ -1,7 +1,7 @@
 mx_checkpoint = declare_dependency(
   link_whole: static_library(
     'mx-checkpoint',
-    'architectures.c', 'checkpoint.c', 'config.c', 'names.c',
+    'checkpoint.c', 'config.c',
     include_directories: '../lib/include',
     dependencies: safetensors,
     gnu_symbol_visibility: 'hidden',
@@ -19,7 +19,7 @@ mx_paths = []
 foreach name, isa_flags : mx_flags
   mx_paths += static_library(
     'mx-' + name,
-    'path_@0@.c'.format(name),
+    'loops/@0@.c'.format(name),
     c_args: isa_flags + '-ffp-contract=fast',
     dependencies: mx_checkpoint.partial_dependency(includes: true, compile_args: true),
     gnu_symbol_visibility: 'hidden',
@@ -28,7 +28,7 @@ endforeach
 
 libexpertd_mx = shared_library(
   'expertd-mx',
-  'batch.c', 'block.c', 'call.c', 'engine.c', 'fp8.c', 'layer.c', 'mlp.c', 'router.c',
+  'batch.c', 'block.c', 'engine.c', 'fp8.c', 'layer.c', 'mlp.c', 'router.c',
   dependencies: [mx_checkpoint, scores],
   link_with: [libexpertd, mx_paths],
   gnu_symbol_visibility: 'hidden',

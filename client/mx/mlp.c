@@ -2,8 +2,7 @@
 
 #include "base/error.h"
 #include "client/mx/batch.h"
-#include "client/mx/call.h"
-#include "client/mx/names.h"
+#include "client/mx/checkpoint.h"
 
 /* A tile is this many tokens. Streamed weights are decoded again for each tile, so their tiles are longer. */
 #define STREAMED_TILE 528

@@ -4,7 +4,7 @@
 
 #include <immintrin.h>
 
-#include "client/mx/path_vectors.h"
+#include "client/mx/loops/vectors.h"
 
 INLINE Words widen_bytes(const uint8_t *bytes) {
     return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)bytes));
@@ -24,4 +24,4 @@ INLINE void expand(const uint8_t *bytes, Floats pair[2]) {
     pair[1] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
 }
 
-#include "client/mx/path_loops.h"
+#include "client/mx/loops/body.h"

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "base/macros.h"
-#include "client/mx/path.h"
+#include "client/mx/loops.h"
 
 #define PAIR (2 * LANES)
 #define EXPANDED 256.0F

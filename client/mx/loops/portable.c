@@ -3,7 +3,7 @@
 #define NAME path_portable
 
 #include "client/mx/fp8.h"
-#include "client/mx/path_vectors.h"
+#include "client/mx/loops/vectors.h"
 
 INLINE Words widen_bytes(const uint8_t *bytes) {
     return (Words){bytes[0], bytes[1], bytes[2], bytes[3]};
@@ -20,4 +20,4 @@ INLINE void expand(const uint8_t *bytes, Floats pair[2]) {
                      256;
 }
 
-#include "client/mx/path_loops.h"
+#include "client/mx/loops/body.h"
