@@ -7,7 +7,7 @@ static const struct {
     bool (*quantise)(const KernelPlan *plan, const float *from, void *to);
     void (*multiply)(const KernelPlan *plan, Chain chain, const KernelJob *job);
     void (*weighted_sum)(const WeightedSum *sum);
-} paths[] = {
+} loops[] = {
     [ISA_NONE] = {"none"},
 #ifdef __x86_64__
     [ISA_AVX2] = {"AVX2", quantise_x86, multiply_avx2, weighted_sum_x86},
@@ -28,7 +28,7 @@ Isa kernel_isa(void) {
 }
 
 const char *kernel_isa_name(Isa isa) {
-    return paths[isa].name;
+    return loops[isa].name;
 }
 
 static bool has_bfloat16_pairs(void) {
@@ -83,15 +83,15 @@ bool kernel_takes_any_row(int type) {
 }
 
 bool kernel_quantise(const KernelPlan *plan, const float *from, void *to) {
-    return paths[plan->isa].quantise(plan, from, to);
+    return loops[plan->isa].quantise(plan, from, to);
 }
 
 void kernel_multiply(const KernelPlan *plan, const KernelJob *job) {
     Chain chain = job->n_rows <= plan->few_rows ? plan->few : plan->many;
 
-    paths[chain == CHAIN_AVX2 ? ISA_AVX2 : plan->isa].multiply(plan, chain, job);
+    loops[chain == CHAIN_AVX2 ? ISA_AVX2 : plan->isa].multiply(plan, chain, job);
 }
 
 void kernel_weighted_sum(const WeightedSum *sum) {
-    paths[kernel_isa()].weighted_sum(sum);
+    loops[kernel_isa()].weighted_sum(sum);
 }

@@ -14,9 +14,9 @@ endif
 
 # The loops fuse only what they say, and are of no use unoptimised. Under a sanitizer they would take minutes to
 # compile, so their tests use guard pages instead.
-kernel_paths = []
+kernel_loops = []
 foreach name, isa_flags : kernel_flags
-  kernel_paths += static_library(
+  kernel_loops += static_library(
     name.underscorify(),
     name + '.c',
     c_args: isa_flags + ['-ffp-contract=off', '-fno-strict-aliasing', '-g1', '-fno-sanitize=all'],
@@ -31,7 +31,7 @@ kernels = declare_dependency(
     'kernels',
     'kernels.c', 'trial.c', 'attention/attention.c', 'attention/trial.c',
     dependencies: [base, libm],
-    link_with: kernel_paths,
+    link_with: kernel_loops,
     gnu_symbol_visibility: 'hidden',
   ),
   dependencies: [base, libm],

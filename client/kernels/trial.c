@@ -25,7 +25,7 @@ typedef struct {
     float *inputs;
     const void *quantised_rows[MOST_ROWS];
     float expected[MOST_RESULTS], got[MOST_RESULTS];
-} Trial;
+} ChainTrial;
 
 static void limit_scales(Format format, uint8_t *block) {
     if (format.type == MXFP4)
@@ -51,13 +51,13 @@ void trial_fill_weights(int type, uint64_t *random, uint8_t *weights, size_t siz
 }
 
 /* A product of two BF16 is exact unless it underflows, so only then does it show whether it was fused. */
-static void shrink_first_output(Trial *trial) {
+static void shrink_first_output(ChainTrial *trial) {
     for (size_t i = 0; i < trial->plan.n_inputs; i++)
         trial->weights[2 * i + 1] &= 0x80;
 }
 
 /* Every value lies all but halfway between two quants, where ways of rounding differ. */
-static void fill_inputs(Trial *trial, size_t block) {
+static void fill_inputs(ChainTrial *trial, size_t block) {
     for (float *to = trial->inputs; to < trial->inputs + MOST_ROWS * trial->plan.n_inputs; to += block) {
         float most = 0x1p-6F + (float)trial_random(&trial->random) * 0x1p-38F, step = most / 127;
 
@@ -71,7 +71,7 @@ static void fill_inputs(Trial *trial, size_t block) {
     }
 }
 
-static void quantise(Trial *trial, uint32_t first_row, uint32_t end_row) {
+static void quantise(ChainTrial *trial, uint32_t first_row, uint32_t end_row) {
     for (size_t row = first_row; row < end_row; row++) {
         uint8_t *to = trial->quantised + row * kernel_input_size(&trial->plan);
 
@@ -81,7 +81,7 @@ static void quantise(Trial *trial, uint32_t first_row, uint32_t end_row) {
 }
 
 /* Returns those of `chains` that agree with the reference. */
-static unsigned compare(Trial *trial, uint32_t n_rows, unsigned chains) {
+static unsigned compare(ChainTrial *trial, uint32_t n_rows, unsigned chains) {
     size_t n_outputs = align_up((LEAST_RESULTS + n_rows - 1) / n_rows, KERNEL_OUTPUTS);
     Product product = {trial->weights, trial->plan.n_inputs, n_outputs,
                        n_rows,         trial->inputs,        trial->expected};
@@ -105,7 +105,7 @@ static unsigned compare(Trial *trial, uint32_t n_rows, unsigned chains) {
 }
 
 /* Narrows `chains` over the counts from *next on, for as long as any is left. Returns the first of those. */
-static Chain follow(Trial *trial, size_t *next, unsigned chains) {
+static Chain follow(ChainTrial *trial, size_t *next, unsigned chains) {
     Chain chain = CHAIN_NONE;
 
     for (; *next < N_ELEMENTS(row_counts) && (chains = compare(trial, row_counts[*next], chains)); ++*next)
@@ -113,7 +113,7 @@ static Chain follow(Trial *trial, size_t *next, unsigned chains) {
     return chain;
 }
 
-static void choose_chains(Trial *trial, unsigned chains) {
+static void choose_chains(ChainTrial *trial, unsigned chains) {
     KernelPlan *plan = &trial->plan;
     size_t next = 0;
 
@@ -137,13 +137,13 @@ static void choose_chains(Trial *trial, unsigned chains) {
  * by multiplying weights that name every entry with the identity matrix. */
 
 /* The largest codebook, the IQ1 types', fills so many super-blocks. */
-#define N_OUTPUTS 64
+#define READOUT_OUTPUTS 64
 #define FLOAT16_ONE 0x3C00
 
 typedef struct {
-    uint8_t weights[N_OUTPUTS * SUPER_BLOCK];
-    float identity[SUPER_BLOCK][SUPER_BLOCK], values[SUPER_BLOCK][N_OUTPUTS];
-} Probe;
+    uint8_t weights[READOUT_OUTPUTS * SUPER_BLOCK];
+    float identity[SUPER_BLOCK][SUPER_BLOCK], values[SUPER_BLOCK][READOUT_OUTPUTS];
+} Readout;
 
 /* Returns the place in a super-block, in bits, of the part of its `i`th index that lies above the low byte.
  */
@@ -196,18 +196,18 @@ static bool make_codes(Format format, Codebook *codebook) {
     return true;
 }
 
-static bool read_out(Format format, const Reference *reference, Probe *probe, uint8_t *codebook) {
-    Product product = {probe->weights, SUPER_BLOCK,        N_OUTPUTS,
-                       SUPER_BLOCK,    probe->identity[0], probe->values[0]};
+static bool read_out(Format format, const Reference *reference, Readout *readout, uint8_t *codebook) {
+    Product product = {readout->weights, SUPER_BLOCK,          READOUT_OUTPUTS,
+                       SUPER_BLOCK,      readout->identity[0], readout->values[0]};
 
     for (size_t i = 0; i < SUPER_BLOCK; i++)
-        probe->identity[i][i] = 1;
-    for (size_t n = 0; n < N_OUTPUTS; n++)
-        name_entries(format, n, probe->weights + n * format.size);
+        readout->identity[i][i] = 1;
+    for (size_t n = 0; n < READOUT_OUTPUTS; n++)
+        name_entries(format, n, readout->weights + n * format.size);
     if (!reference->multiply(reference->userdata, &product))
         return false;
-    for (size_t i = 0; i < N_OUTPUTS * SUPER_BLOCK; i++) {
-        float value = probe->values[i % SUPER_BLOCK][i / SUPER_BLOCK];
+    for (size_t i = 0; i < READOUT_OUTPUTS * SUPER_BLOCK; i++) {
+        float value = readout->values[i % SUPER_BLOCK][i / SUPER_BLOCK];
         float quant = roundf(is_ternary(format) ? value + (float)format.bias : value / format.unit);
 
         /* The loops' sums have room for no more than this. */
@@ -219,15 +219,15 @@ static bool read_out(Format format, const Reference *reference, Probe *probe, ui
 }
 
 static Codebook *codebook_learn(int type, const Reference *reference) {
-    Probe *probe = calloc(1, sizeof(*probe));
+    Readout *readout = calloc(1, sizeof(*readout));
     Codebook *codebook = aligned_alloc(_Alignof(Codebook), sizeof(Codebook));
 
     if (codebook)
         memset(codebook, 0, sizeof(*codebook));
 
-    bool is_learnt = probe && codebook && read_out(format_of(type), reference, probe, codebook->quants) &&
+    bool is_learnt = readout && codebook && read_out(format_of(type), reference, readout, codebook->quants) &&
                      make_codes(format_of(type), codebook);
-    free(probe);
+    free(readout);
     if (is_learnt)
         return codebook;
     free(codebook);
@@ -247,10 +247,10 @@ KernelPlan kernel_trial(Isa isa, int type, size_t n_inputs, size_t n_outputs, un
         return plan;
 
     size_t weights_size = LEAST_RESULTS * format_row_size(format, n_inputs);
-    Trial *trial = malloc(sizeof(*trial));
+    ChainTrial *trial = malloc(sizeof(*trial));
     if (!trial)
         return plan;
-    *trial = (Trial){
+    *trial = (ChainTrial){
         .plan = plan,
         .reference = reference,
         .weights = malloc(weights_size),

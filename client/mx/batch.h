@@ -21,9 +21,9 @@ typedef struct {
     size_t most_tokens;
     bool alone;
     unsigned thread;
-} Team;
+} Workers;
 
-Team team_new(expertd_mx_engine *engine, size_t most_tokens, Workspace *workspace);
+Workers workers_new(expertd_mx_engine *engine, size_t most_tokens, Workspace *workspace);
 
 typedef struct {
     size_t n_tokens, n_padded;
@@ -33,20 +33,20 @@ typedef struct {
 } Batch;
 
 /* The batch has no buffers yet. Batches round alike only if they have the same `by_dots`. */
-Batch batch_of(const VectorPath *path, size_t n_tokens, bool by_dots);
+Batch batch_of(const MxLoops *loops, size_t n_tokens, bool by_dots);
 
 /* Dot products with a row-major matrix decode each weight once for several tokens, so they suit more. */
-static inline bool path_prefers_dots(const VectorPath *path, expertd_mx_layout layout, size_t n_tokens) {
-    return n_tokens <= (layout == EXPERTD_MX_ROW_MAJOR ? path->lanes * 3 / 4 : path->lanes / 4);
+static inline bool loops_prefer_dots(const MxLoops *loops, expertd_mx_layout layout, size_t n_tokens) {
+    return n_tokens <= (layout == EXPERTD_MX_ROW_MAJOR ? loops->lanes * 3 / 4 : loops->lanes / 4);
 }
 
-void batch_load(const Team *team, const Batch *batch, const Input *input);
+void batch_load(const Workers *workers, const Batch *batch, const Input *input);
 /* Multiplies by gate or by up. `results` is the batch's buffer of that name. */
-void batch_project(const Team *team, const Batch *batch, const Matrix *matrix, float *results);
+void batch_project(const Workers *workers, const Batch *batch, const Matrix *matrix, float *results);
 /* Computes the middle from gate and up. `like` is either of those matrices. */
-void batch_activate(const Team *team, const Batch *batch, const Matrix *like,
+void batch_activate(const Workers *workers, const Batch *batch, const Matrix *like,
                     expertd_mx_activation activation);
-void batch_finish(const Team *team, const Batch *batch, const Matrix *down, const Output *output);
+void batch_finish(const Workers *workers, const Batch *batch, const Matrix *down, const Output *output);
 
 /* The room for a decoded matrix of these sides, whichever is the output's. */
 static inline size_t hoisted_floats(size_t rows, size_t columns) {
@@ -54,4 +54,4 @@ static inline size_t hoisted_floats(size_t rows, size_t columns) {
 }
 
 /* Decodes the whole matrix into `to`, for batches that each run alone. */
-void matrix_hoist(const Team *team, Matrix *matrix, float *to);
+void matrix_hoist(const Workers *workers, Matrix *matrix, float *to);

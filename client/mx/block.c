@@ -9,16 +9,16 @@
 #include "client/mx/router.h"
 
 typedef struct {
-    Layer layer;
+    LayerRun layer;
     MxRouter router;
     Choices choices;
     expertd_mx_call call;
     float *kept_input; /* A copy, if the output overwrites the input. */
-} Block;
+} MoeBlock;
 
 /* Routing alone needs only the start of the workspace, and the rest is then never touched. */
-static void lay_out(Block *block, Workspace *workspace) {
-    const Layer *layer = &block->layer;
+static void lay_out(MoeBlock *block, Workspace *workspace) {
+    const LayerRun *layer = &block->layer;
     expertd_mx_call *call = &block->call;
 
     block->choices = choices_lay_out(&block->router, call->n_tokens, workspace);
@@ -29,8 +29,8 @@ static void lay_out(Block *block, Workspace *workspace) {
         block->kept_input = workspace_take(workspace, call->n_tokens * call->row_bytes);
 }
 
-static int prepare(Block *block, uint32_t number) {
-    Layer *layer = &block->layer;
+static int prepare(MoeBlock *block, uint32_t number) {
+    LayerRun *layer = &block->layer;
     Workspace workspace = workspace_over(NULL);
     int r = checkpoint_require_layer(layer->checkpoint, number, &layer->tensors);
 
@@ -55,14 +55,14 @@ static int prepare(Block *block, uint32_t number) {
 }
 
 static int route(void *job) {
-    Block *block = job;
+    MoeBlock *block = job;
 
     return router_run(block->layer.engine, &block->router, block->call.n_tokens, block->call.input,
                       &block->choices);
 }
 
 static int route_and_run(void *job) {
-    Block *block = job;
+    MoeBlock *block = job;
     expertd_mx_routing routing = {block->layer.tensors->number, block->router.top_k, block->choices.experts,
                                   block->choices.weights};
     int r = route(block);
@@ -72,7 +72,7 @@ static int route_and_run(void *job) {
 
 int expertd_mx_route(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, uint32_t layer,
                      size_t n_tokens, const float *input, uint32_t *ret_experts, float *ret_weights) {
-    Block block = {{engine, checkpoint}, .call = {n_tokens, input}};
+    MoeBlock block = {{engine, checkpoint}, .call = {n_tokens, input}};
 
     if (!engine || !checkpoint || !input || !ret_experts || !ret_weights)
         return fail_null_argument();
@@ -91,8 +91,8 @@ int expertd_mx_route(expertd_mx_engine *engine, const expertd_mx_checkpoint *che
 
 int expertd_mx_block(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, expertd_model *model,
                      uint32_t layer, size_t n_tokens, const float *input, float *output) {
-    Block block = {{engine, checkpoint, model, &block.call, .keeps_floats = true},
-                   .call = {n_tokens, input, .output = output, .output_type = EXPERTD_MX_F32}};
+    MoeBlock block = {{engine, checkpoint, model, &block.call, .keeps_floats = true},
+                      .call = {n_tokens, input, .output = output, .output_type = EXPERTD_MX_F32}};
 
     if (!engine || !checkpoint || !input || !output)
         return fail_null_argument();

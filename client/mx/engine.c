@@ -13,18 +13,18 @@ const char *expertd_mx_error(void) {
     return error_text();
 }
 
-static const VectorPath *find_path(expertd_mx_path wanted) {
+static const MxLoops *find_loops(expertd_mx_path wanted) {
     bool any = wanted == EXPERTD_MX_BEST_PATH;
 
 #ifdef __x86_64__
     if ((any || wanted == EXPERTD_MX_AVX512) && __builtin_cpu_supports("avx512f") &&
         __builtin_cpu_supports("avx512bw"))
-        return &path_avx512;
+        return &loops_avx512;
     /* Every processor with these two also has F16C. */
     if ((any || wanted == EXPERTD_MX_AVX2) && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return &path_avx2;
+        return &loops_avx2;
 #endif
-    return any || wanted == EXPERTD_MX_PORTABLE ? &path_portable : NULL;
+    return any || wanted == EXPERTD_MX_PORTABLE ? &loops_portable : NULL;
 }
 
 static size_t cache_bytes(int name, size_t otherwise) {
@@ -39,7 +39,7 @@ int expertd_mx_engine_new(unsigned n_threads, expertd_mx_path path, expertd_mx_s
         return fail_null_argument();
     if (n_threads > MOST_THREADS || (unsigned)schedule > EXPERTD_MX_STREAMED)
         return fail(EINVAL, "an engine has at most %d threads, and one of the known schedules", MOST_THREADS);
-    if (!find_path(path))
+    if (!find_loops(path))
         return fail(ENOTSUP, "this processor does not have the instructions of that path");
     if (!n_threads)
         n_threads = processors_available();
@@ -49,7 +49,7 @@ int expertd_mx_engine_new(unsigned n_threads, expertd_mx_path path, expertd_mx_s
         return fail_no_memory();
     fp8_init();
     *engine = (expertd_mx_engine){
-        .path = find_path(path),
+        .loops = find_loops(path),
         .schedule = schedule,
         .l2_bytes = cache_bytes(_SC_LEVEL2_CACHE_SIZE, 512 * KIB),
         .l3_bytes = cache_bytes(_SC_LEVEL3_CACHE_SIZE, 16 * MIB),

@@ -5,7 +5,7 @@
 #include "client/mx/loops.h"
 
 struct expertd_mx_engine {
-    const VectorPath *path;
+    const MxLoops *loops;
     expertd_mx_schedule schedule;
     size_t l2_bytes, l3_bytes;
     unsigned n_threads;

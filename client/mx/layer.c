@@ -16,18 +16,18 @@ typedef struct {
     uint32_t *tokens, *places;  /* by row, expert after expert */
     Batch *batches;
     float *scales, *inputs, *middle, *projections;
-    Team team;
+    Workers workers;
 } GroupRun;
 
 static size_t count_scales(const expertd_mx_checkpoint *checkpoint, const ExpertGroup *group) {
     return checkpoint->hidden / SCALE_BLOCK * (group->intermediate / SCALE_BLOCK);
 }
 
-static GroupRun lay_out(const Layer *layer, const ExpertGroup *group, size_t n_tokens, size_t top_k,
+static GroupRun lay_out(const LayerRun *layer, const ExpertGroup *group, size_t n_tokens, size_t top_k,
                         Workspace *workspace) {
-    size_t lanes = layer->engine->path->lanes, n_rows = n_tokens * top_k,
+    size_t lanes = layer->engine->loops->lanes, n_rows = n_tokens * top_k,
            n_chosen = MIN(n_rows, group->n_experts);
-    GroupRun run = {.group = group, .team = team_new(layer->engine, n_tokens, workspace)};
+    GroupRun run = {.group = group, .workers = workers_new(layer->engine, n_tokens, workspace)};
 
     run.experts = workspace_take(workspace, n_chosen * sizeof(uint32_t));
     run.n_rows = workspace_take(workspace, n_chosen * sizeof(uint32_t));
@@ -45,9 +45,9 @@ static GroupRun lay_out(const Layer *layer, const ExpertGroup *group, size_t n_t
 }
 
 /* With `choices` NULL, every token goes to expert 0. */
-static void sort_rows(const Layer *layer, GroupRun *run, const uint32_t *choices, size_t top_k) {
+static void sort_rows(const LayerRun *layer, GroupRun *run, const uint32_t *choices, size_t top_k) {
     size_t n_tokens = layer->call->n_tokens;
-    const VectorPath *path = run->team.engine->path;
+    const MxLoops *loops = run->workers.engine->loops;
     float *next = run->projections;
     uint32_t n_sorted = 0;
 
@@ -62,8 +62,8 @@ static void sort_rows(const Layer *layer, GroupRun *run, const uint32_t *choices
         if (n_sorted == first)
             continue;
 
-        Batch batch =
-            batch_of(path, n_sorted - first, path_prefers_dots(path, EXPERTD_MX_ROW_MAJOR, n_sorted - first));
+        Batch batch = batch_of(loops, n_sorted - first,
+                               loops_prefer_dots(loops, EXPERTD_MX_ROW_MAJOR, n_sorted - first));
         size_t size = batch.n_padded * run->group->intermediate;
         batch.keeps_floats = layer->keeps_floats;
         batch.inputs = run->inputs;
@@ -77,7 +77,7 @@ static void sort_rows(const Layer *layer, GroupRun *run, const uint32_t *choices
     }
 }
 
-static void use_slice(const Layer *layer, const GroupRun *run, const expertd_slice *slice, Output output) {
+static void use_slice(const LayerRun *layer, const GroupRun *run, const expertd_slice *slice, Output output) {
     size_t hidden = layer->checkpoint->hidden, size = count_scales(layer->checkpoint, run->group),
            first_row = 0;
     size_t which = slice->part % N_MATRICES;
@@ -94,17 +94,17 @@ static void use_slice(const Layer *layer, const GroupRun *run, const expertd_sli
     if (slice->part < N_MATRICES) {
         numbers_widen((Numbers){slice->data, run->group->scale_types[which]}, size, scales);
     } else if (which == MATRIX_DOWN) {
-        batch_activate(&run->team, batch, &matrix, layer->call->activation);
+        batch_activate(&run->workers, batch, &matrix, layer->call->activation);
         matrix.n_inputs = run->group->intermediate;
         matrix.n_outputs = hidden;
-        batch_finish(&run->team, batch, &matrix, &output);
+        batch_finish(&run->workers, batch, &matrix, &output);
     } else {
-        batch_load(&run->team, batch, &input);
-        batch_project(&run->team, batch, &matrix, which == MATRIX_GATE ? batch->gate : batch->up);
+        batch_load(&run->workers, batch, &input);
+        batch_project(&run->workers, batch, &matrix, which == MATRIX_GATE ? batch->gate : batch->up);
     }
 }
 
-static int run_from_arena(const Layer *layer, const GroupRun *run, Output output) {
+static int run_from_arena(const LayerRun *layer, const GroupRun *run, Output output) {
     expertd_request request = {run->group->number, run->n_experts, run->experts,
                                .n_tokens = (uint32_t)layer->call->n_tokens, .uses = run->n_rows};
     int r = expertd_acquire(layer->model, &request);
@@ -131,7 +131,7 @@ static int run_from_arena(const Layer *layer, const GroupRun *run, Output output
     return r;
 }
 
-static int run_from_files(const Layer *layer, const GroupRun *run, Output output) {
+static int run_from_files(const LayerRun *layer, const GroupRun *run, Output output) {
     for (uint32_t part = 0; part < N_PARTS; part++)
         for (uint32_t i = 0; i < run->n_experts; i++) {
             const expertd_extent *extent = &expertd_catalog_extents(
@@ -145,7 +145,7 @@ static int run_from_files(const Layer *layer, const GroupRun *run, Output output
     return 0;
 }
 
-static int run_group(const Layer *layer, const ExpertGroup *group, const expertd_mx_routing *routing,
+static int run_group(const LayerRun *layer, const ExpertGroup *group, const expertd_mx_routing *routing,
                      Workspace workspace, Output output) {
     size_t top_k = routing ? routing->top_k : 1;
     GroupRun run = lay_out(layer, group, layer->call->n_tokens, top_k, &workspace);
@@ -174,7 +174,7 @@ static void mix_token(const void *job, size_t token, unsigned thread) {
 size_t expertd_mx_layer_workspace(const expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint,
                                   uint32_t layer, uint32_t top_k, size_t n_tokens) {
     const CheckpointLayer *tensors = checkpoint_layer(checkpoint, layer);
-    Layer whole = {(expertd_mx_engine *)engine, checkpoint};
+    LayerRun whole = {(expertd_mx_engine *)engine, checkpoint};
     Workspace common = workspace_over(NULL);
 
     if (!engine || !tensors || !(tensors->routed.n_experts || tensors->shared.n_experts) ||
@@ -210,7 +210,7 @@ static int check_routing(const expertd_mx_routing *routing, uint32_t n_routed, s
     return 0;
 }
 
-static int run_groups(const Layer *layer, const expertd_mx_routing *routing) {
+static int run_groups(const LayerRun *layer, const expertd_mx_routing *routing) {
     const expertd_mx_call *call = layer->call;
     const ExpertGroup *shared = layer->tensors->shared.n_experts ? &layer->tensors->shared : NULL;
     size_t hidden = layer->checkpoint->hidden;
@@ -230,7 +230,7 @@ static int run_groups(const Layer *layer, const expertd_mx_routing *routing) {
         output.addend_type = EXPERTD_MX_F32;
     }
     for (size_t token = 0; !shared && token < call->n_tokens; token++)
-        layer->engine->path->store(&output, (Panel){token, 1, 1}, 0, hidden, sums + token * hidden);
+        layer->engine->loops->store(&output, (TokenPanel){token, 1, 1}, 0, hidden, sums + token * hidden);
     output.factors = layer->shared_weights;
     return shared ? run_group(layer, shared, NULL, workspace, output) : 0;
 }
@@ -243,7 +243,7 @@ static int check_quantised(const CheckpointLayer *layer) {
     return 0;
 }
 
-int layer_run(const Layer *layer, const expertd_mx_routing *routing) {
+int layer_run(const LayerRun *layer, const expertd_mx_routing *routing) {
     const expertd_mx_call *call = layer->call;
     int r = check_quantised(layer->tensors);
 
@@ -259,7 +259,7 @@ int layer_run(const Layer *layer, const expertd_mx_routing *routing) {
 }
 
 typedef struct {
-    const Layer *layer;
+    const LayerRun *layer;
     const expertd_mx_routing *routing;
 } RoutedLayer;
 
@@ -269,7 +269,7 @@ static int run_routed(void *job) {
 
 int expertd_mx_layer(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, expertd_model *model,
                      const expertd_mx_routing *routing, const expertd_mx_call *call) {
-    Layer layer = {engine, checkpoint, model, call};
+    LayerRun layer = {engine, checkpoint, model, call};
 
     if (!engine || !checkpoint || !routing || !call)
         return fail_null_argument();

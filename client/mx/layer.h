@@ -11,6 +11,6 @@ typedef struct {
     bool keeps_floats; /* The call's input is float32, and nothing is rounded to FP8. */
     const CheckpointLayer *tensors;
     const float *shared_weights; /* by token; NULL if the shared expert counts in full */
-} Layer;
+} LayerRun;
 
-int layer_run(const Layer *layer, const expertd_mx_routing *routing);
+int layer_run(const LayerRun *layer, const expertd_mx_routing *routing);

@@ -37,7 +37,7 @@ typedef struct {
 typedef struct {
     size_t first, n_tokens; /* places in the batch */
     size_t width;           /* 1, or a multiple of the lanes; the rest is padding */
-} Panel;
+} TokenPanel;
 
 /* The tokens of a batch whose panels have a width of 1. */
 typedef struct {
@@ -52,24 +52,24 @@ typedef struct {
     const char *row;
     size_t at, row_bytes, stride, n_rows;
     size_t lines_per_turn;
-} Ahead;
+} PrefetchCursor;
 
 typedef struct {
     size_t lanes, step_outputs; /* multiply() takes a step for each `step_outputs` of n */
 
     /* Elements `k` to `k + count` of the panel's tokens, to values[k...]. */
-    void (*load)(const Input *input, Panel panel, size_t k, size_t count, float *values);
+    void (*load)(const Input *input, TokenPanel panel, size_t k, size_t count, float *values);
     void (*decode)(const Matrix *matrix, size_t k, size_t n, size_t count, float *block);
     /* results[count][width] = or += block x inputs[BLOCK_DEPTH][width] */
     void (*multiply)(const float *block, size_t count, const float *inputs, size_t width, float *results,
-                     bool add, Ahead ahead[2]);
+                     bool add, PrefetchCursor ahead[2]);
     /* Outputs `n` to `n + count` of each token, over all k. */
     void (*dot)(const Matrix *matrix, size_t n, size_t count, Dots dots);
     /* The product of a row of unquantised weights with one token. `depth` is a multiple of BLOCK_DEPTH. */
     float (*dot_plain)(const void *weights, expertd_mx_type type, size_t first, const float *inputs,
                        size_t depth);
     /* results[count][width] are outputs `n` onward. */
-    void (*store)(const Output *output, Panel panel, size_t n, size_t count, const float *results);
-} VectorPath;
+    void (*store)(const Output *output, TokenPanel panel, size_t n, size_t count, const float *results);
+} MxLoops;
 
-extern const VectorPath path_portable, path_avx2, path_avx512;
+extern const MxLoops loops_portable, loops_avx2, loops_avx512;

@@ -15,9 +15,9 @@ if host_machine.cpu_family() == 'x86_64'
   mx_flags += {'avx2': ['-mavx2', '-mfma', '-mf16c'], 'avx512': ['-mavx512f', '-mavx512bw', '-mfma']}
 endif
 
-mx_paths = []
+mx_loops = []
 foreach name, isa_flags : mx_flags
-  mx_paths += static_library(
+  mx_loops += static_library(
     'mx-' + name,
     'loops/@0@.c'.format(name),
     c_args: isa_flags + '-ffp-contract=fast',
@@ -30,7 +30,7 @@ libexpertd_mx = shared_library(
   'expertd-mx',
   'batch.c', 'block.c', 'engine.c', 'fp8.c', 'layer.c', 'mlp.c', 'router.c',
   dependencies: [mx_checkpoint, scores],
-  link_with: [libexpertd, mx_paths],
+  link_with: [libexpertd, mx_loops],
   gnu_symbol_visibility: 'hidden',
   link_args: '-Wl,--version-script=' + meson.current_source_dir() / 'libexpertd-mx.map',
   link_depends: 'libexpertd-mx.map',

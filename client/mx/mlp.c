@@ -13,12 +13,12 @@ typedef struct {
     size_t hidden, intermediate;
     bool hoisted, by_dots;
     size_t tile_tokens, n_tiles;
-    Team team;
+    Workers workers;
     Matrix matrices[N_MATRICES];
     float *decoded;
     float *buffers; /* a batch's, for each thread if hoisted */
     size_t buffer_floats;
-} MlpPlan;
+} MlpRun;
 
 /* Hoisting pays when each thread has a full tile of its own, and the decoded weights mostly stay cached. */
 static bool should_hoist(const expertd_mx_engine *engine, size_t n_tokens, size_t n_weights) {
@@ -28,27 +28,27 @@ static bool should_hoist(const expertd_mx_engine *engine, size_t n_tokens, size_
            n_weights * sizeof(float) <= 2 * engine->l3_bytes;
 }
 
-static MlpPlan make_plan(expertd_mx_engine *engine, size_t n_tokens, size_t hidden, size_t intermediate,
-                         Workspace *workspace) {
+static MlpRun lay_out(expertd_mx_engine *engine, size_t n_tokens, size_t hidden, size_t intermediate,
+                      Workspace *workspace) {
     size_t n_weights = N_MATRICES * hoisted_floats(hidden, intermediate),
-           panel = PANEL_VECTORS * engine->path->lanes;
-    MlpPlan plan = {.hidden = hidden,
-                    .intermediate = intermediate,
-                    .by_dots = path_prefers_dots(engine->path, EXPERTD_MX_NATIVE, n_tokens)};
+           panel = PANEL_VECTORS * engine->loops->lanes;
+    MlpRun run = {.hidden = hidden,
+                  .intermediate = intermediate,
+                  .by_dots = loops_prefer_dots(engine->loops, EXPERTD_MX_NATIVE, n_tokens)};
 
-    plan.hoisted = !plan.by_dots && should_hoist(engine, n_tokens, n_weights);
+    run.hoisted = !run.by_dots && should_hoist(engine, n_tokens, n_weights);
 
-    size_t n_sharing = plan.hoisted ? engine->n_threads : 1,
-           longest = plan.hoisted ? HOISTED_TILE : STREAMED_TILE;
+    size_t n_sharing = run.hoisted ? engine->n_threads : 1,
+           longest = run.hoisted ? HOISTED_TILE : STREAMED_TILE;
     size_t n_even_tiles = align_up(MAX(align_up(n_tokens, longest) / longest, 1), n_sharing);
-    plan.tile_tokens =
-        align_up(MAX(align_up(n_tokens, n_even_tiles) / n_even_tiles, 1), plan.by_dots ? 1 : panel);
-    plan.n_tiles = align_up(n_tokens, plan.tile_tokens) / plan.tile_tokens;
-    plan.team = team_new(engine, plan.tile_tokens, workspace);
-    plan.buffer_floats = plan.tile_tokens * (hidden + 3 * intermediate);
-    plan.buffers = workspace_take(workspace, n_sharing * plan.buffer_floats * sizeof(float));
-    plan.decoded = workspace_take(workspace, plan.hoisted ? n_weights * sizeof(float) : 0);
-    return plan;
+    run.tile_tokens =
+        align_up(MAX(align_up(n_tokens, n_even_tiles) / n_even_tiles, 1), run.by_dots ? 1 : panel);
+    run.n_tiles = align_up(n_tokens, run.tile_tokens) / run.tile_tokens;
+    run.workers = workers_new(engine, run.tile_tokens, workspace);
+    run.buffer_floats = run.tile_tokens * (hidden + 3 * intermediate);
+    run.buffers = workspace_take(workspace, n_sharing * run.buffer_floats * sizeof(float));
+    run.decoded = workspace_take(workspace, run.hoisted ? n_weights * sizeof(float) : 0);
+    return run;
 }
 
 size_t expertd_mx_mlp_workspace(const expertd_mx_engine *engine, size_t n_tokens, size_t hidden,
@@ -58,7 +58,7 @@ size_t expertd_mx_mlp_workspace(const expertd_mx_engine *engine, size_t n_tokens
     if (!engine || n_tokens > MOST_TOKENS || !is_dimension(hidden, SCALE_BLOCK) ||
         !is_dimension(intermediate, SCALE_BLOCK))
         return 0;
-    make_plan((expertd_mx_engine *)engine, n_tokens, hidden, intermediate, &workspace);
+    lay_out((expertd_mx_engine *)engine, n_tokens, hidden, intermediate, &workspace);
     return workspace.used;
 }
 
@@ -67,30 +67,30 @@ static size_t type_bytes(expertd_mx_type type) {
 }
 
 static void run_tile(const void *job, size_t tile, unsigned thread) {
-    const MlpPlan *plan = job;
-    size_t first = tile * plan->tile_tokens;
-    Team team = plan->team;
+    const MlpRun *run = job;
+    size_t first = tile * run->tile_tokens;
+    Workers workers = run->workers;
     Batch batch =
-        batch_of(team.engine->path, MIN(plan->tile_tokens, plan->call->n_tokens - first), plan->by_dots);
-    Input input = call_input(plan->call, plan->hidden);
-    Output output = call_output(plan->call, plan->hidden);
+        batch_of(workers.engine->loops, MIN(run->tile_tokens, run->call->n_tokens - first), run->by_dots);
+    Input input = call_input(run->call, run->hidden);
+    Output output = call_output(run->call, run->hidden);
 
-    team.alone = plan->hoisted;
-    team.thread = thread;
-    batch.inputs = plan->buffers + thread * plan->buffer_floats;
-    batch.gate = batch.inputs + plan->tile_tokens * plan->hidden;
-    batch.up = batch.gate + plan->tile_tokens * plan->intermediate;
-    batch.middle = batch.up + plan->tile_tokens * plan->intermediate;
+    workers.alone = run->hoisted;
+    workers.thread = thread;
+    batch.inputs = run->buffers + thread * run->buffer_floats;
+    batch.gate = batch.inputs + run->tile_tokens * run->hidden;
+    batch.up = batch.gate + run->tile_tokens * run->intermediate;
+    batch.middle = batch.up + run->tile_tokens * run->intermediate;
     input.rows += first * input.row_bytes;
-    output.rows = (char *)output.rows + first * plan->hidden * type_bytes(output.type);
+    output.rows = (char *)output.rows + first * run->hidden * type_bytes(output.type);
     if (output.addend)
-        output.addend = (const char *)output.addend + first * plan->hidden * type_bytes(output.addend_type);
+        output.addend = (const char *)output.addend + first * run->hidden * type_bytes(output.addend_type);
 
-    batch_load(&team, &batch, &input);
-    batch_project(&team, &batch, &plan->matrices[MATRIX_GATE], batch.gate);
-    batch_project(&team, &batch, &plan->matrices[MATRIX_UP], batch.up);
-    batch_activate(&team, &batch, &plan->matrices[MATRIX_GATE], plan->call->activation);
-    batch_finish(&team, &batch, &plan->matrices[MATRIX_DOWN], &output);
+    batch_load(&workers, &batch, &input);
+    batch_project(&workers, &batch, &run->matrices[MATRIX_GATE], batch.gate);
+    batch_project(&workers, &batch, &run->matrices[MATRIX_UP], batch.up);
+    batch_activate(&workers, &batch, &run->matrices[MATRIX_GATE], run->call->activation);
+    batch_finish(&workers, &batch, &run->matrices[MATRIX_DOWN], &output);
 }
 
 static int describe_matrices(const expertd_mx_weights *weights, Matrix matrices[N_MATRICES]) {
@@ -130,18 +130,18 @@ int expertd_mx_mlp(expertd_mx_engine *engine, const expertd_mx_weights *weights,
         return r;
 
     Workspace workspace = workspace_over(call->workspace);
-    MlpPlan plan = make_plan(engine, call->n_tokens, hidden, intermediate, &workspace);
-    plan.call = call;
-    r = describe_matrices(weights, plan.matrices);
+    MlpRun run = lay_out(engine, call->n_tokens, hidden, intermediate, &workspace);
+    run.call = call;
+    r = describe_matrices(weights, run.matrices);
     if (r < 0)
         return r;
-    if (!plan.hoisted) {
-        for (size_t tile = 0; tile < plan.n_tiles; tile++)
-            run_tile(&plan, tile, 0);
+    if (!run.hoisted) {
+        for (size_t tile = 0; tile < run.n_tiles; tile++)
+            run_tile(&run, tile, 0);
         return 0;
     }
     for (size_t m = 0; m < N_MATRICES; m++)
-        matrix_hoist(&plan.team, &plan.matrices[m], plan.decoded + m * hoisted_floats(hidden, intermediate));
-    pool_share(engine->pool, run_tile, &plan, plan.n_tiles);
+        matrix_hoist(&run.workers, &run.matrices[m], run.decoded + m * hoisted_floats(hidden, intermediate));
+    pool_share(engine->pool, run_tile, &run, run.n_tiles);
     return 0;
 }

@@ -5,9 +5,9 @@
 #include "base/error.h"
 #include "client/routing/scores.h"
 
-/* A piece's tokens stay in the cache while its rows go past. */
-#define PIECE_TOKENS 8
-#define PIECE_ROWS 32
+/* A chunk's tokens stay in the cache while its rows go past. */
+#define CHUNK_TOKENS 8
+#define CHUNK_ROWS 32
 /* DeepSeek adds this to the sum of the weights, which may be zero. */
 #define LEAST_SUM 1e-20F
 
@@ -111,32 +111,32 @@ Choices choices_lay_out(const MxRouter *router, size_t n_tokens, Workspace *work
 }
 
 typedef struct {
-    const VectorPath *path;
+    const MxLoops *loops;
     Numbers weights;
     size_t n_rows, hidden, n_tokens;
     const float *input;
     float *results; /* [n_tokens][n_rows] */
 } Projection;
 
-static size_t count_row_pieces(const Projection *job) {
-    return align_up(job->n_rows, PIECE_ROWS) / PIECE_ROWS;
+static size_t count_row_chunks(const Projection *job) {
+    return align_up(job->n_rows, CHUNK_ROWS) / CHUNK_ROWS;
 }
 
-static void project_piece(const void *argument, size_t piece, unsigned thread) {
+static void project_chunk(const void *argument, size_t chunk, unsigned thread) {
     const Projection *job = argument;
-    size_t first_row = piece % count_row_pieces(job) * PIECE_ROWS,
-           first_token = piece / count_row_pieces(job) * PIECE_TOKENS;
+    size_t first_row = chunk % count_row_chunks(job) * CHUNK_ROWS,
+           first_token = chunk / count_row_chunks(job) * CHUNK_TOKENS;
 
-    for (size_t row = first_row; row < MIN(first_row + PIECE_ROWS, job->n_rows); row++)
-        for (size_t token = first_token; token < MIN(first_token + PIECE_TOKENS, job->n_tokens); token++)
+    for (size_t row = first_row; row < MIN(first_row + CHUNK_ROWS, job->n_rows); row++)
+        for (size_t token = first_token; token < MIN(first_token + CHUNK_TOKENS, job->n_tokens); token++)
             job->results[token * job->n_rows + row] =
-                job->path->dot_plain(job->weights.data, (expertd_mx_type)job->weights.type, row * job->hidden,
-                                     job->input + token * job->hidden, job->hidden);
+                job->loops->dot_plain(job->weights.data, (expertd_mx_type)job->weights.type,
+                                      row * job->hidden, job->input + token * job->hidden, job->hidden);
 }
 
 static void project(expertd_mx_engine *engine, Projection job) {
-    pool_share(engine->pool, project_piece, &job,
-               count_row_pieces(&job) * align_up(job.n_tokens, PIECE_TOKENS) / PIECE_TOKENS);
+    pool_share(engine->pool, project_chunk, &job,
+               count_row_chunks(&job) * align_up(job.n_tokens, CHUNK_TOKENS) / CHUNK_TOKENS);
 }
 
 static int fail_for_scores(size_t token) {
@@ -187,10 +187,10 @@ int router_run(expertd_mx_engine *engine, const MxRouter *router, size_t n_token
         return 0;
     if (router->bias.data)
         numbers_widen(router->bias, router->n_experts, ret->bias);
-    project(engine, (Projection){engine->path, router->weights, router->n_experts, router->hidden, n_tokens,
+    project(engine, (Projection){engine->loops, router->weights, router->n_experts, router->hidden, n_tokens,
                                  input, ret->scores});
     if (ret->shared_weights)
-        project(engine, (Projection){engine->path, router->shared_gate, 1, router->hidden, n_tokens, input,
+        project(engine, (Projection){engine->loops, router->shared_gate, 1, router->hidden, n_tokens, input,
                                      ret->shared_weights});
     for (size_t token = 0; token < n_tokens; token++) {
         if (choose(router, ret, token) < 0)

@@ -121,13 +121,13 @@ static bool is_same(float a, float b) {
     return isnan(a) ? isnan(b) : a == b && (signbit(a) == signbit(b) || a == 0);
 }
 
-/* The pieces go backwards, so that one which wrote past its end would show. */
+/* The chunks go backwards, so that one which wrote past its end would show. */
 static void attend(Case *own, const Attention *problem, AttentionChain chain) {
     AttentionWork work = attention_divide(problem, chain, 1 + random_below(own->random, 20));
     float *scratch = attention_place(&work, allocate(own, attention_memory_size(&work, 1)));
 
-    for (uint32_t piece = work.n_pieces; piece-- > 0;)
-        attention_do_piece(&work, piece, scratch);
+    for (uint32_t chunk = work.n_pieces; chunk-- > 0;)
+        attention_do_piece(&work, chunk, scratch);
     for (uint32_t head = attention_count_merges(&work); head-- > 0;)
         attention_merge(&work, head);
 }
@@ -278,7 +278,7 @@ static void another_threshold_leaves_those_batches_to_ggml(void **state) {
 
 static void the_vector_exponential_is_libms_for_every_float(void **state) {
 #ifdef __x86_64__
-    const AttentionPath *paths[] = {[ISA_AVX2] = &attention_avx2, [ISA_AVX512] = &attention_avx512};
+    const AttentionLoops *loops[] = {[ISA_AVX2] = &attention_avx2, [ISA_AVX512] = &attention_avx512};
     static union {
         float value;
         uint32_t bits;
@@ -292,7 +292,7 @@ static void the_vector_exponential_is_libms_for_every_float(void **state) {
             expected[i].value = expf(inputs[i].value);
         }
         for (Isa isa = ISA_AVX2; isa <= kernel_isa(); isa++) {
-            paths[isa]->exp(&inputs->value, &got->value, N_ELEMENTS(inputs));
+            loops[isa]->exp(&inputs->value, &got->value, N_ELEMENTS(inputs));
             assert_int_equal(memcmp((void *)got, (void *)expected, sizeof(got)), 0);
         }
     }

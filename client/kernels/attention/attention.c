@@ -4,16 +4,16 @@
 
 #include "base/macros.h"
 
-/* The queries and sums of a piece of rows stay in the first cache, or close to it. */
-#define MOST_PIECE_FLOATS (32 * KIB / sizeof(float))
+/* The queries and sums of a chunk of rows stay in the first cache, or close to it. */
+#define MOST_CHUNK_FLOATS (32 * KIB / sizeof(float))
 #define MOST_HEAD_SIZE 1024
-/* The later tokens of a prompt have more positions, so its pieces differ in length. */
-#define TILE_PIECES_PER_THREAD 4
+/* The later tokens of a prompt have more positions, so its chunks differ in length. */
+#define TILE_CHUNKS_PER_THREAD 4
 
 /* A core's prefetcher reads beyond its own scratch, and would keep taking the next thread's sums from it. */
 #define SCRATCH_GAP (8 * KIB)
 
-static const AttentionPath *const paths[] = {
+static const AttentionLoops *const loops[] = {
     [ISA_NONE] = NULL,
 #ifdef __x86_64__
     [ISA_AVX2] = &attention_avx2,
@@ -32,64 +32,64 @@ bool attention_is_supported(const Attention *problem) {
            (problem->key_type != CACHE_Q8_0 || problem->quantise_query);
 }
 
-/* A cell has the keys of all groups side by side, so the more heads a piece has, the longer are its reads. */
+/* A cell has the keys of all groups side by side, so the more heads a chunk has, the longer are its reads. */
 static void divide_rows(AttentionWork *work, uint32_t n_threads) {
     const Attention *problem = &work->problem;
     size_t head_floats = (size_t)problem->key_size + problem->value_size;
-    uint32_t n_walks = work->n_chunks * problem->n_tokens * problem->n_sequences;
+    uint32_t n_walks = work->n_splits * problem->n_tokens * problem->n_sequences;
     uint32_t size = divide_up(problem->n_heads, divide_up(n_threads, n_walks));
 
-    size = (uint32_t)MIN(MIN(size, MOST_PIECE_HEADS), MOST_PIECE_FLOATS / head_floats);
-    work->piece_size = size > problem->group ? size - size % problem->group : size;
-    work->n_parts = divide_up(problem->n_heads, work->piece_size);
+    size = (uint32_t)MIN(MIN(size, MOST_CHUNK_HEADS), MOST_CHUNK_FLOATS / head_floats);
+    work->chunk_size = size > problem->group ? size - size % problem->group : size;
+    work->n_parts = divide_up(problem->n_heads, work->chunk_size);
     work->n_pieces = work->n_parts * n_walks;
-    work->scratch_floats = work->piece_size * head_floats;
+    work->scratch_floats = work->chunk_size * head_floats;
 }
 
 static void divide_tiles(AttentionWork *work, uint32_t n_threads) {
     const Attention *problem = &work->problem;
     size_t head_floats = (size_t)problem->key_size + problem->value_size;
-    uint32_t n_queries = problem->n_tokens * problem->group, block = paths[work->chain.isa]->block_queries;
+    uint32_t n_queries = problem->n_tokens * problem->group, block = loops[work->chain.isa]->block_queries;
     uint32_t n_groups = problem->n_heads / problem->group * problem->n_sequences;
     uint32_t n_blocks =
-        divide_up(n_queries / block, divide_up((size_t)TILE_PIECES_PER_THREAD * n_threads, n_groups));
+        divide_up(n_queries / block, divide_up((size_t)TILE_CHUNKS_PER_THREAD * n_threads, n_groups));
 
-    work->piece_size = MIN(n_blocks, MOST_PIECE_QUERIES / block) * block;
-    work->n_parts = divide_up(n_queries, work->piece_size);
+    work->chunk_size = MIN(n_blocks, MOST_CHUNK_QUERIES / block) * block;
+    work->n_parts = divide_up(n_queries, work->chunk_size);
     work->n_pieces = work->n_parts * n_groups;
-    work->scratch_floats = work->piece_size * head_floats + TILE_POSITIONS * (head_floats + 2 * TILE_PADDING);
+    work->scratch_floats = work->chunk_size * head_floats + TILE_POSITIONS * (head_floats + 2 * TILE_PADDING);
 }
 
 AttentionWork attention_divide(const Attention *problem, AttentionChain chain, uint32_t n_threads) {
-    AttentionWork work = {*problem, chain, .n_chunks = chain.walk == WALK_SPLIT ? problem->user_threads : 1};
+    AttentionWork work = {*problem, chain, .n_splits = chain.walk == WALK_SPLIT ? problem->user_threads : 1};
 
     (chain.walk == WALK_TILES ? divide_tiles : divide_rows)(&work, n_threads);
     work.scratch_floats += SCRATCH_GAP / sizeof(float);
     return work;
 }
 
-static size_t count_chunk_results(const AttentionWork *work) {
-    return (size_t)attention_count_merges(work) * work->n_chunks;
+static size_t count_split_results(const AttentionWork *work) {
+    return (size_t)attention_count_merges(work) * work->n_splits;
 }
 
-static size_t chunks_size(const AttentionWork *work) {
-    return align_up(count_chunk_results(work) * (work->problem.value_size * sizeof(float) + sizeof(Softmax)),
+static size_t splits_size(const AttentionWork *work) {
+    return align_up(count_split_results(work) * (work->problem.value_size * sizeof(float) + sizeof(Softmax)),
                     CACHE_LINE);
 }
 
 size_t attention_memory_size(const AttentionWork *work, uint32_t n_threads) {
-    return chunks_size(work) + n_threads * work->scratch_floats * sizeof(float);
+    return splits_size(work) + n_threads * work->scratch_floats * sizeof(float);
 }
 
 float *attention_place(AttentionWork *work, void *memory) {
-    work->chunk_values = memory;
-    work->chunk_softmaxes =
-        (Softmax *)(work->chunk_values + count_chunk_results(work) * work->problem.value_size);
-    return (float *)((char *)memory + chunks_size(work));
+    work->split_values = memory;
+    work->split_softmaxes =
+        (Softmax *)(work->split_values + count_split_results(work) * work->problem.value_size);
+    return (float *)((char *)memory + splits_size(work));
 }
 
-void attention_do_piece(const AttentionWork *work, uint32_t piece, float *scratch) {
-    paths[work->chain.isa]->attend(work, piece, scratch);
+void attention_do_piece(const AttentionWork *work, uint32_t chunk, float *scratch) {
+    loops[work->chain.isa]->attend(work, chunk, scratch);
 }
 
 uint32_t attention_count_merges(const AttentionWork *work) {
@@ -97,7 +97,7 @@ uint32_t attention_count_merges(const AttentionWork *work) {
 }
 
 void attention_merge(const AttentionWork *work, uint32_t head) {
-    paths[work->chain.isa]->merge(work, head);
+    loops[work->chain.isa]->merge(work, head);
 }
 
 bool attention_compute(const Attention *problem, AttentionChain chain, uint32_t n_threads) {
@@ -108,8 +108,8 @@ bool attention_compute(const Attention *problem, AttentionChain chain, uint32_t 
         return false;
 
     float *scratch = attention_place(&work, memory);
-    for (uint32_t piece = 0; piece < work.n_pieces; piece++)
-        attention_do_piece(&work, piece, scratch);
+    for (uint32_t chunk = 0; chunk < work.n_pieces; chunk++)
+        attention_do_piece(&work, chunk, scratch);
     for (uint32_t head = 0; head < attention_count_merges(&work); head++)
         attention_merge(&work, head);
     free(memory);

@@ -40,7 +40,7 @@ typedef struct {
 typedef enum {
     WALK_NONE,
     WALK_ROWS,  /* The softmax takes one position at a time. */
-    WALK_SPLIT, /* The same, in a chunk of positions for each of the user's threads. Those are then merged. */
+    WALK_SPLIT, /* The same, in a split of positions for each of the user's threads. Those are then merged. */
     WALK_TILES, /* The softmax takes 64 positions at a time, with an exponential of its own. */
 } Walk;
 
@@ -48,7 +48,7 @@ typedef struct {
     Isa isa; /* It must be the one that ggml uses, since a vector's width decides the order of the sums. */
     Walk walk;
     bool rounds_to_float16; /* ggml 0.27 keeps the query and the sums of values in the cache's type. */
-    /* A merge adds two products, of which the compiler has fused either the earlier chunks' or the new one's.
+    /* A merge adds two products, of which the compiler has fused either the earlier splits' or the new one's.
      */
     bool fuses_earlier_values, fuses_earlier_sum;
     bool fuses_sink; /* The sum shrinks and takes the sink in one step. */
@@ -58,9 +58,9 @@ static inline const char *view_row(View view, size_t row, size_t head, size_t se
     return view.data + row * view.row + head * view.head + sequence * view.sequence;
 }
 
-/* A piece of rows has so many heads at most, and a piece of tiles so many queries. */
-#define MOST_PIECE_HEADS 32
-#define MOST_PIECE_QUERIES 128
+/* A chunk of rows has so many heads at most, and a chunk of tiles so many queries. */
+#define MOST_CHUNK_HEADS 32
+#define MOST_CHUNK_QUERIES 128
 #define TILE_POSITIONS 64
 /* With this between them, the rows of a tile do not all compete for a few sets of the cache. */
 #define TILE_PADDING 16
@@ -73,24 +73,24 @@ typedef struct {
 typedef struct {
     Attention problem;
     AttentionChain chain;
-    uint32_t piece_size; /* in heads, or for tiles in the queries of one group */
-    uint32_t n_parts;    /* So many pieces cover a token's heads, or a group's queries. */
-    uint32_t n_chunks, n_pieces;
+    uint32_t chunk_size; /* in heads, or for tiles in the queries of one group */
+    uint32_t n_parts;    /* So many chunks cover a token's heads, or a group's queries. */
+    uint32_t n_splits, n_pieces;
     size_t scratch_floats; /* for each thread */
 
-    /* A split leaves these for the merge, by head and chunk. */
-    float *chunk_values;
-    Softmax *chunk_softmaxes;
+    /* A split leaves these for the merge, by head and split. */
+    float *split_values;
+    Softmax *split_softmaxes;
 } AttentionWork;
 
 typedef struct {
-    uint32_t block_queries; /* A piece of tiles has a multiple of this. */
-    void (*attend)(const AttentionWork *work, uint32_t piece, float *scratch);
+    uint32_t block_queries; /* A chunk of tiles has a multiple of this. */
+    void (*attend)(const AttentionWork *work, uint32_t chunk, float *scratch);
     void (*merge)(const AttentionWork *work, uint32_t head);
     void (*exp)(const float *from, float *to, size_t n); /* It is here for its test. */
-} AttentionPath;
+} AttentionLoops;
 
-extern const AttentionPath attention_avx2, attention_avx512;
+extern const AttentionLoops attention_avx2, attention_avx512;
 
 /* Whether the kernels have loops for these sizes and types. */
 bool attention_is_supported(const Attention *problem);
@@ -102,11 +102,11 @@ size_t attention_memory_size(const AttentionWork *work, uint32_t n_threads);
 /* Returns the start of the threads' scratch memory. */
 float *attention_place(AttentionWork *work, void *memory);
 
-/* The pieces may be done in any order, each with `scratch_floats` of its thread's own. */
-void attention_do_piece(const AttentionWork *work, uint32_t piece, float *scratch);
+/* The chunks may be done in any order, each with `scratch_floats` of its thread's own. */
+void attention_do_piece(const AttentionWork *work, uint32_t chunk, float *scratch);
 /* When they are all done, so many heads must still be merged. */
 uint32_t attention_count_merges(const AttentionWork *work);
 void attention_merge(const AttentionWork *work, uint32_t head);
 
-/* Does all of it on this thread, in the pieces of `n_threads`. False if out of memory. */
+/* Does all of it on this thread, in the chunks of `n_threads`. False if out of memory. */
 bool attention_compute(const Attention *problem, AttentionChain chain, uint32_t n_threads);

@@ -4,4 +4,4 @@
 #define BLOCK_ROWS 4
 #include "client/kernels/attention/loops.h"
 
-const AttentionPath attention_avx2 = {BLOCK_QUERIES, attend, merge_chunks, exp_of_each};
+const AttentionLoops attention_avx2 = {BLOCK_QUERIES, attend, merge_splits, exp_of_each};

@@ -4,4 +4,4 @@
 #define BLOCK_ROWS 8
 #include "client/kernels/attention/loops.h"
 
-const AttentionPath attention_avx512 = {BLOCK_QUERIES, attend, merge_chunks, exp_of_each};
+const AttentionLoops attention_avx512 = {BLOCK_QUERIES, attend, merge_splits, exp_of_each};

@@ -5,7 +5,7 @@
 
 #include "client/kernels/attention/softmax.h"
 
-#define TEAM_HEADS (2 * VECTOR_ROWS)
+#define SET_HEADS (2 * VECTOR_ROWS)
 /* ggml's dot product has so many sums, and as many vectors of values are taken at a time. */
 #define STEP_VECTORS 4
 #define STEP (STEP_VECTORS * LANES)
@@ -28,17 +28,17 @@ typedef struct {
 /* Heads that are computed together. They are of one group, whose keys and values they share while those are
  * in registers, or are several whole groups. */
 typedef struct {
-    uint32_t first; /* among the piece's heads */
+    uint32_t first; /* among the chunk's heads */
     int n_heads, n_groups;
     size_t key_offset, value_offset; /* where the first group lies in a cell */
-} Team;
+} HeadSet;
 
 typedef struct {
     /* These say how each position changes a head's sums. They shrink if the maximum rises, and its value is
      * added with a weight. The weights are first the dot products. */
-    Floats shrinks[MOST_PIECE_HEADS], weights[MOST_PIECE_HEADS];
-    unsigned rises[MOST_PIECE_HEADS]; /* a bit for each position */
-    Softmax softmaxes[MOST_PIECE_HEADS];
+    Floats shrinks[MOST_CHUNK_HEADS], weights[MOST_CHUNK_HEADS];
+    unsigned rises[MOST_CHUNK_HEADS]; /* a bit for each position */
+    Softmax softmaxes[MOST_CHUNK_HEADS];
 
     const Attention *problem;
     bool rounds_to_float16;
@@ -78,12 +78,12 @@ INLINE void score_float16(Heads *heads, uint32_t first, int n_heads, size_t offs
                           bool is_rounded) {
     const float *queries = heads->queries + first * size;
     const Positions *positions = heads->positions, *upcoming = heads->upcoming;
-    Floats dots[TEAM_HEADS][LANES];
+    Floats dots[SET_HEADS][LANES];
 
     for (int p = 0; p < LANES; p++) {
         const uint16_t *key = (const uint16_t *)(positions->keys[p] + offset);
         const char *next = upcoming->keys[p] + offset;
-        Floats sums[TEAM_HEADS][STEP_VECTORS];
+        Floats sums[SET_HEADS][STEP_VECTORS];
 
         /* ggml adds the first products to 0. That changes only a zero's sign, which no exponential shows. */
         prefetch_bytes(next, cache_bytes(CACHE_F16, STEP));
@@ -108,12 +108,12 @@ INLINE void score_float16(Heads *heads, uint32_t first, int n_heads, size_t offs
  */
 INLINE void score_q8_0(Heads *heads, uint32_t first, int n_heads, size_t offset) {
     size_t size = heads->problem->key_size, n_blocks = size / BLOCK;
-    Floats dots[TEAM_HEADS][ROW_LANES];
+    Floats dots[SET_HEADS][ROW_LANES];
 
     for (int p = 0; p < ROW_LANES; p++) {
         const char *const *keys = heads->positions->keys + p;
         Rows rows = {(const uint8_t *)keys[0] + offset, (size_t)(keys[LANES - ROW_LANES] - keys[0])};
-        Floats sums[TEAM_HEADS] = {0};
+        Floats sums[SET_HEADS] = {0};
 
         for (size_t block = 0, at = 0; block < n_blocks; block++, at += Q8_0_SIZE) {
             Bytes quants = load_rows(rows, at + sizeof(uint16_t));
@@ -151,15 +151,15 @@ INLINE void score_group(Heads *heads, uint32_t first, int n_heads, size_t offset
         score_float16(heads, first, n_heads, offset, size, false);
 }
 
-__attribute__((noinline)) static void score(Heads *heads, const Team *team) {
-    int n_heads = team->n_groups > 1 ? (int)heads->problem->group : team->n_heads;
+__attribute__((noinline)) static void score(Heads *heads, const HeadSet *set) {
+    int n_heads = set->n_groups > 1 ? (int)heads->problem->group : set->n_heads;
 
-    for (int group = 0; group < team->n_groups; group++) {
-        uint32_t first = team->first + group * n_heads;
-        size_t offset = team->key_offset + group * heads->problem->keys.head;
+    for (int group = 0; group < set->n_groups; group++) {
+        uint32_t first = set->first + group * n_heads;
+        size_t offset = set->key_offset + group * heads->problem->keys.head;
 
-        if (n_heads == TEAM_HEADS)
-            score_group(heads, first, TEAM_HEADS, offset);
+        if (n_heads == SET_HEADS)
+            score_group(heads, first, SET_HEADS, offset);
         else if (n_heads == 2)
             score_group(heads, first, 2, offset);
         else
@@ -189,7 +189,7 @@ __attribute__((noinline)) static void weigh_rising(Heads *heads, uint32_t h, Flo
 __attribute__((noinline)) static void weigh(Heads *heads, uint32_t n_heads) {
     const Floats biases = from_float16(heads->positions->biases);
     float scale = score_scale(heads->problem), soft_cap = heads->problem->soft_cap;
-    uint32_t steady[MOST_PIECE_HEADS], n_steady = 0;
+    uint32_t steady[MOST_CHUNK_HEADS], n_steady = 0;
 
     for (uint32_t h = 0; h < n_heads; h++) {
         Floats scores = heads->weights[h] * scale, max = splat(heads->softmaxes[h].max);
@@ -222,21 +222,21 @@ INLINE Floats round_if(bool is_rounded, Floats values) {
     return is_rounded ? round_to_float16(values) : values;
 }
 
-INLINE void add_values(const Heads *heads, const Team *team, int n_heads, int n_groups, int type,
+INLINE void add_values(const Heads *heads, const HeadSet *set, int n_heads, int n_groups, int type,
                        bool is_rounded) {
     const Positions *positions = heads->positions, *upcoming = heads->upcoming;
-    const float(*weights)[LANES] = (const void *)(heads->weights + team->first);
-    const unsigned *rises = heads->rises + team->first;
+    const float(*weights)[LANES] = (const void *)(heads->weights + set->first);
+    const unsigned *rises = heads->rises + set->first;
     size_t size = heads->problem->value_size, group_stride = heads->problem->values.head;
-    float *kept = heads->sums + team->first * size;
+    float *kept = heads->sums + set->first * size;
     int group_heads = n_heads / n_groups;
     unsigned any_rises = 0;
 
     UNROLLED_FOR (h, n_heads)
         any_rises |= rises[h];
     for (size_t at = 0; at < size; at += STEP) {
-        size_t offset = team->value_offset + cache_bytes(type, at);
-        Floats sums[TEAM_HEADS][STEP_VECTORS];
+        size_t offset = set->value_offset + cache_bytes(type, at);
+        Floats sums[SET_HEADS][STEP_VECTORS];
 
         UNROLLED_FOR (h, n_heads)
             UNROLLED_FOR (v, STEP_VECTORS)
@@ -244,7 +244,7 @@ INLINE void add_values(const Heads *heads, const Team *team, int n_heads, int n_
         for (int p = 0; p < positions->n; p++) {
             if (__builtin_expect(any_rises >> p & 1, 0))
                 UNROLLED_FOR (h, n_heads) {
-                    float shrink = rises[h] ? heads->shrinks[team->first + h][p] : 1;
+                    float shrink = rises[h] ? heads->shrinks[set->first + h][p] : 1;
 
                     UNROLLED_FOR (v, STEP_VECTORS)
                         sums[h][v] = round_if(is_rounded, sums[h][v] * shrink);
@@ -270,26 +270,26 @@ INLINE void add_values(const Heads *heads, const Team *team, int n_heads, int n_
     }
 }
 
-INLINE void add_values_as(const Heads *heads, const Team *team, int n_heads, int n_groups) {
+INLINE void add_values_as(const Heads *heads, const HeadSet *set, int n_heads, int n_groups) {
     if (heads->problem->value_type == CACHE_Q8_0)
-        add_values(heads, team, n_heads, n_groups, CACHE_Q8_0, false);
+        add_values(heads, set, n_heads, n_groups, CACHE_Q8_0, false);
     else if (heads->rounds_to_float16)
-        add_values(heads, team, n_heads, n_groups, CACHE_F16, true);
+        add_values(heads, set, n_heads, n_groups, CACHE_F16, true);
     else
-        add_values(heads, team, n_heads, n_groups, CACHE_F16, false);
+        add_values(heads, set, n_heads, n_groups, CACHE_F16, false);
 }
 
-__attribute__((noinline)) static void add_teams_values(const Heads *heads, const Team *team) {
-    if (team->n_groups == TEAM_HEADS)
-        add_values_as(heads, team, TEAM_HEADS, TEAM_HEADS);
-    else if (team->n_groups == 2)
-        add_values_as(heads, team, TEAM_HEADS, 2);
-    else if (team->n_heads == TEAM_HEADS)
-        add_values_as(heads, team, TEAM_HEADS, 1);
-    else if (team->n_heads == 2)
-        add_values_as(heads, team, 2, 1);
+__attribute__((noinline)) static void add_set_values(const Heads *heads, const HeadSet *set) {
+    if (set->n_groups == SET_HEADS)
+        add_values_as(heads, set, SET_HEADS, SET_HEADS);
+    else if (set->n_groups == 2)
+        add_values_as(heads, set, SET_HEADS, 2);
+    else if (set->n_heads == SET_HEADS)
+        add_values_as(heads, set, SET_HEADS, 1);
+    else if (set->n_heads == 2)
+        add_values_as(heads, set, 2, 1);
     else
-        add_values_as(heads, team, 1, 1);
+        add_values_as(heads, set, 1, 1);
 }
 
 static void prepare_query(const AttentionWork *work, const float *from, float *to) {
@@ -305,49 +305,49 @@ static void prepare_query(const AttentionWork *work, const float *from, float *t
         to[size - n_blocks + block] = load_float16((Rows){(const uint8_t *)to}, block * Q8_0_SIZE)[0];
 }
 
-/* Returns the number of teams. Each has TEAM_HEADS heads if it can, and else two or one. */
-static size_t form_teams(const Attention *problem, uint32_t first_head, uint32_t n_heads, Team *teams) {
+/* Returns the number of sets. Each has SET_HEADS heads if it can, and else two or one. */
+static size_t form_sets(const Attention *problem, uint32_t first_head, uint32_t n_heads, HeadSet *sets) {
     size_t n = 0;
 
-    for (uint32_t first = 0; first < n_heads; first += teams[n++].n_heads) {
+    for (uint32_t first = 0; first < n_heads; first += sets[n++].n_heads) {
         uint32_t group = (first_head + first) / problem->group, place = (first_head + first) % problem->group;
         uint32_t left = n_heads - first;
-        bool spans_groups = !place && TEAM_HEADS % problem->group == 0 && left >= TEAM_HEADS;
+        bool spans_groups = !place && SET_HEADS % problem->group == 0 && left >= SET_HEADS;
         uint32_t most = spans_groups ? left : MIN(left, problem->group - place);
-        int size = most >= TEAM_HEADS ? TEAM_HEADS : MIN((int)most, 2);
+        int size = most >= SET_HEADS ? SET_HEADS : MIN((int)most, 2);
 
-        teams[n] = (Team){first, size, (int)divide_up(size, problem->group), group * problem->keys.head,
-                          group * problem->values.head};
+        sets[n] = (HeadSet){first, size, (int)divide_up(size, problem->group), group * problem->keys.head,
+                            group * problem->values.head};
     }
     return n;
 }
 
 static void walk_positions(PositionCursor cursor, Heads *heads, uint32_t first_head, uint32_t n_heads) {
-    Team teams[MOST_PIECE_HEADS];
-    size_t n_teams = form_teams(heads->problem, first_head, n_heads, teams);
+    HeadSet sets[MOST_CHUNK_HEADS];
+    size_t n_sets = form_sets(heads->problem, first_head, n_heads, sets);
     Positions buffers[2], *positions = buffers, *upcoming = buffers + 1;
 
     for (take_positions(&cursor, positions); positions->n;) {
         take_positions(&cursor, upcoming);
         heads->positions = positions;
         heads->upcoming = upcoming->n ? upcoming : positions;
-        for (size_t i = 0; i < n_teams; i++)
-            score(heads, &teams[i]);
+        for (size_t i = 0; i < n_sets; i++)
+            score(heads, &sets[i]);
         weigh(heads, n_heads);
-        for (size_t i = 0; i < n_teams; i++)
-            add_teams_values(heads, &teams[i]);
+        for (size_t i = 0; i < n_sets; i++)
+            add_set_values(heads, &sets[i]);
         upcoming = positions;
         positions = buffers + (positions == buffers);
     }
 }
 
-static void attend_by_rows(const AttentionWork *work, uint32_t piece, float *scratch) {
+static void attend_by_rows(const AttentionWork *work, uint32_t chunk, float *scratch) {
     const Attention *problem = &work->problem;
-    uint32_t first_head = piece % work->n_parts * work->piece_size, walk = piece / work->n_parts;
-    uint32_t n_heads = MIN(work->piece_size, problem->n_heads - first_head);
-    size_t chunk = walk % work->n_chunks, token = walk / work->n_chunks % problem->n_tokens;
-    size_t sequence = walk / work->n_chunks / problem->n_tokens, size = problem->value_size;
-    size_t length = divide_up(problem->n_positions, work->n_chunks);
+    uint32_t first_head = chunk % work->n_parts * work->chunk_size, walk = chunk / work->n_parts;
+    uint32_t n_heads = MIN(work->chunk_size, problem->n_heads - first_head);
+    size_t split = walk % work->n_splits, token = walk / work->n_splits % problem->n_tokens;
+    size_t sequence = walk / work->n_splits / problem->n_tokens, size = problem->value_size;
+    size_t length = divide_up(problem->n_positions, work->n_splits);
     float *queries = scratch + n_heads * size;
     Heads heads;
     Softmax *softmaxes = heads.softmaxes;
@@ -364,8 +364,8 @@ static void attend_by_rows(const AttentionWork *work, uint32_t piece, float *scr
                              problem->cells.data ? (const int32_t *)view_row(problem->cells, 0, 0, sequence)
                                                  : NULL,
                              sequence,
-                             chunk * length,
-                             MIN((chunk + 1) * length, problem->n_positions)};
+                             split * length,
+                             MIN((split + 1) * length, problem->n_positions)};
     heads.problem = problem;
     heads.rounds_to_float16 = work->chain.rounds_to_float16;
     heads.queries = queries;
@@ -373,18 +373,18 @@ static void attend_by_rows(const AttentionWork *work, uint32_t piece, float *scr
     walk_positions(cursor, &heads, first_head, n_heads);
 
     for (uint32_t h = 0, head = first_head; h < n_heads; h++, head++) {
-        size_t place = (size_t)head * work->n_chunks + chunk;
+        size_t place = (size_t)head * work->n_splits + split;
         bool is_split = work->chain.walk == WALK_SPLIT;
         float *values =
-            is_split ? work->chunk_values + place * size : output_of(problem, sequence, token, head);
+            is_split ? work->split_values + place * size : output_of(problem, sequence, token, head);
 
         memcpy(values, scratch + h * size, size * sizeof(float));
         if (!is_split) {
             finish_head(work, head, softmaxes[h], values);
             continue;
         }
-        if (chunk == 0)
+        if (split == 0)
             add_sink(work, head, &softmaxes[h], values);
-        work->chunk_softmaxes[place] = softmaxes[h];
+        work->split_softmaxes[place] = softmaxes[h];
     }
 }

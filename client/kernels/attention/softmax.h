@@ -110,14 +110,14 @@ INLINE Floats add_products(Floats earlier, float earlier_factor, Floats later, f
                          : fused(later, splat(later_factor), earlier * earlier_factor);
 }
 
-static void merge_chunks(const AttentionWork *work, uint32_t head) {
-    size_t size = work->problem.value_size, first = (size_t)head * work->n_chunks;
+static void merge_splits(const AttentionWork *work, uint32_t head) {
+    size_t size = work->problem.value_size, first = (size_t)head * work->n_splits;
     float *outputs = output_of(&work->problem, 0, 0, head);
     Softmax total = {-INFINITY, 0};
 
     memset(outputs, 0, size * sizeof(float));
-    for (size_t chunk = first; chunk < first + work->n_chunks; chunk++) {
-        Softmax own = work->chunk_softmaxes[chunk];
+    for (size_t split = first; split < first + work->n_splits; split++) {
+        Softmax own = work->split_softmaxes[split];
 
         if (own.sum == 0)
             continue;
@@ -125,7 +125,7 @@ static void merge_chunks(const AttentionWork *work, uint32_t head) {
         float max = fmaxf(total.max, own.max), earlier = expf(total.max - max), later = expf(own.max - max);
         for (size_t i = 0; i < size; i += LANES)
             store_floats(outputs + i, add_products(load_floats(outputs + i), earlier,
-                                                   load_floats(work->chunk_values + chunk * size + i), later,
+                                                   load_floats(work->split_values + split * size + i), later,
                                                    work->chain.fuses_earlier_values));
         total.sum =
             add_products(splat(total.sum), earlier, splat(own.sum), later, work->chain.fuses_earlier_sum)[0];

@@ -7,7 +7,7 @@
 #include "client/kernels/attention/softmax.h"
 
 #define BLOCK_QUERIES (BLOCK_VECTORS * LANES)
-#define MOST_BLOCKS (MOST_PIECE_QUERIES / BLOCK_QUERIES)
+#define MOST_BLOCKS (MOST_CHUNK_QUERIES / BLOCK_QUERIES)
 
 /* One number for each query of a block. */
 typedef Floats Across[BLOCK_VECTORS];
@@ -18,7 +18,7 @@ typedef struct {
     uint32_t tokens[BLOCK_QUERIES], heads[BLOCK_QUERIES];
     Across *queries, *sums;
     Across maxima, totals;
-} Block;
+} QueryBlock;
 
 typedef struct {
     const Attention *problem;
@@ -40,10 +40,10 @@ static Masking classify(const Tile *tile, size_t first_token, size_t last_token)
         const uint16_t *mask = mask_of(tile, token);
         size_t p = 0;
 
-        for (UnsignedWords entries; p + 2 * LANES <= tile->n; p += 2 * LANES) {
-            memcpy(&entries, mask + p, sizeof(entries));
-            biases |= entries;
-            unmasked |= entries ^ FLOAT16_MASKED;
+        for (UnsignedWords some; p + 2 * LANES <= tile->n; p += 2 * LANES) {
+            memcpy(&some, mask + p, sizeof(some));
+            biases |= some;
+            unmasked |= some ^ FLOAT16_MASKED;
         }
         for (; p < tile->n; p++) {
             biases[0] |= mask[p];
@@ -96,7 +96,7 @@ INLINE void add_block_products(Across sums[BLOCK_ROWS], const float *factors, si
     }
 }
 
-__attribute__((noinline)) static void score_block(const Tile *tile, const Block *block, Across *scores) {
+__attribute__((noinline)) static void score_block(const Tile *tile, const QueryBlock *block, Across *scores) {
     size_t size = tile->problem->key_size, stride = size + TILE_PADDING;
     float scale = score_scale(tile->problem);
 
@@ -112,7 +112,7 @@ __attribute__((noinline)) static void score_block(const Tile *tile, const Block 
 
 /* A query from which the mask hides the whole tile stays as it is, even if the tile is not finite. So its
  * result does not depend on the other queries of its block. */
-static void add_mask(const Tile *tile, const Block *block, Across *scores, Ints *is_hidden) {
+static void add_mask(const Tile *tile, const QueryBlock *block, Across *scores, Ints *is_hidden) {
     uint16_t rows[LANES][TILE_POSITIONS];
 
     for (int v = 0; v < BLOCK_VECTORS; v++) {
@@ -155,7 +155,7 @@ INLINE void exponentiate(Across *scores, int v, Floats max, Doubles sums[2]) {
 }
 
 /* A query whose greatest score is minus infinity gets weights of 0. */
-__attribute__((noinline)) static void weigh_block(Block *block, Across *scores, Across shrinks) {
+__attribute__((noinline)) static void weigh_block(QueryBlock *block, Across *scores, Across shrinks) {
     Across maxima;
 
     UNROLLED_FOR (v, BLOCK_VECTORS)
@@ -180,8 +180,9 @@ __attribute__((noinline)) static void weigh_block(Block *block, Across *scores, 
     }
 }
 
-__attribute__((noinline)) static void add_block_values(const Tile *tile, Block *block, const Across *weights,
-                                                       const Across shrinks, const Ints *is_hidden) {
+__attribute__((noinline)) static void add_block_values(const Tile *tile, QueryBlock *block,
+                                                       const Across *weights, const Across shrinks,
+                                                       const Ints *is_hidden) {
     size_t size = tile->problem->value_size;
 
     for (size_t i = 0; i < size; i += BLOCK_ROWS) {
@@ -197,7 +198,7 @@ __attribute__((noinline)) static void add_block_values(const Tile *tile, Block *
     }
 }
 
-static void attend_to_tile(const Tile *tile, Block *block, Masking masking) {
+static void attend_to_tile(const Tile *tile, QueryBlock *block, Masking masking) {
     Across scores[TILE_POSITIONS], shrinks;
     Ints is_hidden[BLOCK_VECTORS] = {0};
 
@@ -214,7 +215,7 @@ static void attend_to_tile(const Tile *tile, Block *block, Masking masking) {
     add_block_values(tile, block, scores, shrinks, is_hidden);
 }
 
-static void begin_block(const Tile *tile, Block *block, uint32_t first_query) {
+static void begin_block(const Tile *tile, QueryBlock *block, uint32_t first_query) {
     const Attention *problem = tile->problem;
     const float *queries[BLOCK_QUERIES];
 
@@ -242,7 +243,7 @@ static void begin_block(const Tile *tile, Block *block, uint32_t first_query) {
 }
 
 /* Lanes that repeat a query write the same values again. */
-static void finish_block(const AttentionWork *work, const Tile *tile, const Block *block) {
+static void finish_block(const AttentionWork *work, const Tile *tile, const QueryBlock *block) {
     const Attention *problem = tile->problem;
     float *outputs[BLOCK_QUERIES];
 
@@ -264,24 +265,25 @@ static void finish_block(const AttentionWork *work, const Tile *tile, const Bloc
                     outputs[lane]);
 }
 
-static void attend_by_tiles(const AttentionWork *work, uint32_t piece, float *scratch) {
+static void attend_by_tiles(const AttentionWork *work, uint32_t chunk, float *scratch) {
     const Attention *problem = &work->problem;
-    uint32_t n_groups = problem->n_heads / problem->group, first = piece % work->n_parts * work->piece_size;
-    uint32_t end = MIN(first + work->piece_size, problem->n_tokens * problem->group);
-    Tile tile = {problem, piece / work->n_parts / n_groups, piece / work->n_parts % n_groups, .keys = scratch,
+    uint32_t n_groups = problem->n_heads / problem->group, first = chunk % work->n_parts * work->chunk_size;
+    uint32_t end = MIN(first + work->chunk_size, problem->n_tokens * problem->group);
+    Tile tile = {problem, chunk / work->n_parts / n_groups, chunk / work->n_parts % n_groups, .keys = scratch,
                  .values = scratch + TILE_POSITIONS * ((size_t)problem->key_size + TILE_PADDING)};
     Across *room = (Across *)(tile.values + TILE_POSITIONS * ((size_t)problem->value_size + TILE_PADDING));
-    Block blocks[MOST_BLOCKS], *last = blocks;
+    QueryBlock blocks[MOST_BLOCKS], *last = blocks;
 
     for (; first < end; first += BLOCK_QUERIES, room += problem->key_size + problem->value_size) {
-        *last = (Block){MIN(BLOCK_QUERIES, end - first), .queries = room, .sums = room + problem->key_size};
+        *last =
+            (QueryBlock){MIN(BLOCK_QUERIES, end - first), .queries = room, .sums = room + problem->key_size};
         begin_block(&tile, last++, first);
     }
     for (; tile.first < problem->n_positions; tile.first += TILE_POSITIONS) {
         bool is_widened = false;
 
         tile.n = MIN(TILE_POSITIONS, problem->n_positions - tile.first);
-        for (Block *block = blocks; block < last; block++) {
+        for (QueryBlock *block = blocks; block < last; block++) {
             Masking masking = classify(&tile, block->tokens[0], block->tokens[block->n - 1]);
 
             if (masking == MASK_ALL)
@@ -294,6 +296,6 @@ static void attend_by_tiles(const AttentionWork *work, uint32_t piece, float *sc
             attend_to_tile(&tile, block, masking);
         }
     }
-    for (const Block *block = blocks; block < last; block++)
+    for (const QueryBlock *block = blocks; block < last; block++)
         finish_block(work, &tile, block);
 }

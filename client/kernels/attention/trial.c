@@ -66,28 +66,28 @@ size_t attention_list_chains(const Attention *problem, Isa most, AttentionChain 
 
 /* Every part of a sample comes from one allocation, or is only measured while there is none. */
 typedef struct {
-    char *memory;
+    char *start;
     size_t used;
     uint64_t random;
-} Maker;
+} SampleMemory;
 
-static void *take(Maker *maker, size_t size) {
-    maker->used += align_up(size, CACHE_LINE);
-    return maker->memory ? maker->memory + maker->used - align_up(size, CACHE_LINE) : NULL;
+static void *take(SampleMemory *memory, size_t size) {
+    memory->used += align_up(size, CACHE_LINE);
+    return memory->start ? memory->start + memory->used - align_up(size, CACHE_LINE) : NULL;
 }
 
-static float random_unit(Maker *maker) {
-    return (float)(int32_t)trial_random(&maker->random) * 0x1p-31F;
+static float random_unit(SampleMemory *memory) {
+    return (float)(int32_t)trial_random(&memory->random) * 0x1p-31F;
 }
 
 /* Values lie around 1 in size. All groups and sequences have the same rows. */
-static View make_cache(Maker *maker, int type, size_t size, size_t n_cells) {
+static View make_cache(SampleMemory *memory, int type, size_t size, size_t n_cells) {
     size_t row = type == CACHE_F16 ? size * sizeof(uint16_t) : format_row_size(format_of(Q8_0), size);
     size_t n_pairs = row * n_cells / sizeof(uint32_t);
-    uint32_t *pairs = take(maker, row * n_cells);
+    uint32_t *pairs = take(memory, row * n_cells);
 
     for (size_t i = 0; pairs && i < n_pairs; i++) {
-        pairs[i] = trial_random(&maker->random);
+        pairs[i] = trial_random(&memory->random);
         pairs[i] = type == CACHE_F16 ? (pairs[i] & 0x87FF87FF) | FLOAT16_HALF * 0x10001U : pairs[i];
     }
     for (size_t at = 0; pairs && type == CACHE_Q8_0 && at < row * n_cells; at += format_of(Q8_0).size)
@@ -96,23 +96,23 @@ static View make_cache(Maker *maker, int type, size_t size, size_t n_cells) {
 }
 
 /* Scores differ by about 1, so that every position shows in the sums. */
-static View make_queries(Maker *maker, const Attention *problem) {
+static View make_queries(SampleMemory *memory, const Attention *problem) {
     size_t head = problem->key_size, n = head * problem->n_heads * problem->n_tokens * problem->n_sequences;
-    float *queries = take(maker, n * sizeof(float)), size = 2 / (problem->scale * sqrtf((float)head));
+    float *queries = take(memory, n * sizeof(float)), size = 2 / (problem->scale * sqrtf((float)head));
 
     for (size_t i = 0; queries && i < n; i++)
-        queries[i] = size * random_unit(maker);
+        queries[i] = size * random_unit(memory);
     head *= sizeof(float);
     return (View){(const char *)queries, head * problem->n_heads, head,
                   head * problem->n_heads * problem->n_tokens};
 }
 
-static View make_mask(Maker *maker, const Attention *problem, size_t reach) {
+static View make_mask(SampleMemory *memory, const Attention *problem, size_t reach) {
     size_t n = problem->n_positions;
-    uint16_t *mask = take(maker, n * align_up(problem->n_tokens, TILE_TOKENS) * sizeof(uint16_t));
+    uint16_t *mask = take(memory, n * align_up(problem->n_tokens, TILE_TOKENS) * sizeof(uint16_t));
 
     for (size_t i = 0; mask && i < n * problem->n_tokens; i++) {
-        uint32_t bits = trial_random(&maker->random);
+        uint32_t bits = trial_random(&memory->random);
         bool is_rare = bits % 16 == 0,
              is_live = i / n % DENSE_TOKENS && reach > SINK_REACH ? is_rare : !is_rare;
 
@@ -123,20 +123,20 @@ static View make_mask(Maker *maker, const Attention *problem, size_t reach) {
     return (View){(const char *)mask, n * sizeof(uint16_t)};
 }
 
-static View make_cells(Maker *maker, const Attention *problem) {
-    int32_t *cells = take(maker, problem->n_positions * sizeof(int32_t));
+static View make_cells(SampleMemory *memory, const Attention *problem) {
+    int32_t *cells = take(memory, problem->n_positions * sizeof(int32_t));
 
     for (size_t i = 0; cells && i < problem->n_positions; i++)
-        cells[i] = (int32_t)(trial_random(&maker->random) % problem->n_cells);
+        cells[i] = (int32_t)(trial_random(&memory->random) % problem->n_cells);
     return (View){(const char *)cells};
 }
 
 /* Most are above every score of a short reach. */
-static const float *make_sinks(Maker *maker, const Attention *problem) {
-    float *sinks = take(maker, problem->n_heads * sizeof(float));
+static const float *make_sinks(SampleMemory *memory, const Attention *problem) {
+    float *sinks = take(memory, problem->n_heads * sizeof(float));
 
     for (size_t i = 0; sinks && i < problem->n_heads; i++)
-        sinks[i] = i % 4 == 3 ? random_unit(maker) : 3 + random_unit(maker) / 2;
+        sinks[i] = i % 4 == 3 ? random_unit(memory) : 3 + random_unit(memory) / 2;
     return sinks;
 }
 
@@ -145,7 +145,7 @@ static size_t outputs_size(const Attention *problem) {
 }
 
 /* The outputs have room for two results. A sample that has to tell chains apart gets more heads. */
-static Attention make_problem(Maker *maker, const Attention *like, Sample sample, bool is_telling) {
+static Attention make_problem(SampleMemory *memory, const Attention *like, Sample sample, bool is_telling) {
     Attention problem = *like;
 
     problem.group = MIN(like->group, LARGEST_GROUP);
@@ -155,13 +155,13 @@ static Attention make_problem(Maker *maker, const Attention *like, Sample sample
     problem.n_tokens = sample.n_tokens;
     problem.n_sequences = sample.n_sequences;
     problem.n_positions = problem.n_cells = sample.n_positions;
-    problem.queries = make_queries(maker, &problem);
-    problem.keys = make_cache(maker, like->key_type, like->key_size, problem.n_cells);
-    problem.values = make_cache(maker, like->value_type, like->value_size, problem.n_cells);
-    problem.mask = make_mask(maker, &problem, sample.reach ? sample.reach : sample.n_positions);
-    problem.cells = like->cells.data ? make_cells(maker, &problem) : (View){0};
-    problem.sinks = like->sinks ? make_sinks(maker, &problem) : NULL;
-    problem.outputs = take(maker, 2 * outputs_size(&problem));
+    problem.queries = make_queries(memory, &problem);
+    problem.keys = make_cache(memory, like->key_type, like->key_size, problem.n_cells);
+    problem.values = make_cache(memory, like->value_type, like->value_size, problem.n_cells);
+    problem.mask = make_mask(memory, &problem, sample.reach ? sample.reach : sample.n_positions);
+    problem.cells = like->cells.data ? make_cells(memory, &problem) : (View){0};
+    problem.sinks = like->sinks ? make_sinks(memory, &problem) : NULL;
+    problem.outputs = take(memory, 2 * outputs_size(&problem));
     return problem;
 }
 
@@ -183,14 +183,14 @@ static uint64_t compare(Attention problem, const AttentionChain *chains, uint64_
 
 static uint64_t try_sample(const Attention *like, Sample sample, const AttentionChain *chains,
                            uint64_t surviving, const AttentionReference *reference, bool is_telling) {
-    Maker maker = {0};
+    SampleMemory memory = {0};
 
-    make_problem(&maker, like, sample, is_telling);
-    if (!surviving || !(maker.memory = calloc(1, maker.used)))
+    make_problem(&memory, like, sample, is_telling);
+    if (!surviving || !(memory.start = calloc(1, memory.used)))
         return 0;
-    maker.used = 0;
-    surviving = compare(make_problem(&maker, like, sample, is_telling), chains, surviving, reference);
-    free(maker.memory);
+    memory.used = 0;
+    surviving = compare(make_problem(&memory, like, sample, is_telling), chains, surviving, reference);
+    free(memory.start);
     return surviving;
 }
 

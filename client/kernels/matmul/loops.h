@@ -37,8 +37,8 @@ INLINE void multiply_in_registers(Format format, Chain chain, const KernelPlan *
 }
 
 #define DEFINE_LOOPS(name, ...)                                                                              \
-    __attribute__((noinline)) static void lanes_##name(const KernelPlan *plan, Chain chain,                  \
-                                                       const KernelJob *job) {                               \
+    __attribute__((noinline)) static void strips_##name(const KernelPlan *plan, Chain chain,                 \
+                                                        const KernelJob *job) {                              \
         if (other_loop(name) && chain == other_loop(name))                                                   \
             multiply_in_registers(format_of(name), other_loop(name), plan, job);                             \
         else                                                                                                 \
@@ -54,7 +54,7 @@ INLINE void multiply_in_registers(Format format, Chain chain, const KernelPlan *
 
 EACH_FORMAT(DEFINE_LOOPS)
 
-#define LIST_LOOPS(name, ...) [name] = {lanes_##name, tiles_##name},
+#define LIST_LOOPS(name, ...) [name] = {strips_##name, tiles_##name},
 
 static void run_loop(const KernelPlan *plan, Chain chain, const KernelJob *job) {
     static void (*const loops[][2])(const KernelPlan *, Chain, const KernelJob *) = {EACH_FORMAT(LIST_LOOPS)};

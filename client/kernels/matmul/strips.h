@@ -62,9 +62,9 @@ INLINE void add_terms(Format format, Chain chain, const Header *header, Rows row
 
 INLINE void strip_add_super_block(Strip *strip, Format format, Chain chain, const uint8_t *weights,
                                   size_t stride, const Codebook *codebook, const void *const *inputs,
-                                  int n_inputs, size_t at) {
+                                  int n_rows, size_t at) {
     /* A single input takes the signs as cheaply as the weights would, which then need no bias. */
-    bool signs_input = has_signs(format) && n_inputs == 1;
+    bool signs_input = has_signs(format) && n_rows == 1;
     bool has_lane_bias = format.type == Q6_K ? chain == CHAIN_LANES_SIGNED : format.bias && !signs_input;
     Header headers[STRIP_VECTORS];
     Ints sums[STRIP_VECTORS][STRIP_INPUTS] = {0}, eighths[STRIP_VECTORS][STRIP_INPUTS] = {0};
@@ -78,7 +78,7 @@ INLINE void strip_add_super_block(Strip *strip, Format format, Chain chain, cons
                                        : unpack_quants(format, &headers[v], rows, block, codebook);
             Words scales = block_scales(format, &headers[v], block);
 
-            UNROLLED_FOR (i, n_inputs) {
+            UNROLLED_FOR (i, n_rows) {
                 Bytes input = repeat_row(((const InputSuperBlock *)inputs[i])[at].quants + block * BLOCK);
                 if (signs_input)
                     input = apply_signs(&headers[v], block, input);
@@ -94,7 +94,7 @@ INLINE void strip_add_super_block(Strip *strip, Format format, Chain chain, cons
             }
         }
     UNROLLED_FOR (v, STRIP_VECTORS)
-        UNROLLED_FOR (i, n_inputs)
+        UNROLLED_FOR (i, n_rows)
             add_terms(format, chain, &headers[v], strip_rows(weights, stride, v),
                       (const InputSuperBlock *)inputs[i] + at, sums[v][i], eighths[v][i], &strip->main[v][i],
                       &strip->side[v][i]);
@@ -102,7 +102,7 @@ INLINE void strip_add_super_block(Strip *strip, Format format, Chain chain, cons
 
 /* `weights` has two blocks, and this takes the first or the second. */
 INLINE void strip_add_block(Strip *strip, Format format, Chain chain, const uint8_t *weights, size_t stride,
-                            int block, const void *const *inputs, int n_inputs, size_t at, size_t n_blocks) {
+                            int block, const void *const *inputs, int n_rows, size_t at, size_t n_blocks) {
     bool is_apart = block && sums_odd_blocks_apart(format, chain);
 
     weights += format.is_double ? 0 : block * format.size;
@@ -110,7 +110,7 @@ INLINE void strip_add_block(Strip *strip, Format format, Chain chain, const uint
         Bytes quants = unpack_plain_quants(format, strip_rows(weights, stride, v), block);
         Floats d = unpack_plain_d(format, strip_rows(weights, stride, v), block);
 
-        UNROLLED_FOR (i, n_inputs) {
+        UNROLLED_FOR (i, n_rows) {
             const InputBlock *blocks = inputs[i];
             const BlockFactors *factors = (const BlockFactors *)(blocks + n_blocks) + at;
             Floats *total = is_apart ? &strip->side[v][i] : &strip->main[v][i];
@@ -130,9 +130,9 @@ INLINE void strip_add_block(Strip *strip, Format format, Chain chain, const uint
 }
 
 /* Q2_0's pairs of blocks go to two sums in turn. Which is which makes no difference at the end. */
-INLINE void swap_sums(Strip *strip, int n_inputs) {
+INLINE void swap_sums(Strip *strip, int n_rows) {
     UNROLLED_FOR (v, STRIP_VECTORS)
-        UNROLLED_FOR (i, n_inputs) {
+        UNROLLED_FOR (i, n_rows) {
             Floats main = strip->main[v][i];
 
             strip->main[v][i] = strip->side[v][i];
@@ -161,7 +161,7 @@ INLINE Floats add_up(Format format, Chain chain, Floats main, Floats side) {
 }
 
 INLINE void multiply_strip(Format format, Chain chain, const KernelPlan *plan, const KernelJob *job,
-                           size_t output, uint32_t row, int n_inputs) {
+                           size_t output, uint32_t row, int n_rows) {
     size_t n_blocks = plan->n_inputs / format_input_block(format), step = format.group ? 1 : 2;
     size_t stride = format_row_size(format, plan->n_inputs);
     size_t step_size = format_row_size(format, step * format_input_block(format));
@@ -173,18 +173,17 @@ INLINE void multiply_strip(Format format, Chain chain, const KernelPlan *plan, c
     for (size_t at = 0; at < n_blocks; at += step, weights += step_size, ahead += STRIP_OUTPUTS * step_size) {
         prefetch_bytes(ahead, STRIP_OUTPUTS * step_size);
         if (format.group) {
-            strip_add_super_block(&strip, format, chain, weights, stride, plan->codebook, inputs, n_inputs,
-                                  at);
+            strip_add_super_block(&strip, format, chain, weights, stride, plan->codebook, inputs, n_rows, at);
             continue;
         }
         UNROLLED_FOR (block, 2)
-            strip_add_block(&strip, format, chain, weights, stride, block, inputs, n_inputs, at + block,
+            strip_add_block(&strip, format, chain, weights, stride, block, inputs, n_rows, at + block,
                             n_blocks);
         if (format.type == Q2_0)
-            swap_sums(&strip, n_inputs);
+            swap_sums(&strip, n_rows);
     }
     UNROLLED_FOR (v, STRIP_VECTORS)
-        UNROLLED_FOR (i, n_inputs) {
+        UNROLLED_FOR (i, n_rows) {
             Floats results = add_up(format, chain, strip.main[v][i], strip.side[v][i]);
 
             UNROLLED_FOR (k, VECTOR_ROWS)

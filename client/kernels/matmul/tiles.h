@@ -16,7 +16,7 @@ typedef struct {
     Ints scales[SUPER_BLOCK / 16];            /* Without HAS_DOT4, a lane has its scale in both words. */
     Ints mins[ROW_LANES], offsets[ROW_LANES]; /* Both have two groups in a lane. Offsets cancel the bias. */
     Floats d, dmin;
-} Panel;
+} WeightPanel;
 
 /* Some quants still fit in a byte when they are multiplied by their scales, which saves doing so for each
  * input. */
@@ -88,7 +88,7 @@ INLINE Floats gather_d(Format format, const uint8_t *first, size_t stride) {
     return from_float16(values);
 }
 
-INLINE void panel_fill(Panel *panel, Format format, const uint8_t *weights, size_t stride,
+INLINE void panel_fill(WeightPanel *panel, Format format, const uint8_t *weights, size_t stride,
                        const Codebook *codebook) {
     Ints scales[ROW_LANES];
 
@@ -126,10 +126,10 @@ INLINE void panel_fill(Panel *panel, Format format, const uint8_t *weights, size
 }
 
 /* Adds the products of a run of quads to `sums`. Without HAS_DOT4 they start at 0, and each word is a sum. */
-INLINE void add_run(Format format, const Panel *panels, const InputSuperBlock *const *inputs, int n_inputs,
-                    size_t first, Ints sums[TILE_INPUTS][TILE_PANELS]) {
+INLINE void add_run(Format format, const WeightPanel *panels, const InputSuperBlock *const *inputs,
+                    int n_rows, size_t first, Ints sums[TILE_INPUTS][TILE_PANELS]) {
     UNROLLED_FOR (k, run_length(format))
-        UNROLLED_FOR (i, n_inputs) {
+        UNROLLED_FOR (i, n_rows) {
             Bytes input = (Bytes)splat_lane(inputs[i]->quants + 4 * first + 4 * k);
 
             UNROLLED_FOR (p, TILE_PANELS) {
@@ -177,12 +177,12 @@ typedef struct {
     const uint8_t *next, *end;
 } Upcoming;
 
-INLINE void tile_add(Format format, Chain chain, const Panel *panels, const void *const *rows, int n_inputs,
-                     size_t at, Floats (*totals)[TILE_PANELS], Upcoming *upcoming) {
+INLINE void tile_add(Format format, Chain chain, const WeightPanel *panels, const void *const *rows,
+                     int n_rows, size_t at, Floats (*totals)[TILE_PANELS], Upcoming *upcoming) {
     const InputSuperBlock *inputs[TILE_INPUTS];
     Ints sums[TILE_INPUTS][TILE_PANELS] = {0};
 
-    UNROLLED_FOR (i, n_inputs)
+    UNROLLED_FOR (i, n_rows)
         inputs[i] = (const InputSuperBlock *)rows[i] + at;
     _Pragma("GCC unroll 1") for (size_t group = 0; group < SUPER_BLOCK / (size_t)format.group; group++) {
         if (upcoming->next < upcoming->end)
@@ -193,19 +193,19 @@ INLINE void tile_add(Format format, Chain chain, const Panel *panels, const void
         UNROLLED_FOR (run, format.group / 4 / run_length(format)) {
             Ints partial[TILE_INPUTS][TILE_PANELS];
 
-            UNROLLED_FOR (i, n_inputs)
+            UNROLLED_FOR (i, n_rows)
                 UNROLLED_FOR (p, TILE_PANELS)
                     partial[i][p] = start_run(format, sums[i][p], inputs[i], group);
-            add_run(format, panels, inputs, n_inputs, group * (format.group / 4) + run * run_length(format),
+            add_run(format, panels, inputs, n_rows, group * (format.group / 4) + run * run_length(format),
                     partial);
-            UNROLLED_FOR (i, n_inputs)
+            UNROLLED_FOR (i, n_rows)
                 UNROLLED_FOR (p, TILE_PANELS)
                     sums[i][p] = add_scaled(format, sums[i][p], partial[i][p], &panels[p].scales[group]);
         }
     }
-    UNROLLED_FOR (i, n_inputs)
+    UNROLLED_FOR (i, n_rows)
         UNROLLED_FOR (p, TILE_PANELS) {
-            const Panel *panel = &panels[p];
+            const WeightPanel *panel = &panels[p];
             Ints sum = has_offsets(format) ? add_group_sums(format, sums[i][p], panel->offsets, inputs[i])
                                            : sums[i][p];
             Floats term = to_floats(sum) * panel->d;
@@ -224,7 +224,7 @@ INLINE void multiply_tile(Format format, Chain chain, const KernelPlan *plan, co
     const void *const *inputs = job->inputs + first_row;
     Upcoming upcoming = {weights + TILE_OUTPUTS * stride, weights + TILE_OUTPUTS * stride};
     Floats totals[TILE_ROWS][TILE_PANELS];
-    Panel panels[TILE_PANELS];
+    WeightPanel panels[TILE_PANELS];
 
     memset(totals, 0, n_rows * sizeof(totals[0]));
     for (size_t at = 0; at < n_blocks; at++) {

@@ -6,7 +6,7 @@
 /* A super-block's entries, 16 of each row in a vector. They are indices, or else the codebook's codes. */
 typedef struct {
     _Alignas(Words) uint16_t words[SUPER_BLOCK / 4 / 16][2 * LANES];
-} Entries;
+} EntryIndices;
 
 INLINE int entry_vectors(Format format) {
     return SUPER_BLOCK / format.entry_size / 16;
@@ -17,7 +17,8 @@ INLINE bool takes_codes(Format format) {
     return HAS_WORD_TABLES && format.n_entries <= MOST_CODES;
 }
 
-INLINE void entries_set(Format format, Entries *entries, int k, Words indices, const Codebook *codebook) {
+INLINE void entries_set(Format format, EntryIndices *entries, int k, Words indices,
+                        const Codebook *codebook) {
     *(Words *)entries->words[k] =
         takes_codes(format) ? look_up_words(codebook->codes, format.n_entries, indices) : indices;
     /* Loading them from memory is quicker than taking them out of registers. */
@@ -36,7 +37,7 @@ INLINE Bytes expand_codes(Format format, Words codes, int first, const Codebook 
 }
 
 /* Returns the weights of one block, without their signs. */
-INLINE Bytes look_up_block(Format format, const Entries *entries, int block, const Codebook *codebook) {
+INLINE Bytes look_up_block(Format format, const EntryIndices *entries, int block, const Codebook *codebook) {
     int first = block * BLOCK / format.entry_size;
     const uint16_t *own = entries->words[first / 16];
 
@@ -52,7 +53,7 @@ typedef struct {
     /* A word for each group. A row has 16, or the same 8 in both halves. IQ1_S's mins are in eighths. */
     Words scales, mins;
     Bytes signs; /* a bit for each weight, in the IQ2 and IQ3 types */
-    Entries entries;
+    EntryIndices entries;
 } Header;
 
 /* Moves `width` bits of each byte from bit `from` to bit `to`, and clears the rest. */

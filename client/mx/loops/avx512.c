@@ -1,21 +1,21 @@
 #define LANES 16
 #define STEP 8
-#define NAME path_avx512
+#define NAME loops_avx512
 
 #include <immintrin.h>
 
 #include "client/mx/loops/vectors.h"
 
-INLINE Words widen_bytes(const uint8_t *bytes) {
-    return (Words)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)bytes));
+INLINE BitsVector widen_bytes(const uint8_t *bytes) {
+    return (BitsVector)_mm512_cvtepu8_epi32(_mm_loadu_si128((const void *)bytes));
 }
 
-INLINE Floats repeat_quad(const float *quad) {
+INLINE FloatVector repeat_quad(const float *quad) {
     return _mm512_broadcast_f32x4(_mm_loadu_ps(quad));
 }
 
-/* The conversion is explained in path_avx2.c. */
-INLINE void expand(const uint8_t *bytes, Floats pair[2]) {
+/* The conversion is explained in avx2.c. */
+INLINE void expand(const uint8_t *bytes, FloatVector pair[2]) {
     __m512i shifted = _mm512_slli_epi16(_mm512_cvtepi8_epi16(_mm256_loadu_si256((const void *)bytes)), 7);
     __m512i halves =
         shifted ^ (_mm512_add_epi16(shifted, _mm512_set1_epi16(0x80)) & _mm512_set1_epi16(0x4000));

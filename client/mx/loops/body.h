@@ -1,4 +1,4 @@
-/* The body of a VectorPath. Its file has defined LANES, STEP (the outputs that one step of multiply() keeps
+/* The body of a MxLoops. Its file has defined LANES, STEP (the outputs that one step of multiply() keeps
  * in registers), NAME, widen_bytes(), repeat_quad(), and expand(), which gives two vectors of elements
  * divided by 256.
  *
@@ -14,7 +14,7 @@
 /* Only AVX-512 has the registers for more than two. */
 #define DOT_TOKENS (LANES == 16 ? 4 : 2)
 
-INLINE void load_pair(const Input *input, const uint8_t *row, size_t h, Floats pair[2]) {
+INLINE void load_pair(const Input *input, const uint8_t *row, size_t h, FloatVector pair[2]) {
     if (!input->is_float)
         expand(row + h, pair);
     for (size_t half = 0; half < 2; half++)
@@ -23,18 +23,18 @@ INLINE void load_pair(const Input *input, const uint8_t *row, size_t h, Floats p
                          : pair[half] * EXPANDED * fp8_scales[row[packed_scale_offset(input->hidden, h)]];
 }
 
-static void load(const Input *input, Panel panel, size_t k, size_t count, float *values) {
+static void load(const Input *input, TokenPanel panel, size_t k, size_t count, float *values) {
     for (size_t lane = 0; lane < panel.width; lane += LANES) {
         const uint8_t *rows[LANES] = {0};
 
         for (size_t i = 0, t = panel.first + lane; i < LANES && lane + i < panel.n_tokens; i++, t++)
             rows[i] = input->rows + (input->tokens ? input->tokens[t] : t) * input->row_bytes;
         for (size_t h = k; h < k + count; h += PAIR) {
-            Floats halves[2][LANES];
+            FloatVector halves[2][LANES];
 
             UNROLLED
             for (size_t i = 0; i < LANES; i++) {
-                Floats pair[2] = {0};
+                FloatVector pair[2] = {0};
 
                 if (rows[i])
                     load_pair(input, rows[i], h, pair);
@@ -54,10 +54,10 @@ static void load(const Input *input, Panel panel, size_t k, size_t count, float 
 }
 
 /* A byte is a float's exponent, but the top bit of the fraction makes 0 into 2^-127 and 255 into NaN. */
-INLINE Floats scales_from(const uint8_t *bytes) {
-    Words exponents = widen_bytes(bytes);
+INLINE FloatVector scales_from(const uint8_t *bytes) {
+    BitsVector exponents = widen_bytes(bytes);
 
-    return (Floats)(exponents << 23 | ((Words)(exponents - 1 > 253) & 1 << 22));
+    return (FloatVector)(exponents << 23 | ((BitsVector)(exponents - 1 > 253) & 1 << 22));
 }
 
 /* A scale for each element of a row of quads. */
@@ -66,7 +66,8 @@ static void spread_scales(const Matrix *matrix, size_t k, size_t n, size_t count
         const uint8_t *bytes = matrix_native_scales(matrix, k, n);
 
         for (size_t i = 0; i < count; i += LANES, scales += QUAD * LANES) {
-            Floats once = scales_from(bytes + i), low = ZIP(once, once, 0), high = ZIP(once, once, LANES / 2);
+            FloatVector once = scales_from(bytes + i), low = ZIP(once, once, 0),
+                        high = ZIP(once, once, LANES / 2);
 
             store_floats(scales, ZIP(low, low, 0));
             store_floats(scales + LANES, ZIP(low, low, LANES / 2));
@@ -79,13 +80,13 @@ static void spread_scales(const Matrix *matrix, size_t k, size_t n, size_t count
         float scale = matrix_block_scale(matrix, k, n + i);
 
         for (size_t j = 0; j < MX_BLOCK * QUAD; j += LANES)
-            store_floats(scales + i * QUAD + j, scale - (Floats){0});
+            store_floats(scales + i * QUAD + j, scale - (FloatVector){0});
     }
 }
 
 INLINE void decode_quads(const uint8_t *quads, const float *scales, size_t count, float *block) {
     for (size_t i = 0; i < count * QUAD; i += PAIR) {
-        Floats pair[2];
+        FloatVector pair[2];
 
         expand(quads + i, pair);
         UNROLLED
@@ -101,7 +102,7 @@ static void decode_rows(const Matrix *matrix, size_t k, size_t n, size_t count, 
     for (size_t i = 0; i < count; i += LANES)
         for (size_t depth = 0; depth < BLOCK_DEPTH; depth += LANES * QUAD) {
             const uint8_t *first = matrix_element(matrix, k + depth, n + i);
-            Floats quads[LANES];
+            FloatVector quads[LANES];
 
             UNROLLED
             for (size_t row = 0; row < LANES; row++)
@@ -128,7 +129,7 @@ static void decode(const Matrix *matrix, size_t k, size_t n, size_t count, float
     }
 }
 
-INLINE void look_ahead(Ahead *ahead) {
+INLINE void prefetch_next(PrefetchCursor *ahead) {
     for (size_t i = 0; i < ahead->lines_per_turn && ahead->n_rows; i++) {
         __builtin_prefetch(ahead->row + ahead->at, 0, 2);
         ahead->at += CACHE_LINE;
@@ -140,19 +141,19 @@ INLINE void look_ahead(Ahead *ahead) {
 }
 
 INLINE void multiply_step(const float *weights, const float *inputs, size_t n_vectors, float *results,
-                          bool add, Ahead ahead[2]) {
-    Floats sums[STEP][PANEL_VECTORS] = {0};
+                          bool add, PrefetchCursor ahead[2]) {
+    FloatVector sums[STEP][PANEL_VECTORS] = {0};
 
     for (size_t quad = 0; quad < BLOCK_DEPTH / QUAD; quad++, weights += STEP * QUAD) {
         if (quad % (BLOCK_DEPTH / QUAD / AHEAD_TURNS) == 0) {
-            look_ahead(&ahead[0]);
-            look_ahead(&ahead[1]);
+            prefetch_next(&ahead[0]);
+            prefetch_next(&ahead[1]);
         }
         if (quad < STEP * n_vectors * LANES * sizeof(float) / CACHE_LINE)
             __builtin_prefetch(results + quad * CACHE_LINE / sizeof(float), 1);
         UNROLLED
         for (size_t k = 0; k < QUAD; k++, inputs += n_vectors * LANES) {
-            Floats x[PANEL_VECTORS];
+            FloatVector x[PANEL_VECTORS];
 
             UNROLLED
             for (size_t v = 0; v < n_vectors; v++)
@@ -174,7 +175,7 @@ INLINE void multiply_step(const float *weights, const float *inputs, size_t n_ve
 }
 
 static void multiply(const float *block, size_t count, const float *inputs, size_t width, float *results,
-                     bool add, Ahead ahead[2]) {
+                     bool add, PrefetchCursor ahead[2]) {
     /* Each case has its own loop, with every sum in a register. */
     for (size_t n = 0; n < count; n += STEP, block += STEP * BLOCK_DEPTH, results += STEP * width)
         if (width == 3 * LANES)
@@ -185,7 +186,7 @@ static void multiply(const float *block, size_t count, const float *inputs, size
             multiply_step(block, inputs, 1, results, add, ahead);
 }
 
-INLINE float sum_lanes(Floats values) {
+INLINE float sum_lanes(FloatVector values) {
     float sum = 0;
 
     for (size_t lane = 0; lane < LANES; lane++)
@@ -197,11 +198,11 @@ INLINE float sum_lanes(Floats values) {
 INLINE void dot_row_tile(const Matrix *matrix, size_t n, size_t n_tokens, Dots dots) {
     const uint8_t *rows = matrix_element(matrix, 0, n);
     size_t depth = matrix->n_inputs;
-    Floats totals[DOT_ROWS][DOT_TOKENS] = {0};
+    FloatVector totals[DOT_ROWS][DOT_TOKENS] = {0};
 
     for (size_t k = 0; k < depth; k += SCALE_BLOCK) {
         float scale = matrix_block_scale(matrix, k, n);
-        Floats sums[DOT_ROWS][DOT_TOKENS] = {0}, pair[2];
+        FloatVector sums[DOT_ROWS][DOT_TOKENS] = {0}, pair[2];
 
         UNROLLED
         for (size_t i = k; i < k + SCALE_BLOCK; i += PAIR) {
@@ -246,7 +247,7 @@ static void dot_rows(const Matrix *matrix, size_t n, size_t count, Dots dots) {
 
 static float dot_plain(const void *weights, expertd_mx_type type, size_t first, const float *inputs,
                        size_t depth) {
-    Floats sums[4] = {0};
+    FloatVector sums[4] = {0};
 
     for (size_t k = 0; k < depth; k += 4 * LANES) {
         UNROLLED
@@ -264,7 +265,7 @@ static void dot_quads(const Matrix *matrix, size_t k, size_t n, size_t count, co
     size_t next_k = k + NEURON_TILE < matrix->n_inputs ? k + NEURON_TILE : (k + MX_BLOCK) % NEURON_TILE;
     const uint8_t *next = matrix_element(matrix, next_k, n);
     size_t stride = (size_t)(matrix_element(matrix, k + QUAD, n) - first);
-    Floats x[MX_BLOCK / QUAD], pair[2];
+    FloatVector x[MX_BLOCK / QUAD], pair[2];
 
     spread_scales(matrix, k, n, count, scales);
     for (size_t line = 0; matrix->layout == EXPERTD_MX_NATIVE && line < count; line += CACHE_LINE)
@@ -273,7 +274,7 @@ static void dot_quads(const Matrix *matrix, size_t k, size_t n, size_t count, co
     for (size_t quad = 0; quad < MX_BLOCK / QUAD; quad++)
         x[quad] = repeat_quad(inputs + k + quad * QUAD);
     for (size_t i = 0; i < count * QUAD; i += PAIR) {
-        Floats sums[2] = {0};
+        FloatVector sums[2] = {0};
 
         UNROLLED
         for (size_t quad = 0; quad < MX_BLOCK / QUAD; quad++) {
@@ -311,7 +312,7 @@ static void dot(const Matrix *matrix, size_t n, size_t count, Dots dots) {
         dot_tiles(matrix, n, count, dots.inputs + t * matrix->n_inputs, dots.results + t * dots.stride);
 }
 
-INLINE void store_vector(const Output *output, size_t token, size_t n, Floats values) {
+INLINE void store_vector(const Output *output, size_t token, size_t n, FloatVector values) {
     size_t index = (output->places ? output->places[token] : token) * output->hidden + n;
 
     if (output->factors)
@@ -323,10 +324,10 @@ INLINE void store_vector(const Output *output, size_t token, size_t n, Floats va
     store_as(output->rows, index, output->type, values);
 }
 
-static void store(const Output *output, Panel panel, size_t n, size_t count, const float *results) {
+static void store(const Output *output, TokenPanel panel, size_t n, size_t count, const float *results) {
     for (size_t lane = 0; lane < panel.width; lane += LANES)
         for (size_t i = 0; i < count; i += LANES) {
-            Floats rows[LANES] = {0};
+            FloatVector rows[LANES] = {0};
 
             for (size_t row = 0; row < (panel.width > 1 ? LANES : 1); row++)
                 rows[row] = load_floats(results + (i + row) * panel.width + lane);
@@ -337,4 +338,4 @@ static void store(const Output *output, Panel panel, size_t n, size_t count, con
         }
 }
 
-const VectorPath NAME = {LANES, STEP, load, decode, multiply, dot, dot_plain, store};
+const MxLoops NAME = {LANES, STEP, load, decode, multiply, dot, dot_plain, store};
