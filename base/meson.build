@@ -1,7 +1,7 @@
 base = declare_dependency(
   link_with: static_library(
     'base',
-    'array.c', 'error.c', 'file.c', 'kernel_files.c', 'memory.c', 'nodes.c', 'options.c', 'pool.c',
+    'array.c', 'error.c', 'file.c', 'isa.c', 'kernel_files.c', 'memory.c', 'nodes.c', 'options.c', 'pool.c',
     'processors.c', 'readers.c', 'size.c', 'system.c', 'text.c',
     include_directories: top,
     gnu_symbol_visibility: 'hidden',
@@ -9,6 +9,13 @@ base = declare_dependency(
   include_directories: top,
   dependencies: [threads, libm],
 )
+
+# What the loops for each instruction set in isa.h are compiled with.
+isa_flags = {}
+if host_machine.cpu_family() == 'x86_64'
+  isa_flags += {'avx2': ['-mavx2', '-mfma', '-mf16c']}
+  isa_flags += {'avx512': isa_flags['avx2'] + ['-mavx512f', '-mavx512bw']}
+endif
 
 inih = dependency('inih')
 config = declare_dependency(

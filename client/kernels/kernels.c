@@ -16,27 +16,11 @@ static const struct {
 };
 
 Isa kernel_isa(void) {
-#ifdef __x86_64__
-    /* Every processor with these two has F16C, which not every compiler can ask about. */
-    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq") &&
-                       __builtin_cpu_supports("avx512vl") && __builtin_cpu_supports("avx512vnni")
-                   ? ISA_AVX512
-                   : ISA_AVX2;
-#endif
-    return ISA_NONE;
+    return MIN(isa_best(), isa_has_vnni() ? ISA_AVX512 : ISA_AVX2);
 }
 
 const char *kernel_isa_name(Isa isa) {
     return loops[isa].name;
-}
-
-static bool has_bfloat16_pairs(void) {
-#ifdef __x86_64__
-    return __builtin_cpu_supports("avx512bf16");
-#else
-    return false;
-#endif
 }
 
 bool kernel_has_chain(const KernelPlan *plan, Chain chain) {
@@ -59,7 +43,7 @@ bool kernel_has_chain(const KernelPlan *plan, Chain chain) {
     case CHAIN_AVX512:
         return format_of(type).is_float && plan->isa == ISA_AVX512;
     case CHAIN_PAIRS:
-        return type == BF16 && plan->isa == ISA_AVX512 && has_bfloat16_pairs();
+        return type == BF16 && plan->isa == ISA_AVX512 && isa_has_bfloat16();
     default:
         return false;
     }

@@ -9,10 +9,10 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "base/isa.h"
+
 /* A job's outputs begin and end at multiples of this. */
 #define KERNEL_OUTPUTS 32
-
-typedef enum { ISA_NONE, ISA_AVX2, ISA_AVX512 } Isa;
 
 typedef enum {
     CHAIN_NONE,
@@ -73,7 +73,7 @@ typedef struct {
     float *total;
 } WeightedSum;
 
-/* Returns the best that this processor has. */
+/* Returns the best that this processor has and the kernels can use: with AVX-512, they need VNNI. */
 Isa kernel_isa(void);
 const char *kernel_isa_name(Isa isa);
 /* Only the plan's type and instruction set count. */

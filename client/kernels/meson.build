@@ -1,25 +1,25 @@
 kernel_flags = {}
-if host_machine.cpu_family() == 'x86_64'
-  avx2 = ['-mavx2', '-mfma', '-mf16c']
-  avx512 = avx2 + ['-mavx512f', '-mavx512bw', '-mavx512dq', '-mavx512vl', '-mavx512vnni']
+if 'avx2' in isa_flags
+  avx2 = isa_flags['avx2']
+  avx512 = isa_flags['avx512'] + ['-mavx512dq', '-mavx512vl', '-mavx512vnni']
   kernel_flags = {
-    'matmul/quantise': avx2,
-    'matmul/weighted_sum': avx2,
-    'matmul/avx2': avx2,
-    'matmul/avx512': avx512,
     'attention/avx2': avx2,
     'attention/avx512': avx512,
+    'matmul/avx2': avx2,
+    'matmul/avx512': avx512,
+    'matmul/quantise': avx2,
+    'matmul/weighted_sum': avx2,
   }
 endif
 
 # The loops fuse only what they say, and are of no use unoptimised. Under a sanitizer they would take minutes to
 # compile, so their tests use guard pages instead.
 kernel_loops = []
-foreach name, isa_flags : kernel_flags
+foreach name, arguments : kernel_flags
   kernel_loops += static_library(
     name.underscorify(),
     name + '.c',
-    c_args: isa_flags + ['-ffp-contract=off', '-fno-strict-aliasing', '-g1', '-fno-sanitize=all'],
+    c_args: arguments + ['-ffp-contract=off', '-fno-strict-aliasing', '-g1', '-fno-sanitize=all'],
     include_directories: top,
     override_options: ['optimization=2'],
     gnu_symbol_visibility: 'hidden',

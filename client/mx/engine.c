@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
+#include "base/isa.h"
 #include "base/processors.h"
 
 #define MOST_THREADS 1024
@@ -13,19 +14,14 @@ const char *expertd_mx_error(void) {
     return error_text();
 }
 
-static const MxLoops *find_loops(expertd_mx_path wanted) {
-    bool any = wanted == EXPERTD_MX_BEST_PATH;
-
+static const MxLoops *const loops[] = {
+    [ISA_NONE] = &loops_portable,
 #ifdef __x86_64__
-    if ((any || wanted == EXPERTD_MX_AVX512) && __builtin_cpu_supports("avx512f") &&
-        __builtin_cpu_supports("avx512bw"))
-        return &loops_avx512;
-    /* Every processor with these two also has F16C. */
-    if ((any || wanted == EXPERTD_MX_AVX2) && __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
-        return &loops_avx2;
+    [ISA_AVX2] = &loops_avx2,
+    [ISA_AVX512] = &loops_avx512,
 #endif
-    return any || wanted == EXPERTD_MX_PORTABLE ? &loops_portable : NULL;
-}
+};
+_Static_assert(EXPERTD_MX_PORTABLE + ISA_AVX512 == EXPERTD_MX_AVX512, "the API lists Isa's sets in order");
 
 static size_t cache_bytes(int name, size_t otherwise) {
     long bytes = sysconf(name);
@@ -35,11 +31,13 @@ static size_t cache_bytes(int name, size_t otherwise) {
 
 int expertd_mx_engine_new(unsigned n_threads, expertd_mx_path path, expertd_mx_schedule schedule,
                           expertd_mx_engine **ret) {
+    Isa isa = path == EXPERTD_MX_BEST_PATH ? isa_best() : (Isa)(path - EXPERTD_MX_PORTABLE);
+
     if (!ret)
         return fail_null_argument();
     if (n_threads > MOST_THREADS || (unsigned)schedule > EXPERTD_MX_STREAMED)
         return fail(EINVAL, "an engine has at most %d threads, and one of the known schedules", MOST_THREADS);
-    if (!find_loops(path))
+    if ((unsigned)isa > isa_best())
         return fail(ENOTSUP, "this processor does not have the instructions of that path");
     if (!n_threads)
         n_threads = processors_available();
@@ -49,7 +47,7 @@ int expertd_mx_engine_new(unsigned n_threads, expertd_mx_path path, expertd_mx_s
         return fail_no_memory();
     fp8_init();
     *engine = (expertd_mx_engine){
-        .loops = find_loops(path),
+        .loops = loops[isa],
         .schedule = schedule,
         .l2_bytes = cache_bytes(_SC_LEVEL2_CACHE_SIZE, 512 * KIB),
         .l3_bytes = cache_bytes(_SC_LEVEL3_CACHE_SIZE, 16 * MIB),

@@ -10,17 +10,12 @@ mx_checkpoint = declare_dependency(
   dependencies: safetensors,
 )
 
-mx_flags = {'portable': []}
-if host_machine.cpu_family() == 'x86_64'
-  mx_flags += {'avx2': ['-mavx2', '-mfma', '-mf16c'], 'avx512': ['-mavx512f', '-mavx512bw', '-mfma']}
-endif
-
 mx_loops = []
-foreach name, isa_flags : mx_flags
+foreach name, arguments : {'portable': []} + isa_flags
   mx_loops += static_library(
     'mx-' + name,
     'loops/@0@.c'.format(name),
-    c_args: isa_flags + '-ffp-contract=fast',
+    c_args: arguments + '-ffp-contract=fast',
     dependencies: mx_checkpoint.partial_dependency(includes: true, compile_args: true),
     gnu_symbol_visibility: 'hidden',
   )
