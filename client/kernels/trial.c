@@ -82,7 +82,7 @@ static void quantise(ChainTrial *trial, uint32_t first_row, uint32_t end_row) {
 
 /* Returns those of `chains` that agree with the reference. */
 static unsigned compare(ChainTrial *trial, uint32_t n_rows, unsigned chains) {
-    size_t n_outputs = align_up((LEAST_RESULTS + n_rows - 1) / n_rows, KERNEL_OUTPUTS);
+    size_t n_outputs = align_up(divide_up(LEAST_RESULTS, n_rows), KERNEL_OUTPUTS);
     Product product = {trial->weights, trial->plan.n_inputs, n_outputs,
                        n_rows,         trial->inputs,        trial->expected};
     float *outputs[MOST_ROWS];
@@ -218,20 +218,20 @@ static bool read_out(Format format, const Reference *reference, Readout *readout
     return true;
 }
 
-static Codebook *codebook_learn(int type, const Reference *reference) {
+/* Returns NULL on failure. */
+static Codebook *codebook_learn(Format format, const Reference *reference) {
     Readout *readout = calloc(1, sizeof(*readout));
     Codebook *codebook = aligned_alloc(_Alignof(Codebook), sizeof(Codebook));
 
     if (codebook)
         memset(codebook, 0, sizeof(*codebook));
-
-    bool is_learnt = readout && codebook && read_out(format_of(type), reference, readout, codebook->quants) &&
-                     make_codes(format_of(type), codebook);
+    if (!readout || !codebook || !read_out(format, reference, readout, codebook->quants) ||
+        !make_codes(format, codebook)) {
+        free(codebook);
+        codebook = NULL;
+    }
     free(readout);
-    if (is_learnt)
-        return codebook;
-    free(codebook);
-    return NULL;
+    return codebook;
 }
 
 KernelPlan kernel_trial(Isa isa, int type, size_t n_inputs, size_t n_outputs, unsigned chains,
@@ -243,7 +243,7 @@ KernelPlan kernel_trial(Isa isa, int type, size_t n_inputs, size_t n_outputs, un
     if (!isa || !format.size || n_outputs % KERNEL_OUTPUTS ||
         n_inputs % (format.group ? SUPER_BLOCK : 2 * BLOCK))
         return plan;
-    if (format.n_entries && !(plan.codebook = codebook_learn(type, reference)))
+    if (format.n_entries && !(plan.codebook = codebook_learn(format, reference)))
         return plan;
 
     size_t weights_size = LEAST_RESULTS * format_row_size(format, n_inputs);

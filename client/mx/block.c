@@ -62,12 +62,9 @@ static int route(void *job) {
 }
 
 static int route_and_run(void *job) {
-    MoeBlock *block = job;
-    expertd_mx_routing routing = {block->layer.tensors->number, block->router.top_k, block->choices.experts,
-                                  block->choices.weights};
-    int r = route(block);
+    int r = route(job);
 
-    return r < 0 ? r : layer_run(&block->layer, &routing);
+    return r < 0 ? r : layer_run(&((MoeBlock *)job)->layer);
 }
 
 int expertd_mx_route(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, uint32_t layer,
@@ -101,6 +98,8 @@ int expertd_mx_block(expertd_mx_engine *engine, const expertd_mx_checkpoint *che
     if (r < 0)
         return r;
     block.call.activation = checkpoint->config.activation;
+    block.layer.routing =
+        &(expertd_mx_routing){layer, block.router.top_k, block.choices.experts, block.choices.weights};
     block.layer.shared_weights = block.choices.shared_weights;
     return checkpoint_compute(checkpoint, route_and_run, &block);
 }

@@ -62,7 +62,7 @@ uint8_t fp8_quantise_block(const float values[MX_BLOCK], uint8_t ret[MX_BLOCK]) 
 }
 
 size_t expertd_mx_row_bytes(size_t hidden) {
-    return hidden + 128 * (align_up(hidden, 2048) / 2048);
+    return hidden + 128 * divide_up(hidden, 2048);
 }
 
 int expertd_mx_quantize(const float *values, size_t n_tokens, size_t hidden, void *packed) {

@@ -243,7 +243,9 @@ static int check_quantised(const CheckpointLayer *layer) {
     return 0;
 }
 
-int layer_run(const LayerRun *layer, const expertd_mx_routing *routing) {
+int layer_run(void *job) {
+    const LayerRun *layer = job;
+    const expertd_mx_routing *routing = layer->routing;
     const expertd_mx_call *call = layer->call;
     int r = check_quantised(layer->tensors);
 
@@ -258,18 +260,9 @@ int layer_run(const LayerRun *layer, const expertd_mx_routing *routing) {
     return r;
 }
 
-typedef struct {
-    const LayerRun *layer;
-    const expertd_mx_routing *routing;
-} RoutedLayer;
-
-static int run_routed(void *job) {
-    return layer_run(((RoutedLayer *)job)->layer, ((RoutedLayer *)job)->routing);
-}
-
 int expertd_mx_layer(expertd_mx_engine *engine, const expertd_mx_checkpoint *checkpoint, expertd_model *model,
                      const expertd_mx_routing *routing, const expertd_mx_call *call) {
-    LayerRun layer = {engine, checkpoint, model, call};
+    LayerRun layer = {engine, checkpoint, model, call, routing};
 
     if (!engine || !checkpoint || !routing || !call)
         return fail_null_argument();
@@ -284,5 +277,5 @@ int expertd_mx_layer(expertd_mx_engine *engine, const expertd_mx_checkpoint *che
     if (gate)
         return fail(ENOTSUP, "%s needs the unquantised input, so this layer runs only in expertd_mx_block()",
                     gate->name);
-    return checkpoint_compute(checkpoint, run_routed, &(RoutedLayer){&layer, routing});
+    return checkpoint_compute(checkpoint, layer_run, &layer);
 }

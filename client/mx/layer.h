@@ -8,9 +8,11 @@ typedef struct {
     const expertd_mx_checkpoint *checkpoint;
     expertd_model *model; /* NULL to compute from the mapped files */
     const expertd_mx_call *call;
+    const expertd_mx_routing *routing;
     bool keeps_floats; /* The call's input is float32, and nothing is rounded to FP8. */
     const CheckpointLayer *tensors;
     const float *shared_weights; /* by token; NULL if the shared expert counts in full */
 } LayerRun;
 
-int layer_run(const LayerRun *layer, const expertd_mx_routing *routing);
+/* `job` is a LayerRun, so that checkpoint_compute() can call this. */
+int layer_run(void *job);

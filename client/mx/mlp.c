@@ -40,10 +40,9 @@ static MlpRun lay_out(expertd_mx_engine *engine, size_t n_tokens, size_t hidden,
 
     size_t n_sharing = run.hoisted ? engine->n_threads : 1,
            longest = run.hoisted ? HOISTED_TILE : STREAMED_TILE;
-    size_t n_even_tiles = align_up(MAX(align_up(n_tokens, longest) / longest, 1), n_sharing);
-    run.tile_tokens =
-        align_up(MAX(align_up(n_tokens, n_even_tiles) / n_even_tiles, 1), run.by_dots ? 1 : panel);
-    run.n_tiles = align_up(n_tokens, run.tile_tokens) / run.tile_tokens;
+    size_t n_even_tiles = align_up(MAX(divide_up(n_tokens, longest), 1), n_sharing);
+    run.tile_tokens = align_up(MAX(divide_up(n_tokens, n_even_tiles), 1), run.by_dots ? 1 : panel);
+    run.n_tiles = divide_up(n_tokens, run.tile_tokens);
     run.workers = workers_new(engine, run.tile_tokens, workspace);
     run.buffer_floats = run.tile_tokens * (hidden + 3 * intermediate);
     run.buffers = workspace_take(workspace, n_sharing * run.buffer_floats * sizeof(float));

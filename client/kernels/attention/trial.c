@@ -82,7 +82,7 @@ static float random_unit(SampleMemory *memory) {
 
 /* Values lie around 1 in size. All groups and sequences have the same rows. */
 static View make_cache(SampleMemory *memory, int type, size_t size, size_t n_cells) {
-    size_t row = type == CACHE_F16 ? size * sizeof(uint16_t) : format_row_size(format_of(Q8_0), size);
+    size_t row = format_row_size(format_of(type), size);
     size_t n_pairs = row * n_cells / sizeof(uint32_t);
     uint32_t *pairs = take(memory, row * n_cells);
 
