@@ -1,4 +1,9 @@
-/* The storage types that have kernels. A weight is d * scale * (quant - bias) - dmin * min. */
+/* How weights are stored, for each type that has kernels, and how rows are quantised to meet them. A
+ * weight is d * scale * (quant - bias) - dmin * min.
+ *
+ * A new type needs a line in EACH_FORMAT and its cases in matmul/unpack.h. If ggml's chain for it has a
+ * step that the others lack, that goes in matmul/strips.h or matmul/tiles.h. If it has a codebook, or
+ * scales that are not float16, trial.c must know how to write them. The tests go through EACH_FORMAT. */
 #pragma once
 
 #include <stdbool.h>

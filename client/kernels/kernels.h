@@ -1,8 +1,13 @@
-/* Products of weights and rows of floats, with the bits that ggml gives.
+/* Products of weights and rows of floats, with the bits that ggml gives. A row is one token's input.
  *
- * A quantised product is integer sums, which are exact in any order, and then a short chain of float
- * operations for each block. These kernels keep the chain and rearrange the rest. Which chain a ggml uses
- * depends on its version, its compiler and the number of rows, so trial.h finds that out. */
+ * A quantised product is integer sums, which are exact in any order, and then a few float operations for
+ * each block. One particular sequence of those is a chain. A kernel follows ggml's chain, and is free to
+ * rearrange the rest. Where the weights are floats, every step belongs to the chain. Which chain a ggml
+ * uses depends on its version, its compiler and the number of rows, so trial.h finds that out.
+ *
+ * The kernels have no state and no threads: the caller owns every buffer, and any thread may do any job.
+ * Weights are used as the file stores them and never repacked, so that all processes can share their
+ * bytes. */
 #pragma once
 
 #include <stdbool.h>
@@ -11,7 +16,7 @@
 
 #include "base/isa.h"
 
-/* A job's outputs begin and end at multiples of this. */
+/* A job's outputs begin and end at multiples of this, which is the most that any loop takes at a time. */
 #define KERNEL_OUTPUTS 32
 
 typedef enum {
@@ -29,6 +34,7 @@ typedef enum {
     N_CHAINS
 } Chain;
 
+/* It covers the IQ2 and IQ3 types. A larger table takes longer to go through than to load from. */
 #define MOST_CODES 1024
 
 /* The table of an IQ1, IQ2 or IQ3 type. */
@@ -40,12 +46,12 @@ typedef struct {
     uint8_t levels[16];
 } Codebook;
 
+/* How one type and shape of weights is multiplied. A trial makes it, and it never changes afterwards. */
 typedef struct {
     Isa isa;
     int type; /* as GGUF numbers it */
     size_t n_inputs;
-    /* The inputs of super-blocks are scaled and rounded in one fused step, and those of F16 are not rounded.
-     */
+    /* Super-blocks' inputs are scaled and rounded in one fused step, and F16's are not rounded. */
     bool rounds_less;
     const Codebook *codebook; /* for the types that have one */
 
@@ -62,7 +68,7 @@ typedef struct {
     float *const *outputs;
 } KernelJob;
 
-/* The length of a weighted sum's rows is a multiple of this. */
+/* The length of a weighted sum's rows is a multiple of this, whose totals stay in registers. */
 #define SUM_STEP 64
 
 /* Each row of `terms` is multiplied by its weight, and the rounded products are added in order. */
@@ -96,9 +102,11 @@ bool kernel_quantise(const KernelPlan *plan, const float *from, void *to);
 /* It reads no output, and is safe whatever the weights' bytes are, even if they change meanwhile. */
 void kernel_multiply(const KernelPlan *plan, const KernelJob *job);
 
-/* kernel_isa() must not be ISA_NONE. */
+/* Adds up a token's experts in one pass, where ggml takes a pass through memory for each. kernel_isa() must
+ * not be ISA_NONE. */
 void kernel_weighted_sum(const WeightedSum *sum);
 
+/* matmul/ defines these. Only kernels.c calls them, since it knows what the processor has. */
 bool quantise_x86(const KernelPlan *plan, const float *from, void *to);
 void multiply_avx2(const KernelPlan *plan, Chain chain, const KernelJob *job);
 void multiply_avx512(const KernelPlan *plan, Chain chain, const KernelJob *job);

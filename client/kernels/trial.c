@@ -9,8 +9,8 @@
 
 /* Every count of rows compares at least so many results. Even the closest two chains differ in one of ten. */
 #define LEAST_RESULTS 512
-/* The reference may change its chain at any count up to here, and is then assumed to keep it between samples.
- */
+/* ggml changes its chain at 8 rows, so each count is tried until past that. The rest lie just past powers of
+ * two, where a loop over blocks of rows goes round again. */
 #define EVERY_COUNT_UNTIL 9
 #define MOST_ROWS 130
 #define MOST_RESULTS (MOST_ROWS * KERNEL_OUTPUTS)
@@ -133,7 +133,7 @@ static void choose_chains(ChainTrial *trial, unsigned chains) {
     plan->many = next == N_ELEMENTS(row_counts) ? many : CHAIN_NONE;
 }
 
-/* IQ1_S, IQ2_XXS and IQ3_XXS store indices into tables of quants. The tables are read out of the reference,
+/* The IQ1, IQ2 and IQ3 types store indices into tables of quants. The tables are read out of the reference,
  * by multiplying weights that name every entry with the identity matrix. */
 
 /* The largest codebook, the IQ1 types', fills so many super-blocks. */
@@ -145,8 +145,7 @@ typedef struct {
     float identity[SUPER_BLOCK][SUPER_BLOCK], values[SUPER_BLOCK][READOUT_OUTPUTS];
 } Readout;
 
-/* Returns the place in a super-block, in bits, of the part of its `i`th index that lies above the low byte.
- */
+/* Returns the place in a super-block, in bits, of its `i`th index's part above the low byte. */
 static size_t place_of_high_bits(WeightType type, size_t i) {
     switch (type) {
     case IQ3_S:

@@ -1,4 +1,10 @@
-/* Finds the chains that give a reference's bits, by comparing them on data made to tell chains apart. */
+/* Finds the chains that give a reference's bits. Before the first token, each type and shape of weights
+ * has a trial: the reference and each chain get the same data, and only chains that agree in every bit are
+ * kept. Numbers of rows for which none is left stay with the reference.
+ *
+ * The data is made so that no wrong chain passes by luck, which a test checks by letting each chain stand
+ * in for the reference. One thing is assumed: that ggml has no chain just for numbers of rows between
+ * those tried. */
 #pragma once
 
 #include "client/kernels/kernels.h"
@@ -12,6 +18,7 @@ typedef struct {
     float *outputs;
 } Product;
 
+/* The ggml of the running program, for one type of weights. */
 typedef struct {
     bool (*multiply)(void *userdata, const Product *product);
     void *userdata;

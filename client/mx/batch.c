@@ -4,7 +4,8 @@
 
 #include "base/macros.h"
 
-/* Threads load and activate so many values of a panel at a time. */
+/* Threads load and activate so many values of a panel at a time: enough to be worth taking, while one
+ * token still gives work to several. */
 #define CHUNK_VALUES ((size_t)512)
 /* Rows are read in order whatever their number, and threads share small chunks more evenly. */
 #define WIDEST_ROW_DOT 128
@@ -91,8 +92,8 @@ void batch_load(const Workers *workers, const Batch *batch, const Input *input) 
         count_panels(batch) * count_chunks(input->hidden));
 }
 
-/* A block is as wide as it can be while it and its results fit the L2 cache, and every thread gets an equal
- * share of chunks. */
+/* A block is as wide as it can be while it and its results fit the L2 cache, beside the inputs and the next
+ * weights. Every thread must get an equal share of chunks, or so many that one more matters little. */
 static size_t choose_block_width(const Workers *workers, const Batch *batch, const Matrix *matrix) {
     bool by_dots = batch->panel_width == 1;
     size_t widest_dot = matrix->layout == EXPERTD_MX_ROW_MAJOR ? WIDEST_ROW_DOT : WIDEST_DOT;

@@ -35,7 +35,8 @@ typedef struct {
 /* The batch has no buffers yet. Batches round alike only if they have the same `by_dots`. */
 Batch batch_of(const MxLoops *loops, size_t n_tokens, bool by_dots);
 
-/* Dot products with a row-major matrix decode each weight once for several tokens, so they suit more. */
+/* A panel costs the same however few of its lanes have tokens. Dot products cost by the token, but with a
+ * row-major matrix they decode each weight once for several, so they suit more. */
 static inline bool loops_prefer_dots(const MxLoops *loops, expertd_mx_layout layout, size_t n_tokens) {
     return n_tokens <= (layout == EXPERTD_MX_ROW_MAJOR ? loops->lanes * 3 / 4 : loops->lanes / 4);
 }

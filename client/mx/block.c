@@ -1,7 +1,5 @@
 /* A whole MoE block: the router, and then the layer for its choice. The workspace is the engine's own.
- *
- * Activations stay in float32. The sums are in that anyway, so rounding them to FP8 would only lose accuracy.
- */
+ * Activations stay in float32, as the sums do, since rounding them to FP8 would only lose accuracy. */
 #include <errno.h>
 
 #include "base/error.h"

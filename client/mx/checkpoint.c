@@ -11,6 +11,7 @@
 #include "client/mx/fp8.h"
 
 #define ELEMENT_TYPE "F8_E4M3"
+/* A few changes in a row are outlasted, but a writer that never stops does not hold a call for ever. */
 #define MOST_ATTEMPTS 8
 
 /* What a checkpoint's tensor is, going by its name: PREFIXlayers.N.BLOCK.REST */

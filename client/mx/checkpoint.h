@@ -1,5 +1,6 @@
-/* The MLPs of an FP8 checkpoint, as a catalog. A layer has a group for its routed experts, and a group of one
- * for its shared expert or dense MLP. */
+/* The MLPs of an FP8 checkpoint, as a catalog. A layer has a group for its routed experts, and a group of
+ * one for its shared expert or dense MLP. A checkpoint owns its mapped shards and its catalog, and what it
+ * has read of their headers never changes. */
 #pragma once
 
 #include <limits.h>

@@ -10,6 +10,7 @@
 #include "client/routing/scores.h"
 #include "proto/bounds.h"
 
+/* It is far above any real one, and keeps a wrong file from filling the memory. */
 #define LARGEST_CONFIG (16 * MIB)
 
 #define DEEPSEEK_V2 (HAS_SHARED | READS_METHOD)
@@ -97,8 +98,7 @@ static void refuse(Reader *reader, const char *key, const char *expected) {
             : fail(EINVAL, "%s is missing", key);
 }
 
-/* Returns NULL for a key that is absent, as well as for a wrong one. Null is wrong unless it `may_be_null`.
- */
+/* Returns NULL for a key that is absent, as well as for a wrong one. Null is wrong unless `may_be_null`. */
 static json_object *read_value(Reader *reader, const char *key, json_type type, bool may_be_null,
                                const char *expected) {
     json_object *value = NULL;

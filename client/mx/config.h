@@ -1,7 +1,8 @@
 /* What a checkpoint's config.json says of its MoE blocks.
  *
- * Only the types in architectures.h are taken. A key that the type reads acts as in Transformers. One that it
- * does not read, but that steers other types, must agree with what the type does anyway. */
+ * Each model type routes in its own way, so only those are taken that have been compared with Transformers. A
+ * key that the type reads acts as it does there. One that it does not read, but that steers other types, must
+ * agree with what the type does anyway. */
 #pragma once
 
 #include <stdbool.h>

@@ -8,6 +8,7 @@
 #include "base/isa.h"
 #include "base/processors.h"
 
+/* It only catches a mistaken argument, and is as many processors as a cpu_set_t holds. */
 #define MOST_THREADS 1024
 
 const char *expertd_mx_error(void) {
@@ -23,6 +24,7 @@ static const MxLoops *const loops[] = {
 };
 _Static_assert(EXPERTD_MX_PORTABLE + ISA_AVX512 == EXPERTD_MX_AVX512, "the API lists Isa's sets in order");
 
+/* Not every libc knows. A wrong guess costs only speed. */
 static size_t cache_bytes(int name, size_t otherwise) {
     long bytes = sysconf(name);
 

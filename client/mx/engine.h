@@ -1,3 +1,6 @@
+/* An engine: the threads, the loops for one instruction set, and the sizes of the caches. Whoever made it
+ * owns it, and gives it one call at a time. Also the checks and conversions that an MLP's and a layer's
+ * calls share. */
 #pragma once
 
 #include "base/array.h"

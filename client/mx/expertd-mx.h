@@ -4,8 +4,9 @@
  *     y = quantise(activation(x Wg) * (x Wu)) Wd
  *
  * Elements are OCP E4M3 bytes. Scales are E8M0 bytes: s means 2^(s - 127), and 255 NaN. Sums are in float32.
- * H (hidden) and I (intermediate) are multiples of 128, or of 512 in Neuron's layouts. Results do not depend
- * on the schedule or the number of threads. docs/mx.md gives the layouts.
+ * H (hidden) and I (intermediate) are multiples of 128, or of 512 in Neuron's layouts. The instruction set
+ * and the batch's size may change the last bits of a result; the schedule, the number of threads and the
+ * arena never do. docs/mx.md gives the layouts.
  *
  * Functions return a negative errno on failure, and expertd_mx_error() then describes the cause. */
 #ifndef EXPERTD_MX_H
@@ -27,7 +28,8 @@ size_t expertd_mx_row_bytes(size_t hidden);
 /* `values` is [n_tokens][hidden], and `packed` has expertd_mx_row_bytes() for each token. */
 int expertd_mx_quantize(const float *values, size_t n_tokens, size_t hidden, void *packed);
 
-/* An engine is a set of threads and a choice of code. It runs one call at a time, and not across a fork(). */
+/* An engine is a set of threads and a path, which is the code for one instruction set. It runs one call at a
+ * time, and not across a fork(). */
 
 typedef struct expertd_mx_engine expertd_mx_engine;
 
@@ -84,8 +86,8 @@ typedef struct {
     expertd_mx_activation activation;
     void *output; /* [n_tokens][hidden] */
     expertd_mx_type output_type;
-    const void *
-        routed; /* NULL, or like the output: added in float32 to the rounded result, which is rounded again */
+    /* NULL, or like the output: added in float32 to the rounded result, which is rounded again */
+    const void *routed;
     expertd_mx_type routed_type;
     void *workspace; /* of any alignment; nothing else is allocated */
     size_t workspace_bytes;

@@ -1,4 +1,4 @@
-/* E4M3 elements and E8M0 scales, one at a time. */
+/* The FP8 formats: E4M3 elements, E8M0 scales, and where a packed input or a matrix keeps each of them. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,8 +6,8 @@
 
 #include "client/mx/expertd-mx.h"
 
-#define MX_BLOCK 32
-#define SCALE_BLOCK 128
+#define MX_BLOCK 32     /* So many elements share a scale in MXFP8, */
+#define SCALE_BLOCK 128 /* and a square of this side does in a checkpoint. */
 #define NEURON_TILE 512
 
 /* These limits are far above real sizes, and low enough that no product of them overflows. */
@@ -30,7 +30,7 @@ static inline size_t packed_scale_offset(size_t hidden, size_t h) {
     return hidden + 128 * (h / 2048) + 32 * (h % 512 / 128) + 4 * (h / 512 % 4) + h % 128 / 32;
 }
 
-/* Where a weight matrix keeps each element and scale. k is the summed index and n the output's.
+/* In a matrix, k is the summed index and n the output's.
  * A quad is four consecutive k of one n: Neuron's tiles hold a row of quads for each four k. */
 #define QUAD 4
 

@@ -1,6 +1,3 @@
-/* A layer runs as the daemon serves it: one part of every chosen expert at a time, in whatever order they
- * arrive. So an arena with room for one matrix is enough. The scales come first and are kept, 3.5 KiB for
- * each matrix, since a client must not hold one slice while it waits for another. */
 #include "client/mx/layer.h"
 
 #include <errno.h>

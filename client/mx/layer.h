@@ -1,4 +1,7 @@
-/* Runs a layer's experts for a routing that has been chosen. */
+/* Runs a layer's experts for a routing that has been chosen, as the daemon serves them: one part of every
+ * chosen expert at a time, in whatever order they arrive. So each is read once, and an arena with room for
+ * one matrix is enough. The small scales come first and are copied, since a client must not hold one slice
+ * while it waits for another. */
 #pragma once
 
 #include "client/mx/checkpoint.h"

@@ -1,4 +1,4 @@
-/* The inner loops, once for each instruction set.
+/* What the inner loops do. loops/ compiles them once for each instruction set.
  *
  * Tokens lie along the vector lanes, and weights are broadcast. So one decoded form serves every weight
  * layout, and what gate and up produce is already the form that down consumes. A panel is such a set of
@@ -8,13 +8,14 @@
 
 #include "client/mx/fp8.h"
 
-/* A block of weights has this many k, and a multiple of 32 of n up to the second figure. */
+/* A block of weights has this many k, which share a row-major scale, and a multiple of 32 of n up to the
+ * second figure. Decoded, it must leave room in the L2 cache for its results. */
 #define BLOCK_DEPTH 128
 #define WIDEST_BLOCK 256
 /* Dot products take more outputs at a time, to read Neuron's rows of quads in runs of a page. */
 #define WIDEST_DOT 1024
-#define PANEL_VECTORS 3
-#define AHEAD_TURNS 4 /* in each step of multiply() */
+#define PANEL_VECTORS 3 /* Their sums for a step's outputs fill three quarters of the registers. */
+#define AHEAD_TURNS 4   /* A step of multiply() spreads its prefetches over so many, to avoid a burst. */
 
 /* Some tokens of an input. */
 typedef struct {

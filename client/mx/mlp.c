@@ -1,10 +1,15 @@
+/* One MLP whose weights the caller has in memory, a tile of tokens at a time. The weights must be decoded
+ * to float32, and the schedule says when. Streamed, each block is decoded as it is needed, and the threads
+ * share out the outputs. Hoisted, all are decoded first, and each thread takes tiles of its own. A few
+ * tokens take neither, but dot products straight from the FP8 bytes. */
 #include <errno.h>
 
 #include "base/error.h"
 #include "client/mx/batch.h"
 #include "client/mx/checkpoint.h"
 
-/* A tile is this many tokens. Streamed weights are decoded again for each tile, so their tiles are longer. */
+/* A tile is this many tokens, in whole panels. A short one keeps its buffers in the cache, but streamed
+ * weights are decoded again for each, so their tiles are longer. */
 #define STREAMED_TILE 528
 #define HOISTED_TILE 288
 
@@ -20,7 +25,7 @@ typedef struct {
     size_t buffer_floats;
 } MlpRun;
 
-/* Hoisting pays when each thread has a full tile of its own, and the decoded weights mostly stay cached. */
+/* Hoisting pays when each thread has full tiles of its own, and the decoded weights mostly stay cached. */
 static bool should_hoist(const expertd_mx_engine *engine, size_t n_tokens, size_t n_weights) {
     if (engine->schedule != EXPERTD_MX_BEST_SCHEDULE)
         return engine->schedule == EXPERTD_MX_HOISTED;

@@ -4,6 +4,7 @@
 #include <math.h>
 #include <stdint.h>
 
+/* It bounds arrays on the stack. DeepSeek V3 has 8 groups. */
 #define MOST_EXPERT_GROUPS 64
 
 static inline float sigmoid(float score) {

@@ -6,8 +6,10 @@
 
 /* The queries and sums of a chunk of rows stay in the first cache, or close to it. */
 #define MOST_CHUNK_FLOATS (32 * KIB / sizeof(float))
+/* A chunk then has room for four heads. Latent attention has keys of 576. */
 #define MOST_HEAD_SIZE 1024
-/* The later tokens of a prompt have more positions, so its chunks differ in length. */
+/* The later tokens of a prompt have more positions, so its chunks differ in length. More chunks even that
+ * out, but each widens the keys and values again. */
 #define TILE_CHUNKS_PER_THREAD 4
 
 /* A core's prefetcher reads beyond its own scratch, and would keep taking the next thread's sums from it. */

@@ -1,7 +1,13 @@
-/* Attention with the bits of ggml's FLASH_ATTN_EXT, on any number of threads.
+/* Attention with the bits of ggml's FLASH_ATTN_EXT, on any number of threads. As in kernels.h, the caller
+ * owns all memory and threads.
  *
- * Each head's float operations keep ggml's order. The speed comes from sharing each key and value among
- * heads, and from filling vectors with positions or queries. trial.h finds the chain that a ggml uses. */
+ * Every step is a float operation, so a head's whole order is its chain. That depends on how ggml walks
+ * through the positions, on the width of its vectors, and on what its compiler has fused; trial.h finds
+ * it. The speed comes from sharing each key and value among heads, and from filling vectors with positions
+ * or queries.
+ *
+ * The bits can differ in one case. ggml's tiles may pass an infinity or a NaN in the cache to a token from
+ * which the mask hides that whole tile, depending on which tokens share a thread. These never do. */
 #pragma once
 
 #include "client/kernels/kernels.h"
@@ -9,7 +15,7 @@
 enum { CACHE_F16 = 1, CACHE_Q8_0 = 8 };
 
 #define FLOAT16_MASKED 0xFC00
-/* The sizes of heads are multiples of this. */
+/* The sizes of heads are multiples of this, which is one step of the widest dot product. */
 #define HEAD_STEP 64
 
 /* Rows that are contiguous, and the bytes from one to the next. A stride of 0 repeats a row. */
@@ -39,17 +45,16 @@ typedef struct {
 
 typedef enum {
     WALK_NONE,
-    WALK_ROWS,  /* The softmax takes one position at a time. */
-    WALK_SPLIT, /* The same, in a split of positions for each of the user's threads. Those are then merged. */
-    WALK_TILES, /* The softmax takes 64 positions at a time, with an exponential of its own. */
+    WALK_ROWS,  /* One position at a time, with a running maximum. A quantised cache always takes it. */
+    WALK_SPLIT, /* The same for one token, in a split of the positions for each of the user's threads. */
+    WALK_TILES, /* For many tokens, TILE_POSITIONS at a time, with a polynomial for the exponential. */
 } Walk;
 
 typedef struct {
     Isa isa; /* It must be the one that ggml uses, since a vector's width decides the order of the sums. */
     Walk walk;
-    bool rounds_to_float16; /* ggml 0.27 keeps the query and the sums of values in the cache's type. */
-    /* A merge adds two products, of which the compiler has fused either the earlier splits' or the new one's.
-     */
+    bool rounds_to_float16; /* ggml 0.27 rounds the query and the sums of values, and 1.0 does not. */
+    /* A merge adds two products, and the compiler has fused either the earlier splits' or the new one's. */
     bool fuses_earlier_values, fuses_earlier_sum;
     bool fuses_sink; /* The sum shrinks and takes the sink in one step. */
 } AttentionChain;
@@ -58,10 +63,11 @@ static inline const char *view_row(View view, size_t row, size_t head, size_t se
     return view.data + row * view.row + head * view.head + sequence * view.sequence;
 }
 
-/* A chunk of rows has so many heads at most, and a chunk of tiles so many queries. */
+/* A chunk of rows has so many heads at most, and a chunk of tiles so many queries. More would share each key
+ * further, but their queries and sums must stay in the cache. */
 #define MOST_CHUNK_HEADS 32
 #define MOST_CHUNK_QUERIES 128
-#define TILE_POSITIONS 64
+#define TILE_POSITIONS 64 /* as in ggml */
 /* With this between them, the rows of a tile do not all compete for a few sets of the cache. */
 #define TILE_PADDING 16
 
@@ -70,6 +76,7 @@ typedef struct {
     float max, sum;
 } Softmax;
 
+/* A node's division into chunks, which threads take in any order. */
 typedef struct {
     Attention problem;
     AttentionChain chain;
@@ -78,7 +85,7 @@ typedef struct {
     uint32_t n_splits, n_pieces;
     size_t scratch_floats; /* for each thread */
 
-    /* A split leaves these for the merge, by head and split. */
+    /* The splits leave these for the merge, by head and split. */
     float *split_values;
     Softmax *split_softmaxes;
 } AttentionWork;
@@ -102,7 +109,7 @@ size_t attention_memory_size(const AttentionWork *work, uint32_t n_threads);
 /* Returns the start of the threads' scratch memory. */
 float *attention_place(AttentionWork *work, void *memory);
 
-/* The chunks may be done in any order, each with `scratch_floats` of its thread's own. */
+/* Each thread needs `scratch_floats` of its own. */
 void attention_do_piece(const AttentionWork *work, uint32_t chunk, float *scratch);
 /* When they are all done, so many heads must still be merged. */
 uint32_t attention_count_merges(const AttentionWork *work);

@@ -5,6 +5,7 @@
 
 #include "client/kernels/attention/softmax.h"
 
+/* Their sums take half the registers. */
 #define SET_HEADS (2 * VECTOR_ROWS)
 /* ggml's dot product has so many sums, and as many vectors of values are taken at a time. */
 #define STEP_VECTORS 4

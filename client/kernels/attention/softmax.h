@@ -1,4 +1,5 @@
-/* The two exponentials of ggml's attention, a vector at a time. */
+/* The parts of the softmax that rows and tiles share: ggml's two exponentials, and what remains for a head
+ * after its positions, which is the sink, the merge of splits, and the division. */
 #pragma once
 
 #include "client/kernels/attention/attention.h"
@@ -35,7 +36,7 @@ __attribute__((noinline, cold)) static Floats ask_libm(Floats x, Floats results,
 }
 
 /* Gives the bits of libm's expf(). About one result in 200 lies so near the middle between two floats that
- * only libm can say which it would choose. */
+ * only libm can say which it would choose. A test compares the two for every float. */
 INLINE Floats libm_exp(Floats x) {
     Floats bounded = -maximum(splat(-EXP_LIMIT), -maximum(splat(-EXP_LIMIT), x));
     Doubles low = wide_exp(to_doubles(bounded, 0)), high = wide_exp(to_doubles(bounded, 1));

@@ -8,11 +8,12 @@
 #include "client/kernels/formats.h"
 #include "client/kernels/trial.h"
 
+/* From here on, ggml splits one token's positions, and takes a batch by tiles. */
 #define SPLIT_POSITIONS 512
 #define TILE_TOKENS 64
 /* Some chains differ only in a head's one sum, and then in about one head of four. */
 #define LEAST_QUERIES 96
-/* A model with latent attention has over a hundred wide heads in its one group. */
+/* A model with latent attention has over a hundred wide heads in its one group, which would take long. */
 #define LARGEST_GROUP 16
 #define MOST_SAMPLES 3
 /* To be quick, a batch attends only to so many positions, which span three tiles, and most of its tokens

@@ -1,4 +1,5 @@
-/* Finds the chain that gives a reference's bits, for one kind of attention node. */
+/* Finds the chain that gives a reference's bits, for one shape of heads and one kind of batch. If there is
+ * none, as for a ggml that computes in float16 with AVX512-FP16, the node stays with ggml. */
 #pragma once
 
 #include "client/kernels/attention/attention.h"
@@ -11,6 +12,7 @@ typedef struct {
     void *userdata;
 } AttentionReference;
 
+/* Two instruction sets, two roundings, rows or four ways to merge splits, and two ways to add a sink. */
 #define MOST_ATTENTION_CHAINS 40
 
 BatchKind attention_batch_kind(const Attention *problem);

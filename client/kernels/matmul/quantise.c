@@ -1,4 +1,4 @@
-/* Quantises rows to the values of ggml's Q8_K, Q8_0, Q8_1, F16 and BF16, in the layouts of path.h. */
+/* Quantises rows to the values of ggml's Q8_K, Q8_0, Q8_1, F16 and BF16, in the layouts of formats.h. */
 #include <immintrin.h>
 #include <math.h>
 

@@ -1,8 +1,10 @@
-/* The loop for the chains of lanes. Weights are unpacked in registers, for up to four inputs at a time. */
+/* The loop for the chains of lanes, which ggml takes for few rows, and for any number if the type has no
+ * super-blocks. A strip of outputs is unpacked in registers, while the next weights are prefetched. */
 #pragma once
 
 #include "client/kernels/matmul/unpack.h"
 
+/* The number of registers bounds a strip's sums. */
 #define STRIP_VECTORS 2
 #define STRIP_OUTPUTS (STRIP_VECTORS * VECTOR_ROWS)
 #define STRIP_INPUTS 4

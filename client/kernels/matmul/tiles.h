@@ -1,9 +1,11 @@
-/* The loop for the chains of tiles. One super-block of a few outputs is unpacked into panels, which have an
- * output in each lane. They stay in the first cache while all the inputs go past. */
+/* The loop for the chains of tiles, which a recent ggml takes from 8 rows on. One super-block of a few
+ * outputs is unpacked and transposed into panels, which have an output in each lane. They stay in the
+ * first cache while all the inputs go past. */
 #pragma once
 
 #include "client/kernels/matmul/unpack.h"
 
+/* The number of registers bounds the sums of these panels and inputs. */
 #define TILE_PANELS 2
 #define TILE_OUTPUTS (TILE_PANELS * LANES)
 #define TILE_INPUTS 4

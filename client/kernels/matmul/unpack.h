@@ -3,7 +3,8 @@
 
 #include "client/kernels/vector/vector.h"
 
-/* A super-block's entries, 16 of each row in a vector. They are indices, or else the codebook's codes. */
+/* A super-block's entries, 16 of each row in a vector. They are indices, or else the codebook's codes.
+ * An entry has four or eight weights. */
 typedef struct {
     _Alignas(Words) uint16_t words[SUPER_BLOCK / 4 / 16][2 * LANES];
 } EntryIndices;
@@ -12,7 +13,7 @@ INLINE int entry_vectors(Format format) {
     return SUPER_BLOCK / format.entry_size / 16;
 }
 
-/* A larger table takes longer to go through than its entries take to load one by one. */
+/* A code is an entry packed into 16 bits, so that the table can be searched by permuting registers. */
 INLINE bool takes_codes(Format format) {
     return HAS_WORD_TABLES && format.n_entries <= MOST_CODES;
 }
@@ -85,8 +86,7 @@ INLINE Bytes load_nibbles(Rows rows, size_t at) {
            15;
 }
 
-/* Scales and mins have six bits. Those of the last four blocks are a nibble and two spare bits of the rest.
- */
+/* Scales and mins have six bits. The last four blocks' are a nibble and two spare bits of the rest. */
 INLINE void unpack_q4_k_header(Header *header, Rows rows) {
     const Words eight = {EACH_HALF(0, 1, 2, 3, 4, 5, 6, 7)};
     Words stored = (Words)load_halves(rows, 0);

@@ -1,8 +1,10 @@
-/* The vectors that the loops are written in, and the operations on them that an instruction set must define.
+/* The vectors that the loops are written in, and the operations on them that an instruction set must
+ * define. A new set needs such a file beside this one, a .c in matmul/ and in attention/ that compiles the
+ * loops with it, a quantiser, and the chains that ggml uses on it.
  *
  * A vector holds the same 32 bytes of each of VECTOR_ROWS rows of weights. A row's bytes are two halves of
- * 16, or eight lanes of four. The including file sets VECTOR_ROWS, and HAS_DOT4 if dot4() is one instruction.
- */
+ * 16, or eight lanes of four. The including file sets VECTOR_ROWS, and HAS_DOT4 if dot4() is one
+ * instruction. */
 #pragma once
 
 #include <math.h>
@@ -22,6 +24,7 @@ typedef int32_t Ints VECTOR;
 typedef uint32_t UnsignedInts VECTOR;
 typedef uint64_t Longs VECTOR;
 typedef float Floats VECTOR;
+typedef double Doubles VECTOR;
 typedef float LooseFloats __attribute__((vector_size(4 * LANES), aligned(4)));
 
 /* These repeat a list of elements to fill a vector. */
@@ -87,8 +90,7 @@ INLINE Floats fold_two(Floats a, Floats b, int distance);
  * are. */
 INLINE Ints add_words(Ints sums, Words words);
 
-typedef double Doubles VECTOR;
-
+/* Only attention needs these. */
 INLINE Floats round_to_float16(Floats values);
 INLINE Floats from_int8(const int8_t values[LANES]);
 /* It is `b` if either is NaN. */
@@ -170,8 +172,7 @@ INLINE Floats add_across(const Floats *vectors, int n, bool adds_neighbours_firs
 /* A word for each lane. */
 typedef int16_t LaneWords __attribute__((vector_size(2 * LANES)));
 
-/* Turns sign-extended E4M3 into the float16 of a 256th of it. Only NaN carries into the exponent's top bit.
- */
+/* Turns sign-extended E4M3 into the float16 of a 256th of it. Only NaN carries into bit 14. */
 INLINE LaneWords e4m3_to_float16(LaneWords values) {
     values = values * 0x80 & ~0x4000;
     return values | ((values + 0x80) & 0x4000);

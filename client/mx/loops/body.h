@@ -1,4 +1,4 @@
-/* The body of a MxLoops. Its file has defined LANES, STEP (the outputs that one step of multiply() keeps
+/* The body of an MxLoops. Its file has defined LANES, STEP (the outputs that one step of multiply() keeps
  * in registers), NAME, widen_bytes(), repeat_quad(), and expand(), which gives two vectors of elements
  * divided by 256.
  *
