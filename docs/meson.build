@@ -1,5 +1,8 @@
 scdoc = find_program('scdoc', required: false)
-foreach page : scdoc.found() ? ['expertctl.1', 'expertd.8', 'expertd-mlp.1'] : []
+pages = [
+  'expertctl.1', 'expertd-mlp.1', 'libexpertd.3', 'expertd-mx.3', 'expertd-files.5', 'expertd-llama.7', 'expertd.8',
+]
+foreach page : scdoc.found() ? pages : []
   custom_target(
     input: 'man' / page + '.scd',
     output: page,

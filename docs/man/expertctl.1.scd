@@ -10,55 +10,42 @@ expertctl - run llama.cpp through expertd, and look after the daemon
 
 # DESCRIPTION
 
-*expertd*(8) keeps some of a Mixture-of-Experts model's experts in a piece of
-shared memory, the _arena_, and reads the others from disk when they are needed.
-This is called _paging_ them. *expertctl* runs programs with their experts paged,
-and inspects and controls the daemon. The page docs/concepts.md defines
-the other words that are used here.
-
-# COMMANDS
+*expertd*(8) keeps some of a Mixture-of-Experts model's experts in shared memory, the
+_arena_, and reads the others from disk when they are needed. This is called _paging_
+them. *expertctl* runs programs with their experts paged, and inspects and controls the
+daemon. The page docs/concepts.md defines the other words that are used here.
 
 Every command has *--help*, and all but *run* have *--json*. A _MODEL_ is a GGUF
 file, any shard of one, or a folder of safetensors. It may also be a name or id from
-*expertctl models*, or the name of a model in Hugging Face's cache or Ollama's.
-If an engine has described a model to the daemon in a format of its own, you can
-give that model only by its name or id.
+*expertctl models*, or the name of a model in Hugging Face's cache or Ollama's, such as
+qwen3:30b. A model in an engine's own format can be given only by its name or id, and
+loaded only while that engine runs.
+
+# RUNNING PROGRAMS
 
 *run* [*--arena* _SIZE_|_auto_] [*--keep-prompts*[=_SIZE_]] [*--no-tune*] [*--program* _FILE_] [*--strict*] [*--verbose*] *--* _COMMAND_...
-	Runs llama.cpp, or an engine that uses libexpertd, with its experts paged, and
-	passes on its exit status. The command gets each signal once. At the end, *run*
-	prints the hit rate, the speed and a verdict, as *stats* does. A program or model
-	that cannot be paged runs as it would without expertd, with a notice. With
-	*--strict*, it fails instead. The same holds for each program that the command
-	starts.
+	Runs llama.cpp, or an engine that uses libexpertd, with its experts paged. The
+	command gets each signal once. At the end, *run* prints the hit rate, the speed and
+	a verdict. *expertd-llama*(7) says what changes in llama.cpp.
 
-	It chooses llama.cpp's batch sizes and llama-server's caches to suit the memory,
-	unless you have set them or give *--no-tune*. The first line names the flags that it
-	added, and the logits are those of the same command with those flags. With --repack,
-	a model that fits in memory is left to llama.cpp. See docs/llama.md. If the context
+	If no daemon is running, *run* starts an _automatic_ one, and starts it again if
+	it dies. If another daemon is using the user's state directory, the new one stores
+	no pins or profiles. If none can be started, the command runs unpaged. If the context
 	does not fit in memory, *run* warns, and names one that does.
 
+	*--arena* sets an automatic daemon's limit, even if that daemon is running already.
 	*--keep-prompts* saves llama-server's prompts on disk, in up to _SIZE_ (16G by
-	default), and restores them when it starts again. See docs/prompts.md. *--verbose*
-	adds the counts of operations, the routers and the kernels to the summary.
-	*--program* runs _FILE_, and the command's first word is then only its name.
-
-	If no daemon is running, *run* starts an _automatic_ daemon for this user, which
-	exits after a minute without clients or pins. If another daemon is using the
-	user's state directory, the new one stores no pins or profiles, and *run* says so.
-	It also starts one if a private model keeps this user from sharing the system's
-	daemon. See docs/security.md.
-
-	*--arena* sets the largest size of an automatic daemon's arena, even if that daemon
-	is running already. If the automatic daemon dies, *run* starts it again, after a
-	pause that begins at 0.5 s and doubles up to 64 s. If the kernel kills the command
-	for lack of memory, *run* says so, and names the memory limit.
+	default). *--no-tune* keeps llama.cpp's batch sizes and caches. *--program* runs
+	_FILE_, and the command's first word is then only its name. *--strict* fails
+	if a program or model cannot be paged, also one that the command starts. *--verbose* adds the counts of operations,
+	the routers and the kernels to the summary.
 
 *wrap* [*--undo*] _PROGRAM_...
 	Makes a llama.cpp program run as under *run*, whoever starts it and with whatever
-	environment. A wrapper takes its place, and it is kept beside that as
-	_PROGRAM_.before-expertd. *--undo* puts it back, unless an update has replaced the
-	wrapper. If expertd is removed, the program still starts. See docs/llama.md.
+	environment. Its parent then sees *expertctl*, and llama.cpp is a child of that.
+	A symbolic link is followed, and a script is refused. If an update has replaced the
+	wrapper, *--undo* keeps the update and deletes the older program. If expertd is
+	removed, the program runs unpaged, and you can rename _PROGRAM_.before-expertd back.
 
 *stop*
 	Ends an automatic daemon, and waits until it has saved its state. Commands that
@@ -67,160 +54,188 @@ give that model only by its name or id.
 *prompts* [*--clear*]
 	Lists the prompts that *run --keep-prompts* has kept, or deletes them all.
 
+# CHECKING AND MEASURING
+
 *stats* [*--verbose*|*--prometheus*], *models* [*--verbose*], *clients* [*--verbose*]
-	Show the hit rate, bytes read, disk throughput, read latency and time
-	stalled: in total, by model and by client. For each client they give its
-	recent speed in tokens a second, and a _verdict_, which says whether the disk,
-	compute or memory limits the client, and which one change would help most.
-
-	*stats* also shows how much the arena may hold now (the budget) and what sets that,
-	how many slices were read on a guess, and each device and mirror of an open model.
-	*--verbose* adds the figures for developers, which the JSON always has.
-
-	*stats* and *models* list your pins on models that are not loaded. An administrator
-	sees everyone's. In the JSON of *stats*, these are the _absent_pins_.
+	Show the figures that are explained under FIGURES. *stats* and *models* also list
+	your pins on models that are not loaded. Another user's private model is shown as
+	"(private)", and a model's path only to administrators and whoever opened it last.
 
 *top* [*--model* _NAME_]
-	Shows a live view, with maps of which experts are resident and which are used
+	Shows the figures live, with two maps in which layers run down and experts across.
+	The left one shows which experts are resident, and the right one which are used
 	most. *n* shows the next model, and *q* quits.
 
 *plan* _MODEL_ [*--memory* _SIZE_] [*-c*|*--context* _N_] [_OPTIONS_...]
-	Shows whether a model fits in memory, and if not, the largest context that does.
-	It gives the sizes of the dense weights, the experts, the KV cache and recurrent
-	state, what is left for the arena, and the flags that *run* would add. A model past
-	one of the daemon's limits does not fit, and that limit is named. It needs no daemon. Its exit status is 0 even
-	if the model does not fit, so a script should read _fits_ in the JSON.
+	Shows whether a model fits, the flags that *run* would add, and a range for the
+	speed. It needs no daemon. _MODEL_ may also be a URL, a Hugging Face
+	_OWNER/NAME_[:_QUANT_], or a download whose shards have all begun to arrive. The
+	exit status is 0 even if the model does not fit, so a script should read _fits_ in
+	the JSON. For a whole repository, the JSON is an array.
 
-	It reads only headers, so _MODEL_ may also be an unfinished download, a URL, or a
-	Hugging Face _OWNER/NAME:QUANT_. Without _:QUANT_, it compares the repository's
-	models in a table, or a JSON array. For a folder of safetensors, the KV cache is
-	not counted, since it depends on the engine, and no speed is predicted.
+	The memory is by default what is free now, and what a running daemon's arena has.
+	A tenth of it, and 256 MiB at least, is kept as a margin, and the arena needs
+	64 MiB. The context is by default the model's own, or a shorter one if that would
+	leave the arena less than half of the memory.
 
 	*--cache-type-k* _TYPE_, *--cache-type-v* _TYPE_ and *--parallel* _N_ are as in
-	llama.cpp, and so are *-ctk*, *-ctv* and *-np*. *--arena* _SIZE_ limits the arena.
+	llama.cpp, and so are *-ctk*, *-ctv* and *-np*. *plan* assumes one sequence, while
+	llama-server has four, which matters for a hybrid model. *--arena* _SIZE_ gives the
+	arena's limit. For a few architectures the KV cache is only rough, and *plan* says
+	so. For safetensors it gives neither a KV cache nor a speed.
 
-	It also measures this machine, and predicts a range for the speed. *--cores* _N_,
-	*--disk-speed* _SIZE_ and *--memory-speed* _SIZE_ describe another machine, with
-	speeds in bytes a second. *--profile* _FILE_ says how the model uses its experts;
-	by default that is the daemon's profile of it, if there is one. *--no-speed*
-	skips both the measurement and the prediction.
+	A token's predicted time is that of computing its weights, at the measured speed of
+	the memory and the kernels, and that of reading the bytes that miss, at the disk's
+	speed and latency. The misses follow from the model's profile, or else are guessed
+	from the share of its experts that a token uses.
+
+	*--cores* _N_, *--disk-speed* _SIZE_ and *--memory-speed* _SIZE_ describe another
+	machine. *--profile* _FILE_ says how the model uses its experts, and may come from
+	another quantisation. *--no-speed* measures and predicts nothing. For a remote model,
+	the disk is measured with a temporary file of 64 MiB in ~/.cache. The JSON has
+	_disturbed_ if other programs got in the way.
 
 *bench* _MODEL_ [*--stock*] [_OPTIONS_...] [*--* _FLAGS_...]
-	Measures this machine, starts llama-server with the model paged, and times two
-	requests. It prints a table with what a bug report needs, and a verdict.
-	_FLAGS_ go to llama-server. With *--stock*, it first times llama-server without
-	expertd, gives both runs --no-repack, and compares the text that they generate,
-	and the probabilities of the likeliest tokens.
+	Measures this machine, starts llama-server with _FLAGS_, and times two requests.
+	With *--stock*, it first times llama-server without expertd, and compares the texts
+	and the probabilities of the 32 likeliest tokens at 8 positions. Both runs then get
+	*--no-repack* and the flags that *run* would add. To compare with stock's default, put
+	*--repack* in _FLAGS_.
 
-	*--server* _PROGRAM_ names the llama-server, and *--arena* and *--no-tune* are as for *run*.
-	*--prompt-tokens* _N_ and *--tokens* _N_ set the size of a request, which by default
-	has 512 tokens of prompt and generates 64.
+	*--server* _PROGRAM_ names the llama-server, and *--arena* and *--no-tune* are as for
+	*run*. *--prompt-tokens* _N_ and *--tokens* _N_ set the size of a request, by default
+	512 and 64. No cache is emptied, and *--arena* does not limit stock. To give both the
+	same memory, stop the daemon, and put *systemd-run --user --scope -p MemoryMax=8G*
+	in front.
 
 *doctor* [*--* _COMMAND_...]
-	Checks the daemon, permissions, io_uring, O_DIRECT and huge pages, and
-	whether the command would be paged and fit in memory. It names the flags that *run*
-	would add. Each fault comes with a remedy. Without a command, it looks for llama.cpp,
-	Ollama, LM Studio and KoboldCpp in their usual places, and says for each whether it
-	is paged, or which command makes it so.
+	Checks the daemon, permissions, io_uring, O_DIRECT and huge pages, and whether
+	the command would be paged and fit in memory. The command's program is stopped
+	before its main function, so a script cannot be checked. Without a command, it
+	looks for llama.cpp, Ollama, LM Studio and KoboldCpp in their usual places.
 
-	The command's program is loaded, but is stopped before its main function, so a
-	script cannot be checked. If a daemon is running, *doctor* has it open the command's
-	model, which reveals a FUSE mount that lacks *allow_other*. It also warns if direct
-	reads of the model would go through the page cache, as on compressed btrfs.
-
-*pin* _MODEL_ [_CHOICE_], *unpin* _MODEL_ [_CHOICE_]
-	*pin* keeps experts in the arena until *unpin* releases them, even across restarts
-	of the daemon. Pins may take seven eighths of the arena's _target_, the largest size
-	that it is allowed. By default, *pin* takes the model's most used experts, up to
-	25% of the target, and *unpin* removes all of your pins on the model.
-
-	Pins belong to a user and a file, so a model and its fine-tune each have their
-	own. If the file has been deleted or replaced, give *unpin* the path or name
-	that *models* shows. The pins of such a file can only be removed all at once.
-
-*load* _MODEL_ [_CHOICE_], *evict* _MODEL_ [_CHOICE_]
-	*load* reads experts into the arena now, the most used first, and *evict* drops them
-	and returns their memory to the system. By default, both take all of the model's
-	experts. *load* may push out experts that are not in use, and reports how many of
-	the chosen ones are in the arena at the end.
-
-*mirror* _MODEL_ _DIR_ [*--system*], *mirror --remove* _MODEL_ [_DIR_] [*--system*], *mirror --list*
-	Copies a model to a directory on another drive, or adopts a copy that is there.
-	Programs that load the model from then on read from both drives. Run it again to
-	resume a copy that was cut short. It never overwrites another file, and
-	*--remove* leaves the copy on the drive. Nobody can read the copy who cannot
-	read the model. It needs no daemon, but if one is running,
-	it waits until that daemon has compared the copy with the model.
-
-	Mirrors are listed in $XDG_CONFIG_HOME/expertd/mirrors, or with *--system* in
-	/etc/expertd/mirrors, which applies to all users.
-
-*profile save*|*load* _MODEL_ _FILE_, *profile show* _MODEL_|_FILE_ [*--top* _N_]
-	A profile is the daemon's count of each expert's hits and misses. When the model is
-	next opened, the daemon reads its most used experts in advance. *save* writes the
-	profile to _FILE_, and *load* replaces it with the one in _FILE_. *show* says how
-	unevenly each layer uses its experts: it gives the Gini coefficient, and the share
-	of uses that went to the _N_ most used experts.
-
-*resize* _SIZE_|_auto_, *reload*
-	*resize* changes the arena's target while clients run. *reload* makes the daemon
-	read its configuration again.
-
-*restore* [*--config* _FILE_]
-	Reads the experts of stored pins back into the arena, without waiting for a client
-	to open their models. If a model's file cannot be opened, its pins are kept, with a
-	notice. expertd-restore.service runs this command with /etc/expertd/models.conf
-	whenever the daemon starts.
-
-	_FILE_ lists further models to load or pin. Each *Model=*_PATH_ starts an entry,
-	and *Layers=* and *Experts=* narrow it to some experts. *Pin=* is yes, no, or a
-	_SIZE_ up to which the most used experts are pinned. *Load=* is yes (the default)
-	or no. Taking an entry out of the file does not unpin its model.
-
-*trace* [*--output* _FILE_] [*--pid* _PID_] [*--model* _NAME_] [*--tokens* _N_] [*--* _COMMAND_...]
+*trace* [*--output* _FILE_] [*--pid* _PID_] [*--model* _NAME_] [*--tokens* _N_] [*--arena* _SIZE_] [*--* _COMMAND_...]
 	Records which experts one model chooses for each generated token, in one process
 	and its descendants. By default, it follows the first process and model that choose
-	any. Concurrent requests and speculative decoding are recorded as batches, which
-	include rejected tokens. The recording goes on after a llama-server has slept and
-	loaded its model again.
-
-	Prompts are left out, with two exceptions. A prompt's batch is recorded if it also
-	generates tokens for other requests. A prompt of up to 128 tokens is recorded as a
-	batch if the engine sends all of it through the last layer.
-
-	If the output is a pipe that closes, _COMMAND_ keeps running.
+	any. Concurrent requests and speculative decoding are recorded as batches. A prompt
+	is left out, unless its batch also generates, or it has at most 128 tokens that all
+	pass through the last layer.
 
 *simulate* _TRACE_ [*--slots* _N_]
 	Replays a trace through the daemon's eviction policy, LRU and the optimal policy,
 	and compares their misses. _N_ is the number of experts that the simulated arena
 	holds, or a percentage of all experts.
 
-# CHOICE OF EXPERTS
+# STEERING THE DAEMON
 
-These options make up the _CHOICE_ of *pin*, *unpin*, *load* and *evict*.
+*pin* _MODEL_ [_CHOICE_], *unpin* _MODEL_ [_CHOICE_]
+	*pin* keeps experts in the arena until *unpin* releases them. Pins may take seven
+	eighths of the arena's limit, and must leave room for four of the largest slices.
+	By default, *pin* takes the most used experts, up to 25% of the limit, and *unpin*
+	removes all of your pins on the model.
 
-*--layers* _LIST_, *--experts* _LIST_
-	Only these layers, or only these experts of each layer. A _LIST_ is like 0,3,8-11.
+	Pins belong to a user and a file, and follow a file that is moved. If the file is
+	gone, give *unpin* the path or name that *models* shows.
 
-*--all*
-	Every expert.
+*load* _MODEL_ [_CHOICE_], *evict* _MODEL_ [_CHOICE_]
+	*load* reads experts into the arena now, the most used first, and may push out
+	others that are not in use. *evict* drops experts and returns their memory to the
+	system. By default, both take all of the model's experts.
+
+*mirror* _MODEL_ _DIR_ [*--system*], *mirror --remove* _MODEL_ [_DIR_] [*--system*], *mirror --list*
+	Copies a model to another drive, adopts a copy that is there, or resumes one that
+	was cut short. It never overwrites another file, and *--remove* leaves the copy.
+	The copy gets no more readers than the model has. Mirrors are listed in
+	~/.config/expertd/mirrors, or for all users, with *--system*, in /etc/expertd/mirrors.
+
+	The daemon uses only what it has compared with the model since it started. A mirror
+	that differs, changes, fails or is silent for 5 seconds is dropped until the model is
+	next loaded.
+
+*profile save*|*load* _MODEL_ _FILE_, *profile show* _MODEL_|_FILE_ [*--top* _N_]
+	*save* writes the daemon's profile of a model to _FILE_, and *load* replaces it
+	with the one in _FILE_. *show* says how unevenly each layer uses its experts, by the
+	Gini coefficient and by the share of the _N_ most used experts.
+
+*resize* _SIZE_|_auto_, *reload*
+	*resize* changes the arena's limit until the next reload or restart. *reload* makes
+	the daemon read its configuration again.
+
+*restore* [*--config* _FILE_]
+	Reads pinned experts back into the arena, without waiting for a client to open
+	their models. expertd-restore.service runs this with /etc/expertd/models.conf
+	whenever the system's daemon starts.
+
+	_FILE_ lists further models to load or pin. Each *Model=*_PATH_ starts an entry,
+	and *Layers=* and *Experts=* narrow it to some experts. *Pin=* is yes, no, or a
+	_SIZE_ up to which the most used experts are pinned. *Load=* is yes (the default)
+	or no. Taking an entry out of the file does not unpin its model.
+
+These options make up a _CHOICE_ of experts:
+
+*--layers* _LIST_, *--experts* _LIST_, *--all*
+	Only these layers, only these experts of each layer, or every expert. A _LIST_ is
+	like 0,3,8-11.
 
 *--size* _SIZE_, *--profile* _FILE_
 	Only the most used of the chosen experts, up to _SIZE_, which may be a percentage
-	of the arena's target. Their use is taken from the profile in _FILE_, or else from
-	the daemon's profile.
+	of the arena's limit. Their use is taken from _FILE_, or else from the daemon's profile.
+
+# FIGURES
+
+Hits, Stalled
+	The share of slices that were resident when they were asked for, and how long
+	clients have waited for the others.
+
+Guesses, Uploaded
+	The slices that were read on a guess, and the bytes of experts that went to a GPU.
+
+Fallback
+	Reads that could not take the fast path. *doctor* gives the cause.
+
+RESIDENT
+	How much of a model is in the arena, or "mapped" if it needs no room there.
+
+TOKENS/S, PROMPT/S
+	A client's speed in its last 5 to 10 seconds of generation, and of prompts.
+	Rejected drafts count. A batch is generation if it has up to 32 tokens that all pass
+	through every layer.
+
+DEVICE, SHARE, BUSY, DISK/S
+	A drive as MAJOR:MINOR, its part of the bytes read, the part of the time in which it
+	was reading, and its speed in that time.
+
+Ops, DECODE, PREFILL (with *--verbose*)
+	Multiplications by experts, for a few tokens and for many.
+
+Loop, IN FLIGHT, WINDOW (with *--verbose*)
+	The longest that the daemon has worked without answering anyone, the bytes that are
+	being read from a drive, and the most that the daemon reads from it at once.
+
+A client's verdict is on prompts or on generation, whichever has taken more time. It
+estimates the gain from twice the drives, twice the arena and twice the threads, and
+reports the largest. The gain from threads is an upper bound.
+
+In the JSON of *stats*, the arena's limit is _target_bytes_ and its size is _arena_bytes_,
+beside _min_bytes_ and _limited_by_. Pins on models that are not loaded are _absent_pins_,
+and each model has _mapped_. Each client has _generation_speed_, _prompt_speed_, _threads_,
+_most_threads_ (its -t), and a _verdict_, which is null or has _limit_, _gain_ and _text_.
+That _limit_ is disk, memory or compute, and a GPU counts as compute.
+
+The output of *--prometheus* describes each metric, and is meant for node_exporter's
+textfile folder. For a speed, divide the rate of expertd_client_generated_tokens_total by
+that of expertd_client_generation_seconds_total.
 
 # OUTPUT FILES
 
-*trace --output* and *profile save* overwrite an existing file only if it is empty,
-or is itself a trace or a profile respectively. The new file takes the old one's
-place when it is complete, and keeps the old one's mode and, where that is allowed,
-its owner. If the daemon stops during a recording, what was recorded is kept unless
-it would replace an older trace.
-Pipes and devices are written to directly. If the model is private, only you can read a
-new file.
+*trace* and *profile save* replace an existing file only if it is empty or of their own
+kind, and only once the new one is complete. It keeps the old one's mode. If the model is
+private, only you can read a new file.
 
 # ENVIRONMENT
+
+EXPERTD_SOCKET
+	The daemon to use. Otherwise the system's is tried, then the user's.
 
 HF_TOKEN, HF_ENDPOINT, MODEL_ENDPOINT
 	For *plan*: the token for a gated or private repository, and another address
@@ -234,38 +249,13 @@ HF_TOKEN_PATH, HF_HOME, HF_HUB_DISABLE_IMPLICIT_TOKEN
 SSL_CERT_FILE
 	For *plan*: the certificates to trust, in place of the system's.
 
-EXPERTD_SOCKET
-	The daemon to use. Otherwise the system's is tried, then the user's.
-
-EXPERTD_KERNELS
-	*0* leaves all weights and attention to ggml's kernels, and *avx2* keeps expertd's
-	from using AVX-512. The logits are the same either way. The summary of *run --verbose*
-	says which kernels ran.
-
-EXPERTD_LOOKAHEAD
-	*0* turns off lookahead, which guesses the next layer's experts and reads them
-	early. The logits are the same either way.
-
-EXPERTD_THREADS
-	By default, llama.cpp's *-t* is the most threads that run, and fewer do while
-	that is faster. *fixed* always runs them all. The logits are the same either way.
-
-EXPERTD_VERBOSE
-	*1* has the effect of *run --verbose*, also where the library is preloaded without *run*.
-
-XDG_CACHE_HOME
-	Kept prompts are in $XDG_CACHE_HOME/expertd/prompts, or else in ~/.cache/expertd/prompts.
-
-XDG_CONFIG_HOME
-	A daemon that *expertctl* starts reads $XDG_CONFIG_HOME/expertd/expertd.conf,
-	or else ~/.config/expertd/expertd.conf.
-
-XDG_STATE_HOME
-	A daemon that *expertctl* starts keeps pins and profiles in
-	$XDG_STATE_HOME/expertd, or else in ~/.local/state/expertd.
+XDG_CACHE_HOME, XDG_CONFIG_HOME, XDG_STATE_HOME
+	These take the places of ~/.cache, ~/.config and ~/.local/state.
 
 NO_COLOR
 	Turns colour off.
+
+*expertd-llama*(7) has the variables that act inside llama.cpp.
 
 # EXIT STATUS
 
@@ -275,4 +265,4 @@ its status or by its signal. If it cannot start the command, it exits with 126 o
 
 # SEE ALSO
 
-*expertd*(8), *expertd-mlp*(1)
+*expertd*(8), *expertd-llama*(7), *expertd-files*(5), *expertd-mlp*(1)

@@ -13,8 +13,8 @@ expertd-mlp - run a MoE layer of an FP8 checkpoint, or one MXFP8 MLP
 # DESCRIPTION
 
 *expertd-mlp* computes part of an FP8 model on the CPU, so that you can time it or
-check its results. The page docs/mx.md describes the checkpoints, the
-arithmetic and the layouts.
+check its results. *expertd-mx*(3) describes the checkpoints, the arithmetic
+and the layouts.
 
 The first form runs one layer's whole MoE block: its router, its routed experts and
 its shared expert. _CHECKPOINT_ is a folder of safetensors with a config.json. Experts
@@ -68,4 +68,4 @@ float32).
 
 # SEE ALSO
 
-*expertctl*(1)
+*expertctl*(1), *expertd-mx*(3)

@@ -18,12 +18,9 @@ with *expertctl run*.
 SIGTERM and SIGINT end it. SIGHUP, like *expertctl reload*, reads the
 configuration again. If the file has a mistake, the old settings stay.
 
-It raises its own oom_score_adj to 1000, so that the kernel kills it first when
-memory runs out. Its clients can go on without it.
-
-If its socket or its state directory is deleted, the daemon makes it again
-within a second. The exception is a socket that systemd passed to it, which only
-systemd can make again.
+If its socket or its state directory is deleted, the daemon makes it again,
+unless the socket came from systemd. Its entries in the journal have the field
+EXPERTD_MODEL or EXPERTD_CLIENT_PID.
 
 # OPTIONS
 
@@ -31,24 +28,23 @@ Most options have a key in the configuration file. An option overrides its key,
 and the log says so. A _SIZE_ is like 512M, 4G, 1.5GiB or 40%, in powers of 1024.
 
 *--arena* _SIZE_|_auto_, *Arena=*
-	The target: the most memory that the experts take. By default auto, which is
-	all that is free on the host and in the daemon's cgroups, less a headroom.
-	Either way, the arena gives memory back when other programs need it. With auto,
-	llama.cpp computes a model that fits from the page cache, and not from the arena.
+	The arena's limit, which is the most memory that it takes. By default auto,
+	which allows it all the memory of the host or of the daemon's cgroup.
 
 *--arena-min* _SIZE_, *ArenaMin=*
 	The size below which the arena does not shrink, even if other programs need
 	the memory. By default, 0. If this equals Arena, the arena's size is fixed.
 
 *--arena-max* _SIZE_, *ArenaMax=*
-	How far the target can be raised without a restart. By default, this is the
-	target that the daemon started with, or all of the RAM if that was auto or the
+	How far the limit can be raised without a restart. By default, this is the
+	limit that the daemon started with, or all of the RAM if that was auto or the
 	daemon is an automatic one.
 
 *--socket* _PATH_, *Socket=*
 	Where the daemon listens. By default, it uses the socket that systemd passes,
 	or else $EXPERTD_SOCKET. Without either, root uses /run/expertd/expertd.sock,
-	and any other user a socket of their own.
+	and any other user $XDG_RUNTIME_DIR/expertd/expertd.sock. Without that variable,
+	a user's socket is under /run/user/UID, or else in /tmp/expertd-UID.
 
 *--state-dir* _DIR_, *StateDir=*
 	Where profiles and pins are kept. By default, this is systemd's
@@ -57,10 +53,11 @@ and the log says so. A _SIZE_ is like 512M, 4G, 1.5GiB or 40%, in powers of 1024
 
 *--preload* _yes_|_no_, *Preload=*
 	Whether to read all experts of a model that fits in the arena, while the disk
-	is idle. By default, yes.
+	is idle. By default, yes. With no, only those that its profile names are read.
+	Such reading evicts only models that nobody is using.
 
 *--admin-group* _GROUP_, *AdminGroup=*
-	The group's members may resize the arena, reload the configuration and remove
+	The group's members may change the arena's limit, reload the configuration and remove
 	other users' pins, as root and the daemon's owner may.
 
 *--exit-idle* _SECONDS_, *ExitIdle=*
@@ -75,6 +72,39 @@ and the log says so. A _SIZE_ is like 512M, 4G, 1.5GiB or 40%, in powers of 1024
 	Letter case, spaces, quotes, CRLF and a byte order mark do not matter, and # or ;
 	starts a comment. An unknown or repeated key is an error.
 	A change of Socket, StateDir or ArenaMax needs a restart.
+
+# MEMORY
+
+The arena's size is the free memory less a headroom, up to its limit. The headroom
+is 5% of the memory, but at least 192 MiB and at most 4 GiB. It is up to four times
+as large if the arena has no huge pages. In a cgroup with memory.max or
+memory.high, or under numactl --membind, the daemon counts only that memory.
+The arena is charged to the daemon's cgroup, and is spread evenly over its nodes.
+
+The page cache counts as free, unless a program has it mapped or the kernel begins
+to swap in order to keep it. So llama.cpp's dense weights stay in memory without
+being locked. ZFS's cache counts as free down to zfs_arc_min. The kernel reports mapped
+files and mapped shared memory as one figure, so the size may be smaller than it could be
+if other programs use much shared memory.
+
+When the size falls, the arena first gives up models that nobody uses, then the
+least useful experts, and pins last. Those pins return once there is room. A read
+that has hung keeps its part of the arena until it ends.
+
+The kernel cannot take the arena's pages by itself, so the daemon must be quicker
+than the program that wants them. It can lose that race while it is frozen, or to a
+program that touches huge pages on many cores. It also loses if a cgroup's limit is
+lowered below what is in use, or lies above a container where the daemon cannot see
+it. Lower *Arena=* in those cases.
+
+The daemon sets its oom_score_adj to 1000, so that the kernel kills it first. Its
+clients go on without it, and systemd or *expertctl run* starts it again. The arena's
+pages are free only once every client has let go of them, so the kernel may kill
+a second process. An automatic daemon moves to a systemd scope of its own if it
+can. Otherwise give its unit OOMPolicy=continue, so that systemd does not stop the rest.
+
+The daemon reads with io_uring (Linux 5.6), and gets huge pages with MADV_COLLAPSE
+(Linux 6.1). It works more slowly without them. A model on tmpfs is used from there, and takes no room in the arena.
 
 # FILES
 
@@ -91,4 +121,4 @@ and the log says so. A _SIZE_ is like 512M, 4G, 1.5GiB or 40%, in powers of 1024
 
 # SEE ALSO
 
-*expertctl*(1)
+*expertctl*(1), *expertd-files*(5)

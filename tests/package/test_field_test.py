@@ -1,5 +1,6 @@
 """scripts/field-test, and the comparison of `expertctl bench` that it rests on."""
 
+import os
 import re
 import shutil
 
@@ -7,27 +8,36 @@ import pytest
 from harness import LLAMA, MIB, TOP, copy_llama, one_line, run
 
 from tests.fixtures.cgroups import memory_limit
+from tests.package.manual import example
 
 pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(600)]
+
+
+def read_report(folder):
+    """Returns the report, and each row's case and what it says of the logits."""
+    report = (folder / "expertd-field-test.txt").read_text()
+    rows = report.split("\n\n")[2].splitlines()[1:]
+    return report, [(row[:30].strip(), row[52:65].strip()) for row in rows]
 
 
 @pytest.fixture
 def field_test(scratch):
     def test(*arguments, status=0, **options):
-        """Returns the report, and each row's case and verdict on the logits."""
         run(TOP / "scripts/field-test", *arguments, cwd=scratch, status=status, **options)
-        report = (scratch / "expertd-field-test.txt").read_text()
-        rows = report.split("\n\n")[2].splitlines()[1:]
-        return report, [(row[:30].strip(), row[52:65].strip()) for row in rows]
+        return read_report(scratch)
 
     return test
 
 
-def test_it_compares_each_number_of_threads_and_keeps_paths_private(field_test, model, scratch):
+def test_it_compares_each_number_of_threads_and_keeps_paths_private(model, scratch):
     folder = copy_llama(scratch / "home of alice")
-    report, rows = field_test(folder / "llama-server", shutil.copy(model, folder))
+    shutil.copy(model, folder / "model.gguf")
+    (folder / "scripts").symlink_to(TOP / "scripts")
+    command = example("monitoring.md", "The field test")
+    run("bash", "-ec", command, cwd=folder, env={"PATH": f"{folder}:{os.environ['PATH']}"})
+    report, rows = read_report(folder)
     assert "Result: passed" in report
-    assert {verdict for _, verdict in rows} == {"same"}
+    assert {logits for _, logits in rows} == {"same"}
     counts = {int(name.removeprefix("CPU, -t ")) for name, _ in rows}
     assert min(counts) == 1
     assert max(counts) >= int(re.search(r"(\d+) cores", report)[1])
@@ -38,7 +48,7 @@ def test_it_compares_each_number_of_threads_and_keeps_paths_private(field_test, 
 
 def test_it_compares_on_a_gpu(field_test, models, gpu):
     report, rows = field_test("--quick", gpu / "llama-server", models(layers=2))
-    assert {verdict for _, verdict in rows} == {"same"}
+    assert {logits for _, logits in rows} == {"same"}
     assert {name for name, _ in rows} >= {"Vulkan0, prompts uploaded", "Vulkan0, experts on the CPU"}
     assert "Uploaded:" in report
 
@@ -52,13 +62,13 @@ def test_it_compares_a_model_that_is_larger_than_memory(oversized_model, scratch
 def test_a_corrupted_slice_fails_it(field_test, model, faults):
     report, rows = field_test("--quick", LLAMA / "llama-server", model, env=faults("corrupt"), status=1)
     assert "Result: FAILED" in report
-    assert {verdict for _, verdict in rows} == {"DIFFERENT"}
+    assert {logits for _, logits in rows} == {"DIFFERENT"}
 
 
 def test_a_server_that_fails_is_reported_without_its_paths(field_test, model, scratch):
     flags = ["--", "--lora", scratch / "of alice/absent.gguf"]
     report, rows = field_test("--quick", LLAMA / "llama-server", model, *flags, status=1)
-    assert {verdict for _, verdict in rows} == {"FAILED"}
+    assert {logits for _, logits in rows} == {"FAILED"}
     assert "lora" in report.lower()
     assert "alice" not in report
 

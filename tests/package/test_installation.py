@@ -8,22 +8,22 @@ import pytest
 from harness import LLAMA, TOP, Logits, finish, prompt, run, same, start, summary
 
 from tests.fixtures import moe
-from tests.fixtures.pages import code_block
+from tests.package.manual import example
 
 pytestmark = pytest.mark.plain_build
 
 
 @pytest.mark.timeout(600)
 def test_a_clone_installs_into_any_prefix_and_runs_a_model(daemon, model, scratch):
-    clone, prefix = scratch / "clone", scratch / "some prefix"
+    clone, prefix = scratch / "clone", scratch / "some home/.local"
     run("git", "clone", "-q", f"file://{TOP}", clone)
-    run("meson", "setup", "--buildtype=plain", f"--prefix={prefix}", clone / "build", clone)
     (prefix / "etc/expertd").mkdir(parents=True)
     (prefix / "etc/expertd/expertd.conf").write_text("Arena=1G\n")
-    run("meson", "install", "-C", clone / "build")
+    commands = example("install.md", "From source").replace("meson setup", "meson setup --buildtype=plain")
+    run("bash", "-ec", commands, cwd=clone, env={"HOME": str(prefix.parent)})
     assert (prefix / "etc/expertd/expertd.conf").read_text() == "Arena=1G\n"
     assert (prefix / "share/man/man1/expertctl.1").exists()
-    run("rm", "-rf", clone)
+    hidden = clone.rename(scratch / "hidden")
 
     [library] = prefix.rglob("libexpertd.so.0")
     env = daemon.env | {
@@ -51,17 +51,16 @@ def test_a_clone_installs_into_any_prefix_and_runs_a_model(daemon, model, scratc
     assert len(run(scratch / "checksum", model, 1, env=env).stdout.splitlines()) == 3
     check_first_runs(prefix, env, scratch)
 
+    run("bash", "-ec", example("install.md", "Removing another installation"), cwd=hidden.rename(clone))
+    assert not [*prefix.glob("bin/*"), *prefix.rglob("libexpertd*.so*")]
+
 
 def check_first_runs(prefix, env, scratch):
     """The pages assume the Debian package, and a generated model stands in for the download."""
     moe.Model("qwen3_moe", hidden=1024, intermediate=128).write_unquantised(scratch / "granite", "granite")
     env = env | {"PATH": f"{prefix}/bin:{os.environ['PATH']}", "PYTHONPATH": ""}
 
-    def follow(page):
-        commands = code_block(TOP / "docs" / page, "sh")
-        commands = re.sub(
-            r"^hf download .*", "", commands.replace(" huggingface_hub", ""), flags=re.MULTILINE
-        )
+    def follow(commands):
         commands = commands.replace("/usr/", f"{shlex.quote(str(prefix))}/").replace(
             "$(pkg-config --cflags --libs expertd)", '"$@"'
         )
@@ -71,9 +70,9 @@ def check_first_runs(prefix, env, scratch):
         assert "without the daemon" not in result.stderr
         return result.stdout
 
-    assert "100 tokens, checksum" in follow("library.md")
-    assert "Layer 1, 1 token" in follow("mx.md")
-    program = code_block(TOP / "docs/mx.md", "python")
+    assert "100 tokens, checksum" in follow(example("library.md", "An example"))
+    assert "Layer 1, 1 token" in follow(example("mx.md", "From the command line"))
+    program = example("mx.md", "From Python")
     assert run(scratch / "venv/bin/python", "-c", program, cwd=scratch, env=env).stdout == "(5, 1024)\n"
 
 

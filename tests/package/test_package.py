@@ -1,20 +1,19 @@
-"""The Debian package, installed in a sandbox: the README's first run and the recipes, as they are typed."""
+"""The Debian package, installed in a sandbox: a new user's way through the manual, and the recipes."""
 
 import json
 import re
+import shlex
 import shutil
 
 import pytest
-from harness import DEPS, TOP, copy_llama, form, run
-from system import System, recipe
+from harness import DEPS, MIB, TOP, copy_llama, form, run
+from system import REQUEST, System, recipe
 
-from tests.fixtures.pages import code_block
 from tests.fixtures.sandbox import sandbox
+from tests.package.manual import example, without
 
 pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(600)]
 
-# scripts/test-service runs the unit, since it has a systemd. test_forms has a stand-in for KoboldCpp.
-NOT_RUN_HERE = {"A systemd unit for llama-server", "KoboldCpp"}
 # It has the flags that LM Studio is seen to pass.
 LM_STUDIO = """env -i .lmstudio/extensions/backends/llama.cpp-linux-x86_64-avx2-2.79.0/llama-server \
     --model model.gguf --port 8080 --ctx-size 8192 --parallel 4 --kv-unified --flash-attn on \
@@ -71,21 +70,79 @@ def test_the_links_in_its_pages_work(package_file, scratch):
 
 
 def test_the_first_run(systems):
-    """The fixture has run the line that builds the package."""
     system = systems(installed=False)
-    commands, n_builds = re.subn(
-        r"^scripts/build-deb.*", "", code_block(TOP / "README.md", "sh", "First run"), flags=re.M
-    )
-    assert n_builds == 1
-    system.serve(commands)
+    system.serve(without(example("README.md", "First run"), "scripts/build-deb"))
     system.paged()
     assert "GENERATED TOKENS/S" in system.run("expertctl bench model.gguf").stdout
 
 
-def test_every_recipe_has_a_test():
-    headings = set(re.findall(r"^## (.*)", (TOP / "docs/recipes.md").read_text(), re.MULTILINE))
-    own = "".join((TOP / f"tests/package/test_{name}.py").read_text() for name in ("package", "portable"))
-    assert headings - set(re.findall(r'recipe\("(.*?)"\)', own)) == NOT_RUN_HERE
+def test_a_new_user_goes_from_installing_to_uninstalling(systems, scratch):
+    """The user is an ordinary one. Root stands in for sudo, and for systemd when it starts the service."""
+    system = systems(installed=False)
+    copy_llama(scratch / "home/llama.cpp/build/bin")
+    system.programs = ["/srv/models/llama.cpp/build/bin"]
+    system.run("useradd newcomer; chown -Rh newcomer: .")
+
+    def typed(commands):
+        words = "setpriv --reuid newcomer --regid newcomer --init-groups bash -ec"
+        return f"unset XDG_CACHE_HOME XDG_RUNTIME_DIR; {words} {shlex.quote(commands)}"
+
+    def ask(commands):
+        return system.run(typed(commands)).stdout
+
+    def stop(server):
+        system.run("kill $(cat pid)")
+        assert server.wait() == 0
+
+    def serve(command):
+        return system.serve(typed(f"echo $$ >pid; exec {command}"))
+
+    _, install, plan, command = example("README.md", "First run").splitlines()
+    system.run(install)
+    system.start("""install -d -o expertd -g expertd /run/expertd /var/lib/expertd
+        exec setpriv --reuid expertd --regid expertd --init-groups expertd --state-dir /var/lib/expertd \
+            --config /etc/expertd/expertd.conf --socket /run/expertd/expertd.sock""")
+    system.run("""until [ -S /run/expertd/expertd.sock ]; do sleep 0.1; done
+        chmod 660 /run/expertd/expertd.sock""")
+    assert "Fits: Yes" in ask(plan)
+
+    # Until they join the group, the user has an automatic daemon.
+    server = serve(command)
+    system.post("8080/completion", REQUEST | {"n_predict": 32})
+    assert "generation is limited by" in ask(example("monitoring.md", "The verdict"))
+    stop(server)
+    ask("expertctl stop")
+
+    system.run("USER=newcomer\n" + example("install.md", "The Debian package"))
+    server = serve(command)
+    system.run("echo Arena=16M >>/etc/expertd/expertd.conf\n" + example("tuning.md", "Limiting the arena"))
+    assert "of a limit of 16.0 MiB" in ask("expertctl stats")
+
+    pinned = []
+    for line in example("tuning.md", "Pins").splitlines():
+        ask(line)
+        pinned.append(json.loads(ask("expertctl stats --json"))["pinned_bytes"])
+    assert 0 == pinned[2] < pinned[0] <= 4 * MIB < pinned[1]
+    stop(server)
+
+    server = serve(example("prompts.md", "Turning it on"))
+    stop(server)
+    listing = ask(example("prompts.md", "Listing and deleting them"))
+    assert "model.gguf" in listing
+    assert "model.gguf" not in ask("expertctl prompts")
+
+    wrap, undo = example("llama.md", "Wrapping a program").splitlines()
+    programs = "sha256sum llama.cpp/build/bin/llama-server*"
+    before = ask(programs)
+    ask(wrap)
+    server = serve("llama-server -m model.gguf -c 4096 --port 8080")
+    system.paged()
+    stop(server)
+    ask(undo)
+    assert ask(programs) == before
+
+    system.run(example("install.md", "Removing the package"))
+    assert not system.run("find /etc /usr/bin /usr/include /usr/lib /usr/share -name '*expert[cd]*'").stdout
 
 
 def test_a_laptop(systems):
@@ -199,7 +256,7 @@ def test_llama_cpp_python(systems):
 
 def test_several_drives(systems, loop):
     system = systems(binds={"/mnt/second": loop.folder})
-    system.serve(recipe("Several drives"))
+    system.serve(example("tuning.md", "Several drives"))
     assert [(mirror["path"], mirror["problem"]) for mirror in system.paged()["mirrors"]] == [
         ("/mnt/second/model.gguf", "")
     ]

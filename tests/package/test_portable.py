@@ -29,6 +29,7 @@ from system import System, recipe
 from tests.fixtures import hub
 from tests.fixtures.podman import podman
 from tests.fixtures.sandbox import sandbox
+from tests.package.manual import example, without
 
 pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(900)]
 
@@ -158,6 +159,16 @@ def test_an_ordinary_user_pages_a_model_on_a_clean_system(host, kit, model, scra
         assert (
             "passed" in inside(kit / "bin/field-test", "--quick", llama / "llama-server", "model.gguf").stdout
         )
+
+
+def test_the_manuals_first_run(host, tarball, model, scratch):
+    (scratch / "home/build").mkdir()
+    shutil.copy(tarball, scratch / "home/build")
+    shutil.copy(model, scratch / "home/model.gguf")
+    host.programs = [LLAMA]
+    host.serve(without(example("install.md", "The tarball"), "scripts/build-portable"))
+    [client] = json.loads(host.run("expertd-*/bin/expertctl stats --json").stdout)["clients"]
+    assert client["generated_tokens"] > 0
 
 
 @pytest.fixture
