@@ -14,6 +14,8 @@ from harness import GIB, LLAMA, MIB, eventually, one_line, run
 from tests.fixtures.hub import serving
 
 MEMORY = ["--memory", "4G", "--no-speed"]
+# A measurement would add a line whenever the machine is busy.
+SPEEDS = ["--disk-speed", "1G", "--memory-speed", "10G"]
 FILES = "/owner/name/resolve/main/"
 SETTINGS = {
     "-c 1048576": "--context 1048576",
@@ -166,7 +168,7 @@ def test_an_unfinished_download(daemon, model, scratch):
     os.truncate(shards[1], MIB)
     unfinished = shards[1].rename(f"{shards[1]}.downloadInProgress")
     assert daemon.json("plan", shards[0], *MEMORY) == daemon.json("plan", unfinished, *MEMORY) == whole
-    one_line(daemon.ctl("plan", shards[0]), "still being downloaded")
+    one_line(daemon.ctl("plan", shards[0], *SPEEDS), "still being downloaded")
     shards[2].unlink()
     one_line(daemon.ctl("plan", shards[0], status=1), shards[2], "URL or repository")
     os.truncate(shards[0], 100)
@@ -220,7 +222,7 @@ def test_a_repository(daemon, hub, model, models, cleanup):
     plans = daemon.json("plan", "owner/name", *MEMORY)
     assert [plan["groups"] for plan in plans] == [1, 2, 3]
     assert plans[0] == daemon.json("plan", small, *MEMORY)
-    table = daemon.ctl("plan", "owner/name")
+    table = daemon.ctl("plan", "owner/name", *SPEEDS)
     assert re.findall(r"^(\S+) .* yes$", table.stdout, re.MULTILINE) == [plan["name"] for plan in plans]
     one_line(table, "damaged-Q2_K.gguf is not a GGUF file")
     one_line(daemon.ctl("plan", "owner/name:Q4_K", status=1), "no quantisation Q4_K")
