@@ -11,7 +11,7 @@ expertd - one shared, bounded arena for the weights of Mixture-of-Experts models
 # DESCRIPTION
 
 *expertd* keeps the useful experts of every Mixture-of-Experts model on the machine
-in one piece of shared memory, the _arena_, and reads the others from disk on
+in shared memory, the _arena_, and reads the others from disk on
 demand. It stays in the foreground. Its clients, such as llama.cpp, are started
 with *expertctl run*.
 
