@@ -68,8 +68,8 @@ static View make_mask(const Attention *problem) {
 static void attend(struct ggml_tensor *node, int thread, int n_threads, void *userdata) {
     Job *job = userdata;
 
-    for (uint32_t piece; (piece = job->next++) < job->work.n_pieces;)
-        attention_do_piece(&job->work, piece, job->scratch + (size_t)thread * job->work.scratch_floats);
+    for (uint32_t piece; (piece = job->next++) < job->work.n_chunks;)
+        attention_do_chunk(&job->work, piece, job->scratch + (size_t)thread * job->work.scratch_floats);
 }
 
 static Attention in_layer(Attention problem, size_t layer, float *outputs) {

@@ -126,8 +126,8 @@ static void attend(Case *own, const Attention *problem, AttentionChain chain) {
     AttentionWork work = attention_divide(problem, chain, 1 + random_below(own->random, 20));
     float *scratch = attention_place(&work, allocate(own, attention_memory_size(&work, 1)));
 
-    for (uint32_t chunk = work.n_pieces; chunk-- > 0;)
-        attention_do_piece(&work, chunk, scratch);
+    for (uint32_t chunk = work.n_chunks; chunk-- > 0;)
+        attention_do_chunk(&work, chunk, scratch);
     for (uint32_t head = attention_count_merges(&work); head-- > 0;)
         attention_merge(&work, head);
 }

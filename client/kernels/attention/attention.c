@@ -44,7 +44,7 @@ static void divide_rows(AttentionWork *work, uint32_t n_threads) {
     size = (uint32_t)MIN(MIN(size, MOST_CHUNK_HEADS), MOST_CHUNK_FLOATS / head_floats);
     work->chunk_size = size > problem->group ? size - size % problem->group : size;
     work->n_parts = divide_up(problem->n_heads, work->chunk_size);
-    work->n_pieces = work->n_parts * n_walks;
+    work->n_chunks = work->n_parts * n_walks;
     work->scratch_floats = work->chunk_size * head_floats;
 }
 
@@ -58,7 +58,7 @@ static void divide_tiles(AttentionWork *work, uint32_t n_threads) {
 
     work->chunk_size = MIN(n_blocks, MOST_CHUNK_QUERIES / block) * block;
     work->n_parts = divide_up(n_queries, work->chunk_size);
-    work->n_pieces = work->n_parts * n_groups;
+    work->n_chunks = work->n_parts * n_groups;
     work->scratch_floats = work->chunk_size * head_floats + TILE_POSITIONS * (head_floats + 2 * TILE_PADDING);
 }
 
@@ -90,7 +90,7 @@ float *attention_place(AttentionWork *work, void *memory) {
     return (float *)((char *)memory + splits_size(work));
 }
 
-void attention_do_piece(const AttentionWork *work, uint32_t chunk, float *scratch) {
+void attention_do_chunk(const AttentionWork *work, uint32_t chunk, float *scratch) {
     loops[work->chain.isa]->attend(work, chunk, scratch);
 }
 
@@ -110,8 +110,8 @@ bool attention_compute(const Attention *problem, AttentionChain chain, uint32_t 
         return false;
 
     float *scratch = attention_place(&work, memory);
-    for (uint32_t chunk = 0; chunk < work.n_pieces; chunk++)
-        attention_do_piece(&work, chunk, scratch);
+    for (uint32_t chunk = 0; chunk < work.n_chunks; chunk++)
+        attention_do_chunk(&work, chunk, scratch);
     for (uint32_t head = 0; head < attention_count_merges(&work); head++)
         attention_merge(&work, head);
     free(memory);

@@ -82,7 +82,7 @@ typedef struct {
     AttentionChain chain;
     uint32_t chunk_size; /* in heads, or for tiles in the queries of one group */
     uint32_t n_parts;    /* So many chunks cover a token's heads, or a group's queries. */
-    uint32_t n_splits, n_pieces;
+    uint32_t n_splits, n_chunks;
     size_t scratch_floats; /* for each thread */
 
     /* The splits leave these for the merge, by head and split. */
@@ -110,7 +110,7 @@ size_t attention_memory_size(const AttentionWork *work, uint32_t n_threads);
 float *attention_place(AttentionWork *work, void *memory);
 
 /* Each thread needs `scratch_floats` of its own. */
-void attention_do_piece(const AttentionWork *work, uint32_t chunk, float *scratch);
+void attention_do_chunk(const AttentionWork *work, uint32_t chunk, float *scratch);
 /* When they are all done, so many heads must still be merged. */
 uint32_t attention_count_merges(const AttentionWork *work);
 void attention_merge(const AttentionWork *work, uint32_t head);

@@ -177,7 +177,7 @@ static uint32_t plan_round(void *job) {
     switch (shared->state) {
     case ATTENTION_IDLE:
         shared->state = ATTENTION_ATTENDING;
-        return shared->work.n_pieces;
+        return shared->work.n_chunks;
     case ATTENTION_ATTENDING:
         shared->state = ATTENTION_MERGING;
         return attention_count_merges(&shared->work);
@@ -192,7 +192,7 @@ static void do_chunk(void *job, uint32_t chunk) {
     if (thread->shared->state == ATTENTION_MERGING)
         attention_merge(&thread->shared->work, chunk);
     else
-        attention_do_piece(&thread->shared->work, chunk, thread->scratch);
+        attention_do_chunk(&thread->shared->work, chunk, thread->scratch);
 }
 
 static void on_every_thread(Tensor *node, int index, int n_threads, void *userdata) {
