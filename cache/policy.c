@@ -6,6 +6,7 @@
 
 #include "base/bitmap.h"
 #include "base/macros.h"
+#include "proto/batch_sizes.h"
 
 #define RING (POLICY_HISTORY + 1)
 
@@ -21,10 +22,6 @@
 /* This leaves even a certain expert at about 1e-4, below any share that a load gives. */
 #define DEMOTION_HALF_LIVES 13
 
-/* A batch is a prompt to the policy once its set of experts stops predicting the next. A few parallel slots
- * or drafted tokens still choose a small part of a group. More touch most of it, and then only how often each
- * expert was chosen tells anything. */
-#define LARGEST_DECODE_BATCH 8
 /* This bounds the work of a vote, whatever a client sends. */
 #define MOST_DECODE_EXPERTS 256
 /* However long a batch is, half of what was known outlasts it. */

@@ -1,10 +1,8 @@
 /* What a client reports of its work: its counters, and the pace of each batch. Both go to the daemon, for
  * `expertctl stats`, and to the memory that `expertctl run` shares. Nothing here changes what is read. */
 #include "client/lib/client.h"
+#include "proto/batch_sizes.h"
 
-/* This sorts a batch's time under generation or prompts. Concurrent sequences and drafts share a batch, but
- * seldom in greater numbers. */
-#define MOST_GENERATED_TOKENS 32
 /* llama.cpp begins with a batch or two of this size. */
 #define WARM_UP_TOKENS 2
 /* Sampling and the first dense layers lie between two tokens, and count toward the second. A pause that is

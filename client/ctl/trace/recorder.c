@@ -11,6 +11,7 @@
 #include "base/kernel_files.h"
 #include "client/ctl/remote/remote.h"
 #include "client/ctl/trace/trace_file.h"
+#include "proto/batch_sizes.h"
 #include "proto/bounds.h"
 
 static pid_t parent_of(pid_t pid) {
@@ -77,9 +78,6 @@ static void filter_deinit(RoutingFilter *filter) {
     free(filter->clients);
 }
 
-/* A pass that computes outputs for more tokens than this is a prompt. A server decodes a few tokens for each
- * slot, and llama-perplexity by default wants the outputs of at least 256. */
-#define LARGEST_DECODED_BATCH 128
 /* A client that has not ended a pass after four visits to every possible layer never will. */
 #define MOST_DECISIONS_HELD (4 * (size_t)MAX_GROUPS)
 

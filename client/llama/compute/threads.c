@@ -6,8 +6,8 @@
 #include <stdlib.h>
 
 #include "base/clock.h"
-#include "client/llama/batch_sizes.h"
 #include "client/llama/notice.h"
+#include "proto/batch_sizes.h"
 
 /* The kernel counts each processor's time in hundredths of a second. So that the errors add up to less than a
  * tenth of a core, a look covers this time for each root of the number of processors. */

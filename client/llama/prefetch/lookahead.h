@@ -8,8 +8,8 @@
 
 #include "base/array.h"
 #include "client/lib/include/expertd.h"
-#include "client/llama/batch_sizes.h"
 #include "client/llama/prefetch/router.h"
+#include "proto/batch_sizes.h"
 #include "proto/bounds.h"
 
 /* Most models choose at most half as many experts for a token. Any further ones are not guessed. */
