@@ -75,7 +75,7 @@ int size_parse_arena(const char *text, uint64_t *ret) {
     return 0;
 }
 
-int size_parse_target(const char *text, uint64_t *ret) {
+int size_parse_limit(const char *text, uint64_t *ret) {
     if (strcasecmp(text, "auto") != 0)
         return size_parse_arena(text, ret);
     *ret = ARENA_AUTO;

@@ -13,7 +13,7 @@ int size_parse(const char *text, uint64_t whole, uint64_t *ret);
 /* size_parse() with percentages of the machine's memory, and the bounds of an arena. */
 int size_parse_arena(const char *text, uint64_t *ret);
 /* The same, or ARENA_AUTO for "auto". */
-int size_parse_target(const char *text, uint64_t *ret);
+int size_parse_limit(const char *text, uint64_t *ret);
 
 typedef struct {
     char text[16];

@@ -89,7 +89,7 @@ typedef struct {
 
 typedef struct {
     uint64_t limit, size;
-    uint64_t capacity; /* the committed memory, which follows the size */
+    uint64_t committed; /* the memory that it has, which follows the size */
     uint64_t free_bytes, resident_bytes;
     uint64_t pinned_blocks; /* the bytes of arena that pins take, or will once they are read */
     uint64_t unpinned;      /* the part of the size that pins cannot have */

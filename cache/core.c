@@ -202,7 +202,7 @@ CacheStats cache_stats(const Cache *cache) {
     return (CacheStats){
         .size = cache->arena_size,
         .limit = cache->arena_limit,
-        .capacity = cache_committed(cache),
+        .committed = cache_committed(cache),
         .free_bytes = cache->allocator.bytes[BLOCK_HOLE],
         .unpinned = cache_unpinned(cache),
         .pins_give_way = cache->pins_give_way,

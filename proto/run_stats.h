@@ -32,7 +32,7 @@ enum {
 #define MAINLINE_REMEDY "use a current mainline llama.cpp, and the latest expertd"
 
 typedef struct {
-    enum { BUILD_UNKNOWN, BUILD_ABSENT, BUILD_UNPAGEABLE, BUILD_PAGEABLE } verdict;
+    enum { BUILD_UNKNOWN, BUILD_ABSENT, BUILD_UNPAGEABLE, BUILD_PAGEABLE } status;
     bool is_llama;       /* it has llama.cpp, and not ggml alone */
     bool has_load_modes; /* mmap+mlock among them */
     bool limits_outputs; /* Its server reserves no logits for the tokens of a prompt. */

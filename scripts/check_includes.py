@@ -64,7 +64,7 @@ RULES = (
     Rule("the kernels know no ggml", hidden=("client/llama",), sources=("client/kernels",)),
     Rule(
         "daemon/io knows no model and no peer",
-        hidden=("daemon/model", "daemon/peer", "daemon/peers"),
+        hidden=("daemon/model", "daemon/peer"),
         sources=("daemon/io",),
     ),
 )

@@ -2,7 +2,8 @@
 cmocka = dependency('cmocka')
 
 executable('test_base', 'base/test_base.c', dependencies: [base, cmocka])
-executable('test_budget', 'cache/test_budget.c', dependencies: [server, cmocka])
+executable('test_sizes', 'cache/test_sizes.c', dependencies: [cache, cmocka])
+executable('test_spare', 'daemon/test_spare.c', dependencies: [server, cmocka])
 executable('test_allocator', 'cache/test_allocator.c', dependencies: [cache, cmocka])
 executable('test_cache', 'cache/test_cache.c', dependencies: [cache, cmocka])
 executable('test_cache_random', 'cache/test_cache_random.c', dependencies: [cache, cmocka])

@@ -25,7 +25,7 @@ static uint64_t arena_claim(const Daemon *daemon) {
 
     TAILQ_FOREACH (model, &daemon->models.list, link)
         wanted += model->has_run && !is_mapped(model) ? model->layout->blocks : 0;
-    return MAX(MAX(wanted, cache.capacity), daemon->arena_least);
+    return MAX(MAX(wanted, cache.committed), daemon->arena_least);
 }
 
 static bool may_be_mapped(const Daemon *daemon, ModelRecord *model) {

@@ -55,7 +55,7 @@ static int set_group(gid_t *setting, const char *name) {
 static int set(Settings *settings, SettingId which, const char *value) {
     switch (which) {
     case SETTING_ARENA:
-        return size_parse_target(value, &settings->arena_limit);
+        return size_parse_limit(value, &settings->arena_limit);
     case SETTING_ARENA_MIN:
         return set_least(&settings->arena_least, value);
     case SETTING_ARENA_MAX:

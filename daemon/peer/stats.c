@@ -226,7 +226,7 @@ static void describe_daemon(Wire__Stats *stats, Daemon *daemon) {
     stats->pin_limit_bytes = cache_pin_limit(daemon->cache, cache.limit);
     stats->has_io_uring = devices_have_io_uring();
     stats->resizing =
-        cache.capacity > cache.size || daemon->arena.n_releases || daemon->arena.committed > cache.size;
+        cache.committed > cache.size || daemon->arena.n_releases || daemon->arena.committed > cache.size;
     stats->target_bytes = cache.limit;
     stats->min_bytes = MIN(daemon->arena_least, cache.limit);
     stats->auto_size = daemon->arena_limit == ARENA_AUTO;

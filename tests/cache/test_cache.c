@@ -87,7 +87,7 @@ static void large_pins_keep_their_bytes_as_they_move(void **state) {
     } while (cache_needs(cache).another_turn);
 
     assert_true(cache_stats(cache).compacted_bytes > 0 &&
-                cache_stats(cache).capacity == cache_stats(cache).size);
+                cache_stats(cache).committed == cache_stats(cache).size);
     while (pins) {
         uint32_t i = bitmap_pop(&pins, 0);
 

@@ -256,7 +256,7 @@ static void take_turn(World *w) {
     cache_work(w->cache);
     while (w->n_changes < N_CHANGES && cache_next_release(w->cache, &range))
         w->changes[w->n_changes++] = (Change){range, false};
-    w->n_shrinks += before.capacity > before.size && cache_stats(w->cache).capacity <= before.size;
+    w->n_shrinks += before.committed > before.size && cache_stats(w->cache).committed <= before.size;
 }
 
 static void toggle_pin(World *w, size_t m) {
@@ -382,7 +382,7 @@ static void drain(World *w) {
         assert_false(client->has_request);
         assert_true(!client->model || !cache_model_stats(client->model->cached).pending_bytes);
     }
-    assert_true(cache_stats(w->cache).capacity <= cache_stats(w->cache).size);
+    assert_true(cache_stats(w->cache).committed <= cache_stats(w->cache).size);
 }
 
 static void remove_everything(World *w) {
@@ -411,7 +411,7 @@ static void invariants_hold_through_a_million_operations(void **state) {
     remove_everything(w);
 
     CacheStats end = cache_stats(w->cache);
-    assert_int_equal(end.free_bytes, end.capacity);
+    assert_int_equal(end.free_bytes, end.committed);
     assert_int_equal(end.resident_bytes + end.pinned_blocks, 0);
     assert_true(w->n_finished > 3000 && w->n_checked > 100000 && end.evictions > 10000);
     assert_true(end.compacted_bytes > 1000 * READ_UNIT && w->n_shrinks > 100 && w->n_later_pieces > 10000);

@@ -14,10 +14,10 @@
 #include "client/flags/corrections.h"
 #include "client/llama/elf_symbols.h"
 #include "client/mx/checkpoint.h"
-#include "daemon/budget.h"
+#include "daemon/core/daemon.h"
 #include "daemon/model/pins.h"
-#include "daemon/peer.h"
-#include "daemon/receive.h"
+#include "daemon/peer/peer.h"
+#include "daemon/peer/turns.h"
 #include "daemon/server.h"
 #include "proto/stored.h"
 
@@ -147,7 +147,7 @@ static void fuzz_protocol(char *text) {
         abort();
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0, ends) < 0)
         abort();
-    receive_from(daemon, ends[0]);
+    turns_accept(daemon, ends[0]);
 
     Peer *peer = TAILQ_FIRST(&daemon->peers);
     for (size_t at = 0, length; at < input_size && !TAILQ_EMPTY(&daemon->peers); at += length) {
@@ -174,7 +174,7 @@ static void fuzz_protocol(char *text) {
             abort();
     }
     daemon->models.last_id = 0;
-    budget_resize(daemon, daemon->arena.memory.size, 0);
+    daemon_resize(daemon, daemon->arena.memory.size, 0);
     run_until_idle(&server);
     for (Resource resource = 0; resource < N_RESOURCES; resource++)
         if (user_get(geteuid())->used[resource])

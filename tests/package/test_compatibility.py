@@ -395,7 +395,7 @@ def test_settings_remain(use, daemon, model):
         "Preload": "no",
         "AdminGroup": "root",
     }
-    declared = re.findall(r'\{"(\w+)", "[a-z-]+"\},', (FOLDER / "daemon/settings.c").read_text())
+    declared = re.findall(r'\{"(\w+)", "[a-z-]+"\},', (FOLDER / "daemon/core/settings.c").read_text())
     assert declared == list(settings)
     config.write_text("[expertd]\n" + "".join(f"{key}={value}\n" for key, value in settings.items()))
     daemon.process = start(

@@ -53,7 +53,7 @@ static void visit_server(Visit visit, FrontEnd end, const char *other_way) {
     end.remedy = other_way ? other_way : command;
     end.is_paged |= wrapping_works(end.path);
     program_probe(end.path, true, &build);
-    if (build.verdict == BUILD_UNPAGEABLE) {
+    if (build.status == BUILD_UNPAGEABLE) {
         end.remedy = build_cut_off_remedy(&build);
         end.problem = build.reason;
     } else if (!program_is_binary(end.path)) {

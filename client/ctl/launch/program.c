@@ -131,13 +131,13 @@ int program_probe(const char *program, bool is_llama, BuildReport *ret) {
     ProgramKind kind = kind_of(program);
     RunStats *run_stats = NULL;
 
-    *ret = (BuildReport){.verdict = BUILD_ABSENT};
+    *ret = (BuildReport){.status = BUILD_ABSENT};
     if (kind == KIND_MISSING)
         return fail(ENOENT, "there is no program %s", program);
     if (kind == KIND_SCRIPT)
         return 0;
     if (program_check_preloading(program) < 0) {
-        ret->verdict = is_llama ? BUILD_UNPAGEABLE : BUILD_ABSENT;
+        ret->status = is_llama ? BUILD_UNPAGEABLE : BUILD_ABSENT;
         snprintf(ret->reason, sizeof(ret->reason), "%s", error_text());
         return 0;
     }
@@ -222,10 +222,10 @@ static int check_pageable(Wrapping *wrapping) {
     int r = program_probe(path, is_named_so, &build);
     if (r < 0)
         return r;
-    if (build.verdict == BUILD_UNPAGEABLE)
+    if (build.status == BUILD_UNPAGEABLE)
         return fail(ENOTSUP, "%s cannot be paged: %s", path, build.reason);
     /* A front end may give its llama-server libraries that it cannot start without. */
-    wrapping->is_unchecked = build.verdict == BUILD_UNKNOWN && is_named_so;
+    wrapping->is_unchecked = build.status == BUILD_UNKNOWN && is_named_so;
     if (!build.is_llama && !wrapping->is_unchecked)
         return fail(ENOTSUP, "%s is not llama.cpp; if it loads that later, start it with `expertctl run`",
                     path);

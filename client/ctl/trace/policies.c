@@ -70,7 +70,7 @@ int64_t policy_live_misses(const Trace *trace, size_t n_slots) {
     if (client)
         cache_commit_all(cache);
 
-    int64_t misses = client && cache_stats(cache).capacity ? replay(cache, client, trace) : fail_no_memory();
+    int64_t misses = client && cache_stats(cache).committed ? replay(cache, client, trace) : fail_no_memory();
     if (client)
         cache_client_free(client);
     if (model)

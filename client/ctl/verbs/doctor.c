@@ -276,11 +276,11 @@ static BuildReport check_program(const Command *command) {
     if (r < 0)
         find("llama.cpp", BROKEN, r == -ENOENT ? "install it, or give its path" : "check the program", "%s",
              error_text());
-    else if (build.verdict == BUILD_PAGEABLE)
+    else if (build.status == BUILD_PAGEABLE)
         find("llama.cpp", FINE, "", "%s can be paged", program);
-    else if (build.verdict == BUILD_UNPAGEABLE)
+    else if (build.status == BUILD_UNPAGEABLE)
         find_unpageable(program, &build);
-    else if (build.verdict == BUILD_UNKNOWN && command->is_llama)
+    else if (build.status == BUILD_UNKNOWN && command->is_llama)
         find("llama.cpp", BROKEN, "see whether it starts by itself, and whether it is built for glibc",
              "%s did not start with expertd's library", program);
     else
@@ -366,7 +366,7 @@ static const char *check_command(char **argv) {
     BuildReport build = check_program(&command);
 
     /* A run changes the flags of no other program, and a script's flags are not in sight. */
-    if (build.verdict == BUILD_PAGEABLE && build.is_llama && !command_is_dense(&command)) {
+    if (build.status == BUILD_PAGEABLE && build.is_llama && !command_is_dense(&command)) {
         check_flags(&command, build.has_load_modes);
         if (command.is_llama)
             check_memory(&command, &build);

@@ -67,7 +67,7 @@ int verb_resize(int argc, char **argv) {
     uint64_t arena_limit = 0;
     int first = options_parse_all(argc, argv, options, N_OPTIONS, 1);
 
-    if (first >= 0 && !options[HELP].value && size_parse_target(argv[first], &arena_limit) < 0)
+    if (first >= 0 && !options[HELP].value && size_parse_limit(argv[first], &arena_limit) < 0)
         first = -EINVAL;
 
     int status = check_usage(first, &options[HELP],

@@ -27,7 +27,7 @@ int check_usage(int parsed, const Option *help, const char *usage) {
 }
 
 int option_arena_limit(const Option *option, uint64_t *ret) {
-    return option->value && size_parse_target(option->value, ret) < 0
+    return option->value && size_parse_limit(option->value, ret) < 0
                ? fail(EINVAL, "--arena: %s", error_text())
                : 0;
 }

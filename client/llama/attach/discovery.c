@@ -161,7 +161,7 @@ BuildReport discovery_report(void) {
     int r = search_process(&(Discovery){0}, NULL, &report);
 
     libraries_visit("llama_model_default_params", note_features, &report);
-    report.verdict = r == 0 ? BUILD_PAGEABLE : r == -ENODEV ? BUILD_ABSENT : BUILD_UNPAGEABLE;
+    report.status = r == 0 ? BUILD_PAGEABLE : r == -ENODEV ? BUILD_ABSENT : BUILD_UNPAGEABLE;
     if (r < 0)
         text_copy_plain(report.reason, sizeof(report.reason), error_text());
     return report;

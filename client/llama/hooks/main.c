@@ -46,7 +46,7 @@ static void correct_flags(int *argc, char ***argv, const Command *command) {
 
     BuildReport build = corrections.n_notes ? discovery_report() : (BuildReport){0};
     free(corrections.argv);
-    if (build.verdict != BUILD_PAGEABLE || !build.is_llama ||
+    if (build.status != BUILD_PAGEABLE || !build.is_llama ||
         corrections_find(&corrections, *argv, build.has_load_modes) < 0)
         return;
     if (corrections.turns_mmap_off && command->is_llama &&
@@ -86,7 +86,7 @@ static void add_flags(int *argc, char ***argv, Command command) {
         return;
 
     BuildReport build = discovery_report();
-    if (build.verdict != BUILD_PAGEABLE || !build.is_llama)
+    if (build.status != BUILD_PAGEABLE || !build.is_llama)
         return;
 
     bool is_stocks = is_left_to_stock(&command);
