@@ -8,7 +8,8 @@ client = declare_dependency(
   link_whole: static_library(
     'client',
     'lib/catalog.c', 'lib/catalog_messages.c', 'lib/client.c', 'lib/connection.c', 'lib/file_view.c',
-    'lib/file_watch.c', 'lib/ledger.c', 'lib/mappings.c', 'lib/reports.c', 'lib/request.c',
+    'lib/file_watch.c', 'lib/mappings.c', 'lib/reports.c', 'lib/request.c',
+    'lib/slice_hashes.c',
     'files/mirror_list.c', 'files/weights_file.c',
     'formats/gguf.c', 'formats/gguf_model.c', 'formats/model_stores.c',
     dependencies: [proto, xxhash_inline],
@@ -35,7 +36,7 @@ pkgconfig.generate(
 flags = declare_dependency(
   link_with: static_library(
     'flags',
-    'flags/command.c', 'flags/corrections.c', 'flags/program_help.c', 'flags/tuned.c',
+    'flags/command.c', 'flags/corrections.c', 'flags/program_help.c', 'flags/tuned_command.c',
     'sizing/batch.c', 'sizing/context.c', 'sizing/sizing.c', 'sizing/tuning.c',
     dependencies: proto,
     gnu_symbol_visibility: 'hidden',

@@ -58,7 +58,7 @@ RULES = (
     Rule(
         "libexpertd is used through its public header, and its ledger",
         hidden=("client/lib",),
-        except_headers=(PUBLIC_HEADERS, "client/lib/ledger"),
+        except_headers=(PUBLIC_HEADERS, "client/lib/slice_hashes"),
         except_sources=("client/lib",),
     ),
     Rule("the kernels know no ggml", hidden=("client/llama",), sources=("client/kernels",)),

@@ -10,7 +10,7 @@
 #include "client/ctl/output/console.h"
 #include "client/ctl/output/json.h"
 #include "client/ctl/remote/remote.h"
-#include "client/flags/tuned.h"
+#include "client/flags/tuned_command.h"
 #include "proto/pace.h"
 
 /* A running daemon may have filled all free memory, and its arena is part of the plan. */

@@ -20,7 +20,7 @@
 #include "base/file.h"
 #include "base/size.h"
 #include "base/text.h"
-#include "client/flags/config_ini.h"
+#include "client/flags/command.h"
 #include "client/formats/gguf_model.h"
 
 #define VERSION "1"

@@ -10,7 +10,7 @@
 #include "client/ctl/launch/program.h"
 #include "client/ctl/model/checkpoint.h"
 #include "client/ctl/verbs/verbs.h"
-#include "client/flags/tuned.h"
+#include "client/flags/tuned_command.h"
 #include "client/sizing/context.h"
 #include "proto/bounds.h"
 

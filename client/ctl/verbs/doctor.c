@@ -36,8 +36,7 @@
 #include "client/ctl/verbs/verbs.h"
 #include "client/flags/command.h"
 #include "client/flags/corrections.h"
-#include "client/flags/stock.h"
-#include "client/flags/tuned.h"
+#include "client/flags/tuned_command.h"
 #include "client/formats/gguf_model.h"
 #include "proto/address.h"
 

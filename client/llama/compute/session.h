@@ -7,7 +7,7 @@
 #include <pthread.h>
 
 #include "client/formats/gguf_model.h"
-#include "client/lib/ledger.h"
+#include "client/lib/slice_hashes.h"
 #include "client/llama/compute/attention.h"
 #include "client/llama/compute/kernel.h"
 #include "client/llama/compute/routing.h"

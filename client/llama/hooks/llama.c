@@ -4,7 +4,7 @@
 #include <stdlib.h>
 
 #include "base/macros.h"
-#include "client/flags/tuned.h"
+#include "client/flags/tuned_command.h"
 #include "client/llama/model/registry.h"
 #include "client/llama/saver.h"
 #include "client/llama/symbols.h"

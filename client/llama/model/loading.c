@@ -18,7 +18,7 @@
 #include "base/memory.h"
 #include "base/system.h"
 #include "client/flags/corrections.h"
-#include "client/flags/stock.h"
+#include "client/flags/tuned_command.h"
 #include "client/kernels/kernels.h"
 #include "client/llama/model/registry.h"
 #include "client/llama/notice.h"

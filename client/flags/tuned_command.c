@@ -1,4 +1,4 @@
-#include "client/flags/tuned.h"
+#include "client/flags/tuned_command.h"
 
 #include <inttypes.h>
 #include <math.h>

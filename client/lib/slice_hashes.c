@@ -1,4 +1,4 @@
-#include "client/lib/ledger.h"
+#include "client/lib/slice_hashes.h"
 
 #include <errno.h>
 #include <stdlib.h>

@@ -1,1 +1,0 @@
-#include "client/flags/tuned.h"
