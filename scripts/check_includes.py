@@ -56,7 +56,7 @@ RULES = (
         except_sources=("cache", "tests/cache"),
     ),
     Rule(
-        "libexpertd is used through its public header, and its ledger",
+        "libexpertd is used through its public header, and its slices' hashes",
         hidden=("client/lib",),
         except_headers=(PUBLIC_HEADERS, "client/lib/slice_hashes"),
         except_sources=("client/lib",),

@@ -220,7 +220,7 @@ static int compute_paged(GraphRun *run, const MappedTensor *first, size_t most_m
 
     Session *session = run->session;
     uint64_t start = now_ns();
-    threads_begin_graph(&session->threads, &run->runner, session->ledger.token, n_tokens);
+    threads_begin_graph(&session->threads, &run->runner, session->hashes.token, n_tokens);
 
     int status = compute_with_session(run, first->model, most_matmuls);
     threads_end_graph(&session->threads, now_ns() - start);

@@ -151,11 +151,11 @@ static bool take_next_slices(PagedMatmul *matmul, size_t most_bytes, uint32_t mo
 
     /* A stale slice comes again by itself. */
     while (run->held.n_slices)
-        ledger_release(&session->ledger, &run->held.slices[--run->held.n_slices], false);
+        slice_hashes_release(&session->hashes, &run->held.slices[--run->held.n_slices], false);
     if (!session->routing.n_experts)
         return false;
 
-    int r = held_take(&run->held, &session->ledger, most_bytes, session->routing.n_rows, most_rows);
+    int r = held_take(&run->held, &session->hashes, most_bytes, session->routing.n_rows, most_rows);
     return r < 0 ? graph_run_fail(run, r) : r > 0;
 }
 
@@ -260,7 +260,7 @@ static void do_direct_chunk(void *job, uint32_t chunk) {
     else if (matmul->state == MATMUL_CONVERTING)
         matmul_convert(matmul, chunk - matmul->n_score_chunks);
     else if (matmul->state == MATMUL_HASHING)
-        ledger_hash(&run->session->ledger, run->held.unhashed[chunk]);
+        slice_hashes_take(&run->session->hashes, run->held.unhashed[chunk]);
     else
         matmul_multiply(matmul, &run->held.slices[chunk / matmul->chunks_per_slice],
                         chunk % matmul->chunks_per_slice);
@@ -349,7 +349,7 @@ static void convert(const Gathering *gathering, uint32_t chunk) {
 static void hash(const Gathering *gathering, uint32_t chunk) {
     const GraphRun *run = gathering->matmul->run;
 
-    ledger_hash(&run->session->ledger, run->held.unhashed[chunk]);
+    slice_hashes_take(&run->session->hashes, run->held.unhashed[chunk]);
 }
 
 static uint32_t count_row_chunks(const Gathering *gathering) {

@@ -27,7 +27,7 @@ static void session_free(Session *session) {
     };
 
     expertd_disconnect(session->client);
-    ledger_deinit(&session->ledger);
+    slice_hashes_deinit(&session->hashes);
     kernels_deinit(&session->kernels);
     attention_nodes_deinit(&session->attention);
     lookahead_deinit(&session->lookahead);
@@ -168,21 +168,21 @@ void session_end_request(Session *session) {
     session->upload.n_parts = session->upload.n_done = 0;
 }
 
-int held_take(HeldSlices *held, Ledger *ledger, size_t most_bytes, const uint32_t *n_rows,
+int held_take(HeldSlices *held, SliceHashes *hashes, size_t most_bytes, const uint32_t *n_rows,
               uint32_t most_rows) {
     size_t bytes = 0, rows = 0;
 
     held->n_slices = held->n_unhashed = 0;
     while (held->n_slices < MOST_HELD_SLICES && bytes < most_bytes && (!n_rows || rows < most_rows)) {
         expertd_slice *slice = &held->slices[held->n_slices];
-        int r = expertd_wait(ledger->model, slice);
+        int r = expertd_wait(hashes->model, slice);
 
         if (r == 0 || r == -EAGAIN)
             break;
         if (r < 0)
             return r;
         held->n_slices++;
-        if (ledger_hold(ledger, slice))
+        if (slice_hashes_hold(hashes, slice))
             held->unhashed[held->n_unhashed++] = slice;
         bytes += slice->size;
         rows += n_rows ? n_rows[slice->index] : 0;

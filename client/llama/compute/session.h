@@ -42,7 +42,7 @@ struct Session {
     const SessionPool *pool;
     expertd_client *client;
     expertd_model *model;
-    Ledger ledger;
+    SliceHashes hashes;
     _Atomic(const void *) context; /* NULL if it has none */
     _Atomic uint64_t loan;         /* It is 0 unless the session is borrowed, and never repeats. */
 
@@ -77,7 +77,7 @@ void session_pool_forget(SessionPool *pool, const void *context);
 /* Waits for a slice, and takes others that are there too, up to about `most_bytes`. Unless `n_rows` is NULL,
  * it has the rows of each expert of the request, and `most_rows` is a limit too. The last slices must have
  * been released. Returns how many it took, which is 0 at the end of a stage, or a negative errno. */
-int held_take(HeldSlices *held, Ledger *ledger, size_t most_bytes, const uint32_t *n_rows,
+int held_take(HeldSlices *held, SliceHashes *hashes, size_t most_bytes, const uint32_t *n_rows,
               uint32_t most_rows);
 /* A large batch that uses most of one layer's experts will use most of the next layer's, so this has that
  * layer read whole meanwhile. Call it after expertd_acquire(), with the group and parts of `next`. That must

@@ -34,7 +34,7 @@ static int end_token(void) {
     session_end_request(token.session);
     expertd_flush(token.session->client);
 
-    int r = ledger_end_token(&token.session->ledger);
+    int r = slice_hashes_end_token(&token.session->hashes);
     session_give_back(token.session);
     return end_if_lost(r);
 }
@@ -56,7 +56,7 @@ static int begin_token(const MappedTensor *weights) {
 
     if (r < 0)
         return r;
-    r = end_if_lost(ledger_begin_token(&token.session->ledger, token.session->model));
+    r = end_if_lost(slice_hashes_begin_token(&token.session->hashes, token.session->model));
     if (r < 0) {
         session_give_back(token.session);
         return r;

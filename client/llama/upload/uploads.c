@@ -31,7 +31,7 @@ typedef struct {
 } Stage;
 
 static bool is_intact(const void *uploads, const void *slice) {
-    return expertd_verify(((const Uploads *)uploads)->ledger->model, slice) == 0;
+    return expertd_verify(((const Uploads *)uploads)->hashes->model, slice) == 0;
 }
 
 void uploads_init(Uploads *uploads, Gpu gpu) {
@@ -190,7 +190,7 @@ static int begin_request(Uploads *uploads, Session *session, Stage stage) {
 static void hash_slice(const void *job, size_t index, unsigned thread) {
     const Uploads *uploads = job;
 
-    ledger_hash(uploads->ledger, uploads->held.unhashed[index]);
+    slice_hashes_take(uploads->hashes, uploads->held.unhashed[index]);
 }
 
 /* Returns the number of bytes. */
@@ -219,7 +219,7 @@ static void upload_held(Uploads *uploads, expertd_client *client, Stage stage) {
     staging_send(&uploads->staging);
     /* A stale slice comes again by itself. */
     for (size_t i = 0; i < n; i++)
-        if (ledger_release(uploads->ledger, &held->slices[i], is_cache(uploads, stage.begin->to)) == 0)
+        if (slice_hashes_release(uploads->hashes, &held->slices[i], is_cache(uploads, stage.begin->to)) == 0)
             expertd_count_upload(client, sizes[i]);
 }
 
@@ -227,8 +227,8 @@ static int upload_stage(Uploads *uploads, Session *session, Stage stage) {
     UploadRequest *request = &session->upload;
     int r = continues_request(request, stage) ? 0 : begin_request(uploads, session, stage);
 
-    uploads->ledger = &session->ledger;
-    while (r >= 0 && (r = held_take(&uploads->held, uploads->ledger, PROMPT_HELD_BYTES, NULL, 0)) > 0)
+    uploads->hashes = &session->hashes;
+    while (r >= 0 && (r = held_take(&uploads->held, uploads->hashes, PROMPT_HELD_BYTES, NULL, 0)) > 0)
         upload_held(uploads, session->client, stage);
     if (r < 0)
         return r;

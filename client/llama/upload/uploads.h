@@ -15,7 +15,7 @@ typedef struct {
     struct Copy *copies;
     size_t n_copies, capacity;
     HeldSlices held;
-    Ledger *ledger; /* of the held slices */
+    SliceHashes *hashes; /* of the held slices */
 
     bool has_failed;
     bool is_cache_spoilt; /* llama.cpp believes that its cache in VRAM has experts which never got there. */
