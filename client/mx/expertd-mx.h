@@ -6,7 +6,7 @@
  * Elements are OCP E4M3 bytes. Scales are E8M0 bytes: s means 2^(s - 127), and 255 NaN. Sums are in float32.
  * H (hidden) and I (intermediate) are multiples of 128, or of 512 in Neuron's layouts. The instruction set
  * and the batch's size may change the last bits of a result; the schedule, the number of threads and the
- * arena never do. docs/mx.md gives the layouts.
+ * arena never do. expertd-mx(3) gives the layouts.
  *
  * Functions return a negative errno on failure, and expertd_mx_error() then describes the cause. */
 #ifndef EXPERTD_MX_H
