@@ -142,7 +142,7 @@ static void observe_prompt(Policy *policy, const Step *step) {
 }
 
 void policy_observe(Policy *policy, const Step *step, double now) {
-    if (step->n_tokens <= LARGEST_DECODE_BATCH && step->n_experts <= MOST_DECODE_EXPERTS)
+    if (step->n_tokens <= MOST_PREDICTIVE_TOKENS && step->n_experts <= MOST_DECODE_EXPERTS)
         observe_decode(policy, step);
     else
         observe_prompt(policy, step);

@@ -9,7 +9,7 @@
 /* Can the eviction policy learn from it as from one token? A batch is a prompt to the policy once its set of
  * experts stops predicting the next. A few parallel slots or drafted tokens still choose a small part of a
  * group. More touch most of it, and then only how often each expert was chosen tells anything. */
-#define LARGEST_DECODE_BATCH 8
+#define MOST_PREDICTIVE_TOKENS 8
 /* Is reading the next layer whole worth it? A few tokens can use most of a small layer by chance, and the
  * reads would then waste more than they gain. */
 #define LEAST_STREAMED_TOKENS 16
@@ -18,4 +18,4 @@
 #define MOST_GENERATED_TOKENS 32
 /* Does a trace record the tokens that have outputs as generated ones? A server decodes a few tokens for each
  * slot, and llama-perplexity by default wants the outputs of at least 256. */
-#define LARGEST_DECODED_BATCH 128
+#define MOST_TRACED_OUTPUTS 128

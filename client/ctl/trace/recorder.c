@@ -119,7 +119,7 @@ static uint32_t count_decoded(const Recorder *recorder, const Decision *first, c
         return 1;
 
     uint32_t n = last->group == recorder->last_group ? last->n_tokens : 0;
-    return n > 1 && n <= LARGEST_DECODED_BATCH ? n : 0;
+    return n > 1 && n <= MOST_TRACED_OUTPUTS ? n : 0;
 }
 
 static void write_pass(Recorder *recorder, const uint32_t *experts, const Decision *first,
