@@ -13,7 +13,7 @@ from tests.package.manual import BLOCK, PAGES, code_by_heading, example, prose
 
 pytestmark = pytest.mark.plain_build
 
-NOT_YET = {"architecture.md", "development.md", "performance.md"}
+NOT_YET = {"performance.md"}
 EACH_PAGE = pytest.mark.parametrize("page", [page for page in PAGES if page not in NOT_YET])
 # These tests find the code by other means than example().
 RUN_ELSEWHERE = {
@@ -77,6 +77,24 @@ def test_the_command_for_the_tests():
     only = {"PYTEST_ADDOPTS": "tests/test_includes.py"}
     result = run("bash", "-ec", example("README.md", "Running the tests"), cwd=TOP, env=only)
     assert re.search(r"\b[1-9]\d* passed", result.stdout)
+
+
+def test_the_developers_commands():
+    for commands in (
+        example("development.md", "Testing"),
+        example("development.md", "Adding a quantised type"),
+    ):
+        result = run("bash", "-ec", commands, cwd=TOP)
+        assert re.search(r"^[1-9]\d* passed, 0 failed, 0 skipped$", result.stdout, re.MULTILINE)
+
+
+def test_the_files_that_it_names_exist():
+    """A path may start inside the preload library's folder."""
+    for page in "architecture.md", "development.md":
+        names = re.findall(r"`(\w[\w/]*/\w+\.\w+)`", prose(page))
+        assert names
+        for name in names:
+            assert (TOP / name).exists() or (TOP / "client/llama" / name).exists(), name
 
 
 def test_checking_a_model(shell, model, scratch):
