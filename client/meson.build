@@ -7,9 +7,8 @@ descriptors = declare_dependency(
 client = declare_dependency(
   link_whole: static_library(
     'client',
-    'lib/catalog.c', 'lib/catalog_messages.c', 'lib/client.c', 'lib/connection.c', 'lib/file_view.c',
-    'lib/file_watch.c', 'lib/mappings.c', 'lib/reports.c', 'lib/request.c',
-    'lib/slice_hashes.c',
+    'lib/catalog.c', 'lib/catalog_messages.c', 'lib/client.c', 'lib/connection.c', 'lib/extent_hash.c',
+    'lib/file_view.c', 'lib/file_watch.c', 'lib/mappings.c', 'lib/reports.c', 'lib/request.c', 'lib/slice_hashes.c',
     'files/mirror_list.c', 'files/weights_file.c',
     'formats/gguf.c', 'formats/gguf_model.c', 'formats/model_stores.c',
     dependencies: [proto, xxhash_inline],

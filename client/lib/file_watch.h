@@ -44,14 +44,3 @@ void file_watch_deinit(FileWatch *watch);
 int file_watch_settle(FileWatch *watch, uint64_t *ret_version);
 /* Whether one file is still as it was at that version. It costs an fstat(). */
 bool file_watch_is_at(FileWatch *watch, size_t file, uint64_t version);
-
-typedef struct {
-    WeightsFile *file;
-    expertd_extent extent;
-    uint64_t hash;
-} ExtentHash;
-
-/* The hash of an extent whose bytes are in memory. */
-uint64_t extent_hash_of(const void *bytes, const expertd_extent *extent);
-/* Reads each extent and fills in its hash, on several threads. With `forgets`, nothing stays cached. */
-int extent_hashes_read(ExtentHash *hashes, size_t n, bool forgets);

@@ -5,6 +5,7 @@
 
 #include "base/error.h"
 #include "client/lib/client.h"
+#include "client/lib/extent_hash.h"
 
 typedef struct SliceHash {
     uint64_t hash, fresh_hash;

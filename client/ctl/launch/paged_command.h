@@ -10,9 +10,9 @@
  * - looks for a llama.cpp that has lost the library, whenever `timer` expires. */
 #pragma once
 
-#include "client/ctl/launch/autostart.h"
 #include "client/ctl/launch/child.h"
 #include "client/ctl/launch/descendants.h"
+#include "client/ctl/launch/supervisor.h"
 #include "client/ctl/output/verdict.h"
 #include "proto/run_stats.h"
 

@@ -22,6 +22,7 @@
 #include "base/error.h"
 #include "base/file.h"
 #include "base/text.h"
+#include "client/ctl/prompts/key.h"
 #include "client/ctl/prompts/pacing.h"
 #include "client/ctl/prompts/store.h"
 #include "client/ctl/remote/llama_api.h"

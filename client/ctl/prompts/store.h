@@ -5,18 +5,13 @@
  *     VERSION-KEY-CHECKSUM-SLOT-TOKENS-MODEL.prompt
  *
  * So one rename commits a file, and no name ever gets other contents. The checksum is seeded with the key,
- * so a file that is renamed to another key fails it.
- *
- * The key is a hash of all that shapes the state. The server gives the part for its files: the inode, size
- * and times of the program and of every GGUF file that it has opened. key_of_settings() gives the rest. */
+ * so a file that is renamed to another key fails it. */
 #pragma once
 
 #include <limits.h>
 #include <stdbool.h>
 #include <stdint.h>
 #include <time.h>
-
-#include "client/flags/command.h"
 
 typedef struct {
     char name[NAME_MAX + 1];
@@ -52,9 +47,3 @@ int store_check(PromptStore *store, const KeptPrompt *prompt);
 /* Moves the file at `path` in, as `prompt` describes it. That replaces what the slot had, and then the least
  * recently used files go until all fit in `limit`. A prompt without tokens only deletes. */
 int store_commit(PromptStore *store, const char *path, KeptPrompt *prompt, uint64_t limit);
-
-/* A hash of llama-server's flags, variables and config.ini. Everything counts unless it is known not to
- * matter, so a flag that is new costs a recomputation at worst. */
-uint64_t key_of_settings(const Command *command);
-/* Fails, and says why, if the state would depend on something that no key can hold. */
-int key_check_model(const Command *command, const char *path);
