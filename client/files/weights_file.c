@@ -127,9 +127,13 @@ int weights_file_read(WeightsFile *file, uint64_t offset, uint64_t length, char 
 /* With two threads for each processor, one can compute while the other waits for the drive. */
 void weights_files_share_reads(const char *name, ChunkFunction read, const void *job, size_t n_chunks) {
     unsigned n_processors = processors_available(), most = MIN(MOST_READING_THREADS, 2 * n_processors);
+    unsigned n_threads = (unsigned)MIN(n_chunks, most);
     Pool *pool = NULL;
 
-    if (pool_new(name, (unsigned)MIN(n_chunks, most), &pool) == 0)
+    /* A limit on tasks may allow fewer. */
+    while (n_threads > 1 && pool_new(name, n_threads, &pool) < 0)
+        n_threads--;
+    if (pool)
         pool_share(pool, read, job, n_chunks);
     for (size_t i = 0; !pool && i < n_chunks; i++)
         read(job, i, 0);
