@@ -59,8 +59,11 @@ CURL *llama_api_request(const LlamaApi *api, const char *path, const char *body)
     /* The address is that of the server's own socket, whatever name its certificate has. */
     curl_easy_setopt(curl, CURLOPT_SSL_VERIFYPEER, 0L);
     curl_easy_setopt(curl, CURLOPT_SSL_VERIFYHOST, 0L);
-    if (body)
+    if (body) {
+        /* Without the size, libcurl refuses to copy more than 8 MB. */
+        curl_easy_setopt(curl, CURLOPT_POSTFIELDSIZE, (long)strlen(body));
         curl_easy_setopt(curl, CURLOPT_COPYPOSTFIELDS, body);
+    }
     return curl;
 }
 
