@@ -150,7 +150,7 @@ def test_this_machine_is_measured_and_nothing_is_left_behind(daemon, model, scra
     for path in model, scratch / "partial.gguf":
         text = daemon.ctl("plan", path).stdout
         assert re.search(r"Machine: \d+ cores, memory at [1-9].*/s, a disk at [1-9].*/s\n", text)
-        assert re.search(r"Speed: [\d.]+-[\d.]+ tokens/s.*\n +Limit: .*second drive", text)
+        assert re.search(r"Speed: [\d.]+-[\d.]+ tokens/s.*\n +Verdict: .*second drive", text)
     assert os.listdir(scratch) == ["partial.gguf"]
 
 

@@ -125,7 +125,7 @@ static void print_speed(const Machine *machine, const ModelPlan *plan) {
     print_field(stdout, "Speed",
                 "%s tokens/s generating from a short context, and %s on a prompt of %d tokens",
                 figure_range(speed->generation).text, figure_range(speed->prompt).text, PROMPT_TOKENS);
-    print_field(stdout, "Limit",
+    print_field(stdout, "Verdict",
                 "the %s; twice the memory would generate %.1fx as fast, and a second drive %.1fx",
                 limit_names[speed->limit], plan->with_twice_the_memory.generation / speed->generation,
                 plan->with_second_drive.generation / speed->generation);
