@@ -1,8 +1,8 @@
 /* expertctl: it runs programs with their experts paged, and shows and steers the daemon.
  *
- * A process carries out one command. It has one thread, except while it measures the machine. A failure
- * travels up as a negative errno and is said once, by the command. meson.build gives the order of the
- * folders. */
+ * A process carries out one command. Its own code runs on one thread, except while it measures the machine.
+ * A failure travels up as a negative errno and is said once, by the command. meson.build gives the order of
+ * the folders. */
 #include <stdio.h>
 #include <string.h>
 

@@ -23,9 +23,9 @@
 #define MOST_RETRIES 8
 /* expertd.h promises this alignment. */
 #define PRIVATE_ALIGNMENT 4096
-/* The daemon reads only this far ahead of what it knows to be released. So of a larger request, or of one
- * that holds a marked share of the arena, it hears of releases early, in steps that are small beside that
- * lead. */
+/* The daemon reads about this far ahead of what it knows to be released (cache/requests.c). So of a larger
+ * request, or of one that holds a marked share of the arena, it hears of releases early, in steps that are
+ * small beside that lead. */
 #define LARGE_REQUEST (32 * MIB)
 #define LARGE_SHARE_OF_ARENA 16
 #define BYTES_PER_PROGRESS (LARGE_REQUEST / 8)

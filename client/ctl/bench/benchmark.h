@@ -2,8 +2,8 @@
  * requests.
  *
  * Stock and expertd get the same command, prompts and seed, so their text and probabilities can be
- * compared. The output has all that a reader of a bug report would ask about the machine, and no path or
- * key. */
+ * compared. The output has all that a reader of a bug report would ask about the machine, but not the
+ * API key or the paths of the program and the model. */
 #pragma once
 
 #include "client/ctl/launch/paged_command.h"

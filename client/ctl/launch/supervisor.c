@@ -9,8 +9,8 @@
 #include "client/ctl/launch/autostart.h"
 #include "client/ctl/output/console.h"
 
-/* The pause doubles with each daemon that does not outlast the longest one, so a single loss is mended
- * quickly, and a daemon that always dies costs little. */
+/* The pause before a restart doubles with each daemon that lives for less than the longest pause. So a single
+ * loss is mended quickly, and a daemon that always dies costs little. */
 #define SHORTEST_PAUSE (500 * MILLISECOND)
 #define LONGEST_PAUSE (60 * SECOND)
 

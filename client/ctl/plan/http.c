@@ -287,7 +287,8 @@ static int perform_once(HttpTransfer *transfer, const char *url, const char *ran
                 status ? "" : "the server cannot be reached: ", *cause ? cause : curl_easy_strerror(code));
 }
 
-/* libcurl leaves retries to its callers. What has arrived is kept, and skipped when it comes again. */
+/* libcurl leaves retries to its callers. A busy server or a broken connection gets another try, after the
+ * wait that the server asks for, if any. What has arrived is kept, and skipped when it comes again. */
 static int perform(HttpTransfer *transfer, const char *url, const char *range) {
     for (int n_retries = 0;; n_retries++) {
         *transfer = (HttpTransfer){transfer->into, transfer->most};

@@ -22,7 +22,8 @@
 /* The live policy also follows the topic, so it misses less than the most used experts alone would. */
 #define POLICY_EXPONENT 1.05
 /* Without a profile, misses are (1 - held^USUAL_SKEW)^exponent. The fewer of its experts a token uses, the
- * more unevenly a model uses them, and the exponent follows that as far as it has been measured. */
+ * more unevenly a model uses them, and the exponent follows that as far as it has been measured.
+ * So if a token uses an eighth, an arena of 10%, 30% or 60% of the experts misses 64%, 33% or 10%. */
 #define USUAL_SKEW 0.7
 #define USUAL_EXPONENT(used_share) fmin(0.73 / sqrt(used_share), 3.5)
 
@@ -136,7 +137,7 @@ void miss_curve_deinit(MissCurve *curve) {
 
 /* These were fitted to benchmarks of llama-server. */
 
-/* A layer's attention, its small operations and its barriers take so many seconds for one token. */
+/* A layer's attention, its small operations and its barriers take 0.1 ms for one token. */
 #define LAYER_TIME 100e-6
 /* For a token of a prompt, they take as long as so many weights of Q4_K, for each value of the embedding. */
 #define PROMPT_LAYER_WEIGHTS 9000

@@ -4,8 +4,8 @@
  * speeds of the memory and the kernels. The second comes from the bytes that miss, the disk's speed, and
  * its latency for each layer that misses.
  *
- * The constants are fitted to measurements. `scripts/bench prediction` checks them on other models than
- * they were fitted to. */
+ * The constants are fitted to measurements. `scripts/bench prediction` checks them with other arenas and
+ * disks than they were fitted to. */
 #pragma once
 
 #include "client/ctl/plan/machine.h"

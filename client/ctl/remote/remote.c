@@ -84,7 +84,7 @@ int remote_ask(Remote *remote, const Wire__ToDaemon *question, Wire__ToClient__B
                Wire__ToClient **ret) {
     int r = channel_queue(&remote->channel, &question->base);
 
-    return r < 0 ? r : exchange_receive(&remote->channel, now_ns() + ANSWER_TIMEOUT, kind, ret);
+    return r < 0 ? r : exchange_receive(&remote->channel, now_ns() + REMOTE_TIMEOUT, kind, ret);
 }
 
 int remote_tell(Remote *remote, const Wire__ToDaemon *order) {

@@ -13,7 +13,7 @@
 
 /* A daemon that works answers at once. The timeouts bound how long a stalled one holds a command up, and
  * are long enough for one that is only slowed by a crowded machine. */
-#define ANSWER_TIMEOUT (10 * SECOND)
+#define REMOTE_TIMEOUT (10 * SECOND)
 
 typedef struct {
     Channel channel;
@@ -56,12 +56,12 @@ bool model_is_called(const char *name, uint64_t id, const char *wanted);
 /* `name` may also be an id. Fails with -ENOENT, or -ENOTUNIQ if several models match. */
 int stats_find_named(const Wire__Stats *stats, const char *name, uint64_t *ret_id);
 
+/* Pins that the daemon has stored for a model that it does not hold, perhaps because the file is gone. Such a
+ * model has no id, so its pins are found by the path that was pinned, its name or its fingerprint. */
+
 /* The daemon stores one name for all files with one fingerprint, so it may be that of another file. This
  * returns the name of the file that was pinned. */
 const char *absent_pins_name(const Wire__AbsentPins *pins);
-
-/* Pins that the daemon has stored for a model that it does not hold, perhaps because the file is gone. Such a
- * model has no id, so its pins are found by the path that was pinned, its name or its fingerprint. */
 
 /* Finds the entry that the user means by `model`, or sets `ret` to NULL. A path takes precedence over a name.
  * Fails with -ENOTUNIQ if a name or fingerprint fits several files. */

@@ -47,7 +47,7 @@ static int await_arena(Remote *remote, bool json) {
     return r;
 }
 
-/* With a `arena_limit` of 0, it reloads. */
+/* With an `arena_limit` of 0, it reloads. */
 static int change_and_wait(uint64_t arena_limit, bool json) {
     Wire__Reload reload = WIRE__RELOAD__INIT;
     Remote remote;

@@ -134,7 +134,7 @@ static void heatmap_draw(FILE *to, const Wire__Usage *usage, unsigned width, uns
 }
 
 #define INTERVAL_MILLISECONDS 1000
-/* Devices and clients leave most of the screen to the map, although a client takes up to three lines. */
+/* A client takes up to three lines and a device one, so both lists take two fifths of the screen at most. */
 #define MOST_LISTED(height) MIN((height) / 10, 4)
 
 static const char usage[] = "Usage: expertctl top [--model NAME] [--json]\n"

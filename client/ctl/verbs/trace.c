@@ -74,7 +74,7 @@ static int drain(Tracing *tracing) {
 
     for (int quiet = 0; r >= 0 && quiet < 3 && !tracing->recorder.full; quiet++) {
         r = channel_queue(&tracing->run.remote.channel, &TO_DAEMON(GET_STATS, get_stats, &question)->base);
-        while (r == 0 && (r = take_message(tracing, now_ns() + ANSWER_TIMEOUT)) == 0)
+        while (r == 0 && (r = take_message(tracing, now_ns() + REMOTE_TIMEOUT)) == 0)
             quiet = 0;
     }
     return MIN(r, 0);
