@@ -10,9 +10,10 @@ Each format has a version, which is now 1. Messages are those of
 /usr/share/expertd/expertd.proto.
 
 Profiles
-	A profile is the line "expertd-profile 1", then the XXH3-64 hash of the rest in
-	little-endian order, then a Profile message. In the daemon's state directory it
-	is called _FINGERPRINT_.profile, and is saved every 10 seconds.
+	A profile consists of the line "expertd-profile 1", then the XXH3-64 hash of the
+	rest in little-endian order, then a Profile message. In the daemon's state
+	directory it is called _FINGERPRINT_.profile, and is saved every 10 seconds and
+	when the model is closed. Only the daemon's owner can read it.
 
 Pins
 	_FINGERPRINT_.pins is the same, with "expertd-pins 1" and a Pins message. The
@@ -43,9 +44,9 @@ A model's fingerprint is a hash of its catalog, of each file's size and first
 decides whether cached bytes are shared.
 
 Two files can have the same fingerprint, so pins also record their file's inode and
-path. A model takes those pins under its fingerprint that name its inode or its
+path. Of the pins with its fingerprint, a model takes those that name its inode or its
 path, and those whose file is gone. If the daemon may not look at the old path, it
-cannot tell that, and you must pin the model again.
+cannot tell that the file is gone, and you must pin the model again.
 
 # SEE ALSO
 

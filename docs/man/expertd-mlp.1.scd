@@ -56,8 +56,9 @@ float32).
 	The number of threads. By default, one for each processor.
 
 *--schedule* _auto_|_hoisted_|_streamed_
-	For the second form: whether to decode all FP8 weights once at the start
-	(hoisted), or each block of them when it is needed (streamed).
+	For the second form: whether to decode all FP8 weights once at the start (hoisted),
+	or each block of them when it is needed (streamed). auto hoists if each thread has
+	576 tokens or more, and the decoded weights take at most twice the L3 cache.
 
 *--path* _auto_|_portable_|_avx2_|_avx512_
 	The instruction set to compute with. By default, the best that the processor has.

@@ -29,21 +29,23 @@ or w1, w3 and w2. Their scales are weight_scale_inv, weight_scale or scale, in F
 BF16, F16 or F8_E8M0. The router is gate.weight, in F32, BF16 or F16. Some types
 add e_score_correction_bias, expert_bias or shared_expert_gate.weight.
 
-The keys num_experts_per_tok, n_group, topk_group, norm_topk_prob,
-routed_scaling_factor and hidden_act of config.json, or of its text_config, have the
-meanings and defaults that Transformers gives them for that model_type. hidden_act
-may be silu, gelu, gelu_pytorch_tanh, quick_gelu or relu. A key is refused if it
-contradicts the type, as a scoring_func may, or if expertd cannot follow it, as with
-swiglu_limit and group_limited_greedy.
+The keys num_experts_per_tok, n_group, topk_group, norm_topk_prob, routed_scaling_factor
+and hidden_act of config.json, or of its text_config, have the meanings and defaults
+that Transformers gives them for that model_type. hidden_act may be silu, gelu,
+gelu_pytorch_tanh, quick_gelu or relu.
+
+The type decides scoring_func (sigmoid or softmax) and topk_method (noaux_tc or greedy).
+A key is refused by name if it contradicts the type, or if expertd cannot follow it, as
+with swiglu_limit or the method group_limited_greedy.
 
 # ACCURACY
 
 *expertd_mx_block*() keeps its activations in float32. Against the same weights
 dequantised, each token's relative error is within 10^-5 in the L2 norm.
 
-A converted model is within 2^-4 of its source over a batch. One rounding to E4M3
-errs by at most 2^-4, which is 2^-4 / sqrt(3) in the root mean square, and the
-squares of three matrices' errors add up.
+Over a batch, a converted model's relative error against its source is within 2^-4. The
+reason is that one rounding to E4M3 errs by at most 2^-4, or by 2^-4 / sqrt(3) in the
+root mean square, and the squares of three matrices' errors add up.
 
 *expertd_mx_mlp*() and *expertd_mx_layer*() also round activations to FP8, as
 accelerators do. For an input x and the gate, up and down weights Wg, Wu and Wd:

@@ -13,9 +13,9 @@ Build with the flags of *pkg-config --cflags --libs expertd*.
 # DESCRIPTION
 
 The header documents each function, and the page docs/library.md shows how they fit
-together. This page says what the library does by itself when something goes wrong.
-It says once on standard error that it has started to read slices itself, unless you
-take such notices with *expertd_on_notice*().
+together. This page says what the library does by itself when something goes wrong. When
+it starts to read slices from the file, it says so once on standard error, or to the
+callback of *expertd_on_notice*().
 
 The disk is slow
 	It waits for as long as the daemon reports progress.
