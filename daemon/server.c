@@ -22,6 +22,7 @@
 #include "daemon/core/mapped.h"
 #include "daemon/io/mirror.h"
 #include "daemon/model/model_state.h"
+#include "daemon/model/state_directory.h"
 #include "daemon/peer/mirroring.h"
 #include "daemon/peer/requests.h"
 #include "daemon/peer/subscribers.h"
@@ -88,7 +89,7 @@ static uint64_t run_clocks(Server *server, uint64_t now) {
     }
     if (now >= server->inspect_at) {
         listener_inspect(&server->listener, on_listener_replaced, server);
-        state_directory_inspect();
+        model_states_inspect_directory();
         arena_sweep(&daemon->arena);
         server->inspect_at = now + INSPECT_INTERVAL;
     }

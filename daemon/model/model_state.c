@@ -4,11 +4,8 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
-#include <pthread.h>
-#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/file.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
@@ -17,15 +14,12 @@
 #include "base/text.h"
 #include "daemon/base/log.h"
 #include "daemon/io/workers.h"
+#include "daemon/model/state_directory.h"
 #include "proto/stored.h"
 
 static const StoredFormat *const formats[N_STATE_FILES] = {&stored_profile, &stored_pins};
 static ModelStateList states;
 static size_t n_saving;
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* guards `locked_fd` */
-static int locked_fd = -1;
-static char directory[PATH_MAX];
-static atomic_bool remade;
 
 const ModelStateList *model_states(void) {
     return &states;
@@ -74,64 +68,6 @@ PinSet *model_state_find_pins(const ModelState *state, uint64_t model, const Use
     return NULL;
 }
 
-static int make_and_lock(void) {
-    int r = directory_make(directory);
-
-    if (r < 0)
-        return r;
-
-    int fd = open(directory, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
-    if (fd < 0)
-        return fail_errno("cannot open %s", directory);
-    /* Some network file systems cannot lock a directory. That is no reason to refuse them. */
-    if (flock(fd, LOCK_EX | LOCK_NB) < 0 && errno == EWOULDBLOCK) {
-        close(fd);
-        return fail(EBUSY, "another daemon keeps its state in %s; give this one a directory of its own",
-                    directory);
-    }
-    if (locked_fd >= 0)
-        close(locked_fd);
-    locked_fd = fd;
-    return 0;
-}
-
-int state_directory_open(const char *path) {
-    snprintf(directory, sizeof(directory), "%s", path);
-    return *directory ? make_and_lock() : 0;
-}
-
-void state_directory_close(void) {
-    /* A thread that has stalled may hold the lock. Then the directory is released when the process ends. */
-    if (pthread_mutex_trylock(&lock))
-        return;
-    if (locked_fd >= 0)
-        close(locked_fd);
-    locked_fd = -1;
-    pthread_mutex_unlock(&lock);
-}
-
-static bool is_still_there(void) {
-    struct stat named, held;
-
-    return stat(directory, &named) == 0 && fstat(locked_fd, &held) == 0 && named.st_dev == held.st_dev &&
-           named.st_ino == held.st_ino;
-}
-
-/* Makes and locks it again if it has been deleted or replaced. It fails if another daemon has done so. */
-static int state_directory_ensure(void) {
-    int r = 0;
-
-    pthread_mutex_lock(&lock);
-    if (locked_fd < 0) {
-        r = fail(ESHUTDOWN, "cannot save in %s, as the daemon is stopping", directory);
-    } else if (!is_still_there() && (r = make_and_lock()) == 0) {
-        log_line(LOG_NOTICE, "%s had gone; saving pins and open models' profiles there again", directory);
-        remade = true;
-    }
-    pthread_mutex_unlock(&lock);
-    return r;
-}
-
 typedef struct {
     char text[PATH_MAX + 64];
 } StatePath;
@@ -139,8 +75,8 @@ typedef struct {
 static StatePath path_of(const Fingerprint *fingerprint, StateFile file, const char *suffix) {
     StatePath path;
 
-    snprintf(path.text, sizeof(path.text), "%s/%s.%s%s", directory, fingerprint->text, formats[file]->kind,
-             suffix);
+    snprintf(path.text, sizeof(path.text), "%s/%s.%s%s", state_directory_path(), fingerprint->text,
+             formats[file]->kind, suffix);
     return path;
 }
 
@@ -159,7 +95,7 @@ static bool is_replaceable(const Fingerprint *fingerprint, StateFile file, int r
 bool model_state_read_profile(Profile *profile) {
     ProtobufCMessage *message = NULL;
 
-    if (!*directory)
+    if (!*state_directory_path())
         return true;
 
     int r = stored_read(&stored_profile, path_of(&profile->fingerprint, STATE_PROFILE, "").text, &message);
@@ -232,7 +168,7 @@ static void scan_entry(DIR *listing, const char *name) {
 }
 
 void model_states_scan(void) {
-    DIR *listing = opendir(directory);
+    DIR *listing = opendir(state_directory_path());
 
     if (!listing)
         return;
@@ -367,7 +303,7 @@ static void copy_pins(Saving *saving) {
 
 void model_state_save(ModelState *state) {
     state->save_again = state->saving;
-    if (!*directory)
+    if (!*state_directory_path())
         memset(state->changed, 0, sizeof(state->changed));
     if (state->saving || !(state->changed[STATE_PROFILE] || state->changed[STATE_PINS]))
         return;
@@ -436,12 +372,12 @@ static void inspection_done(Job *job) {
         log_line(LOG_ERR, "pins and profiles cannot be saved: %s", error_text());
     inspection.has_failed = failed;
     inspection.under_way = false;
-    if (atomic_exchange(&remade, false))
+    if (state_directory_was_remade())
         save_afresh();
 }
 
-void state_directory_inspect(void) {
-    if (inspection.under_way || !*directory)
+void model_states_inspect_directory(void) {
+    if (inspection.under_way || !*state_directory_path())
         return;
     inspection.under_way = true;
     inspection.job = (Job){.run = inspection_run, .done = inspection_done};

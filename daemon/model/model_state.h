@@ -4,8 +4,8 @@
  * are always in memory. The profile is there only while the state has references. The event loop owns
  * them, and workers write the files, FINGERPRINT.profile and FINGERPRINT.pins.
  *
- * A daemon locks the directory, since two would overwrite each other's files. A damaged file is set aside,
- * a file that cannot be read for another reason is left alone, and a line of the log says which. */
+ * A damaged file is set aside, a file that cannot be read for another reason is left alone, and a line of the
+ * log says which. */
 #pragma once
 
 #include <stdbool.h>
@@ -41,10 +41,8 @@ void model_state_unref(ModelState *state);
 /* NULL if that user, or with a NULL `user` anyone, has no pins on the model with that id. */
 PinSet *model_state_find_pins(const ModelState *state, uint64_t model, const User *user);
 
-/* Makes and locks the directory. With "", nothing is kept. This and the next two may stall. */
-int state_directory_open(const char *path);
-void state_directory_close(void);
-/* Reads all pins, charges each file to its user, and removes what a killed daemon left half written. */
+/* Reads all pins, charges each file to its user, and removes what a killed daemon left half written. It may
+ * stall. */
 void model_states_scan(void);
 /* It is for workers. It returns false if there is a file that must not be overwritten. */
 bool model_state_read_profile(Profile *profile);
@@ -55,4 +53,4 @@ void model_states_save_changed(void);
 bool model_states_are_saving(void);
 
 /* Has a worker make the directory again if it has been deleted. All that is in memory is then saved there. */
-void state_directory_inspect(void);
+void model_states_inspect_directory(void);
