@@ -12,7 +12,9 @@
 #define NEW_RUNS_COMPARED 32
 #define BLOCKS_PER_SEARCH 8192
 
-/* The part of the last block that sticks out of a run is lost too, but it leaves a hole that may be used. */
+/* The part of the last block that sticks out of a run is lost too, but it leaves a hole that may be used.
+ * So the weight lies between 0 and 1. It matters only if slices differ in size, and little then: with real
+ * traces on slices of 9 and 13 units, 0 read 0.9% more than this, and 1 read 0.5% less. */
 #define OVERHANG_WEIGHT 0.3F
 
 static unsigned bin_of(uint64_t size) {

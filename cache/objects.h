@@ -322,8 +322,8 @@ static inline uint64_t cache_unpinned(const Cache *cache) {
     return cache->arena_size - MIN(cache->arena_size, MIN(cache->pinned_blocks, cache->pin_room));
 }
 
-/* A prefetch takes no more of the arena than this, and neither does the request that it follows. So half
- * is left for the slices that the policy would keep. */
+/* A prefetch covers no more of the arena than this, and a streaming client's request may read as far ahead.
+ * That leaves half for the slices that the policy would keep. */
 static inline uint64_t cache_prefetch_room(const Cache *cache) {
     return cache_unpinned(cache) / 4;
 }

@@ -10,16 +10,28 @@
 
 #define RING (POLICY_HISTORY + 1)
 
-/* These weights are empirical. They depend on how models route, not on the machine, so judge a change by the
- * misses that `expertctl simulate` counts on real traces. tests/cache/test_policy.py holds them to LRU's. */
+/* These weights depend on how models route, not on the machine, so judge a change by the misses that
+ * `expertctl simulate` counts. The figures here are means over the traces of tests/cache/test_policy.py, with
+ * 1% to 50% of the experts resident. The optimum is flat: but for CARRIED_STRENGTH, halving or doubling any
+ * one weight changes the misses by less than 0.3%. */
+
+/* The slow average, and all that is not fed, fade at this pace. */
 #define HALF_LIFE_TOKENS 24.0F
+/* The fast average follows the last few tokens. Without it, there are 0.5% more misses. */
 #define FAST_RATE 0.5F
 #define FAST_SHARE 0.4F
+/* One client's generation misses no more without this. It is what a prompt leaves to later tokens, and it
+ * puts a prior on the scale of a client's chances. */
 #define SLOW_SHARE 0.6F
+/* Without votes, there are 5% more misses. */
 #define VOTE_SHARE 4.0F
+/* A past token's likeness is an average over the last layers. Taking one layer alone costs 1%. */
 #define LIKENESS_RATE 0.1F
-#define ABSTENTIONS 0.1F /* keeps faint likenesses from deciding the vote */
-/* This leaves even a certain expert at about 1e-4, below any share that a load gives. */
+/* A voter hands this much of its strength to the token after it. Handing on none costs 1.4%, and all 5%. */
+#define CARRIED_STRENGTH 0.5F
+/* This keeps faint likenesses from deciding the vote, and the electorate from being 0. */
+#define ABSTENTIONS 0.1F
+/* This leaves even a certain expert at about 1e-4, below all but the rarest experts of a profile. */
 #define DEMOTION_HALF_LIVES 13
 
 /* This bounds the work of a vote, whatever a client sends. */
@@ -86,10 +98,12 @@ static float hold_vote(Policy *policy, const Step *step, float *votes) {
 
         float likeness = policy->likeness[age];
         likeness += LIKENESS_RATE * ((float)shared / (float)step->n_experts - likeness);
+        /* The floor changes no count. It keeps the sixth power normal. */
         policy->likeness[age] = likeness = likeness < 1e-3F ? 0 : likeness;
 
+        /* Only close matches should count. The third power costs 1.6% more misses, and the twelfth 0.5%. */
         float cubed = likeness * likeness * likeness;
-        strength = flushed(cubed * cubed + 0.5F * strength);
+        strength = flushed(cubed * cubed + CARRIED_STRENGTH * strength);
         electorate += strength;
         for (size_t word = 0; word < words; word++)
             for (uint64_t bits = next[word]; bits;)

@@ -19,7 +19,8 @@
 #define IN_USE_PRICE 1.0
 #define HELD_PRICE 1e3
 #define PINNED_PRICE 1e15
-/* A segment that has been begun is finished before another of its class. */
+/* Prices drift between rounds, and each segment that is begun leaves a fragment. So a begun one goes before
+ * others of about its price. Any factor does that is below 1, and well above the ratio of two classes. */
 #define PARTIAL_DISCOUNT 0.5
 
 bool cache_next_release(Cache *cache, PageRange *ret) {
@@ -342,8 +343,7 @@ static Block *block_at_cursor(Cache *cache) {
     return *mark = block;
 }
 
-/* Takes one scrub_step in the block at the cursor. Returns its cost in bytes, or 0 if the cursor must wait.
- */
+/* Takes one step in the block at the cursor. Returns its cost in bytes, or 0 if the cursor must wait. */
 static uint64_t scrub_step(Cache *cache) {
     Block *block = block_at_cursor(cache);
     Slice *slice = block->owner;

@@ -32,7 +32,7 @@
 /* A client that cannot be accepted is tried many times before it gives up, without a flood in the log. */
 #define ACCEPT_RETRY (100 * MILLISECOND)
 #define WARNING_INTERVAL (60 * SECOND)
-/* A daemon that is killed loses no more of its profiles than this. Saving more often would wear the drive. */
+/* A daemon that is killed loses no more of its profiles than this. Each save rewrites a whole file. */
 #define SAVE_INTERVAL (10 * SECOND)
 /* No event tells of a deleted socket or state directory, or of pages that a client has faulted back in. */
 #define INSPECT_INTERVAL SECOND

@@ -27,6 +27,7 @@ typedef struct {
     float expected[MOST_RESULTS], got[MOST_RESULTS];
 } ChainTrial;
 
+/* Blocks get scales of similar size, so that none drowns the roundings of the others. */
 static void limit_scales(Format format, uint8_t *block) {
     if (format.type == MXFP4)
         block[0] = 120 + block[0] % 4;

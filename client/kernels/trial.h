@@ -1,6 +1,7 @@
 /* Finds the chains that give a reference's bits. Before the first token, each type and shape of weights
  * has a trial: the reference and each chain get the same data, and only chains that agree in every bit are
- * kept. Numbers of rows for which none is left stay with the reference.
+ * kept. Numbers of rows for which none is left stay with the reference, as a prompt's products with dense
+ * floats do in a build with llamafile's kernels.
  *
  * The data is made so that no wrong chain passes by luck, which a test checks by letting each chain stand
  * in for the reference. One thing is assumed: that ggml has no chain just for numbers of rows between

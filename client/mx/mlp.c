@@ -25,7 +25,8 @@ typedef struct {
     size_t buffer_floats;
 } MlpRun;
 
-/* Hoisting pays when each thread has full tiles of its own, and the decoded weights mostly stay cached. */
+/* Hoisting decodes the weights once, and not for each tile, but every tile must then read them as floats. So
+ * it is the default only if each thread has two full tiles, and the L3 cache holds half of those floats. */
 static bool should_hoist(const expertd_mx_engine *engine, size_t n_tokens, size_t n_weights) {
     if (engine->schedule != EXPERTD_MX_BEST_SCHEDULE)
         return engine->schedule == EXPERTD_MX_HOISTED;

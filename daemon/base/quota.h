@@ -1,5 +1,8 @@
 /* What each uid may make the daemon hold. A Charge lives in the object that it pays for, and is set to zero
- * when that goes. Only the event loop uses these. docs/protocol.md lists the limits. */
+ * when that goes. Only the event loop uses these. docs/protocol.md lists the limits.
+ *
+ * Each user of a shared model pays for it in full, so that nobody's charge rises when another leaves. At the
+ * quota for the state directory, new pins are refused and profiles may not grow. */
 #pragma once
 
 #include <stdbool.h>
@@ -15,10 +18,10 @@
 typedef enum {
     RESOURCE_CONNECTIONS,
     RESOURCE_SUBSCRIPTIONS,
-    RESOURCE_DESCRIPTORS,
-    RESOURCE_MEMORY, /* the daemon's own, in bytes */
-    RESOURCE_STATE,  /* bytes in the state directory */
-    RESOURCE_LEASES, /* bytes of arena; peer/requests.c applies the limit, and only when room is short */
+    RESOURCE_DESCRIPTORS, /* sockets, model files and models' directories, until they have been closed */
+    RESOURCE_MEMORY,      /* bytes of messages in transit, handles, and open or pinned models */
+    RESOURCE_STATE,       /* bytes of stored pins, and of profiles of models that the user opened first */
+    RESOURCE_LEASES,      /* bytes of arena; peer/requests.c applies the limit, and only when room is short */
     N_RESOURCES
 } Resource;
 

@@ -143,7 +143,7 @@ static void turn_ring(RingThread *thread) {
         io_uring_sqe_set_data(entry, NULL);
         thread->awaits_wake = true;
     }
-    /* StatsList that the kernel could not take are offered again soon. */
+    /* Entries that the kernel could not take are offered again soon. */
     if (io_uring_submit_and_wait(&thread->ring, thread->awaits_wake) < 0)
         poll(NULL, 0, 1);
     reap(thread);

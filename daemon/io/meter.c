@@ -5,15 +5,14 @@
 #include "base/clock.h"
 #include "base/macros.h"
 
-/* A shorter window would run empty while the daemon waits for a core, and a longer one delays demand reads.
- */
+/* A shorter window runs empty while the daemon waits for a core, and a longer one delays demand reads. */
 #define WINDOW_TIME (4 * MILLISECOND)
 /* The first lasts until one read has ended. The others keep a wild measurement from doing harm. */
 #define FIRST_WINDOW (2 * MIB)
 #define SMALLEST_WINDOW (512 * KIB)
 #define LARGEST_WINDOW (64 * MIB)
-/* Several pieces overlap their latencies. Larger ones read no faster, and hold a demand read up for longer.
- */
+/* Several pieces overlap their latencies. One of this size is already a long sequential read, and a larger
+ * one would hold a demand read up for longer. */
 #define PIECES_PER_WINDOW 4
 #define LARGEST_PIECE MIB
 /* Measurements fade over this much busy time: many windows, yet soon enough to follow a drive that slows. */

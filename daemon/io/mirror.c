@@ -11,7 +11,7 @@
 #include "base/text.h"
 #include "proto/bounds.h"
 
-/* The comparisons of one model outlast its clients, however many files it has. */
+/* The comparisons of one mirror outlast its clients, however many files the model has. */
 #define UNUSED_KEPT MAX_FILES
 
 /* A device that loses every choice is still tried now and then, in case it has become faster. That takes this

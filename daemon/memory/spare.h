@@ -1,9 +1,9 @@
 /* Works out how much memory the machine can spare for the arena: what that has and all that is free, less
  * a headroom. The monitor's thread owns these objects. Nothing here reads a clock or a file.
  *
- * The kernel cannot reclaim the arena, so the headroom must last while the daemon notices a program that
- * is growing and releases pages. The spare memory falls at once, and rises only to what has stayed free
- * for a while. */
+ * The kernel cannot drop the arena as it does page cache, so the headroom must last while the daemon notices
+ * a program that is growing and releases pages. The spare memory falls at once, and rises only to what has
+ * stayed free for a while. */
 #pragma once
 
 #include "base/memory.h"

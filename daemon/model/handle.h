@@ -1,6 +1,5 @@
 /* One client's use of one model: its descriptors, their devices, and its client of the cache. Its peer owns
- * it. Each read holds a reference too, so the descriptors outlive a client that leaves in the middle of one.
- */
+ * it. Each read holds a reference too, so the descriptors outlive a client that leaves during one. */
 #pragma once
 
 #include "daemon/io/device.h"

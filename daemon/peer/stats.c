@@ -18,8 +18,7 @@
 #define MOST_ABSENT_PINS 256
 #define MOST_MIRRORS 400
 
-/* A client's recent speed covers one or two periods of this much work: steady to read, yet soon up to date.
- */
+/* A client's recent speed covers one or two periods of this much work: steady to read, yet soon current. */
 #define PACE_PERIOD (5 * SECOND)
 
 /* Every field of Counters is a uint64. */

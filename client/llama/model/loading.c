@@ -58,7 +58,7 @@ static void read_flags(void) {
     asks_to_repack = arguments && flags_ask_to_repack(arguments);
 }
 
-/* Most programs load no model, and one that does asks_to_repack again for every shard. */
+/* Most programs load no model, and one that does asks again for every shard. */
 static bool is_repacking_asked_for(void) {
     static pthread_once_t once = PTHREAD_ONCE_INIT;
 
