@@ -1,9 +1,10 @@
+/* Finding and reading the files that users name. Any of them may be huge, of the wrong kind or a pipe, so
+ * each read has a limit, and a text is judged by its start. */
 #pragma once
 
 #include <limits.h>
 #include <stdbool.h>
 #include <stddef.h>
-#include <sys/uio.h>
 
 /* Opens a regular file for reading, without hanging on a FIFO. */
 int file_open_regular(const char *path, size_t *ret_size);
@@ -18,31 +19,6 @@ int file_read_whole(const char *path, size_t limit, char **ret, size_t *ret_size
 int fd_read_text(int fd, const char *name, size_t limit, bool (*is_of_kind)(char *start), char **ret);
 /* Returns 1 if it is a regular file whose start `is_of_kind` accepts. */
 int file_starts_like(const char *path, bool (*is_of_kind)(char *start));
-/* Fails if `path` is read-only, or holds something that is not a `kind`. A missing or empty file, a pipe and
- * a device pass. */
-int file_check_replaceable(const char *path, const char *kind, bool (*is_of_kind)(char *start));
-
-/* A file's new contents. They are written beside it, under a name that ends in ".tmp", and renamed over it,
- * so after a crash or a failure the file has either its old contents or all of the new. It keeps its mode,
- * and its owner where that is allowed. A symbolic link is followed. A pipe or a device is written to
- * directly, and so is an empty file that a rename cannot replace. */
-typedef struct {
-    int fd; /* to write to */
-    const char *path;
-    bool is_new, has_old_contents;
-    char target[PATH_MAX], temporary[PATH_MAX + 32];
-} Replacement;
-
-/* replacement_close() is needed after a failure too. It discards what has not been committed. */
-int replacement_open(Replacement *replacement, const char *path);
-/* Lets only the owner read a file that is new. */
-void replacement_make_private(const Replacement *replacement);
-int replacement_write(const Replacement *replacement, const struct iovec *buffers, size_t n_buffers);
-int replacement_commit(Replacement *replacement);
-void replacement_close(Replacement *replacement);
-
-/* Opens, writes and commits a replacement in one call. */
-int file_replace(const char *path, const struct iovec *buffers, size_t n_buffers);
 
 /* Works like mkdir -p. Only the owner may use the new directories. */
 int directory_make(const char *path);

@@ -2,7 +2,7 @@ base = declare_dependency(
   link_with: static_library(
     'base',
     'array.c', 'error.c', 'file.c', 'isa.c', 'kernel_files.c', 'memory.c', 'nodes.c', 'options.c', 'pool.c',
-    'processors.c', 'readers.c', 'size.c', 'system.c', 'text.c',
+    'processors.c', 'readers.c', 'replacement.c', 'size.c', 'system.c', 'text.c',
     include_directories: top,
     gnu_symbol_visibility: 'hidden',
   ),

@@ -8,6 +8,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/replacement.h"
 #include "base/text.h"
 
 #define HEADING "# expertd-mirrors 1"

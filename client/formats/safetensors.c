@@ -16,6 +16,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/replacement.h"
 #include "base/text.h"
 #include "client/files/descriptor.h"
 #include "proto/bounds.h"

@@ -10,7 +10,7 @@
 #include <unistd.h>
 
 #include "base/error.h"
-#include "base/file.h"
+#include "base/replacement.h"
 #include "base/text.h"
 #include "daemon/base/log.h"
 #include "daemon/io/workers.h"

@@ -15,6 +15,7 @@
 
 #include "base/error.h"
 #include "base/file.h"
+#include "base/replacement.h"
 #include "base/text.h"
 #include "client/ctl/launch/installation.h"
 #include "client/flags/command.h"

@@ -7,6 +7,7 @@
 #include "base/array.h"
 #include "base/error.h"
 #include "base/file.h"
+#include "base/replacement.h"
 #include "base/text.h"
 #include "client/ctl/model/remote_model.h"
 #include "client/ctl/output/console.h"

@@ -9,7 +9,7 @@
 
 #include "base/clock.h"
 #include "base/error.h"
-#include "base/file.h"
+#include "base/replacement.h"
 #include "base/size.h"
 #include "base/text.h"
 #include "client/ctl/launch/paged_command.h"
