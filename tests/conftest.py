@@ -5,6 +5,7 @@ import functools
 import os
 import re
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -27,6 +28,10 @@ os.environ["EXPERTD_VERBOSE"] = "1"
 os.environ["GGML_NO_BACKTRACE"] = "1"
 # llama.cpp's log thread writes a line's prefix apart from its text, so a line of expertd's could follow it.
 os.environ["LLAMA_ARG_LOG_PREFIX"] = "0"
+# nohup and a shell's & ignore these, and the programs under test would inherit that.
+for number in signal.SIGHUP, signal.SIGINT, signal.SIGQUIT:
+    if signal.getsignal(number) == signal.SIG_IGN:
+        signal.signal(number, signal.SIG_DFL)
 
 
 def pytest_addoption(parser):
