@@ -5,12 +5,12 @@ import json
 import os
 import re
 import struct
-import subprocess
 
+import builds
 import harness
 import numpy as np
 import pytest
-from harness import BUILD, SANITIZER_REPORT, TOP, eventually, finish, run, start
+from harness import BUILD, SANITIZER_REPORT, eventually, finish, run, start
 from protocol import catalog, frame
 from soak import Soak
 
@@ -20,14 +20,6 @@ SECONDS = int(os.environ.get("FUZZ_SECONDS", "5"))
 UNRANDOMISED = ["setarch", "-R"]
 
 pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(SECONDS + 300)]
-
-
-def build(name, targets, *options, env=None):
-    folder = BUILD.with_name(f"build-{name}")
-    if not (folder / "build.ninja").exists():
-        run("meson", "setup", "-Dtests=true", "-Db_lundef=false", *options, folder, TOP, env=env)
-    subprocess.run(["ninja", "-C", folder, *targets], check=True)
-    return folder
 
 
 def seeds(target, model, daemon, scratch):
@@ -74,10 +66,7 @@ def seeds(target, model, daemon, scratch):
 
 @pytest.mark.parametrize("target", ["elf", "gguf", "safetensors", "text", "protocol"])
 def test_fuzzing(daemon, daemons, model, scratch, target):
-    flags = "-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
-    folder = build(
-        "fuzz", ["tests/fuzz"], "-Doptimization=1", env={"CC": "clang", "CFLAGS": flags, "LDFLAGS": flags}
-    )
+    folder = builds.for_fuzzing()
     (scratch / "corpus").mkdir()
     for number, seed in enumerate(seeds(target, model, daemon, scratch)):
         (scratch / "corpus" / str(number)).write_bytes(seed)
@@ -102,20 +91,11 @@ def test_fuzzing(daemon, daemons, model, scratch, target):
 
 @pytest.fixture
 def folder():
-    """A build with ThreadSanitizer."""
-    targets = [
-        "tests/test_pool",
-        "tests/test_rounds",
-        "tests/test_mx",
-        "tests/test_catalog",
-        "tests/verifier",
-        "daemon/expertd",
-    ]
-    return build("threads", targets, "-Db_sanitize=thread", env={"CC": "clang"})
+    return builds.with_thread_sanitizer()
 
 
 def test_the_clients_threads_under_thread_sanitizer(daemon, model, folder):
-    for name in "test_pool", "test_rounds", "test_mx", "test_catalog":
+    for name in builds.THREAD_TESTS:
         run(*UNRANDOMISED, folder / "tests" / name)
 
     env = daemon.start("1M").env

@@ -3,10 +3,10 @@
 import json
 import re
 import shutil
-import subprocess
 from dataclasses import dataclass
 from pathlib import Path
 
+import builds
 import gguf
 import harness
 import pytest
@@ -14,7 +14,6 @@ from harness import (
     BUILD,
     LLAMA,
     MIB,
-    TOP,
     Logits,
     eventually,
     finish,
@@ -56,39 +55,17 @@ class Build:
 
 
 TODAY = Build(BUILD)
-RELEASES = {commit: Build(TOP / "build-release" / commit / "build") for commit in ("32ca571", "9127566")}
+RELEASES = {commit: Build(builds.folder_of(commit)) for commit in builds.RELEASES}
 *_, OLD = RELEASES.values()
 FOLDER = OLD.folder.parent
 
 each_release = pytest.mark.parametrize("release", RELEASES.values(), ids=RELEASES)
 
 
-def build_release(commit, build):
-    source = build.folder.parent
-    archive = subprocess.run(["git", "-C", TOP, "archive", commit], capture_output=True)
-    if archive.returncode:
-        pytest.fail(
-            f"release {commit} is not in this checkout's history; in a shallow clone, run "
-            f"`git fetch --unshallow`. git said: {archive.stderr.decode().strip()}",
-            pytrace=False,
-        )
-    shutil.rmtree(source, ignore_errors=True)
-    source.mkdir(parents=True)
-    subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
-    for command in (
-        ["meson", "setup", "-Dtests=true", "-Doptimization=0", "-Ddebug=false", build.folder, source],
-        ["ninja", "-C", build.folder],
-    ):
-        result = subprocess.run(command, capture_output=True, text=True)
-        assert result.returncode == 0, result.stdout + result.stderr
-    (source / "complete").touch()
-
-
 @pytest.fixture(scope="module", autouse=True)
 def _releases():
-    for commit, build in RELEASES.items():
-        if not (build.folder.parent / "complete").exists():
-            build_release(commit, build)
+    for commit in RELEASES:
+        builds.release(commit)
 
 
 @pytest.fixture
@@ -395,7 +372,7 @@ def test_settings_remain(use, daemon, model):
         "Preload": "no",
         "AdminGroup": "root",
     }
-    declared = re.findall(r'\{"(\w+)", "[a-z-]+"\},', (FOLDER / "daemon/core/settings.c").read_text())
+    declared = re.findall(r'\{"(\w+)", "[a-z-]+"\},', (FOLDER / "daemon/settings.c").read_text())
     assert declared == list(settings)
     config.write_text("[expertd]\n" + "".join(f"{key}={value}\n" for key, value in settings.items()))
     daemon.process = start(

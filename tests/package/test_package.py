@@ -5,6 +5,7 @@ import re
 import shlex
 import shutil
 
+import builds
 import pytest
 from harness import DEPS, MIB, TOP, copy_llama, form, run
 from system import REQUEST, System, recipe
@@ -28,10 +29,8 @@ printf '[Service]\\nExecStart=ollama serve\\n' >/etc/systemd/system/ollama.servi
 
 
 @pytest.fixture(scope="session")
-def package_file(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("package")
-    run(TOP / "scripts/build-deb", folder, env={"DEB_BUILD_OPTIONS": "noopt nostrip"})
-    return next(folder.glob("*.deb"))
+def package_file():
+    return builds.package()
 
 
 @pytest.fixture

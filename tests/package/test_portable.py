@@ -6,8 +6,8 @@ import shlex
 import shutil
 import signal
 import ssl
-from pathlib import Path
 
+import builds
 import pytest
 from harness import (
     DEPS,
@@ -40,7 +40,7 @@ SYSROOT = "root/x86_64-conda-linux-gnu/sysroot"
 @pytest.fixture(scope="session")
 def tarball():
     system_named("debian-12")
-    return Path(run(TOP / "scripts/build-portable").stdout.splitlines()[-1])
+    return builds.tarball()
 
 
 @pytest.fixture
@@ -265,4 +265,5 @@ def test_the_source_builds_with_the_tools_of_ubuntu_22_04(model, scratch):
 
 def test_aarch64():
     system_named("debian-12")
-    assert "ok: it has stock's logits with --no-repack" in run(TOP / "scripts/test-arm").stdout
+    with builds.one_at_a_time():
+        assert "ok: it has stock's logits with --no-repack" in run(TOP / "scripts/test-arm").stdout
