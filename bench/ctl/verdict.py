@@ -14,10 +14,10 @@ from typing import Any
 from bench.support import comparison
 from bench.support.builds import BUILD, expert_bytes, running_daemon
 from bench.support.comparison import spread
+from bench.support.machine import MIB
 from bench.support.servers import OTHER_PROMPTS, serve, time_generation
 from tests.fixtures import devices
 
-MIB = 1 << 20
 BANDWIDTH = 400_000_000
 WARMING_TOKENS, TIMED_TOKENS = 16, 40
 

@@ -16,13 +16,13 @@ import torch
 from bench.support import comparison, machine
 from bench.support.builds import BUILD, Daemon, expert_bytes, running, running_daemon
 from bench.support.comparison import ratio, spread
+from bench.support.machine import MIB
 from tests.fixtures import moe, mx
 
 HIDDEN, INTERMEDIATE, N_EXPERTS, TOP_K, SHARD_EXPERTS = 7168, 2048, 256, 8, 32
 # Twice the bytes of the whole layer would not fit beside it. These are still far more than any cache holds.
 TORCH_EXPERTS = 32
 CALLS = {1: 20, 128: 1}
-MIB = 1 << 20
 HEADINGS = ["Tokens", "From the disk, ms", "Disk GB/s", "Bytes / bandwidth, ms", "Times the floor"]
 HEADINGS += ["The same, against a few buffers", "Resident, ms", "PyTorch BF16, ms", "Times PyTorch's speed"]
 HEADINGS += ["Outside the arena, MiB"]
