@@ -45,7 +45,8 @@ only by its name or id, and loaded only while that engine runs.
 *wrap* [*--undo*] _PROGRAM_...
 	Makes a llama.cpp program run as under *run*, whoever starts it and with whatever
 	environment. Its parent then sees *expertctl*, and llama.cpp is a child of that. A
-	symbolic link is followed. A script, or a program that cannot be paged, is refused.
+	bare name is looked up in the PATH, and a symbolic link is followed. A script, or a
+	program that cannot be paged, is refused.
 	If an update has replaced the wrapper, *--undo* keeps the update and deletes the
 	older program. If expertd is removed, the program runs unpaged, and you can rename
 	_PROGRAM_.before-expertd back.
@@ -194,12 +195,17 @@ These options make up a _CHOICE_ of experts:
 *--size* _SIZE_, *--profile* _FILE_
 	Only the most used of the chosen experts, up to _SIZE_, which may be a percentage
 	of the arena's limit. Their use is taken from _FILE_, or else from the daemon's profile.
+	An expert that has never been used is left out.
 
 # FIGURES
 
 Hits, Stalled
 	The share of slices that were resident when they were asked for, and how long
 	clients have waited for the others.
+
+Read
+	What the daemon has read. llama.cpp's process reads a mapped model by itself, so
+	only the last line of *run* counts that.
 
 Guesses, Uploaded
 	The slices that were read on a guess, and the bytes of experts that went to a GPU.

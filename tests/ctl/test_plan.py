@@ -144,6 +144,12 @@ def test_a_running_daemons_arena_counts_as_memory_to_plan_with(daemon, oversized
     assert 800 * MIB < daemon.json("plan", oversized_model, "--no-speed")["memory_bytes"] <= 1000 * MIB
 
 
+def test_the_verdict_promises_nothing_for_a_model_that_fits(daemon, model):
+    machine = "--memory", "8G", "--disk-speed", "1G"
+    assert "more memory or a second drive would not help" in daemon.ctl("plan", model, *machine).stdout
+    assert "twice the memory would generate" in daemon.ctl("plan", model, *machine, "--arena", "4M").stdout
+
+
 def test_this_machine_is_measured_and_nothing_is_left_behind(daemon, model, scratch):
     (scratch / "partial.gguf").write_bytes(model.read_bytes()[:MIB])
     daemon.env["XDG_CACHE_HOME"] = str(scratch)

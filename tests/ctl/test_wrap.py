@@ -260,6 +260,6 @@ def test_a_folder_that_cannot_be_written_is_left_alone(folder, server, undo):
         wrap(server)
     before = contents(folder)
     read_only = ["unshare", "--mount", "sh", "-ec", 'mount --bind -o ro "$0" "$0"; exec "$@"', folder]
-    for wrapper, words in (becoming(ALICE), "with sudo"), (read_only, "Read-only file system"):
+    for wrapper, words in (becoming(ALICE), "with sudo"), (read_only, "Read-only file system; copy its"):
         one_line(run(*wrapper, EXPERTCTL, "wrap", *undo, server, status=1), server, words)
     assert same(contents(folder), before)

@@ -107,6 +107,7 @@ def test_a_new_user_goes_from_installing_to_uninstalling(systems, scratch):
 
     # Until they join the group, the user has an automatic daemon.
     server = serve(command)
+    assert "limited by" in ask(example("README.md", "In another terminal"))
     system.post("8080/completion", REQUEST | {"n_predict": 32})
     assert "generation is limited by" in ask(example("monitoring.md", "The verdict"))
     stop(server)
@@ -117,11 +118,12 @@ def test_a_new_user_goes_from_installing_to_uninstalling(systems, scratch):
     system.run("echo Arena=16M >>/etc/expertd/expertd.conf\n" + example("tuning.md", "Limiting the arena"))
     assert "of a limit of 16.0 MiB" in ask("expertctl stats")
 
-    pinned = []
+    pinned, said = [], []
     for line in example("tuning.md", "Pins").splitlines():
-        ask(line)
+        said.append(ask(line))
         pinned.append(json.loads(ask("expertctl stats --json"))["pinned_bytes"])
-    assert 0 == pinned[2] < pinned[0] <= 4 * MIB < pinned[1]
+    assert 0 == pinned[3] < pinned[0] <= 4 * MIB < pinned[1]
+    assert f"{pinned[2] / MIB:.1f} MiB" in said[2]
     stop(server)
 
     server = serve(example("prompts.md", "Turning it on"))

@@ -269,7 +269,6 @@ int autostart_or_connect(Remote *remote, uint64_t arena_limit, bool *ret_started
 
     channel_init(&remote->channel, -1);
     *ret_started = false;
-    tell_if_kept_out();
 
     int r = make_socket_absolute();
     if (r < 0 || !no_daemon_listens(r = remote_open_first(remote)))
@@ -286,6 +285,8 @@ int autostart_or_connect(Remote *remote, uint64_t arena_limit, bool *ret_started
     if (autostart.log >= 0)
         close(autostart.log);
     *ret_started = r == 0 && autostart.pid && remote->pid == autostart.pid;
+    if (*ret_started)
+        tell_if_kept_out();
     if (*ret_started && autostart.state_is_taken)
         say("another daemon is using %s, so the one started at %s keeps no pins or profiles", autostart.state,
             autostart.socket);

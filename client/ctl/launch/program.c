@@ -207,6 +207,8 @@ static int place_close(const WrappingPlace *place, int result) {
     }
     if (result == -EACCES || result == -EPERM)
         return fail(-result, "%s; run this as its owner, or with sudo", error_text());
+    if (result == -EROFS)
+        return fail(EROFS, "%s; copy its whole folder, and wrap the copy", error_text());
     return result;
 }
 

@@ -125,10 +125,15 @@ static void print_speed(const Machine *machine, const ModelPlan *plan) {
     print_field(stdout, "Speed",
                 "%s tokens/s generating from a short context, and %s on a prompt of %d tokens",
                 figure_range(speed->generation).text, figure_range(speed->prompt).text, PROMPT_TOKENS);
-    print_field(stdout, "Verdict",
-                "the %s; twice the memory would generate %.1fx as fast, and a second drive %.1fx",
-                limit_names[speed->limit], plan->with_twice_the_memory.generation / speed->generation,
-                plan->with_second_drive.generation / speed->generation);
+    if (speed->miss_rate == 0)
+        print_field(stdout, "Verdict", "limited by the %s; more memory or a second drive would not help",
+                    limit_names[speed->limit]);
+    else
+        print_field(
+            stdout, "Verdict",
+            "limited by the %s; twice the memory would generate %.1fx as fast, and a second drive %.1fx",
+            limit_names[speed->limit], plan->with_twice_the_memory.generation / speed->generation,
+            plan->with_second_drive.generation / speed->generation);
 }
 
 static json_object *describe(const Planner *planner, const ModelPlan *plan) {
@@ -214,7 +219,7 @@ static void print_sizes(const ModelPlan *plan, uint64_t memory) {
         print_field(stdout, "Warning", "that is only a rough figure for this architecture");
     if (sizing->state)
         print_field(stdout, "State", "%s, of recurrent layers", size_format(sizing->state).text);
-    print_field(stdout, "Memory", "%s, with %s to spare", size_format(memory).text,
+    print_field(stdout, "Memory", "%s, of which %s is kept as a margin", size_format(memory).text,
                 size_format(sizing->margin).text);
 }
 
