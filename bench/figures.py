@@ -1,4 +1,4 @@
-"""Measures every figure of docs/performance.md, in about two hours. It needs root, and 16 GiB of memory.
+"""Measures every figure of docs/performance.md, in about two hours. It needs root, and 24 GiB of memory.
 
 It writes each table, the headline's runs and their plot to one folder."""
 
@@ -52,7 +52,6 @@ def others(generated: Path, arguments: argparse.Namespace) -> list[list[object]]
     trained = arguments.q4_k_m
     return [
         ["day", trained, "--limit", "8G"],
-        ["day", arguments.f16, "--stock", "--no-repack --cache-ram 0 -ub 2048"],
         ["batches", "--keep", generated, "--tokens", 2000],
         ["lookahead", trained, "--cases", "20%"],
         ["mirrors", "--repeats", 3],
