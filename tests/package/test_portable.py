@@ -34,7 +34,6 @@ from tests.package.manual import example, without
 pytestmark = [pytest.mark.plain_build, pytest.mark.timeout(900)]
 
 IMAGE = "ghcr.io/ggml-org/llama.cpp:server"
-SYSROOT = "root/x86_64-conda-linux-gnu/sysroot"
 
 
 @pytest.fixture(scope="session")
@@ -136,7 +135,7 @@ def test_it_finds_the_certificates_of_other_distributions(kit, model, scratch, c
 def test_an_ordinary_user_pages_a_model_on_a_clean_system(host, kit, model, scratch, name):
     """conda-forge's llama.cpp takes glibc, and nothing else, from the system."""
     is_bare = name == "glibc-2.34"
-    root = system_named("ubuntu-22.04-tools") / SYSROOT if is_bare else system_named(name) / "root"
+    root = system_named("ubuntu-22.04-tools") / builds.SYSROOT if is_bare else system_named(name) / "root"
     llama, work = programs_of("9222"), scratch / "work"
     work.mkdir()
     work.chmod(0o777)
@@ -240,20 +239,12 @@ def test_two_containers_share_the_hosts_arena(with_image, oversized_model, scrat
     assert first == second == stocks_probabilities(with_image, scratch, oversized_model)
 
 
-def test_the_source_builds_with_the_tools_of_ubuntu_22_04(model, scratch):
-    tools, build = system_named("ubuntu-22.04-tools"), scratch / "build"
-    (scratch / "pkgconfig").mkdir()
-    shutil.copy(tools / "root/lib/pkgconfig/libcurl.pc", scratch / "pkgconfig")
-    env = {
-        "PKG_CONFIG_PATH": str(scratch / "pkgconfig"),
-        "CFLAGS": f"-isystem {tools / SYSROOT}/usr/include",
-        "LDFLAGS": f"-Wl,-rpath,{tools}/root/lib",
-    }
-    log = run(tools / "meson/bin/meson", "setup", "--werror", "-Ddebug=false", build, TOP, env=env).stdout
+def test_the_source_builds_with_the_tools_of_ubuntu_22_04(model):
+    build, headers = builds.with_old_tools(), system_named("ubuntu-22.04-tools") / builds.SYSROOT
+    log = (build / "meson-logs/meson-log.txt").read_text()
     assert "Version: 0.61.2" in log
     assert "libcurl found: YES 7.81" in log
-    run("ninja", "-C", build)
-    assert f"{tools / SYSROOT}/usr/include/linux/magic.h" in run("ninja", "-C", build, "-t", "deps").stdout
+    assert f"{headers}/usr/include/linux/magic.h" in run("ninja", "-C", build, "-t", "deps").stdout
     with hub.serving(model.parent) as server:
         url = f"{server.url}/owner/name/resolve/main/{model.name}"
         plans = (

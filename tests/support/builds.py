@@ -10,10 +10,11 @@ import shutil
 import subprocess
 from pathlib import Path
 
-from harness import TOP, run
+from harness import TOP, run, system_named
 
 RELEASES = "32ca571", "9127566"
 THREAD_TESTS = "test_pool", "test_rounds", "test_mx", "test_catalog"
+SYSROOT = "root/x86_64-conda-linux-gnu/sysroot"
 
 
 @contextlib.contextmanager
@@ -27,9 +28,9 @@ def one_at_a_time():
         os.close(lock)
 
 
-def compile_in(folder, source, options, targets=(), env=None):
+def compile_in(folder, source, options, targets=(), env=None, meson="meson"):
     if not (folder / "build.ninja").exists():
-        run("meson", "setup", "-Dtests=true", *options, folder, source, env=env)
+        run(meson, "setup", *options, folder, source, env=env)
     result = run("ninja", "-C", folder, *targets, status=None)
     assert result.returncode == 0, result.stdout
     return folder
@@ -39,14 +40,29 @@ def compile_in(folder, source, options, targets=(), env=None):
 def for_fuzzing():
     flags = "-fsanitize=fuzzer-no-link,address,undefined -fno-sanitize-recover=all"
     env = {"CC": "clang", "CFLAGS": flags, "LDFLAGS": flags}
-    return compile_in(TOP / "build-fuzz", TOP, ["-Db_lundef=false", "-Doptimization=1"], ["tests/fuzz"], env)
+    options = "-Dtests=true", "-Db_lundef=false", "-Doptimization=1"
+    return compile_in(TOP / "build-fuzz", TOP, options, ["tests/fuzz"], env)
 
 
 @one_at_a_time()
 def with_thread_sanitizer():
-    options = "-Db_lundef=false", "-Db_sanitize=thread"
+    options = "-Dtests=true", "-Db_lundef=false", "-Db_sanitize=thread"
     targets = [*(f"tests/{name}" for name in THREAD_TESTS), "tests/verifier", "daemon/expertd"]
     return compile_in(TOP / "build-threads", TOP, options, targets, {"CC": "clang"})
+
+
+@one_at_a_time()
+def with_old_tools():
+    """They are those of Ubuntu 22.04. Of their libraries, the build may see only libcurl."""
+    tools, folder = system_named("ubuntu-22.04-tools"), TOP / "build-old-tools"
+    (folder / "pkgconfig").mkdir(parents=True, exist_ok=True)
+    shutil.copy(tools / "root/lib/pkgconfig/libcurl.pc", folder / "pkgconfig")
+    env = {
+        "PKG_CONFIG_PATH": str(folder / "pkgconfig"),
+        "CFLAGS": f"-isystem {tools / SYSROOT}/usr/include",
+        "LDFLAGS": f"-Wl,-rpath,{tools}/root/lib",
+    }
+    return compile_in(folder, TOP, ["--werror", "-Ddebug=false"], env=env, meson=tools / "meson/bin/meson")
 
 
 def folder_of(commit):
@@ -66,7 +82,7 @@ def release(commit):
     shutil.rmtree(source, ignore_errors=True)
     source.mkdir(parents=True)
     subprocess.run(["tar", "-x", "-C", source], input=archive.stdout, check=True)
-    compile_in(folder_of(commit), source, ["-Doptimization=0", "-Ddebug=false"])
+    compile_in(folder_of(commit), source, ["-Dtests=true", "-Doptimization=0", "-Ddebug=false"])
     (source / "complete").touch()
 
 
@@ -96,5 +112,5 @@ def for_arm():
 if __name__ == "__main__":
     for each in RELEASES:
         release(each)
-    for build in package, tarball, for_arm, for_fuzzing, with_thread_sanitizer:
+    for build in package, tarball, with_old_tools, for_arm, for_fuzzing, with_thread_sanitizer:
         build()
