@@ -1,4 +1,4 @@
-"""Measures every figure of docs/performance.md, in about two hours. It needs root, and 24 GiB of memory.
+"""Measures every figure of docs/performance.md, in one or two hours. It needs root, and 24 GiB of memory.
 
 It writes each table, the headline's runs and their plot to one folder."""
 

@@ -13,8 +13,7 @@ from tests.package.manual import BLOCK, PAGES, code_by_heading, example, prose
 
 pytestmark = pytest.mark.plain_build
 
-NOT_YET = {"performance.md"}
-EACH_PAGE = pytest.mark.parametrize("page", [page for page in PAGES if page not in NOT_YET])
+EACH_PAGE = pytest.mark.parametrize("page", PAGES)
 # These tests find the code by other means than example().
 RUN_ELSEWHERE = {
     ("library.md", "Computing a layer"): ("tests/lib/test_library.py", "docs/library.md"),
@@ -27,6 +26,12 @@ PROGRAM = (
     r"expertd|expertd-mlp|llama-[\w-]+|scripts/[\w-]+|\w+ctl|systemd-\w+"
     r"|apt|git|hf|meson|ninja|ollama|pip|podman|pytest|python3?|sudo"
 )
+
+
+def test_it_stays_short():
+    words = {page: len(path.read_text().split()) for page, path in PAGES.items()}
+    assert words["performance.md"] <= 2000
+    assert sum(words.values()) <= 13000
 
 
 @EACH_PAGE
