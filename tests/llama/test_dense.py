@@ -126,7 +126,7 @@ def with_lazy_table(folder, n_bytes):
 @pytest.mark.parametrize("mode", ["auto", "mmap+mlock", "none"])
 def test_a_lazy_table_is_not_locked_read_or_counted(daemon, limited, scratch, mode):
     model = with_lazy_table(scratch, 5 * GIB)
-    assert daemon.json("plan", model)["dense_bytes"] < 64 * MIB
+    assert daemon.json("plan", model, "--no-speed")["dense_bytes"] < 64 * MIB
     drop_from_page_cache(model)
     cgroup = limited(daemon, 2 * GIB)
     Logits(model, prompt(40)).check(daemon, "--load-mode", mode)

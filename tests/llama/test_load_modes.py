@@ -116,7 +116,7 @@ def test_llama_benchs_list(confined, oversized_model):
 def test_mlock_locks_no_expert(daemon, model, scratch):
     Server(scratch, daemon.start("1M"), "-m", model, "-c", 512, "--load-mode", "mmap+mlock")
     locked = status_kib(daemon.stats()["clients"][0]["pid"], "VmLck") * 1024
-    assert 0 < locked < 3 * daemon.json("plan", model)["dense_bytes"]
+    assert 0 < locked < 3 * daemon.json("plan", model, "--no-speed")["dense_bytes"]
 
 
 def test_a_host_that_copies_the_model_is_told(daemon, model, scratch):

@@ -44,7 +44,7 @@ def split_up(model, folder):
 @pytest.mark.parametrize(tuple(FACTORS), list(pairwise(FACTORS)))
 def test_logits_are_stocks(daemon, models, scratch, kind, batch, threads, arena, architecture, split):
     model = models(architecture=architecture, types=((kind,) * 3,))
-    expert_bytes = daemon.json("plan", model)["expert_bytes"]
+    expert_bytes = daemon.json("plan", model, "--no-speed")["expert_bytes"]
     slice_bytes = expert_bytes // (3 * 64 * (3 if architecture == "qwen3moe" else 2))
     sizes = {"slices": 3 * (slice_bytes + 8 * KIB), "quarter": expert_bytes // 4, "whole": 2 * expert_bytes}
     daemon.start(sizes[arena])

@@ -26,7 +26,7 @@ def large_model(disk):
 @pytest.mark.parametrize("build", BUILDS)
 def test_start_up_reads_the_dense_weights_and_the_experts_in_use(daemon, large_model, build):
     program = programs_of(build) / ("llama-cli" if build == "6999" else "llama-completion")
-    plan, ranges = daemon.json("plan", large_model), expert_ranges(large_model)
+    plan, ranges = daemon.json("plan", large_model, "--no-speed"), expert_ranges(large_model)
     assert plan["expert_bytes"] > 3 * GIB
     daemon.start("512M")
     run(program, "--version")
