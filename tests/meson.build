@@ -49,6 +49,7 @@ shared_module(
   override_options: ['b_sanitize=none'],
 )
 
+shared_module('signal_in_lock', 'hosts/signal_in_lock.c', override_options: ['b_sanitize=none'])
 shared_module('fake_gpu', 'hosts/fake_gpu.c', include_directories: top, override_options: ['b_sanitize=none'])
 
 # Programs that link the unpacked llama.cpp run on its loader and libraries, as its own programs do.

@@ -4,6 +4,7 @@
 #include <fcntl.h>
 #include <link.h>
 #include <poll.h>
+#include <semaphore.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdlib.h>
@@ -46,6 +47,8 @@ static struct {
 
     atomic_bool defers_signals, is_stopping;
     void (*stop)(int signal); /* the server's own handler */
+    atomic_int stop_signal;
+    sem_t stops; /* how often that handler is still to be called */
     timer_t timer;
 } saver = {.lock = PTHREAD_MUTEX_INITIALIZER};
 
@@ -204,6 +207,14 @@ void saver_note_context(int change) {
     pthread_mutex_unlock(&saver.lock);
 }
 
+/* The server's handler locks its queue, and would hang if it interrupted a thread that holds that lock. The
+ * saver's signal often finds the queue busy, so the handler runs on a thread of its own. */
+static void *call_server_handler(void *unused) {
+    while (TEMP_FAILURE_RETRY(sem_wait(&saver.stops)) == 0)
+        saver.stop(saver.stop_signal);
+    return NULL;
+}
+
 /* The first signal goes to the saver, which sends it back. The timer does so if the saver does not. */
 static void defer_signal(int number) {
     int saved_errno = errno;
@@ -212,20 +223,23 @@ static void defer_signal(int number) {
 
     timer_settime(saver.timer, 0,
                   &(struct itimerspec){.it_value.tv_sec = is_deferred ? LONGEST_STOP_SECONDS : 0}, NULL);
-    errno = saved_errno;
+    saver.stop_signal = number;
     if (!is_deferred)
-        saver.stop(number);
+        sem_post(&saver.stops);
+    errno = saved_errno;
 }
 
 /* The server sets its handler once it is ready, which is before it has anything to save. */
 static void defer_signals(void) {
     struct sigevent expiry = {.sigev_notify = SIGEV_SIGNAL, .sigev_signo = SIGTERM};
     struct sigaction action;
+    pthread_t thread;
 
     if (sigaction(SIGTERM, NULL, &action) < 0 || action.sa_handler == SIG_DFL ||
         action.sa_handler == SIG_IGN || (action.sa_flags & SA_SIGINFO) ||
         atomic_exchange(&saver.defers_signals, true) ||
-        timer_create(CLOCK_MONOTONIC, &expiry, &saver.timer) < 0)
+        timer_create(CLOCK_MONOTONIC, &expiry, &saver.timer) < 0 || sem_init(&saver.stops, 0, 0) < 0 ||
+        thread_start(&thread, "expertd-stop", call_server_handler, NULL) < 0)
         return;
     saver.stop = action.sa_handler;
     action.sa_handler = defer_signal;

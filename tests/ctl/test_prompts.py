@@ -12,6 +12,7 @@ from pathlib import Path
 import pytest
 from filesystems import make_image, mounted_image, require_root
 from harness import (
+    BUILD,
     LLAMA,
     MIB,
     Server,
@@ -20,6 +21,7 @@ from harness import (
     eventually,
     notices,
     one_line,
+    preloading,
     process_state,
     programs_of,
     prompt,
@@ -163,13 +165,28 @@ def test_a_stop_does_not_wait_for_a_request_to_end(daemon, model, scratch):
     assert [entry["tokens"] for entry in kept(daemon)] == [207]
 
 
-def test_a_server_stops_even_if_its_saver_has_died(daemon, model, scratch):
-    server = serve(daemon, scratch, model)
-    answer(server, SHORT)
+def kill_saver(daemon):
     pid = server_pid(daemon)
     [saver] = Path(f"/proc/{pid}/task/{pid}/children").read_text().split()
     os.kill(int(saver), signal.SIGKILL)
     eventually(lambda: process_state(saver) in ("gone", "Z"))
+
+
+def test_a_server_stops_even_if_its_saver_has_died(daemon, model, scratch):
+    server = serve(daemon, scratch, model)
+    answer(server, SHORT)
+    kill_saver(daemon)
+    assert server.stop().returncode == 0
+
+
+def test_a_server_stops_even_if_the_signal_finds_its_queue_locked(daemon, model, scratch):
+    """Without a saver the first signal is the one that stops it, so the test chooses its moment."""
+    env = preloading(BUILD / "tests/libsignal_in_lock.so") | {"SIGNAL_TRIGGER": str(scratch / "trigger")}
+    server = serve(daemon, scratch, model, env=env)
+    answer(server, SHORT)
+    kill_saver(daemon)
+    (scratch / "trigger").touch()
+    eventually(lambda: server.process.poll() is not None)
     assert server.stop().returncode == 0
 
 
